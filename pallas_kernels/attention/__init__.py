@@ -1,0 +1,5 @@
+"""Block-masked attention. `reference.attend`, `tpu.attend` and `gpu.attend` compute the same function of `Inputs`."""
+
+from pallas_kernels.attention.inputs import Inputs, Store
+
+__all__ = ["Inputs", "Store"]

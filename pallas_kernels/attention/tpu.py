@@ -1,0 +1,118 @@
+"""Block-masked attention for TPUs.
+
+The last grid axis walks the blocks of each store and then those of the new keys. For a block that the tile does not
+see, the index map repeats a neighbour's index, so nothing is fetched, and the body is skipped.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.attention.inputs import Inputs
+from pallas_kernels.attention.softmax import Partial
+from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, ROW, START, Sizes, cut, join, repeat_for_group
+from pallas_kernels.launch import Interpret, round_up
+
+_TILE_QUERIES = 512
+
+
+def block_sizes(inputs: Inputs) -> Sizes:
+    _, tokens, heads, _ = inputs.queries.shape
+    group = heads // inputs.keys.shape[2]
+    per_head = min(round_up(tokens, 8), max(_TILE_QUERIES // group // 8 * 8, 8))
+    stored = math.gcd(512, *(round_up(store.keys.shape[3], 128) for store in inputs.stores))
+    return Sizes(group, per_head, 128, stored)
+
+
+def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = False) -> Array:
+    """Returns [B, T, H, D]."""
+    sizes = block_sizes(inputs)
+    tiles = cut(inputs, window, sizes)
+    batch, key_heads, count, height, dim = tiles.queries.shape
+    stores, new_blocks = tiles.spans.shape[2], tiles.seen.shape[2]
+    steps = [0]  # the grid step at which each store begins, then the new keys
+    for keys in tiles.stored[::2]:
+        steps.append(steps[-1] + keys.shape[3] // sizes.stored)
+    # For each block of new keys, the latest one that is seen. Tables are flat because scalar memory pads each axis.
+    latest = lax.cummax(jnp.where(tiles.seen > 0, jnp.arange(new_blocks, dtype=jnp.int32), -1), axis=2)
+
+    def span(spans: Any, row: Array, tile: Array, store: int, field: int) -> Array:
+        return spans[((row * count + tile) * stores + store) * FIELDS + field]
+
+    def latest_seen(latest: Any, row: Array, tile: Array, step: Array) -> Array:
+        return latest[(row * count + tile) * new_blocks + jnp.maximum(step - steps[-1], 0)]
+
+    def stored_block(store: int, b: Array, h: Array, t: Array, step: Array, layer: Any, spans: Any, _: Any) -> tuple:
+        field = functools.partial(span, spans, b, t, store)
+        block = jnp.maximum(jnp.minimum(jnp.maximum(step - steps[store], field(FIRST)), field(END) - 1), 0)
+        return layer[0], field(ROW), h, block, 0
+
+    def new_block(b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
+        return b, h, jnp.maximum(latest_seen(tables[2], b, t, step), 0), 0
+
+    def kernel(_: Any, spans: Any, latest: Any, queries: Any, horizon: Any, keys: Any, values: Any, *refs: Any) -> None:
+        mask, *stored, out, peak, total, sums = refs
+        row, tile, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+
+        def keep(partial: Partial) -> None:
+            peak[...], total[...], sums[...] = partial
+
+        def running() -> Partial:
+            return Partial(peak[...], total[...], sums[...])
+
+        def add_stored(store: int, field: Callable[[int], Array]) -> None:
+            block = step - steps[store]
+
+            @pl.when((block >= field(FIRST)) & (block < field(END)))
+            def _() -> None:
+                arrays = (queries[...], stored[2 * store][...], stored[2 * store + 1][...])
+                keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...] - field(START)))
+
+        pl.when(step == 0)(lambda: keep(Partial.empty(height, dim)))
+        for store in range(len(inputs.stores)):
+            add_stored(store, functools.partial(span, spans, row, tile, store))
+
+        @pl.when((step >= steps[-1]) & (latest_seen(latest, row, tile, step) == step - steps[-1]))
+        def _() -> None:
+            keep(running().add(queries[...], keys[...], values[...], repeat_for_group(mask[...], sizes.group)))
+
+        @pl.when(step == steps[-1] + new_blocks - 1)
+        def _() -> None:
+            out[...] = running().result().astype(out.dtype)
+
+    tile_spec = pl.BlockSpec((None, None, None, height, dim), lambda b, h, t, *_: (b, h, t, 0, 0))
+    new_spec = pl.BlockSpec((None, None, sizes.new, dim), new_block)
+    in_specs = [
+        tile_spec,
+        pl.BlockSpec((None, None, height, 1), lambda b, h, t, *_: (b, t, 0, 0)),
+        new_spec,
+        new_spec,
+        pl.BlockSpec((None, sizes.tokens, sizes.new), lambda b, h, t, *rest: (b, t, new_block(b, h, t, *rest)[2])),
+    ]
+    for index in range(len(tiles.stored)):
+        in_specs.append(pl.BlockSpec((None, None, None, sizes.stored, dim), functools.partial(stored_block, index // 2)))
+    result = pl.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct(tiles.queries.shape, tiles.queries.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=3,
+            grid=(batch, key_heads, count, steps[-1] + new_blocks),
+            in_specs=in_specs,
+            out_specs=tile_spec,
+            scratch_shapes=[pltpu.VMEM((height, size), jnp.float32) for size in (1, 1, dim)],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
+        interpret=interpret,
+        name="block_masked_attention",
+    )(
+        *(table.ravel() for table in (inputs.layer, tiles.spans, latest)),
+        *(tiles.queries, tiles.horizon, tiles.keys, tiles.values, tiles.mask, *tiles.stored),
+    )
+    return join(result, inputs, sizes)

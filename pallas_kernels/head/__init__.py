@@ -1,0 +1,4 @@
+"""The two products of a certified output head: a low-precision sketch of every row, and a few rows exactly.
+
+`reference`, `tpu` and `gpu` each define `sketch_product` and `chosen_rows`.
+"""
