@@ -1,0 +1,44 @@
+"""Range checks for settings, with one wording for all of them."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+from pdecode.errors import SettingError
+
+INT32_MAX = 2**31 - 1
+
+
+def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        span = f"of at least {low}" if high == INT32_MAX else f"from {low} to {high}"
+        raise SettingError(f"{name} must be an integer {span}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    """Checks a number or an array of them; a traced value passes. `above` excludes `low` itself."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    values = np.asarray(value)
+    if values.dtype.kind in "iuf":
+        in_range = (values > low if above else values >= low) & (values <= high)
+        if (in_range & (np.abs(values) <= np.finfo(np.float32).max)).all():
+            return
+    bounds = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
+    bounds += [f"at most {high:g}"] if high < math.inf else []
+    raise SettingError(f"{name} must be a finite number {' and '.join(bounds)}".rstrip() + f", not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value == choice for choice in choices):
+        raise SettingError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_type(name: str, value: Any, kind: type, example: str) -> None:
+    """Checks an optional setting: None passes."""
+    if value is not None and not isinstance(value, kind):
+        raise SettingError(f"{name} must be something like {example}, not {value!r:.80}.")

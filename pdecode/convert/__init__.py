@@ -1,0 +1,1 @@
+"""Checkpoints in and out: Hugging Face folders, and pdecode's own Orbax folders."""

@@ -1,0 +1,121 @@
+"""`pdecode.certified_head`: builds a head's index, or restores a stored one."""
+
+import functools
+import math
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.launch import round_up
+from pdecode.checks import check_choice, check_integer, check_number
+from pdecode.convert import folders
+from pdecode.convert.folders import Location
+from pdecode.convert.language_model import LanguageModel
+from pdecode.errors import CheckpointError, SettingError
+from pdecode.head import CertifiedHead, DenseHead, Head
+from pdecode.head.bounds import Bound, Clusters, Sketch
+from pdecode.head.index import build_clusters, build_sketch, fingerprint, shard_bound
+from pdecode.models import Feed, Transformer, forward
+from pdecode.models.blueprint import named_arrays
+from pdecode.progress import track
+from pdecode.sampling import Draw, Sampler, Sampling
+
+_BOUNDS = {"int8": "int8", "sketch": "int8", "int4": "int4", "clusters": "clusters", "cluster": "clusters"}
+_BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
+_PROBE_TOKENS = 16
+
+
+def certified_head(
+    lm: LanguageModel | Transformer,
+    bound: str = "int8",
+    epsilon: float = 0.0,
+    *,
+    budget: int | None = None,
+    index: Location | None = None,
+    measure: bool = True,
+) -> CertifiedHead:
+    """An output head that scores few rows, and proves that its token is the dense head's.
+
+    `bound` is the "int8" or "int4" sketch, or the paper's "clusters". With `epsilon` above 0, sampling may lose that
+    much total variation to fall back less often. `index` is a folder: the index is read from it if it exists, and
+    stored there if not. `measure` times this head against the dense one, and warns if it is not faster.
+
+    Given `lm.model` with traced weights, it builds the index inside the caller's program.
+    """
+    model = lm.model if isinstance(lm, LanguageModel) else lm
+    check_choice("bound", bound, _BOUNDS)
+    check_number("epsilon", epsilon, 0, 1)
+    bound, vocab = _BOUNDS[bound], model.config.vocab
+    budget = round_up(max(vocab // _BUDGET_SHARE[bound], 1), 128) if budget is None else budget
+    check_integer("budget", budget, 1)
+    if bound == "int4" and model.config.width % 2:
+        raise SettingError("The int4 sketch packs pairs of weights, so it needs a model of even width.")
+    traced = isinstance(model.output.weight, jax.core.Tracer)
+    if traced and index is not None:
+        raise SettingError("An index cannot be read or stored for traced weights. Leave index out.")
+
+    stamp = fingerprint(model)
+    if index is not None and folders.kind_of(Path(index).expanduser()):
+        built = _restore(Path(index).expanduser(), bound, model, np.asarray(stamp))
+    else:
+        if index is not None:
+            folders.check_free(index)
+        progress: Any = iter if traced else functools.partial(track, description="Building the head's index")
+        built = build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
+        if index is not None:
+            _store(index, bound, built, np.asarray(stamp))
+    head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))
+    if measure and not traced and model.config.causal and (ratio := _speed_ratio(model, head)) <= 1:
+        message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
+        warnings.warn(message, stacklevel=2)
+    return head
+
+
+def _store(folder: Location, bound: str, built: Bound, stamp: np.ndarray) -> None:
+    arrays = named_arrays(built)
+    layout = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
+    facts = {"bound": bound, "fingerprint": stamp.tolist(), "arrays": layout}
+    with folders.writing(folder) as staging:
+        folders.write(staging, "head index", facts, arrays)
+
+
+def _restore(folder: Path, bound: str, model: Transformer, stamp: np.ndarray) -> Bound:
+    with folders.reading(folder, "head index") as manifest:
+        if manifest["fingerprint"] != stamp.tolist():
+            raise CheckpointError(f"The index in {folder} is stale: it was built for other weights. Build a new one.")
+        if manifest["bound"] != bound:
+            raise CheckpointError(f"The index in {folder} holds the {manifest['bound']} bound, not the {bound} one.")
+        everywhere = model.final_norm.weight.sharding
+        targets = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in manifest["arrays"].items()}
+        return (Clusters if bound == "clusters" else Sketch)(**folders.read_arrays(folder, targets))
+
+
+@jax.jit
+def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Array:
+    """The head alone, one token at a time, on hidden states [n, E]."""
+    settings = {name: jnp.full(1, getattr(Sampling(), name), jnp.float32) for name in Sampling.traced}
+    zero = jnp.zeros(1, jnp.int32)
+    sampler = Sampler(jnp.zeros((1, 2), jnp.uint32), zero, **settings)
+    draw = Draw(sampler, zero, jnp.zeros((1, model.config.vocab), jnp.int8), jnp.zeros((1, 0), jnp.int32))
+
+    def token(h: jax.Array) -> jax.Array:
+        return head.pick(model, h, head.scan(model, h[None])[0], draw, jnp.ones(1, bool))[0].token[0]
+
+    return jax.lax.map(token, hidden[:, None])
+
+
+def _speed_ratio(model: Transformer, head: CertifiedHead) -> float:
+    tokens = np.arange(_PROBE_TOKENS, dtype=np.int32)[None] * 37 % model.config.vocab
+    hidden = jax.jit(lambda model: forward(model, None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
+    best = [math.inf, math.inf]
+    for _ in range(4):
+        for which, candidate in enumerate((DenseHead(), head)):
+            start = time.perf_counter()
+            greedy_tokens(model, candidate, hidden).block_until_ready()
+            best[which] = min(best[which], time.perf_counter() - start)
+    return best[0] / best[1]

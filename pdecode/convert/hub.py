@@ -1,0 +1,60 @@
+"""Finds a model's folder, downloading only the files that pdecode reads."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pdecode.errors import CheckpointError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
+
+
+def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        raise CheckpointError(f"A model is named by a hub name or a folder, not by {name!r:.80}.")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"The folder {path} does not exist.")
+    folder = _download(name, _SMALL_FILES)
+    if weights:
+        for patterns in _WEIGHTS:
+            folder = _download(name, patterns)
+            if any(next(folder.glob(pattern), None) for pattern in patterns):
+                break
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        raise CheckpointError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(
+            f"{name!r} is neither a folder nor a model on the hub. Check the spelling; if it is private, log in."
+        ) from None
+    except (OSError, errors.HfHubHTTPError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise CheckpointError(f"{name!r} is not a folder and could not be downloaded; check the name: {cause}") from None
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # bytes, so that a byte-order mark or UTF-16 is recognised
+    except FileNotFoundError:
+        raise CheckpointError(f"{path.parent} has no {path.name}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} cannot be read: {error}.") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return content

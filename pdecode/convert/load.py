@@ -1,0 +1,153 @@
+"""`pdecode.load`: a hub name, a Hugging Face folder or a pdecode folder becomes a model on the devices."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from pallas_kernels.launch import triton_runs_here
+from pdecode.checks import check_choice
+from pdecode.convert import folders
+from pdecode.convert.families import Family, family_of, read_config
+from pdecode.convert.folders import Location
+from pdecode.convert.hub import find_folder, read_json
+from pdecode.convert.language_model import LanguageModel, identity, sample
+from pdecode.convert.tensors import list_tensors
+from pdecode.convert.weights import fill, match_tensors, read_source
+from pdecode.errors import CheckpointError
+from pdecode.models import Config, Transformer, backends
+from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, with_arrays
+from pdecode.models.memory import check_fits
+from pdecode.models.sharding import make_mesh
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def load(
+    name: Location,
+    dtype: Any = "auto",
+    mesh: Mesh | str | None = None,
+    adapter: Location | None = None,
+    *,
+    weights: str = "auto",
+    kernels: str = "auto",
+) -> LanguageModel:
+    """Loads a model. Code that comes with it is never run.
+
+    `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
+    "int8" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
+    """
+    storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
+    folder = find_folder(name, weights=False)
+    if adapter is None and folders.kind_of(folder) == "adapter":
+        with folders.reading(folder, "adapter") as manifest:
+            base = manifest["base"]["name"]
+        return load(base, dtype, mesh, folder, weights=weights, kernels=kernels)
+    adapter_folder = None if adapter is None else _find_adapter(adapter)
+
+    hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
+    config = read_config(hf, generation)
+    _check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
+    tokenizer = _load_tokenizer(folder, family_of(hf))
+    if folders.kind_of(folder):
+        model, source = _from_pdecode(folder, config, storage)
+    else:
+        model, source = _from_hugging_face(find_folder(name), family_of(hf), config, storage)
+    label = str(folder.resolve()) if Path(name).expanduser().is_dir() else str(name)
+    lm = LanguageModel(model, tokenizer, label, hf, generation, source)
+    return lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
+
+
+def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any) -> Storage:
+    if not isinstance(dtype, str):
+        dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
+    check_choice("weights", weights, ("auto", "int8"))
+    backends.check_backend(kernels)
+    if dtype == "auto":
+        dtype = "bfloat16" if jax.default_backend() != "cpu" and triton_runs_here() else "float32"
+    return Storage(dtype, "int8" if weights == "int8" else dtype, kernels, mesh)
+
+
+def declared_type(hf: dict[str, Any]) -> str:
+    return str(hf.get("dtype") or hf.get("torch_dtype"))
+
+
+def for_checkpoint(storage: Storage, stored: str) -> Storage:
+    """The CPU kernel widens bfloat16 in registers, so there the weights stay narrow at no loss."""
+    narrow = stored == "bfloat16" and backends.kernels(storage.kernels)["matmul"] == "native"
+    return dataclasses.replace(storage, weights="bfloat16") if narrow and storage.weights == "float32" else storage
+
+
+def _check_room(plan: Transformer) -> None:
+    remedy = "Use weights='int8', a mesh with a larger model axis, or a smaller model."
+    check_fits(bytes_per_device(plan), "This model's weights need", remedy)
+
+
+def _from_hugging_face(folder: Path, family: Family, config: Config, storage: Storage) -> tuple[Transformer, str]:
+    tensors = list_tensors(folder)
+    config, sources = match_tensors(family, config, tensors)
+    types = {tensors[source.tensor].dtype for source in sources.values() if len(tensors[source.tensor].shape) == 2}
+    plan = blueprint(config, for_checkpoint(storage, types.pop() if len(types) == 1 else "float32"))
+    return _fill(plan, lambda name: read_source(sources[name], tensors))
+
+
+def _fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> tuple[Transformer, str]:
+    _check_room(plan)
+    samples, added = {}, adapter_arrays(plan)
+
+    def read_and_sample(name: str) -> np.ndarray:
+        array = read(name)
+        if name not in added:
+            samples[name] = sample(array).copy()
+        return array
+
+    return fill(plan, read_and_sample), identity(samples)
+
+
+def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
+    with folders.reading(folder, "model") as manifest:
+        stored, source = manifest["weights"], manifest["identity"]
+        storage = dataclasses.replace(storage, weights="int8") if stored == "int8" else for_checkpoint(storage, stored)
+        plan = blueprint(dataclasses.replace(config, tied=manifest["tied"]), storage)
+        plan = Adaptation(**manifest["adaptation"]).attach(plan) if manifest["adaptation"] else plan
+    targets = named_arrays(plan)
+    if storage.weights == "int8" and stored != "int8":
+        return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])
+    _check_room(plan)
+    return with_arrays(plan, folders.read_arrays(folder, targets)), source
+
+
+def _find_adapter(name: Location) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        raise CheckpointError(f"The adapter folder {folder} does not exist.")
+    if folders.kind_of(folder) == "model":
+        raise CheckpointError(f"{folder} is a whole model, not an adapter. Load it as the model.")
+    with folders.reading(folder, "adapter"):
+        return folder
+
+
+def _with_adapter(lm: LanguageModel, folder: Path) -> LanguageModel:
+    with folders.reading(folder, "adapter") as manifest:
+        if manifest["base"]["identity"] != lm.source_identity or lm.model.layers[0].query.lora is not None:
+            raise CheckpointError(f"The adapter {folder} was trained on {manifest['base']['name']}, not on {lm.name}.")
+        plan = Adaptation(**manifest["adaptation"]).attach(lm.model)
+    return lm.replace(model=with_arrays(plan, folders.read_arrays(folder, adapter_arrays(plan))))
+
+
+def _load_tokenizer(folder: Path, family: Family) -> Any:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return None
+    import transformers
+
+    try:
+        return getattr(transformers, family.tokenizer).from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {cause}") from None

@@ -1,0 +1,103 @@
+"""A model without its values. The one description gives names, shapes, shardings and restore targets."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pdecode.models import sharding
+from pdecode.models.config import Config
+from pdecode.models.matrix import Matrix, quantize
+from pdecode.models.transformer import Layer, Norm, Transformer
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a model is held and run."""
+
+    dtype: str = "float32"  # of the arithmetic
+    weights: str = "float32"  # of the matrices: float32, bfloat16 or int8
+    kernels: str = "auto"
+    mesh: sharding.AnyMesh | None = None
+
+
+def blueprint(config: Config, storage: Storage) -> Transformer:
+    """The model with a `jax.ShapeDtypeStruct` for each array."""
+    width, mesh = config.width, storage.mesh
+    queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
+
+    def array(shape: tuple[int, ...], dtype: str = "float32", spec: P | None = None) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=None if mesh is None else NamedSharding(mesh, spec or P()))
+
+    def matrix(axes: tuple[str, str], shape: tuple[int, int], bias: bool = False) -> Matrix:
+        weight = array(shape, storage.weights, sharding.weight_spec(mesh, axes, shape))
+        return Matrix(weight, axes, *(array(shape[:1]) if has else None for has in (storage.weights == "int8", bias)))
+
+    def norm(size: int) -> Norm:
+        return Norm(array((size,)), array((size,)) if config.layer_norm else None)
+
+    layer = Layer(
+        attention_norm=norm(width),
+        query=matrix(("heads", "width"), (queries, width), config.qkv_bias),
+        key=matrix(("key_heads", "width"), (keys, width), config.qkv_bias),
+        value=matrix(("key_heads", "width"), (keys, width), config.qkv_bias),
+        output=matrix(("width", "heads"), (width, queries), config.output_bias),
+        mlp_norm=norm(width),
+        up=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias),
+        down=matrix(("width", "mlp"), (width, config.mlp_width), config.mlp_bias),
+        gate=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias) if config.gated_mlp else None,
+        query_norm=norm(config.head_size) if config.head_norms else None,
+        key_norm=norm(config.head_size) if config.head_norms else None,
+        attention_output_norm=norm(width) if config.output_norms else None,
+        mlp_output_norm=norm(width) if config.output_norms else None,
+    )
+    vocabulary = matrix(("vocab", "width"), (config.vocab, width))
+    return Transformer(
+        embedding=vocabulary,
+        layers=(layer,) * config.layers,
+        final_norm=norm(width),
+        head=None if config.tied else vocabulary,
+        positions=matrix(("context", "width"), (config.context, width)) if config.learned_positions else None,
+        config=config,
+        dtype=storage.dtype,
+        kernels=storage.kernels,
+    )
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """The leaves under their stable names, such as `layers.3.query.weight`."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
+    """`tree` with the named leaves replaced."""
+    return jax.tree.structure(tree).unflatten(arrays.get(name, x) for name, x in named_arrays(tree).items())
+
+
+def bytes_per_device(tree: Any) -> int:
+    shapes = [(x.sharding.shard_shape(x.shape) if x.sharding else x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+
+
+def random_model(config: Config, storage: Storage, seed: int = 0) -> Transformer:
+    """Random weights of ordinary size, made on the device, for benchmarks that cannot download."""
+    plan = blueprint(config, storage)
+    arrays: dict[str, Array] = {}
+    for index, (name, target) in enumerate(named_arrays(plan).items()):
+        if target.ndim == 2:
+            weight = jax.random.normal(jax.random.fold_in(jax.random.key(seed), index), target.shape)
+            weight /= math.sqrt(target.shape[1])
+            if storage.weights == "int8":
+                weight, scale = quantize(weight)
+                arrays[name.removesuffix("weight") + "scale"] = scale
+            arrays[name] = jax.device_put(weight.astype(target.dtype), target.sharding)
+        else:
+            neutral = jnp.full(target.shape, 1 - config.norm_offset if name.endswith("weight") else 0, jnp.float32)
+            arrays[name] = jax.device_put(arrays.get(name, neutral), target.sharding)
+    return with_arrays(plan, arrays)

@@ -1,0 +1,121 @@
+"""A weight matrix, and the one place where the model multiplies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from pallas_kernels.launch import dot_transposed
+from pdecode import native
+from pdecode.models import sharding
+from pdecode.models.backends import dispatch
+
+
+class Lora(struct.PyTreeNode):
+    """A low-rank addition, `up @ down` (arXiv 2106.09685)."""
+
+    down: Array  # [rank, in]
+    up: Array  # [out, rank]
+
+
+class Matrix(struct.PyTreeNode):
+    weight: Array  # [out, in] float32, bfloat16, or int8 with a scale
+    axes: tuple[str, str] = struct.field(pytree_node=False)  # logical names, which decide the sharding
+    scale: Array | None = None  # [out]
+    bias: Array | None = None  # [out]
+    lora: Lora | None = None
+
+    def rows(self, ids: Array, backend: str = "auto") -> Array:
+        """[B, ..., in] float32 for `ids` [B, ...]."""
+
+        def plain(weight: Array, ids: Array) -> Array:
+            return weight[ids].astype(jnp.float32)
+
+        def on_cpu(weight: Array, ids: Array) -> Array:
+            # XLA's CPU back end would widen the whole matrix before it gathered from bfloat16.
+            def on_shard(weight: Array, ids: Array) -> Array:
+                rows = native.take_rows(weight, ids - lax.axis_index(outputs) * len(weight) if outputs else ids)
+                return lax.psum(rows, outputs) if outputs else rows
+
+            outputs, inputs = spec = sharding.weight_spec(mesh, self.axes, weight.shape)
+            out_spec = sharding.row_spec(mesh, (*ids.shape, 0), inputs)
+            return sharding.per_shard(on_shard, mesh, (spec, sharding.row_spec(mesh, ids.shape)), out_spec)(weight, ids)
+
+        mesh = sharding.mesh_of(self.weight)
+        narrow = self.weight.dtype == jnp.bfloat16 and not sharding.is_foreign(mesh)
+        rows = (dispatch(backend, plain, native=on_cpu) if narrow else plain)(self.weight, ids)
+        return rows if self.scale is None else rows * self.scale[ids][..., None]
+
+    def dense(self) -> Array:
+        """The whole matrix in float32, with its LoRA merged."""
+        weight = self.weight.astype(jnp.float32)
+        weight = weight if self.scale is None else weight * self.scale[:, None]
+        if self.lora is None:
+            return weight
+        return weight + dot_transposed(self.lora.up.astype(jnp.float32), self.lora.down.astype(jnp.float32).T)
+
+
+def quantize(weight: Any) -> tuple[Any, Any]:
+    """int8 codes [out, in] and a scale [out], as NumPy or JAX arrays like `weight`."""
+    xp = weight.__array_namespace__()
+    wide = weight.astype(xp.float32)
+    scale = xp.maximum(xp.abs(wide).max(1), 1e-30) / 127
+    return xp.round(wide / scale[:, None]).astype(xp.int8), scale
+
+
+def project(x: Array, matrices: Sequence[Matrix], backend: str, adapted: Array | bool = True) -> list[Array]:
+    """`x` [..., in] through each matrix, as float32. `adapted` [...] says which tokens get the LoRAs."""
+    results = multiply(x, [matrix.weight for matrix in matrices], matrices[0].axes, backend)
+    for index, matrix in enumerate(matrices):
+        if matrix.scale is not None:
+            results[index] *= matrix.scale
+        if matrix.bias is not None:
+            results[index] += matrix.bias
+    loras = {index: matrix.lora for index, matrix in enumerate(matrices) if matrix.lora is not None}
+    if loras and adapted is not False:
+        lows = multiply(x, [lora.down for lora in loras.values()], None, backend)
+        for (index, lora), low in zip(loras.items(), lows):
+            low = low if adapted is True else jnp.where(adapted[..., None], low, 0)
+            results[index] += dot_transposed(low.astype(x.dtype), lora.up.astype(x.dtype))
+    return results
+
+
+def multiply(x: Array, weights: Sequence[Array], axes: tuple[str, str] | None, backend: str) -> list[Array]:
+    """`x @ w.T` in float32 for each of `weights`, which are sharded as `axes` says, or replicated."""
+
+    def plain(x: Array, weights: list[Array]) -> list[Array]:
+        return [dot_transposed(x, weight.astype(x.dtype)) for weight in weights]
+
+    def on_cpu(x: Array, weights: list[Array]) -> list[Array]:
+        return sharded_product(native.matmul, x, weights, axes)
+
+    storable = {weight.dtype.name for weight in weights} <= {x.dtype.name, "bfloat16", "int8"}
+    fits = storable and not sharding.is_foreign(sharding.mesh_of(weights[0]))
+    return list(dispatch(backend, plain, native=on_cpu if fits else None)(x, list(weights)))
+
+
+def sharded_product(kernel: Any, x: Array, weights: list[Array], axes: tuple[str, str] | None) -> list[Array]:
+    """Runs `kernel(x, weights)` on each shard, in one call if the weights have one type and one sharding."""
+    mesh = sharding.mesh_of(weights[0])
+    specs = [sharding.weight_spec(mesh if axes else None, axes or ("", ""), weight.shape) for weight in weights]
+    if len({(weight.dtype, spec) for weight, spec in zip(weights, specs)}) > 1:
+        return [sharded_product(kernel, x, [weight], axes)[0] for weight in weights]
+    outputs, inputs = specs[0]
+
+    def on_shard(x: Array, weights: list[Array]) -> list[Array]:
+        products = kernel(x, weights)
+        return lax.psum(products, inputs) if inputs else products
+
+    in_specs = (sharding.row_spec(mesh, x.shape, inputs), specs)
+    return sharding.per_shard(on_shard, mesh, in_specs, sharding.row_spec(mesh, x.shape, outputs))(x, weights)
+
+
+def is_matrix(node: Any) -> bool:
+    return isinstance(node, Matrix)
+
+
+def map_matrices(function: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda node: function(node) if is_matrix(node) else node, tree, is_leaf=is_matrix)

@@ -1,0 +1,119 @@
+"""From logical axis names to the mesh: rows go over `data`; heads, the MLP and the vocabulary over `model`.
+
+Traced code learns the mesh from the type of a weight, so it follows whatever weights it is given.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pdecode.errors import SettingError
+
+AnyMesh = Mesh | AbstractMesh
+_AXES = ("data", "model")
+
+
+def make_mesh(mesh: Mesh | str | None, devices: Sequence[Any] | None = None) -> Mesh | None:
+    """A user's mesh, or `"data=2,model=4"` over the first of `devices`, as a mesh with both axes, both automatic."""
+    if mesh is None:
+        return None
+    if isinstance(mesh, Mesh):
+        if unknown := set(mesh.axis_names) - set(_AXES):
+            raise SettingError(f"A mesh's axes must be named 'data' or 'model', not {sorted(unknown)}.")
+        names = [*mesh.axis_names, *(name for name in _AXES if name not in mesh.axis_names)]
+        grid = mesh.devices.reshape([mesh.shape.get(name, 1) for name in names])
+        return Mesh(grid.transpose([names.index(name) for name in _AXES]), _AXES, axis_types=(AxisType.Auto,) * 2)
+    shape = mesh_shape(mesh)
+    devices = jax.devices() if devices is None else devices
+    if math.prod(shape) > len(devices):
+        raise SettingError(f"The mesh {mesh!r} needs {math.prod(shape)} devices, but there are {len(devices)}.")
+    return jax.make_mesh(shape, _AXES, (AxisType.Auto,) * 2, devices=devices[: math.prod(shape)])
+
+
+def mesh_shape(text: str) -> tuple[int, ...]:
+    parts = [re.fullmatch(r"\s*(data|model)\s*=\s*([1-9]\d*)\s*", part) for part in str(text).split(",")]
+    sizes = {part[1]: int(part[2]) for part in parts if part}
+    if len(sizes) != len(parts):
+        raise SettingError(f"mesh must be a jax.sharding.Mesh or look like 'data=2,model=4', not {text!r}.")
+    return tuple(sizes.get(name, 1) for name in _AXES)
+
+
+def mesh_of(array: Array) -> AbstractMesh | None:
+    mesh = jax.typeof(array).sharding.mesh
+    return mesh if mesh.size > 1 and not mesh.manual_axes else None
+
+
+def is_foreign(mesh: AnyMesh | None) -> bool:
+    """Whether the caller sharded over axes that pdecode has no rule for. Only XLA can follow those."""
+    return mesh is not None and any(size > 1 and name not in _AXES for name, size in mesh.shape.items())
+
+
+def axis_size(mesh: AnyMesh | None, name: str) -> int:
+    return 1 if mesh is None else mesh.shape.get(name, 1)
+
+
+def axis_for(mesh: AnyMesh | None, name: str, size: int) -> str | None:
+    """The mesh axis `name` if it divides `size`; otherwise None, which replicates."""
+    return name if axis_size(mesh, name) > 1 and size % axis_size(mesh, name) == 0 else None
+
+
+def weight_spec(mesh: AnyMesh | None, axes: tuple[str, str], shape: Sequence[int]) -> P:
+    """Splits a matrix along the axis that is not the model's width, or along the width where that does not divide."""
+    for dimension in sorted((0, 1), key=lambda dimension: axes[dimension] == "width"):
+        if axis_for(mesh, "model", shape[dimension]):
+            return P(*("model" if other == dimension else None for other in (0, 1)))
+    return P(None, None)
+
+
+def row_spec(mesh: AnyMesh | None, shape: Sequence[int], last: str | None = None) -> P:
+    """Rows over `data`, and the last axis over `last`."""
+    return P(axis_for(mesh, "data", shape[0]), *([None] * (len(shape) - 2) + [last] if len(shape) > 1 else []))
+
+
+def constrain(x: Array, mesh: AnyMesh | None, spec: P) -> Array:
+    if mesh is None or is_foreign(mesh):
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def constrain_rows(tree: Any, mesh: AnyMesh | None) -> Any:
+    return jax.tree.map(lambda x: constrain(x, mesh, row_spec(mesh, x.shape)), tree)
+
+
+def replicate(tree: Any, mesh: AnyMesh | None) -> Any:
+    """In traced code: a whole copy on every device, so that every host can read it."""
+    return jax.tree.map(lambda x: constrain(x, mesh, P()), tree)
+
+
+def per_shard(function: Callable, mesh: AnyMesh | None, in_specs: Any, out_specs: Any) -> Callable:
+    """XLA would gather the operands of a kernel that it cannot see into, so kernels run under `shard_map`."""
+    if mesh is None or is_foreign(mesh):
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> Array:
+    """Sends each of this host's devices its own part of a host array."""
+    if sharding is None:
+        return jax.device_put(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def with_automatic_axes(function: Callable, weight: Array) -> Callable:
+    """Lets `function` run on weights from `jax.make_mesh`, whose axes are explicit. Its results are replicated."""
+    mesh = mesh_of(weight)
+    if mesh is None or not mesh.explicit_axes:
+        return function
+
+    def wrapped(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, out_sharding=P())(*args)
+
+    return wrapped

@@ -1,0 +1,185 @@
+"""The transformer. Families differ only in their `Config`.
+
+Modules are `flax.struct` nodes. A model is therefore an ordinary pytree, which JAX flattens in C++ at each call.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from pallas_kernels.attention import Inputs, Store
+from pdecode.models import rope, sharding
+from pdecode.models.attention import attend
+from pdecode.models.cache import Cache, KeysValues
+from pdecode.models.config import Config
+from pdecode.models.matrix import Matrix, project
+
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+class Feed(NamedTuple):
+    """The layout of one pass."""
+
+    tokens: Array  # [B, T]
+    positions: Array  # [B, T]
+    mask: Array  # [B, T, T] whether token i sees token j; all of them see their row's cache
+    slots: Array | None = None  # [B, T] tokens of a block, on which a gated adapter acts
+    masked: Array | None = None  # [B, T] slots whose token is not known yet
+
+    @staticmethod
+    def chain(tokens: Array, starts: Array) -> "Feed":
+        """Ordinary causal text from the positions `starts` [B]."""
+        batch, width = tokens.shape
+        mask = jnp.broadcast_to(jnp.tri(width, dtype=bool), (batch, width, width))
+        return Feed(tokens, starts[:, None] + jnp.arange(width, dtype=jnp.int32), mask)
+
+
+class Norm(struct.PyTreeNode):
+    weight: Array
+    bias: Array | None = None
+
+    def __call__(self, x: Array, config: Config) -> Array:
+        x = x - x.mean(-1, keepdims=True) if config.layer_norm else x
+        x = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps) * (self.weight + config.norm_offset)
+        return x if self.bias is None else x + self.bias
+
+
+class Layer(struct.PyTreeNode):
+    attention_norm: Norm
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    output: Matrix
+    mlp_norm: Norm
+    up: Matrix
+    down: Matrix
+    gate: Matrix | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    attention_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
+
+
+class Transformer(struct.PyTreeNode):
+    embedding: Matrix  # [V, E]
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    config: Config = struct.field(pytree_node=False)
+    dtype: str = struct.field(pytree_node=False, default="float32")  # of the products' operands and of the cache
+    kernels: str = struct.field(pytree_node=False, default="auto")
+    gated: bool = struct.field(pytree_node=False, default=False)  # whether LoRAs act on block slots only
+    head: Matrix | None = None  # [V, E]; None where it is tied to the embedding
+    positions: Matrix | None = None  # [context, E]
+    mask_embedding: Array | None = None  # [E]; kept outside the vocabulary, so that no token is disturbed
+
+    @property
+    def output(self) -> Matrix:
+        return self.embedding if self.head is None else self.head
+
+    @property
+    def mesh(self) -> sharding.AnyMesh | None:
+        return sharding.mesh_of(self.embedding.weight)
+
+    def logits(self, hidden: Array) -> Array:
+        """[..., V] float32."""
+        with jax.named_scope("head"):
+            return self.cap(project(hidden, [self.output], self.kernels)[0])
+
+    def cap(self, logits: Array) -> Array:
+        cap = self.config.logit_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(self.config, batch, capacity, self.dtype).sharded(self.mesh)
+
+
+class _Settings(NamedTuple):
+    """What a layer needs to know at trace time. Layers with equal settings are traced once."""
+
+    config: Config
+    dtype: str
+    kernels: str
+    gated: bool
+    window: int | None
+
+
+def forward(model: Transformer, cache: Cache | None, feed: Feed, remat: bool = False) -> tuple[Array, KeysValues]:
+    """One pass. Returns the final hidden states [B, T, E], and the keys and values that `Cache.append` takes."""
+    config = model.config
+    x = _embed(model, feed)
+    rotations = {r: rope.rotation(r, config.head_size, feed.positions) for r in dict.fromkeys(config.ropes) if r}
+    stores = () if cache is None else cache.stores()
+    run = jax.checkpoint(_layer, static_argnums=0) if remat else _layer
+    keys, values = [], []
+    for index, (layer, window, layer_rope) in enumerate(zip(model.layers, config.windows, config.ropes)):
+        settings = _Settings(config, model.dtype, model.kernels, model.gated, window)
+        rotation = rotations[layer_rope] if layer_rope else None
+        x, key, value = run(settings, layer, jnp.int32(index), x, feed, rotation, stores)
+        keys.append(key)
+        values.append(value)
+    # Writing the cache must depend on the last read of it, or XLA copies it. Barriers are dropped too early to help.
+    after_reads = (0 * x[:, :, :1, None]).astype(model.dtype)
+    keys[-1], values[-1] = keys[-1] + after_reads, values[-1] + after_reads
+    return model.final_norm(x, config).astype(model.dtype), KeysValues(jnp.stack(keys), jnp.stack(values))
+
+
+def _embed(model: Transformer, feed: Feed) -> Array:
+    config, tokens = model.config, feed.tokens
+    if feed.masked is not None and config.mask_token is not None:
+        tokens = jnp.where(feed.masked, config.mask_token, tokens)
+    x = model.embedding.rows(tokens, model.kernels)
+    if feed.masked is not None and model.mask_embedding is not None:
+        x = jnp.where(feed.masked[..., None], model.mask_embedding, x)
+    x *= config.embedding_scale
+    if model.positions is not None:
+        x += model.positions.rows(jnp.clip(feed.positions, 0, config.context - 1), model.kernels)
+    return sharding.constrain_rows(x, model.mesh)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=False)
+def _layer(
+    settings: _Settings,
+    layer: Layer,
+    index: Array,
+    x: Array,
+    feed: Feed,
+    rotation: rope.Rotation | None,
+    stores: tuple[Store, ...],
+) -> tuple[Array, Array, Array]:
+    config, mesh = settings.config, sharding.mesh_of(layer.query.weight)
+    adapted = (False if feed.slots is None else feed.slots) if settings.gated else True
+
+    def through(x: Array, *matrices: Matrix) -> list[Array]:
+        return project(x.astype(settings.dtype), matrices, settings.kernels, adapted)
+
+    def norm(norm: Norm | None, x: Array) -> Array:
+        return x if norm is None else norm(x, config)
+
+    with jax.named_scope("attention"):
+        projected = through(layer.attention_norm(x, config), layer.query, layer.key, layer.value)
+        query, key, value = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
+        query, key = norm(layer.query_norm, query) * config.query_scale, norm(layer.key_norm, key)
+        if rotation is not None:
+            query, key = rotation.apply(query) * rotation.query_scale, rotation.apply(key)
+        query, key, value = (y.astype(settings.dtype) for y in (query, key, value))
+        inputs = Inputs(query, key, value, feed.mask, feed.positions, index, stores)
+        mixed = attend(inputs, settings.window, settings.kernels, mesh).reshape(*x.shape[:2], -1)
+        x = sharding.constrain_rows(x + norm(layer.attention_output_norm, through(mixed, layer.output)[0]), mesh)
+
+    with jax.named_scope("mlp"):
+        activation, normed = _ACTIVATIONS[config.activation], layer.mlp_norm(x, config)
+        if layer.gate is None:
+            inner = activation(through(normed, layer.up)[0])
+        else:
+            gate, up = through(normed, layer.gate, layer.up)
+            inner = activation(gate) * up
+        x = sharding.constrain_rows(x + norm(layer.mlp_output_norm, through(inner, layer.down)[0]), mesh)
+    return x, key, value

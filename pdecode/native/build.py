@@ -1,0 +1,103 @@
+"""Builds the CPU kernels on first use and registers them with XLA.
+
+They are compiled against the installed jaxlib's headers, for the vector instructions of the processor that is
+running, and cached. So the wheel is pure Python and no library meets headers of another version.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jaxlib
+from numpy._core._multiarray_umath import __cpu_features__
+
+from pdecode.checks import check_choice
+from pdecode.errors import SettingError
+from pdecode.paths import cache_folder
+
+_SOURCES = Path(__file__).parent
+_TARGETS = ("pdecode_matmul", "pdecode_chosen_rows", "pdecode_take_rows", "pdecode_attention")
+_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden", "-w")
+_INSTRUCTIONS = {"avx512": ("AVX512F", "-mavx512f"), "avx2": ("AVX2", "-mavx2")}  # best first
+
+
+class Status(NamedTuple):
+    available: bool
+    detail: str  # the instruction set in use, or why there is none
+
+
+class _UnavailableError(Exception):
+    pass
+
+
+def available() -> bool:
+    return status().available
+
+
+@functools.cache
+def status() -> Status:
+    """Loads the kernels, once. `PDECODE_CPU_KERNEL` is `auto`, `off`, or an instruction set that then must work."""
+    wanted = os.environ.get("PDECODE_CPU_KERNEL", "auto")
+    check_choice("PDECODE_CPU_KERNEL", wanted, ("auto", "off", *_INSTRUCTIONS))
+    if wanted == "off":
+        return Status(False, "PDECODE_CPU_KERNEL is off")
+    if wanted == "auto" and jax.default_backend() != "cpu":
+        return Status(False, "the default device is not a CPU")
+    try:
+        instructions = _instructions(wanted)
+        library = _library(instructions)
+    except (_UnavailableError, OSError) as error:
+        if wanted != "auto":
+            raise SettingError(f"PDECODE_CPU_KERNEL={wanted} cannot be used: {error}.") from None
+        return Status(False, str(error))
+    jax.devices()  # a handler registered before the back end exists can take all of JAX down with it
+    for target in _TARGETS:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+    return Status(True, instructions)
+
+
+def _instructions(wanted: str) -> str:
+    for name, (feature, _) in _INSTRUCTIONS.items():
+        if wanted in ("auto", name) and __cpu_features__.get(feature) and __cpu_features__.get("FMA3"):
+            return name
+    raise _UnavailableError(f"this {platform.machine()} processor lacks {'avx2' if wanted == 'auto' else wanted}")
+
+
+def _library(instructions: str) -> ctypes.CDLL:
+    digest = hashlib.sha256(repr((jaxlib.__version__, platform.libc_ver(), _FLAGS)).encode())
+    for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
+        digest.update(source.read_bytes())
+    path = cache_folder() / f"kernels-{instructions}-{digest.hexdigest()[:16]}.so"
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        pass  # not built yet, or damaged
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / path.name
+        _compile(instructions, built)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            built = Path(shutil.copy(built, f"{path}.{os.getpid()}")).replace(path)
+        except OSError:
+            pass  # a read-only home costs a build per process
+        return ctypes.CDLL(str(built))
+
+
+def _compile(instructions: str, output: Path) -> None:
+    candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
+    compiler = next((command for command in candidates if shutil.which(command[0])), None)
+    if compiler is None:
+        raise _UnavailableError("no C++ compiler was found")
+    options = [*_FLAGS, _INSTRUCTIONS[instructions][1], "-mfma", "-I", jax.ffi.include_dir(), "-o", str(output)]
+    run = subprocess.run([*compiler, *options, str(_SOURCES / "handlers.cc")], capture_output=True, text=True)
+    if run.returncode:
+        raise _UnavailableError(f"{compiler[0]} failed: {run.stderr.strip()[-300:]}")

@@ -1,0 +1,156 @@
+// x @ W.T in float32 for few rows of x. W is an ordinary row-major [out, in] array, widened in registers.
+//
+// A 32-bit word of W holds several narrow weights, so one load gives several vectors ("parts"). x is reordered once
+// to match. A row of the result does not depend on how many other rows there are.
+#pragma once
+
+#include <vector>
+
+#include "parallel.h"
+#include "simd.h"
+
+namespace matmul {
+
+constexpr int kOuts = kLanes / 4, kRows = 4;  // a tile: one accumulator per lane
+constexpr int64_t kVectorBytes = 4 * kLanes, kPrefetchBytes = 6144;
+constexpr int64_t kOutsPerTask = 32, kRowsPerTask = 64;
+
+struct Matrix {
+  const char* weights;
+  int64_t outs, row_bytes;
+  float* result;  // [rows, outs]
+};
+
+// Bits is the width of a weight: float32, bfloat16, int8 or int4.
+template <int Bits>
+INLINE Floats Widen(Words words, int part) {
+  if constexpr (Bits == 32) return (Floats)words;
+  else if constexpr (Bits == 16) return (Floats)(part ? words & 0xFFFF0000u : words << 16);
+  else return __builtin_convertvector((Ints)(words << (32 - Bits * (part + 1))) >> (32 - Bits), Floats);
+}
+
+template <int Bits>
+class Input {
+ public:
+  static constexpr int kParts = 32 / Bits, kSpan = kParts * kLanes;
+
+  Input(const float* x, int64_t rows, int64_t width) : stride((width + kSpan - 1) / kSpan * kParts) {
+    thread_local std::vector<Floats> storage;
+    if (storage.size() < size_t(rows * stride)) storage.resize(rows * stride);
+    data_ = storage.data();
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t at = 0; at < width; at += kSpan) {
+        float span[kSpan] = {};
+        if (at + kSpan <= width) std::memcpy(span, x + row * width + at, sizeof span);
+        else std::memcpy(span, x + row * width + at, 4 * (width - at));
+        float* to = reinterpret_cast<float*>(data_ + row * stride + at / kLanes);
+        for (int lane = 0; lane < kLanes; ++lane)
+          UNROLL for (int part = 0; part < kParts; ++part) to[part * kLanes + lane] = span[lane * kParts + part];
+      }
+    }
+  }
+  const Floats* Row(int64_t row) const { return data_ + row * stride; }
+  const int64_t stride;
+
+ private:
+  Floats* data_;
+};
+
+// Lane n * kOuts + o of the result is row n of x times weights[o]. Meanwhile it prefetches from `ahead`, `pace`
+// bytes for each vector that it reads.
+template <int Bits, int Rows>
+INLINE Floats Tile(const char* const* weights, int64_t bytes, const Floats* x, int64_t stride, const char* ahead,
+                   int64_t pace) {
+  Floats sums[kLanes] = {};
+  Words words[kOuts];
+  auto accumulate = [&]() __attribute__((always_inline)) {
+    UNROLL for (int part = 0; part < 32 / Bits; ++part, ++x) {
+      UNROLL for (int o = 0; o < kOuts; ++o) {
+        const Floats w = Widen<Bits>(words[o], part);
+        UNROLL for (int n = 0; n < Rows; ++n) sums[n * kOuts + o] += w * x[n * stride];
+      }
+    }
+  };
+  int64_t at = 0;
+  for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
+    UNROLL for (int o = 0; o < kOuts; ++o, ahead += pace) {
+      std::memcpy(&words[o], weights[o] + at, kVectorBytes);
+      __builtin_prefetch(ahead);
+    }
+    accumulate();
+  }
+  if (at < bytes) {
+    UNROLL for (int o = 0; o < kOuts; ++o) {
+      Words rest = {};
+      std::memcpy(&rest, weights[o] + at, bytes - at);
+      words[o] = rest;
+    }
+    accumulate();
+  }
+  return SumEach(sums);
+}
+
+template <int Bits>
+void Panel(const Matrix& m, const Input<Bits>& x, int64_t out, int64_t out_end, int64_t first, int64_t last) {
+  const int64_t tiles = (last - first + kRows - 1) / kRows, pace = (kVectorBytes + tiles - 1) / tiles;
+  for (; out < out_end; out += kOuts) {
+    const char* weights[kOuts];
+    for (int o = 0; o < kOuts; ++o) weights[o] = m.weights + std::min(out + o, m.outs - 1) * m.row_bytes;
+    // The tiles share the prefetching of the next weights, so that memory stays busy during all the arithmetic.
+    const char* ahead = weights[0] + std::max(kPrefetchBytes, kOuts * m.row_bytes);
+    for (int64_t row = first; row < last; row += kRows, ahead += kOuts * m.row_bytes * pace / kVectorBytes) {
+      const int rows = std::min<int64_t>(kRows, last - row);
+      Floats sums;
+      if (rows == 4) sums = Tile<Bits, 4>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
+      else if (rows == 3) sums = Tile<Bits, 3>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
+      else if (rows == 2) sums = Tile<Bits, 2>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
+      else sums = Tile<Bits, 1>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
+      for (int n = 0; n < rows; ++n) {
+        float* to = m.result + (row + n) * m.outs + out;
+        const float* from = reinterpret_cast<const float*>(&sums) + n * kOuts;
+        if (out + kOuts <= m.outs) std::memcpy(to, from, 4 * kOuts);
+        else std::memcpy(to, from, 4 * (m.outs - out));
+      }
+    }
+  }
+}
+
+// One input times several matrices, as one parallel job.
+template <int Bits>
+void Multiply(xla::ffi::ThreadPool& pool, const float* values, int64_t rows, int64_t width,
+              const std::vector<Matrix>& matrices) {
+  const Input<Bits> x(values, rows, width);
+  auto panels_of = [](const Matrix& m) { return (m.outs + kOutsPerTask - 1) / kOutsPerTask; };
+  int64_t panels = 0;
+  for (const Matrix& m : matrices) panels += panels_of(m);
+  Team::Run(pool, panels * ((rows + kRowsPerTask - 1) / kRowsPerTask), [&](int64_t task) {
+    const int64_t first = task / panels * kRowsPerTask;
+    int64_t panel = task % panels;
+    const Matrix* m = matrices.data();
+    for (; panel >= panels_of(*m); ++m) panel -= panels_of(*m);
+    const int64_t out = panel * kOutsPerTask;
+    Panel(*m, x, out, std::min(out + kOutsPerTask, m->outs), first, std::min(first + kRowsPerTask, rows));
+  });
+}
+
+// result[row, i] = x[row] . W[ids[row, i]] for i < counts[row], and 0 after: the same bits as Multiply gives.
+template <int Bits>
+void MultiplyChosen(const float* values, int64_t rows, int64_t width, const Matrix& m, const int32_t* ids,
+                    const int32_t* counts, int64_t slots) {
+  const Input<Bits> x(values, rows, width);
+  std::fill_n(m.result, rows * slots, 0.0f);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t count = std::min<int64_t>(counts[row], slots);
+    for (int64_t i = 0; i < count; i += kOuts) {
+      const char* weights[kOuts];
+      for (int o = 0; o < kOuts; ++o) {
+        const int64_t id = ids[row * slots + std::min(i + o, count - 1)];
+        weights[o] = m.weights + std::clamp<int64_t>(id, 0, m.outs - 1) * m.row_bytes;
+      }
+      const Floats sums = Tile<Bits, 1>(weights, m.row_bytes, x.Row(row), x.stride, weights[0], 0);
+      std::memcpy(m.result + row * slots + i, &sums, 4 * std::min<int64_t>(kOuts, count - i));
+    }
+  }
+}
+
+}  // namespace matmul

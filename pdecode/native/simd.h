@@ -1,0 +1,52 @@
+// Vectors of the widest kind that the build targets: AVX-512 or AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+INLINE Floats Splat(float x) { return x - Floats{}; }
+INLINE Floats Select(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
+INLINE Floats Max(Floats a, Floats b) { return Select(a > b, a, b); }
+
+// Sums of neighbouring lanes: those of `a`, then those of `b`.
+INLINE Floats AddPairs(Floats a, Floats b) {
+#ifdef __AVX512F__
+  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+#else
+  return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+#endif
+}
+
+// Lane i of the result is the sum of v[i]. Every sum is taken in the same order, whatever its place.
+template <int N = kLanes>
+INLINE Floats SumEach(const Floats* v) {
+  if constexpr (N == 1) return v[0];
+  else return AddPairs(SumEach<N / 2>(v), SumEach<N / 2>(v + N / 2));
+}
+
+// e^x for x <= 0, to float32 rounding: 2^n times a Taylor series on |r| <= ln(2) / 2.
+INLINE Floats Exp(Floats x) {
+  const Floats rounder = Splat(12582912.0f);  // 1.5 * 2^23: adding it rounds to an integer
+  const Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = Splat(1.0f / 5040);
+  for (float c : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + c;
+  return Select(x < -87.0f, Floats{}, series * (Floats)(((Words)shifted + 127) << 23));
+}

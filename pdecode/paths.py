@@ -1,0 +1,10 @@
+"""Where pdecode keeps what it can rebuild: compiled kernels, compiled programs and device measurements."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PDECODE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdecode"
