@@ -1,0 +1,69 @@
+"""The public names of `pdecode`."""
+
+from pdecode.api import generate, generate_batch, stream
+from pdecode.convert.heads import certified_head
+from pdecode.convert.language_model import LanguageModel
+from pdecode.convert.load import load
+from pdecode.convert.save import save
+from pdecode.decoding.autoregressive import Autoregressive
+from pdecode.decoding.jacobi import Jacobi
+from pdecode.decoding.lookahead import Lookahead
+from pdecode.decoding.masked_diffusion import MaskedDiffusion
+from pdecode.decoding.method import Drafter
+from pdecode.decoding.pure import Decoded, decode, init, score, step
+from pdecode.decoding.recycling import Recycling
+from pdecode.decoding.set_block import SetBlock
+from pdecode.decoding.state import Status
+from pdecode.decoding.tree import Tree
+from pdecode.errors import CheckpointError, ConstraintError, DataError, DecodingError, PdecodeError, PromptError, SettingError
+from pdecode.models.backends import kernels
+from pdecode.sampling import Sampling
+from pdecode.text.clock import enable_compilation_cache
+from pdecode.text.options import Options
+from pdecode.text.results import Piece, Point, Result, Stats
+from pdecode.text.reuse import DraftMemory, PromptCache
+from pdecode.training import Training, TrainingResult, train
+
+__all__ = [
+    "Autoregressive",
+    "CheckpointError",
+    "ConstraintError",
+    "DataError",
+    "Decoded",
+    "DecodingError",
+    "DraftMemory",
+    "Drafter",
+    "Jacobi",
+    "LanguageModel",
+    "Lookahead",
+    "MaskedDiffusion",
+    "Options",
+    "PdecodeError",
+    "Piece",
+    "Point",
+    "PromptCache",
+    "PromptError",
+    "Recycling",
+    "Result",
+    "Sampling",
+    "SetBlock",
+    "SettingError",
+    "Stats",
+    "Status",
+    "Training",
+    "TrainingResult",
+    "Tree",
+    "certified_head",
+    "decode",
+    "enable_compilation_cache",
+    "generate",
+    "generate_batch",
+    "init",
+    "kernels",
+    "load",
+    "save",
+    "score",
+    "step",
+    "stream",
+    "train",
+]

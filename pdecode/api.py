@@ -1,0 +1,131 @@
+"""`generate`, `generate_batch` and `stream`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from pdecode.checks import check_integer, check_type
+from pdecode.convert.language_model import LanguageModel
+from pdecode.errors import PdecodeError, PromptError, SettingError
+from pdecode.sampling.noise import resolve_seed, row_seed, seed_words
+from pdecode.skeleton import Skeleton, check_skeleton, run_skeletons
+from pdecode.text.options import Options
+from pdecode.text.prompts import Prompt, is_messages
+from pdecode.text.requests import make_request
+from pdecode.text.results import Piece, Result
+from pdecode.text.schedule import Scheduler
+from pdecode.text.slot import Event, make_guide
+
+DEFAULT_BATCH_SIZE = 16
+_PER_PROMPT = ("sampling", "max_new_tokens", "constraint", "infill")
+
+Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a prompt, and its own options
+
+
+def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
+    """Answers a string, a list of chat messages or a list of token ids. The options are the fields of `Options`."""
+    shared = _options(lm, options)
+    return _results(answer(Scheduler(lm, shared, 1), [(0, prompt, shared)]), 1)[0]
+
+
+def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]:
+    """`generate`, a piece at a time. The last piece carries the result. Bad input is refused at the call."""
+    shared = _options(lm, options)
+    events = answer(Scheduler(lm, shared, 1, streams=True), [(0, prompt, shared)], strict=True)
+
+    def pieces() -> Iterator[Piece]:
+        for _, event in events:
+            if isinstance(event, PdecodeError):
+                raise event
+            yield Piece(result=event) if isinstance(event, Result) else event
+
+    return pieces()
+
+
+def generate_batch(
+    lm: LanguageModel,
+    prompts: Sequence[Prompt],
+    *,
+    seeds: Sequence[int] | None = None,
+    n: int = 1,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    **options: Any,
+) -> list[Result]:
+    """Answers each prompt `n` times, and returns the results in order, a prompt's samples next to each other.
+
+    `seeds` gives each prompt, or each result, its own seed. `sampling`, `max_new_tokens`, `constraint` and `infill`
+    may be lists with an entry per prompt.
+    """
+    if isinstance(prompts, str | bytes | dict) or is_messages(prompts) or not hasattr(prompts, "__iter__"):
+        raise PromptError("generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list.")
+    prompts = list(prompts)
+    check_integer("n", n, 1)
+    check_integer("batch_size", batch_size, 1)
+    lists = {name: options.pop(name) for name in _PER_PROMPT if isinstance(options.get(name), list | tuple)}
+    for name, values in lists.items():
+        if len(values) != len(prompts):
+            raise SettingError(f"{name} has {len(values)} entries for {len(prompts)} prompts.")
+    if "infill" in lists and None in lists["infill"]:
+        raise SettingError("infill needs a template for every prompt.")
+    if seeds is not None and options.get("seed") is not None:
+        raise SettingError("Give seed or seeds, not both.")
+    shared, total = _options(lm, options), len(prompts) * n
+    if seeds is not None and (not hasattr(seeds, "__len__") or len(seeds) not in (len(prompts), total)):
+        raise SettingError(f"seeds must be a list with one seed for each of the {len(prompts)} prompts, or per result.")
+
+    def job(row: int) -> Job:
+        if seeds is None:
+            seed = row_seed(resolve_seed(shared.seed), row)
+        else:
+            seed = seeds[row] if len(seeds) == total else row_seed(resolve_seed(seeds[row // n]), row % n)
+        return row, prompts[row // n], shared.replace(seed=seed, **{name: v[row // n] for name, v in lists.items()})
+
+    return _results(answer(Scheduler(lm, shared, batch_size), [job(row) for row in range(total)]), total)
+
+
+def answer(scheduler: Scheduler, jobs: Sequence[Job], strict: bool = False) -> Iterator[tuple[Any, Event]]:
+    """The events of the jobs. Those that cannot start come first, as errors; or, if `strict`, are raised at once."""
+    refused, requests, questions = list[tuple[Any, Event]](), [], []
+    for tag, prompt, options in jobs:
+        try:
+            request = make_request(scheduler.lm, prompt, options, tag)
+            make_guide(scheduler.lm, request)
+            if options.skeleton is None:
+                requests.append(request)
+            else:
+                questions.append((request, check_skeleton(scheduler.lm, prompt, options)))
+        except PdecodeError as error:
+            if strict:
+                raise
+            refused.append((tag, error))
+
+    def events() -> Iterator[tuple[Any, Event]]:
+        yield from refused
+        yield from scheduler.run(requests)
+        yield from run_skeletons(scheduler, questions)
+
+    return events()
+
+
+def _options(lm: LanguageModel, given: dict[str, Any]) -> Options:
+    if not isinstance(lm, LanguageModel):
+        raise SettingError(f"The first argument must be what pdecode.load returns, not {type(lm).__name__}.")
+    options = Options.of(**given)
+    check_type("skeleton", options.skeleton, Skeleton, "pdecode.Skeleton()")
+    seed = resolve_seed(options.seed)
+    if options.seed is None and not lm.model.embedding.weight.is_fully_addressable:
+        high, low = np.asarray(multihost_utils.broadcast_one_to_all(seed_words(seed)))  # hosts must draw alike
+        seed = int(high) << 32 | int(low)
+    return options.replace(seed=seed)
+
+
+def _results(events: Iterator[tuple[Any, Event]], count: int) -> list[Result]:
+    results = {}
+    for row, event in events:
+        if isinstance(event, PdecodeError):
+            raise event if count == 1 else type(event)(f"Row {row}: {event}")
+        if isinstance(event, Result):
+            results[row] = event
+    return [results[row] for row in range(count)]

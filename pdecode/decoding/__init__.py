@@ -1,0 +1,1 @@
+"""Pure, jittable decoding: the state, the verifier, and one file for each method."""

@@ -1,0 +1,39 @@
+"""Jacobi decoding (arXiv 2305.10427): a fixed-point iteration over a chain of guesses."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from pdecode.checks import check_integer
+from pdecode.decoding.method import MAX_WIDTH, Drafter
+from pdecode.decoding.state import Rows, State
+from pdecode.decoding.tree import Tree, Verdict
+from pdecode.models import Transformer
+from pdecode.sampling import noise, ranking
+
+
+@dataclass(frozen=True)
+class Jacobi(Drafter):
+    window: int = 7  # guesses after the newest token
+
+    def __post_init__(self) -> None:
+        check_integer("window", self.window, 1, MAX_WIDTH - 1)
+
+    def new_scratch(self, model: Transformer, rows: Rows) -> Array:
+        return random_prompt_tokens(rows, self.window)
+
+    def propose(self, state: State) -> Tree:
+        return Tree.chain(jnp.concatenate([state.rows.newest(), state.scratch], 1))
+
+    def observe(self, state: State, verdict: Verdict) -> State:
+        """Each guess becomes the prediction of the node before it, and the window slides past what was accepted."""
+        nodes = verdict.last[:, None] + 1 + jnp.arange(self.window)
+        return state.replace(scratch=jnp.take_along_axis(ranking.argmax(verdict.estimates), nodes, 1, mode="clip"))
+
+
+def random_prompt_tokens(rows: Rows, count: int) -> Array:
+    """[B, count]. They do not depend on the seed, so greedy runs repeat pass for pass."""
+    draws = noise.hashed(jnp.zeros_like(rows.sampler.keys), rows.prompt_lengths, jnp.arange(count)[None])
+    at = (draws >> 1).astype(jnp.int32) % jnp.maximum(rows.prompt_lengths, 1)[:, None]
+    return jnp.take_along_axis(rows.text, at, 1, mode="clip")

@@ -1,0 +1,190 @@
+"""The pure interface: `decode`, `score`, and `init` with `step`. All of it works inside the caller's `jax.jit`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from pdecode.checks import check_integer, check_type
+from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.method import Method
+from pdecode.decoding.state import Prompts, State, Status
+from pdecode.errors import PromptError, SettingError
+from pdecode.head import CertifiedHead, Head
+from pdecode.models import Feed, Transformer, forward, sharding
+from pdecode.sampling import Logprobs, Sampler, Sampling
+from pdecode.sampling.draw import log_probability
+from pdecode.sampling.noise import row_keys
+
+_SCORED_AT_ONCE = 256  # positions whose logits exist at one time
+
+
+class Decoded(NamedTuple):
+    tokens: Array  # [B, max_new_tokens] the new ids, the end token included; 0 past `lengths`
+    lengths: Array  # [B]
+    logprobs: Array  # [B, max_new_tokens]
+    status: Array  # [B] a `Status`
+    forward_passes: Array  # [B]
+    commits: Array  # [B, max_new_tokens] the pass that settled each token
+    memory: Any  # what the method has learned; pass it to the next call
+
+
+class DecodeState(struct.PyTreeNode):
+    """Opaque, but for `done` and `result()`."""
+
+    method: Method
+    head: Head
+    state: State
+    max_new_tokens: int = struct.field(pytree_node=False)
+
+    @property
+    def done(self) -> Array:
+        return ~self.state.rows.running.any()
+
+    def result(self) -> Decoded:
+        return _trim(_result(self.state), self.max_new_tokens)
+
+
+def init(
+    model: Transformer,
+    tokens: Any,
+    lengths: Any,
+    key: Any = 0,
+    *,
+    method: Method | None = None,
+    max_new_tokens: int = 128,
+    stop_tokens: Sequence[int] | Array | None = None,
+    sampling: Sampling | None = None,
+    head: Head | None = None,
+    limits: Any = None,
+    logprobs: bool | str | None = None,
+    memory: Any = None,
+) -> DecodeState:
+    """Reads right-padded prompts `tokens` [B, n] of `lengths` [B].
+
+    `key` is a seed, a JAX key, or a key per row. `stop_tokens` defaults to the model's end tokens. `limits` gives rows
+    their own, traced, token limits under `max_new_tokens`. `logprobs` is "raw", "warped" or False; it defaults to
+    "raw", but to False with a certified head, which has to fall back to give them.
+    """
+    tokens, lengths = _check_tokens(tokens, lengths)
+    check_integer("max_new_tokens", max_new_tokens, 1)
+    check_type("sampling", sampling, Sampling, "pdecode.Sampling(temperature=0.7)")
+    sampling, (batch, width) = sampling or Sampling(), tokens.shape
+    decoder = Decoder.assemble(model, method, head, batch)
+    shape = Shape.fitting(decoder.method, width, max_new_tokens)
+
+    def per_row(name: str, value: Any, dtype: Any) -> Array:
+        if np.shape(value) not in ((), (batch,)):
+            raise SettingError(f"{name} must be one value or one for each of the {batch} rows, not {np.shape(value)}.")
+        return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
+
+    stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
+    mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
+    settings = {name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.traced}
+    prompts = Prompts(
+        text=jnp.pad(tokens, [(0, 0), (0, shape.text - width)]),
+        lengths=jnp.where(lengths > width, 0, lengths),
+        limits=jnp.minimum(per_row("limits", max_new_tokens if limits is None else limits, jnp.int32), max_new_tokens),
+        stop_tokens=jnp.tile(jnp.pad(stops, (0, -len(stops) % 8 if len(stops) else 8), constant_values=-1), (batch, 1)),
+        sampler=Sampler(jnp.asarray(row_keys(key, batch)), per_row("logprobs", int(mode), jnp.int32), **settings),
+    )
+    return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, shape), max_new_tokens)
+
+
+def step(model: Transformer, state: DecodeState) -> DecodeState:
+    """One pass. Rows that have ended stay as they are. Jit it with the state donated, so that the cache is reused."""
+    return state.replace(state=_step(Decoder(model, state.head, state.method), state.state))
+
+
+def decode(model: Transformer, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
+    """Decodes to the end in one loop on the device. The options are those of `init`."""
+    started = init(model, tokens, lengths, key, **options)
+    return _trim(_finish(Decoder(model, started.head, started.method), started.state)[0], started.max_new_tokens)
+
+
+def score(model: Transformer, tokens: Any, lengths: Any) -> Array:
+    """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`."""
+    if not model.config.causal:
+        raise SettingError("score needs a causal model: a masked diffusion model has no left-to-right probabilities.")
+    tokens, lengths = _check_tokens(tokens, lengths)
+    if tokens.shape[1] > model.config.context:
+        raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {model.config.context}.")
+    return _score(model, tokens, lengths)
+
+
+def _check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
+    tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
+    whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (tokens, lengths))
+    if not whole or tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
+        found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in (tokens, lengths))
+        raise PromptError(f"tokens and lengths must be integer arrays of shapes [rows, n] and [rows], not {found}.")
+    return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+
+
+def _traced(function: Any) -> Any:
+    """Lets a function of a model or a decoder follow explicit mesh axes as well."""
+
+    @functools.wraps(function)
+    def wrapped(owner: Decoder | Transformer, *args: Any, **static: Any) -> Any:
+        weight = jax.tree.leaves(owner)[0]
+        return sharding.with_automatic_axes(functools.partial(function, **static), weight)(owner, *args)
+
+    return wrapped
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _begin(decoder: Decoder, prompts: Prompts, memory: Any, shape: Shape) -> State:
+    return _start(decoder, prompts, memory, shape=shape)
+
+
+@_traced
+def _start(decoder: Decoder, prompts: Prompts, memory: Any, *, shape: Shape) -> State:
+    model, stale = decoder.model, ~decoder.head.fits(decoder.model)
+    memory = decoder.method.new_memory(model) if memory is None else memory
+    prompts = prompts._replace(limits=jnp.where(stale, 0, prompts.limits))
+    state = decoder.begin(prompts, model.empty_cache(len(prompts.text), shape.cache), memory, shape.outputs)
+    return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))
+
+
+_step = jax.jit(_traced(Decoder.step))
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+@_traced
+def _finish(decoder: Decoder, state: State) -> tuple[Decoded, State]:
+    state = decoder.run(state)
+    return _result(state), state  # the state is returned so that its donated buffers have somewhere to go
+
+
+def _result(state: State) -> Decoded:
+    rows, outputs = state.rows, state.rows.logprobs.shape[1]
+    tokens = jnp.where(jnp.arange(outputs) < rows.produced[:, None], rows.read(rows.prompt_lengths, outputs), 0)
+    return Decoded(tokens, rows.produced, rows.logprobs, rows.status, rows.passes, rows.commits, state.memory)
+
+
+def _trim(decoded: Decoded, size: int) -> Decoded:
+    return decoded._replace(**{name: getattr(decoded, name)[:, :size] for name in ("tokens", "logprobs", "commits")})
+
+
+@jax.jit
+@_traced
+def _score(model: Transformer, tokens: Array, lengths: Array) -> Array:
+    batch, width = tokens.shape
+    real = jnp.arange(width) < lengths[:, None]
+    tokens = jnp.where(real, tokens, 0)
+    hidden, _ = forward(model, None, Feed.chain(tokens, jnp.zeros_like(lengths)))
+    size = min(_SCORED_AT_ONCE, width)
+
+    def in_chunks(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, 0), (0, -width % size), *[(0, 0)] * (x.ndim - 2)])
+        return padded.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+    chunk = jax.checkpoint(lambda pair: log_probability(model.logits(pair[0]), pair[1]))
+    scores = lax.map(chunk, (in_chunks(jnp.roll(hidden, 1, 1)), in_chunks(tokens))).swapaxes(0, 1).reshape(batch, -1)
+    known = ((tokens >= 0) & (tokens < model.config.vocab)).all(1, keepdims=True)  # traced code cannot raise
+    return jnp.where(real & (jnp.arange(width) > 0), jnp.where(known, scores[:, :width], jnp.nan), 0)

@@ -1,0 +1,85 @@
+"""Set block decoding (arXiv 2509.04185): masks after the text see each other, and the surest are revealed first."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pdecode.checks import check_choice, check_integer, check_number
+from pdecode.decoding import reveal
+from pdecode.decoding.blocks import Block, BlockMethod
+from pdecode.decoding.method import MAX_WIDTH, Method, runnable_methods
+from pdecode.decoding.state import State
+from pdecode.decoding.verified_blocks import VerifiedBlocks
+from pdecode.errors import SettingError
+from pdecode.models import Feed, KeysValues, Transformer, forward
+
+_ACCELERATOR_WIDTH = 128  # tokens in a pass that an accelerator runs about as fast as one
+
+
+@dataclass(frozen=True)
+class SetBlock(Method):
+    block_size: int | None = None  # None: the model's own
+    gamma: Any = 0.1  # the entropy, in nats, that one unverified pass may spend
+    verify: bool = True  # check each block causally, so that the output is the autoregressive one
+    branches: int | None = None  # verified only: blocks drafted ahead in each checking pass; None suits the device
+
+    traced = ("gamma",)
+
+    def __post_init__(self) -> None:
+        if self.block_size is not None:
+            check_integer("block_size", self.block_size, 1, MAX_WIDTH // 2)
+        check_number("gamma", self.gamma, 0)
+        check_choice("verify", self.verify, (True, False))
+        if self.branches is not None:
+            check_integer("branches", self.branches, 0)
+            if not self.verify:
+                raise SettingError("branches applies to verified blocks only; leave it out or set verify=True.")
+
+    def prepare(self, model: Transformer) -> Method:
+        super().prepare(model)
+        if model.config.block_size is None:
+            raise SettingError(
+                "This model was not trained for SetBlock. Train it with `pdecode train DATA --out FOLDER` and load it "
+                f"with adapter=FOLDER. As it is, it can run: {', '.join(runnable_methods(model.config))}."
+            )
+        size = self.block_size or model.config.block_size
+        if not self.verify:
+            return RevealedBlocks(size, self.gamma)
+        suited = 0 if jax.default_backend() == "cpu" else max(_ACCELERATOR_WIDTH // size - 1, 0)
+        branches = min(suited if self.branches is None else self.branches, size)
+        check_integer("block_size * (branches + 1)", size * (branches + 1), 1, MAX_WIDTH)
+        return VerifiedBlocks(size, branches)
+
+
+@dataclass(frozen=True)
+class RevealedBlocks(BlockMethod):
+    block_size: int
+    gamma: Any
+
+    traced = ("gamma",)
+
+    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
+        return reveal.entropy_bounded(entropy, block.masked, self.gamma)
+
+    def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
+        """A block's first pass also feeds the block before it, causally, and caches it. Later passes feed k slots."""
+        rows, cache, block, size = state.rows, state.cache, state.scratch, self.block_size
+        offsets = jnp.arange(size, dtype=jnp.int32)
+        uncached = jnp.where(rows.running, rows.lengths - cache.position, 0)
+        everywhere = jnp.ones((len(uncached), size, size), bool)
+        slots = Feed(block.tokens, rows.lengths[:, None] + offsets, everywhere, everywhere[:, 0], block.masked)
+
+        def with_finished() -> tuple[Array, KeysValues]:
+            chain = Feed.chain(rows.read(cache.position, size), cache.position)
+            real = everywhere & (offsets < uncached[:, None, None])
+            mask = jnp.block([[chain.mask & real, ~everywhere], [real, everywhere]])
+            chain = chain._replace(slots=~everywhere[:, 0], masked=~everywhere[:, 0])
+            feed = Feed(*(jnp.concatenate(pair, 1) for pair in zip(chain, slots)))._replace(mask=mask)
+            hidden, fresh = forward(model, cache, feed)
+            return hidden[:, size:], KeysValues(fresh.keys[:, :, :size], fresh.values[:, :, :size])
+
+        hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: forward(model, cache, slots))
+        return state.replace(cache=cache.append(fresh, uncached, model.mesh)), model.logits(hidden)

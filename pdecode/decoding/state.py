@@ -1,0 +1,146 @@
+"""The state of a batch being decoded, and the one rule by which tokens enter it and rows stop."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from pdecode.head import Tally
+from pdecode.models import Cache, Config
+from pdecode.sampling import Draw, Sampler
+from pdecode.sampling.draw import IN_OUTPUT, IN_PROMPT
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    STOP = 1  # an end token
+    LENGTH = 2  # the token limit, or the model's context
+    NON_FINITE = 3  # the logits held NaN or infinity
+    BAD_PROMPT = 4  # empty, past the context, or with an id outside the vocabulary
+    STALE_HEAD = 5  # the certified head was built for other weights
+
+
+class Prompts(NamedTuple):
+    """What each row is asked to do."""
+
+    text: Any  # [B, capacity] the prompt, then room for the output
+    lengths: Any  # [B]
+    limits: Any  # [B] new tokens
+    stop_tokens: Any  # [B, n] ids, or -1
+    sampler: Sampler
+    template: Any = None  # [B, outputs] for infilling: given tokens, or -1
+
+
+class Rows(struct.PyTreeNode):
+    text: Array  # [B, capacity] the prompt, then the output
+    lengths: Array  # [B] of the text so far
+    prompt_lengths: Array  # [B]
+    limits: Array  # [B]
+    stop_tokens: Array  # [B, n]
+    banned: Array  # [B, n]
+    sampler: Sampler
+    template: Array | None
+    seen: Array  # [B, V] for the penalties
+    status: Array  # [B]
+    passes: Array  # [B]
+    logprobs: Array  # [B, outputs]
+    commits: Array  # [B, outputs] the pass that settled each token, from 1
+    tally: Tally
+
+    @staticmethod
+    def start(config: Config, prompts: Prompts, outputs: int) -> "Rows":
+        batch, capacity = prompts.text.shape
+        in_prompt = jnp.arange(capacity) < prompts.lengths[:, None]
+        text = jnp.where(in_prompt, prompts.text, 0)
+        limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.context - prompts.lengths)
+        bad = ((text < 0) | (text >= config.vocab)).any(1) | (prompts.lengths < 1) | (prompts.lengths >= config.context)
+        seen = jnp.zeros((batch, config.vocab), jnp.int8)
+        banned = jnp.full((batch, int(config.mask_token is not None)), config.mask_token or 0, jnp.int32)
+        if prompts.template is not None:  # an end token in a gap would cut off the text after it
+            banned = jnp.concatenate([banned, prompts.stop_tokens], 1)
+        return Rows(
+            text=text,
+            lengths=prompts.lengths,
+            prompt_lengths=prompts.lengths,
+            limits=limits,
+            stop_tokens=prompts.stop_tokens,
+            banned=banned,
+            sampler=prompts.sampler,
+            template=prompts.template,
+            seen=_set(seen, jnp.where(in_prompt, text, config.vocab), IN_PROMPT),
+            status=_status((bad, Status.BAD_PROMPT), (limits < 1, Status.LENGTH)),
+            passes=jnp.zeros(batch, jnp.int32),
+            logprobs=jnp.zeros((batch, outputs), jnp.float32),
+            commits=jnp.zeros((batch, outputs), jnp.int32),
+            tally=Tally.zeros(batch),
+        )
+
+    @property
+    def running(self) -> Array:
+        return self.status == Status.RUNNING
+
+    @property
+    def produced(self) -> Array:
+        return self.lengths - self.prompt_lengths
+
+    def read(self, starts: Array, count: int) -> Array:
+        """[B, count] tokens of the text from `starts` [B]; -1 before its beginning."""
+        at = starts[:, None] + jnp.arange(count)
+        return jnp.where(at < 0, -1, jnp.take_along_axis(self.text, jnp.maximum(at, 0), 1, mode="clip"))
+
+    def newest(self, count: int = 1) -> Array:
+        return self.read(self.lengths - count, count)
+
+    def draw(self, allowed: Array | None = None) -> Draw:
+        return Draw(self.sampler, self.produced, self.seen, self.banned, allowed)
+
+    def is_stop(self, tokens: Array) -> Array:
+        return (tokens[:, :, None] == self.stop_tokens[:, None, :]).any(-1)
+
+    def count_pass(self) -> "Rows":
+        return self.replace(passes=self.passes + self.running)
+
+    def fail(self, failed: Array, status: Status) -> "Rows":
+        return self.replace(status=jnp.where(failed & self.running, jnp.int32(status), self.status))
+
+    def commit(self, tokens: Array, counts: Array, logprobs: Array, commits: Array) -> "Rows":
+        """Adds up to `counts` [B] of `tokens` [B, n] to each running row: none after an end token or the limit."""
+        offsets, stops = jnp.arange(tokens.shape[1]), self.is_stop(tokens)
+        taken = self.running[:, None] & (offsets < jnp.minimum(counts, self.limits - self.produced)[:, None])
+        taken &= jnp.cumsum(stops, 1) == stops
+        lengths = self.lengths + taken.sum(1, dtype=jnp.int32)
+        full = lengths - self.prompt_lengths >= self.limits
+        status = _status(((taken & stops).any(1), Status.STOP), (full, Status.LENGTH))
+
+        def write(array: Array, at: Array, values: Array | int) -> Array:
+            return _set(array, jnp.where(taken, at, array.shape[1]), values)
+
+        return self.replace(
+            text=write(self.text, self.lengths[:, None] + offsets, tokens),
+            logprobs=write(self.logprobs, self.produced[:, None] + offsets, logprobs),
+            commits=write(self.commits, self.produced[:, None] + offsets, commits),
+            seen=write(self.seen, tokens, IN_OUTPUT),
+            lengths=lengths,
+            status=jnp.where(self.running, status, self.status),
+        )
+
+
+class State(struct.PyTreeNode):
+    cache: Cache
+    rows: Rows
+    scratch: Any = ()  # the method's own; every array has a leading row axis
+    memory: Any = ()  # the method's own; shared by all rows and carried from prompt to prompt
+
+
+def _status(*cases: tuple[Array, Status]) -> Array:
+    status = jnp.full(cases[0][0].shape, Status.RUNNING, jnp.int32)
+    for holds, value in reversed(cases):
+        status = jnp.where(holds, jnp.int32(value), status)
+    return status
+
+
+def _set(array: Array, columns: Array, values: Array | int) -> Array:
+    """Sets `columns` [B, n] of each row. Columns past the end are dropped."""
+    return jnp.put_along_axis(array, columns, jnp.asarray(values, array.dtype), 1, inplace=False, mode="drop")

@@ -1,0 +1,65 @@
+"""Bounds on logits. Both kinds give each row w a cheap centre q, so that |w.h - q.h| <= |w - q| |h|."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from pallas_kernels.launch import dot_transposed
+from pdecode.head.products import sketch_product
+
+_UNDERFLOW = 1e-30  # more than all the products of a row can lose by being flushed to zero
+
+
+def rounding(width: int) -> float:
+    """Bounds the error of a float32 dot product, in any order and even with truncation, relative to |a| |b|."""
+    return (width + 16) * 2.0**-23
+
+
+def length(x: Array) -> Array:
+    """At least the Euclidean length along the last axis, however small or large the entries."""
+    x = x.astype(jnp.float32)
+    peak = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), _UNDERFLOW)
+    return (peak * jnp.linalg.norm(x / peak, axis=-1, keepdims=True))[..., 0] * (1 + rounding(x.shape[-1]))
+
+
+class Sketch(struct.PyTreeNode):
+    """Each row's centre is a low-precision copy of itself: mean + scale * codes * columns."""
+
+    codes: Array  # [V, E] int8, or [V, E / 2] pairs of int4
+    scales: Array  # [V]
+    mean: Array  # [E]
+    columns: Array  # [E] powers of two that even out the columns; multiplying by them is exact
+    radii: Array  # [V] the error per unit of |h * columns|
+    slack: Array  # [V] the rounding of the exact logit and of the mean's, per unit of |h|
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), len(self.mean)
+
+    def centres(self, hidden: Array, backend: str) -> Array:
+        products = sketch_product((hidden * self.columns).astype(hidden.dtype), self.codes, self.scales, backend)
+        return products + (hidden * self.mean).sum(-1, keepdims=True)
+
+    def errors(self, hidden: Array) -> Array:
+        return self.radii * length(hidden * self.columns)[:, None] + self.slack * length(hidden)[:, None] + _UNDERFLOW
+
+
+class Clusters(struct.PyTreeNode):
+    """The bound of CSV-Decode (arXiv 2511.21702): a row's centre is its cluster's mean, with the cluster's radius."""
+
+    means: Array  # [clusters, E]
+    members: Array  # [V] each row's cluster
+    radii: Array  # [clusters] the error per unit of |h|, rounding included
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.members), self.means.shape[1]
+
+    def centres(self, hidden: Array, backend: str) -> Array:
+        return dot_transposed(hidden.astype(jnp.float32), self.means)[..., self.members]
+
+    def errors(self, hidden: Array) -> Array:
+        return self.radii[self.members] * length(hidden)[:, None] + _UNDERFLOW
+
+
+Bound = Sketch | Clusters

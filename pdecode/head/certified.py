@@ -1,0 +1,141 @@
+"""The certified head (CSV-Decode, arXiv 2511.21702).
+
+Bound every logit from both sides, score exactly the few tokens that the bounds cannot rule out, and check that no
+other token could have changed the outcome. Where the check fails, run the dense head.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from pdecode.head.bounds import Bound
+from pdecode.head.dense import Tally
+from pdecode.head.index import fingerprint
+from pdecode.head.products import exact_logits
+from pdecode.models import Transformer
+from pdecode.sampling import Draw, Logprobs, Pick, ranking
+
+_CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
+_MASS_ROUNDING = 1 + 2.0**-12
+_STRIDES = 16
+
+
+class Shortlist(NamedTuple):
+    ids: Array  # [B, n]
+    logits: Array  # [B, n] exact; -inf in unused slots
+    certified: Array  # [B]
+    scored: Array  # [B] how many rows that took
+
+
+class CertifiedHead(struct.PyTreeNode):
+    bound: Bound
+    fingerprint: Array  # [2] of the weights that the bound was built from
+    epsilon: Array  # [] the total variation that sampling may lose; 0 is exact
+    budget: int = struct.field(pytree_node=False)  # the most rows to score before falling back
+
+    def fits(self, model: Transformer) -> Array:
+        return (fingerprint(model) == self.fingerprint).all()
+
+    def scan(self, model: Transformer, hidden: Array) -> Array:
+        with jax.named_scope("head_bounds"):
+            return self.bound.centres(hidden, model.kernels)
+
+    def bounds(self, model: Transformer, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
+        """[B, V] twice: values that each logit of `hidden` [B, E] lies between."""
+        centres = self.scan(model, hidden) if centres is None else centres
+        errors, bias, cap = self.bound.errors(hidden), model.output.bias, model.config.logit_cap
+        low, high = (model.cap(x if bias is None else x + bias) for x in (centres - errors, centres + errors))
+        return (low, high) if cap is None else (low - cap * _CAP_ROUNDING, high + cap * _CAP_ROUNDING)
+
+    def top_k(self, model: Transformer, hidden: Array, k: int) -> Shortlist:
+        """The k largest logits. Where `certified`, every other token's is lower or equal."""
+        low, high = self.bounds(model, hidden)
+        shortlist = self._score(model, hidden, high, high >= _kth_floor(low, jnp.full(len(hidden), k)))
+        logits, at = lax.top_k(shortlist.logits, k)
+        return shortlist._replace(ids=jnp.take_along_axis(shortlist.ids, at, 1), logits=logits)
+
+    def softmax(self, model: Transformer, hidden: Array, temperature: float = 1.0) -> Shortlist:
+        """Where `certified`, a softmax over the shortlist is within epsilon of the true one in total variation."""
+        low, high = self.bounds(model, hidden)
+        peak = high.max(-1, keepdims=True)
+        scaled = (high - peak) / temperature
+        spare = self.epsilon * jnp.exp((low - peak) / temperature).sum(-1) / 2
+        weights = jnp.exp(scaled)
+        wanted = scaled >= ranking.cutoff(scaled, weights, weights.sum(-1) - spare, spare > 0)
+        shortlist = self._score(model, hidden, high, wanted)
+        inside = jax.nn.logsumexp((shortlist.logits - peak) / temperature, -1)
+        outside = jax.nn.logsumexp(jnp.where(wanted, -jnp.inf, scaled), -1)
+        small = jax.nn.sigmoid(outside - inside) * _MASS_ROUNDING <= self.epsilon
+        return shortlist._replace(certified=shortlist.certified & small)
+
+    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, live: Array) -> tuple[Pick, Tally]:
+        def greedy() -> tuple[Array, Shortlist]:
+            low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
+            shortlist = self._score(model, hidden, high, high >= low.max(-1, keepdims=True))
+            return draw.adjust(shortlist.logits, shortlist.ids).argmax(-1), shortlist
+
+        def sample() -> tuple[Array, Shortlist]:
+            return self._sample(model, hidden, estimates, draw)
+
+        slot, shortlist = lax.cond(draw.sampler.random.any(), sample, greedy)
+        # A log-probability needs every logit.
+        proved = shortlist.certified & jnp.isfinite(estimates.sum(-1)) & (draw.sampler.logprobs == Logprobs.NONE)
+        token = jnp.take_along_axis(shortlist.ids, slot[:, None], 1)[:, 0]
+        certain = Pick(token, jnp.zeros(len(token), jnp.float32), jnp.ones_like(proved))
+
+        def fall_back() -> Pick:
+            return Pick(*(jnp.where(proved, a, b) for a, b in zip(certain, draw.pick(model.logits(hidden)))))
+
+        pick = lax.cond((live & ~proved).any(), fall_back, lambda: certain)
+        return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab)
+
+    def _score(self, model: Transformer, hidden: Array, high: Array, wanted: Array) -> Shortlist:
+        """Exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
+        ids, counts = ranking.compact(wanted & (high > -jnp.inf), self.budget)
+        fits = (counts > 0) & (counts <= self.budget)
+        logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.kernels))
+        return Shortlist(ids, jnp.where(jnp.arange(self.budget) < counts[:, None], logits, -jnp.inf), fits, counts)
+
+    def _sample(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
+        sampler, noise = draw.sampler, draw.noise(draw.every_id())
+        low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
+
+        # Under top-k, or greedy, the shortlist holds every token that can be kept, and the rest do not matter.
+        # Otherwise it holds those that can win with their noise, and the likeliest, which decide top-p and min-p.
+        closed = (sampler.top_k > 0) | ~sampler.random
+        cut = ~closed & ((sampler.top_p < 1) | (sampler.min_p > 0))
+        rank = jnp.where(cut, self.budget // 2, jnp.where(sampler.random, jnp.maximum(sampler.top_k, 1), 1))
+        wanted = high >= _kth_floor(jnp.where(cut[:, None], high, low), rank)
+        noisy_low, noisy_high = ((x - low.max(-1, keepdims=True)) / sampler.divisor + noise for x in (low, high))
+        wanted |= ~closed[:, None] & (noisy_high >= noisy_low.max(-1, keepdims=True))
+        shortlist = self._score(model, hidden, high, wanted)
+
+        exact = draw.adjust(shortlist.logits, shortlist.ids)
+        peak = exact.max(-1, keepdims=True)
+        scaled = (exact - peak) / sampler.divisor
+        rest_low, rest_high = (
+            jnp.where(wanted | closed[:, None], -jnp.inf, (x - peak) / sampler.divisor) for x in (low, high)
+        )
+        least, most = jnp.exp(rest_low).sum(-1) / _MASS_ROUNDING, jnp.exp(rest_high).sum(-1) * _MASS_ROUNDING
+
+        floor = draw.floor(scaled, most)  # below this, a token is dropped whatever the rest weigh
+        noisy = jnp.where(scaled >= floor, scaled + draw.noise(shortlist.ids), -jnp.inf)
+        slot = noisy.argmax(-1)
+        winner, weights = jnp.take_along_axis(scaled, slot[:, None], 1), jnp.exp(scaled)
+        ahead = jnp.where(scaled > winner, weights, 0).sum(-1) + jnp.where(rest_high.max(-1) > winner[:, 0], most, 0)
+        kept = (sampler.top_p >= 1) | (ahead < sampler.top_p * (weights.sum(-1) + least))
+        unbeaten = jnp.where(rest_high >= floor, rest_high + noise, -jnp.inf).max(-1) < noisy.max(-1)
+        negligible = most < self.epsilon * (weights.sum(-1) + most)
+        return slot, shortlist._replace(certified=shortlist.certified & (closed | (kept & unbeaten) | negligible))
+
+
+def _kth_floor(values: Array, k: Array) -> Array:
+    """[B, 1] a level that at least k of each row's values reach: the k-th largest of the maxima of strided groups."""
+    padded = ranking.in_blocks(values, _STRIDES)
+    maxima = padded.reshape(len(values), _STRIDES, -1).max(1)  # strided, since likely tokens have neighbouring ids
+    depths = maxima - maxima.max(-1, keepdims=True)
+    reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0)
+    return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]

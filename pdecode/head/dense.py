@@ -1,0 +1,36 @@
+"""The ordinary head, which scores every token. It also shows the interface: scan a whole pass, then pick on a path."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from pdecode.models import Transformer
+from pdecode.sampling import Draw, Pick
+
+
+class Tally(NamedTuple):
+    """What a head did, for each row."""
+
+    certified: Array  # steps
+    fallbacks: Array  # steps
+    share: Array  # of the vocabulary that was scored exactly, summed over the certified steps
+
+    @staticmethod
+    def zeros(batch: int) -> "Tally":
+        return Tally(*(jnp.zeros(batch, jnp.float32) for _ in Tally._fields))
+
+
+class DenseHead(struct.PyTreeNode):
+    def scan(self, model: Transformer, hidden: Array) -> Array:
+        """[B, T, V] estimates of the logits, good enough to rank drafts by. This head's are exact."""
+        return model.logits(hidden)
+
+    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, live: Array) -> tuple[Pick, Tally]:
+        """The token after one node of each row. Only the `live` rows' answers are used."""
+        return draw.pick(estimates), Tally.zeros(len(hidden))
+
+    def fits(self, model: Transformer) -> Array:
+        """Whether the head was made for these weights."""
+        return jnp.array(True)

@@ -1,0 +1,125 @@
+"""Builds the bounds of a head, a few rows at a time, so that memory stays near the index's own size."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.launch import dot_transposed
+from pdecode.head.bounds import Bound, Clusters, Sketch, length, rounding
+from pdecode.models import Matrix, Transformer, sharding
+from pdecode.sampling.noise import hashed
+
+Progress = Callable[[Sequence], Iterable]
+
+_CHUNK_WEIGHTS = 2**23
+_CLUSTER_SHARE = 0.015  # of the vocabulary, as in the paper
+_LLOYD_ROUNDS = 5
+_INT4_CLIPS = (1.0, 0.85, 0.7, 0.55)  # with 15 levels, clipping a row's largest weights lowers its error
+
+
+def _chunks(model: Transformer, progress: Progress = iter) -> Iterator[Array]:
+    vocab, width = model.output.weight.shape
+    size = max(_CHUNK_WEIGHTS // width, 1)
+    for start in progress(range(0, vocab, size)):
+        # Waiting keeps the chunks from queueing up in memory.
+        yield jax.block_until_ready(_rows(model.output, start, min(size, vocab - start), model.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rows(matrix: Matrix, start: int, count: int, dtype: str) -> Array:
+    """Rows as the dense head multiplies them: wide weights are rounded to the arithmetic's type."""
+    rows = matrix.rows(start + jnp.arange(count))
+    return lax.reduce_precision(rows, 8, 7) if dtype == "bfloat16" and matrix.scale is None else rows
+
+
+@jax.jit
+def _digest(rows: Array, first: int) -> Array:
+    bits = lax.bitcast_convert_type(rows, jnp.uint32)
+    places = lax.broadcasted_iota(jnp.uint32, rows.shape, 1)
+    keys = jnp.zeros((len(rows), 2), jnp.uint32)
+    mixed = hashed(keys, first + jnp.arange(len(rows)), bits + places * jnp.uint32(0x9E3779B1))
+    return jnp.stack([mixed.sum(), (mixed * (2 * places + 1) ^ mixed >> 15).sum()])
+
+
+def fingerprint(model: Transformer) -> Array:
+    """[2] uint32: a hash of the head's values, whatever their type or sharding. It can be traced."""
+    total, first = jnp.zeros(2, jnp.uint32), 0
+    for rows in _chunks(model):
+        total, first = total + _digest(rows, first), first + len(rows)
+    return total
+
+
+def build_sketch(model: Transformer, bits: int, progress: Progress) -> Sketch:
+    vocab = model.config.vocab
+    mean = functools.reduce(jnp.add, (rows.sum(0) for rows in _chunks(model))) / vocab
+    spread = jnp.sqrt(functools.reduce(jnp.add, (jnp.square(rows - mean).sum(0) for rows in _chunks(model))) / vocab)
+    exponents = jnp.round(jnp.log2(jnp.maximum(spread, 1e-20) / jnp.maximum(jnp.median(spread), 1e-20)))
+    columns = lax.bitcast_convert_type((jnp.clip(exponents, -4, 8).astype(jnp.int32) + 127) << 23, jnp.float32)
+    parts = [_sketch_rows(rows, mean, columns, bits) for rows in _chunks(model, progress)]
+    codes, scales, radii, slack = map(jnp.concatenate, zip(*parts))
+    return Sketch(codes, scales, mean, columns, radii, slack)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _sketch_rows(rows: Array, mean: Array, columns: Array, bits: int) -> tuple[Array, ...]:
+    even = (rows - mean) / columns
+    top = 2 ** (bits - 1) - 1
+
+    def encode(scales: Array) -> Array:
+        return jnp.clip(jnp.round(even / scales[:, None]), -top - 1, top)
+
+    def error(scales: Array) -> Array:
+        return length(even - encode(scales) * scales[:, None])
+
+    scales = jnp.maximum(jnp.abs(even).max(1), 1e-30) / top
+    if bits == 4:
+        options = jnp.array(_INT4_CLIPS)[:, None] * scales
+        scales = jnp.take_along_axis(options, lax.map(error, options).argmin(0)[None], 0)[0]
+    codes = encode(scales).astype(jnp.int8)
+    wrong, unit = length(even - codes * scales[:, None]), rounding(rows.shape[1])
+    if bits == 4:
+        nibbles = lax.bitcast_convert_type(codes, jnp.uint8) & 15
+        codes = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    return codes, scales, wrong + unit * (length(even) + wrong), unit * (length(rows) + length(mean))
+
+
+def build_clusters(model: Transformer, progress: Progress) -> Clusters:
+    """Lloyd's k-means, started from evenly spaced rows."""
+    matrix = model.output
+    vocab, width = matrix.weight.shape
+    count = max(round(_CLUSTER_SHARE * vocab), 1)
+    means = matrix.rows(jnp.arange(count) * (vocab // count))
+    for _ in progress(range(_LLOYD_ROUNDS)):
+        sums, sizes = jnp.zeros((count, width)), jnp.zeros((count, 1))
+        for rows in _chunks(model):
+            members = _nearest(rows, means)
+            sums, sizes = sums.at[members].add(rows), sizes.at[members].add(1)
+        means = jnp.where(sizes > 0, sums / jnp.maximum(sizes, 1), means)
+
+    radii, parts = jnp.zeros(count), []
+    for rows in _chunks(model):
+        parts.append(_nearest(rows, means))
+        centres = means[parts[-1]]
+        slack = rounding(width) * (length(rows) + length(centres))
+        radii = radii.at[parts[-1]].max(length(rows - centres) + slack)
+    return Clusters(means, jnp.concatenate(parts), radii)
+
+
+@jax.jit
+def _nearest(rows: Array, means: Array) -> Array:
+    return (jnp.square(means).sum(1) - 2 * dot_transposed(rows, means)).argmin(1).astype(jnp.int32)
+
+
+def shard_bound(bound: Bound, model: Transformer) -> Bound:
+    """Splits what has a row for each token over the `model` axis."""
+    mesh, vocab = model.mesh, model.config.vocab
+
+    def constrain(bound: Any, _: Array) -> Any:
+        by_token = sharding.P(sharding.axis_for(mesh, "model", vocab))
+        return jax.tree.map(lambda x: sharding.constrain(x, mesh, by_token if len(x) == vocab else sharding.P()), bound)
+
+    return bound if mesh is None else jax.jit(constrain, keep_unused=True)(bound, model.final_norm.weight)

@@ -1,0 +1,6 @@
+"""From logits to a token: the argmax of the warped logits plus noise that is known in advance."""
+
+from pdecode.sampling.draw import Draw, Logprobs, Pick, Sampler
+from pdecode.sampling.settings import Sampling
+
+__all__ = ["Draw", "Logprobs", "Pick", "Sampler", "Sampling"]

@@ -1,0 +1,71 @@
+"""Seeds, and Gumbel noise that depends on (seed, output position, token id) alone.
+
+The noise is a hash and not a stream, so it can be had for any few tokens, on any shard, in any order.
+A seed travels as two 32-bit words, high then low, which are also the data of `jax.random.key(seed)`.
+"""
+
+import secrets
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pdecode.checks import check_integer
+from pdecode.errors import SettingError
+
+_SEED_BITS = 53  # drawn and derived seeds survive JSON readers that use doubles
+
+
+def mix(x: Any) -> Any:
+    """MurmurHash3's finaliser: a bijection on uint32 that maps 0 to 0."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def hashed(keys: Array, positions: Array, ids: Array) -> Array:
+    """uint32 for keys [..., 2], positions [...] and ids [..., n]."""
+    first = mix(keys[..., 1] + np.uint32(0x9E3779B9))
+    second = mix(keys[..., 0] ^ mix(first ^ mix(positions.astype(jnp.uint32) + np.uint32(0x7F4A7C15))))
+    first = mix(first + second)
+    return mix(mix(mix(ids.astype(jnp.uint32)) ^ first[..., None]) + second[..., None])
+
+
+def gumbel(keys: Array, positions: Array, ids: Array) -> Array:
+    # Large noise comes from small uniforms, where float32 keeps all 32 bits, so rare tokens keep their chance.
+    uniform = jnp.minimum((hashed(keys, positions, ids).astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def resolve_seed(seed: int | None) -> int:
+    if seed is None:
+        return secrets.randbits(_SEED_BITS)
+    check_integer("seed", seed, 0, 2**64 - 1)
+    return int(seed)
+
+
+def seed_words(seed: int) -> np.ndarray:
+    return np.array(divmod(seed, 2**32), np.uint32)
+
+
+def row_seed(seed: int, row: int) -> int:
+    """The seed of a job's row. Row 0 has the job's own."""
+    high, low = (seed_words(seed) ^ _row_offsets(np.array([row % 2**32], np.uint32)))[0]
+    return int(high) << 32 | int(low)
+
+
+def _row_offsets(rows: np.ndarray) -> np.ndarray:
+    return np.stack([mix(mix(rows)) >> (64 - _SEED_BITS), mix(rows)], -1)
+
+
+def row_keys(key: Any, batch: int) -> Any:
+    """[B, 2] words from a seed, a JAX key, or a key per row."""
+    if isinstance(key, int | np.integer):
+        key = seed_words(resolve_seed(int(key)))
+    elif isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)[..., -2:]
+    if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (batch, 2)):
+        raise SettingError(f"key must be a seed, a JAX key, or one key for each of the {batch} rows.")
+    return key if key.ndim == 2 else key ^ _row_offsets(np.arange(batch, dtype=np.uint32))

@@ -1,0 +1,156 @@
+"""From a string, chat messages or ids to the tokens of a prompt."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+from pdecode.convert.language_model import LanguageModel
+from pdecode.errors import PromptError, SettingError
+from pdecode.text.options import Options
+
+Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
+
+_CHARACTERS_PER_TOKEN = 64  # no tokenizer averages more, so a longer text is refused without being tokenized
+_PRIVATE_USE = range(0x100000, 0x10FFFE)
+_GAP = "[MASK]"
+
+
+def is_messages(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and all(isinstance(part, Mapping) for part in prompt)
+
+
+def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dict[str, Any]] | None:
+    """The checked conversation, or None where the prompt does not go through the chat template."""
+    has_template = bool(getattr(lm.tokenizer, "chat_template", None))
+    if isinstance(prompt, str) and has_template and not options.raw:
+        prompt = [{"role": "user", "content": prompt}]
+    if not is_messages(prompt):
+        if options.system is not None or options.thinking or options.template_args:
+            raise SettingError("system, thinking and template_args need a prompt that goes through a chat template.")
+        return None
+    if options.raw or not has_template:
+        raise PromptError("Chat messages need a chat template, " + ("which raw=True skips." if has_template else "and this model has none."))
+    messages = [_checked_message(message, number) for number, message in enumerate(prompt, 1)]
+    if not any(message["content"].strip() for message in messages):
+        raise PromptError("The prompt is empty.")
+    if options.system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": options.system})
+    return messages
+
+
+def _checked_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
+    content = "" if message.get("content") is None and message.get("tool_calls") else message.get("content")
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+        raise PromptError(f"Message {number} needs a 'role' and a 'content', both text.")
+    return {**message, "content": content}
+
+
+def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[int]:
+    context = lm.model.config.context
+    if (messages := as_messages(lm, prompt, options)) is not None:
+        tokens = encode_chat(lm, messages, options)
+    elif isinstance(prompt, str):
+        tokens = _encode_raw(lm, prompt) if prompt else []
+    else:
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(ids, list | tuple | range) or not all(isinstance(x, Integral) and not isinstance(x, bool) for x in ids):
+            raise PromptError(f"A prompt is a string, a list of chat messages or a list of ids, not {prompt!r:.60}.")
+        tokens = [int(token) for token in ids]
+    if not tokens:
+        raise PromptError("The prompt is empty.")
+    if outside := [token for token in tokens if not 0 <= token < lm.model.config.vocab]:
+        raise PromptError(f"The token id {outside[0]} is outside the vocabulary of {lm.model.config.vocab}.")
+    if len(tokens) >= context:
+        raise PromptError(f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {context}.")
+    return tokens
+
+
+def encode_chat(lm: LanguageModel, messages: list[dict[str, Any]], options: Options, closed: bool = False) -> list[int]:
+    """A last assistant message is continued, unless `closed`. Only the template's own text yields special tokens."""
+    tokenizer, special = lm.tokenizer, _special_tokens(lm.tokenizer)
+    _check_text(lm, "".join(message["content"] for message in messages))
+    spelled = {match for message in messages for match in special.findall(message["content"])}
+    unused = (chr(code) for code in _PRIVATE_USE if all(chr(code) not in message["content"] for message in messages))
+    stand_ins = dict(zip(spelled, unused))
+    hidden = [{**m, "content": special.sub(lambda match: stand_ins[match[0]], m["content"])} for m in messages]
+
+    arguments = dict(options.template_args or {})
+    if options.thinking is not None:
+        if options.thinking and "think" not in str(tokenizer.chat_template):
+            raise SettingError("thinking=True has no effect: this model's chat template has no thinking mode.")
+        arguments["enable_thinking"] = options.thinking
+    continued = messages[-1]["role"] == "assistant" and not closed
+    try:
+        text = tokenizer.apply_chat_template(
+            hidden,
+            tokenize=False,
+            add_generation_prompt=not (continued or closed),
+            continue_final_message=continued,
+            **arguments,
+        )
+    except Exception as error:  # a template may raise whatever it likes
+        raise PromptError(f"The chat template refused the prompt: {error}") from None
+    if not stand_ins:
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return _encode_around(tokenizer, text, {ord(char): spelling for spelling, char in stand_ins.items()})
+
+
+def _encode_raw(lm: LanguageModel, text: str) -> list[int]:
+    """Raw text may spell special tokens, since the user is then the template; but never the mask."""
+    _check_text(lm, text)
+    tokenizer, mask = lm.tokenizer, lm.model.config.mask_token
+    start = getattr(tokenizer, "bos_token", None)
+    tokens = tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)), verbose=False)
+    if mask not in tokens:
+        return tokens
+    spelled = encode_plain(lm, tokenizer.convert_ids_to_tokens(mask))
+    return [part for token in tokens for part in (spelled if token == mask else [token])]
+
+
+def encode_plain(lm: LanguageModel, text: str) -> list[int]:
+    _check_text(lm, text)
+    return lm.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def encode_infill(lm: LanguageModel, template: str) -> list[int]:
+    """The answer's tokens, with -1 for each gap. Spaces before a gap are left to its token, as in running text."""
+    if lm.model.config.causal:
+        raise SettingError("infill needs a masked diffusion model, such as LLaDA or Dream.")
+    if _GAP not in template:
+        raise SettingError(f"infill must hold {_GAP} once for each token to fill.")
+    *pieces, last = template.split(_GAP)
+    return [*_flatten([*encode_plain(lm, piece.rstrip(" ")), -1] for piece in pieces), *encode_plain(lm, last)]
+
+
+def _flatten(lists: Iterable[list[int]]) -> list[int]:
+    return list(itertools.chain.from_iterable(lists))
+
+
+def _encode_around(tokenizer: Any, text: str, restored: dict[int, str]) -> list[int]:
+    def encode(index: int, piece: str) -> list[int]:
+        plain = index % 2 == 0
+        return tokenizer.encode(piece.translate(restored), add_special_tokens=False, split_special_tokens=plain)
+
+    return _flatten(itertools.starmap(encode, enumerate(_special_tokens(tokenizer).split(text))))
+
+
+def _check_text(lm: LanguageModel, text: str) -> None:
+    if lm.tokenizer is None:
+        raise PromptError("This checkpoint has no tokenizer, so prompts must be token ids.")
+    if len(text) > _CHARACTERS_PER_TOKEN * lm.model.config.context:
+        raise PromptError(f"The prompt has {len(text)} characters, far past the context of {lm.model.config.context} tokens.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"The prompt is not valid Unicode: character {error.start} is a lone surrogate.") from None
+
+
+@functools.lru_cache(maxsize=4)
+def _special_tokens(tokenizer: Any) -> re.Pattern[str]:
+    spellings = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile("(" + ("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)") + ")")

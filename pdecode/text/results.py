@@ -1,0 +1,75 @@
+"""What decoding returns."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdecode.text import trace
+
+
+@dataclass(frozen=True)
+class Stats:
+    forward_passes: int  # sequential passes of the model, the prompt counting as one
+    new_tokens: int
+    prompt_tokens: int
+    cached_tokens: int = 0  # of the prompt, which needed no prefill
+    prefill_seconds: float = 0.0  # until the first token
+    decode_seconds: float = 0.0  # in a batch, the rows share this time
+    compile_seconds: float = 0.0
+    head_rows_share: float | None = None  # a certified head's mean share of the vocabulary scored exactly
+    head_fallback_rate: float | None = None
+    method: str = ""
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.new_tokens / max(self.forward_passes, 1)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One point of a skeleton."""
+
+    title: str
+    text: str  # as it stands in the answer, without its number
+    tokens: list[int]  # of the expansion
+    finish_reason: str
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    tokens: list[int]
+    finish_reason: str  # "stop", or "length" where the limit shaped the output
+    seed: int
+    stats: Stats
+    reasoning: str | None = None
+    valid: bool | None = None
+    logprobs: list[float] | None = None
+    points: list[Point] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # whatever did not go as asked
+    commits: list[int] = field(default_factory=list, repr=False)  # the pass that settled each token; 0 for none
+    spellings: list[str] = field(default_factory=list, repr=False)  # the text that each token adds
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that the command line prints."""
+        record = dataclasses.asdict(self)
+        del record["commits"], record["spellings"]
+        return record
+
+    def trace_html(self) -> str:
+        """The output, coloured by the pass that committed each token."""
+        return trace.html(self.spellings, self.commits, self.stats.forward_passes)
+
+    def _repr_html_(self) -> str:
+        return self.trace_html()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A step of a stream. The pieces' `text` joins to the result's."""
+
+    text: str = ""
+    reasoning: str = ""  # more of a thinking model's thought
+    point: int | None = None  # with a skeleton, the index of the point that this belongs to
+    preview: str = ""  # with a skeleton, more of that point as soon as it exists; `text` repeats it in its turn
+    result: Result | None = None  # on the last piece

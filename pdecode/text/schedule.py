@@ -1,0 +1,96 @@
+"""Plans the engines for a list of requests: how many slots, which rows share them, and what prefix they share."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.launch import power_of_two, round_up
+from pdecode.convert.language_model import LanguageModel
+from pdecode.decoding.loop import Decoder, Shape, bucket
+from pdecode.errors import CheckpointError
+from pdecode.head import CertifiedHead
+from pdecode.models import Prefix, sharding
+from pdecode.models.memory import cache_bytes, device_memory
+from pdecode.text import programs
+from pdecode.text.clock import Lap, timed
+from pdecode.text.engine import Engine, Setup, with_times
+from pdecode.text.options import Options
+from pdecode.text.requests import Request, to_arrays
+from pdecode.text.results import Result
+from pdecode.text.reuse import DraftMemory, PromptCache, common_length
+from pdecode.text.slot import Event
+
+_SHORTEST_PREFIX = 16  # tokens worth sharing
+_CACHE_SHARE = 0.25  # of a device's memory, past which long rows run in fewer slots
+
+
+@dataclasses.dataclass
+class Scheduler:
+    """Serves any number of lists of requests, and carries what it learns from one to the next."""
+
+    lm: LanguageModel
+    options: Options  # what all rows share: the method, the head, the cache and the memory
+    batch_size: int
+    streams: bool = False
+
+    def __post_init__(self) -> None:
+        head = self.options.head
+        self.decoder(1)
+        if isinstance(head, CertifiedHead) and not np.array_equal(head.fingerprint, self.lm.head_fingerprint):
+            raise CheckpointError("This certified head is stale: it was built for other weights. Build a new one.")
+        if self.options.cache is not None:
+            self.options.cache.bind(self.lm.model)
+        self.memory = self.options.memory or DraftMemory()
+        self._prefixes = PromptCache(1)
+
+    def decoder(self, slots: int) -> Decoder:
+        return Decoder.assemble(self.lm.model, self.options.method, self.options.head, slots)
+
+    def slots_for(self, rows: int) -> int:
+        """1, 2, 3, 4, 6, 8, 12, ... so that few sizes are compiled and few slots idle; whole shards of `data`."""
+        size = power_of_two(rows)
+        size = size * 3 // 4 if size >= 4 and rows <= size * 3 // 4 else size
+        return 1 if rows == 1 else round_up(size, sharding.axis_size(self.lm.model.mesh, "data"))
+
+    def run(self, requests: Sequence[Request]) -> Iterator[tuple[Any, Event]]:
+        for group, slots in self._groups(requests):
+            prefix, lap = None, Lap()
+            shared = min(common_length(group[0].tokens, request.tokens[:-1]) for request in group)
+            if len(group) > 1 and shared >= _SHORTEST_PREFIX and self.options.cache is None and self.lm.model.config.causal:
+                with timed() as lap:
+                    prefix = self.read_prefix([dataclasses.replace(group[0], tokens=group[0].tokens[:shared])], self._prefixes)
+                group = [dataclasses.replace(request, prefix_length=shared) for request in group]
+            setup = Setup(slots, self.memory, streams=self.streams, prefix=prefix, cache=self.options.cache)
+            for tag, event in Engine(self.lm, self.decoder(slots), group, setup).run():
+                if isinstance(event, Result):
+                    event, lap = with_times(event, lap, Lap()), Lap()  # the first row to end bears the prefix
+                yield tag, event
+
+    def read_prefix(self, texts: Sequence[Request], cache: PromptCache) -> Prefix:
+        """Prefills the `tokens` of each request, starting from what `cache` holds of them."""
+        model, rows = self.lm.model, power_of_two(len(texts))
+        capacity = bucket(max(len(text.tokens) for text in texts))
+        stored = programs.new_cache(model, capacity, *np.zeros((2, rows), np.int32))
+        for row, text in enumerate(texts):
+            found, length = cache.find(text.tokens)
+            stored = stored if found is None else programs.preload(stored, row, found, length)
+        stored = programs.read(model, to_arrays(texts, rows, Shape(capacity, 1, capacity), len(texts[0].stop_tokens)), stored)
+        cache.add(texts[0].tokens, programs.extract(stored, 0))
+        return jax.block_until_ready(Prefix(stored.keys, stored.values))
+
+    def _groups(self, requests: Sequence[Request]) -> Iterator[tuple[list[Request], int]]:
+        """Rows so long that a full batch of them would not fit run apart, in fewer slots."""
+        model = self.lm.model
+        budget = _CACHE_SHARE * (device_memory() or np.inf)
+        groups: dict[int, list[Request]] = {}
+        for request in requests:
+            slots, capacity = self.batch_size, bucket(len(request.tokens) + request.limit)
+            while slots > 1 and cache_bytes(model.config, model.dtype, slots, capacity, model.mesh) > budget:
+                slots //= 2
+            groups.setdefault(slots, []).append(request)
+        for slots, group in sorted(groups.items(), reverse=True):
+            whole = slots if slots == 1 else round_up(slots, sharding.axis_size(model.mesh, "data"))
+            yield group, min(self.slots_for(len(group)), whole)

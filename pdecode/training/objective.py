@@ -1,0 +1,107 @@
+"""The set block objective (arXiv 2509.04185): next-token loss on the clean text, plus masked-token loss on blocks.
+
+A row is the clean example followed by noised blocks of its answer, at the positions that they stand for. A noised
+token sees its own block, both ways, and the clean tokens before that block. Slot i predicts token i, unshifted.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels.launch import round_up
+from pdecode.models import Feed, Transformer, forward
+from pdecode.sampling.draw import log_probability
+from pdecode.training.data import Example
+from pdecode.training.settings import Training
+
+
+class Batch(NamedTuple):
+    tokens: Any  # [B, T]
+    positions: Any  # [B, T]
+    blocks: Any  # [B, T] 0 for clean tokens, -1 for padding, otherwise the block's number
+    starts: Any  # [B, T] the position at which a noised token's block begins
+    masked: Any  # [B, T]
+    scored: Any  # [B, n] the tokens that go through the head
+    labels: Any  # [B, n]
+    weights: Any  # [B, n, 2] in the next-token and the masked-token loss
+
+    def feed(self) -> Feed:
+        clean, ours, theirs = (self.blocks == 0)[:, None, :], self.blocks[:, :, None], self.blocks[:, None, :]
+        horizon = jnp.where(self.blocks > 0, self.starts, self.positions + 1)
+        mask = (clean & (self.positions[:, None, :] < horizon[:, :, None])) | ((ours > 0) & (ours == theirs))
+        return Feed(self.tokens, self.positions, mask, self.blocks > 0, self.masked)
+
+
+def losses(model: Transformer, batch: Batch, remat: bool = False) -> Array:
+    """[2] the next-token and the masked-token loss."""
+    hidden, _ = forward(model, None, batch.feed(), remat)
+    logits = model.logits(jnp.take_along_axis(hidden, batch.scored[:, :, None], 1, mode="clip"))
+    return -(log_probability(logits, batch.labels)[..., None] * batch.weights).sum((0, 1))
+
+
+class _Block(NamedTuple):
+    start: int
+    tokens: np.ndarray
+    masked: np.ndarray
+
+
+class Noiser:
+    """Lays examples out as batches, in at most three shapes, since each shape is compiled."""
+
+    def __init__(self, examples: Sequence[Example], settings: Training, end_tokens: Collection[int]) -> None:
+        self._settings, self._end_tokens = settings, end_tokens
+        self._largest = np.max([self._needs(example) for example in examples], 0)
+
+    def _needs(self, example: Example) -> tuple[int, int]:
+        """Tokens in all, and tokens scored."""
+        answer, settings = len(example.answer or ()), self._settings
+        noised = settings.copies * answer + settings.block_sizes[1] - 1
+        return len(example.prompt) + answer + noised, noised + (0 if settings.gated else answer)
+
+    def batch(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        """Each of the two losses is a mean over the batch's tokens, and 0 if it has none."""
+        needed = np.max([self._needs(example) for example in examples], 0)
+        share = next((share for share in (4, 2) if self._largest[0] > 256 and (needed * share <= self._largest).all()), 1)
+        width, scored = (round_up(-(-int(size) // share), 8) for size in self._largest)
+        size = int(rng.integers(*self._settings.block_sizes, endpoint=True))
+        batch = Batch(*map(np.stack, zip(*(self._row(example, size, width, scored, rng) for example in examples))))
+        return batch._replace(weights=batch.weights / np.maximum(batch.weights.sum((0, 1)), 1))
+
+    def _noised_copy(self, example: Example, size: int, rng: np.random.Generator) -> Iterator[_Block]:
+        answer = np.array(example.answer)
+        rate = 1.0 if rng.random() < self._settings.all_masked else rng.random()
+        first = int(rng.integers(1, size + 1))  # verified blocks can start anywhere
+        for start, length in [(0, first), *((start, size) for start in range(first, len(answer), size))]:
+            tokens = answer[start : start + length]
+            if answer[-1] in self._end_tokens:
+                tokens = np.pad(tokens, (0, length - len(tokens)), "edge")
+            masked = rng.random(len(tokens)) < rate
+            if masked.any():
+                yield _Block(len(example.prompt) + start, tokens, masked)
+
+    def _row(self, example: Example, size: int, width: int, scored: int, rng: np.random.Generator) -> Batch:
+        clean = example.prompt + (example.answer or [])
+        row = Batch(*np.zeros((4, width), np.int32), np.zeros(width, bool), *np.zeros((2, scored), np.int32), np.zeros((scored, 2), np.float32))
+        row.blocks[len(clean) :] = -1
+        row.tokens[: len(clean)], row.positions[: len(clean)] = clean, range(len(clean))
+        # A gated adapter cannot change the clean half, so there is nothing to score there.
+        targets = [] if self._settings.gated else [(at - 1, clean[at], 0) for at in range(len(example.prompt), len(clean))]
+
+        # One copy more than was asked for fills what would be padding.
+        blocks = [block for _ in range(self._settings.copies) for block in self._noised_copy(example, size, rng)]
+        spare = list(self._noised_copy(example, size, rng))
+        at = len(clean)
+        for number, block in enumerate(blocks + [spare[i] for i in rng.permutation(len(spare))], 1):
+            span = slice(at, at + len(block.tokens))
+            if span.stop <= width and len(targets) + block.masked.sum() <= scored:
+                row.tokens[span], row.masked[span] = np.where(block.masked, 0, block.tokens), block.masked
+                row.positions[span] = block.start + np.arange(len(block.tokens))
+                row.blocks[span], row.starts[span] = number, block.start
+                targets += [(at + slot, block.tokens[slot], 1) for slot in np.flatnonzero(block.masked)]
+                at = span.stop
+        for index, (token, label, loss) in enumerate(targets):
+            row.scored[index], row.labels[index], row.weights[index, loss] = token, label, 1
+        return row
