@@ -48,8 +48,8 @@ class Engine:
         self._state: Any = None
         self._memory_key = (type(decoder.method), model.config.vocab, model.mesh)
         self.cache_bytes = cache_bytes(model.config, model.dtype, setup.slots, self.shape.cache, model.mesh)
-        what = f"The cache for {setup.slots} rows of {self.shape.cache} tokens needs"
-        check_fits(self.cache_bytes, what, "Lower the batch size or max_new_tokens.")
+        what = f"The weights and a cache for {setup.slots} rows of {self.shape.cache} tokens need"
+        check_fits(lm.weight_bytes + self.cache_bytes, what, "Lower the batch size or max_new_tokens.")
 
     def run(self) -> Iterator[tuple[Any, Event]]:
         """Yields each request's tag with its pieces, if it streams, and then with its result or its error."""
@@ -84,13 +84,17 @@ class Engine:
         else:
             memory = self._state.memory
         prompts = to_arrays([slot.request for slot in slots], self._group, self.shape, self._stops)
-        allowed = guided.first_masks(slots, self._group, decoder)
+        allowed = guided.first_masks([slot.guide for slot in slots], self._group, decoder)
         new, report = programs.begin(self._fixed, prompts, self._new_cache(slots), memory, self.shape.outputs, allowed)
 
         places = [place for place, slot in enumerate(self._slots) if slot is None][: len(slots)]
         for place, slot in zip(places, slots):
             self._slots[place] = slot
-        if self._group == len(self._slots) and places == list(range(len(slots))) and sum(map(bool, self._slots)) == len(slots):
+        if (
+            self._group == len(self._slots)
+            and places == list(range(len(slots)))
+            and sum(map(bool, self._slots)) == len(slots)
+        ):
             self._state = new
             return slots, report
         memory, new = new.memory, new.replace(memory=())
@@ -102,7 +106,9 @@ class Engine:
 
     def _new_cache(self, slots: list[Slot]) -> Cache:
         shared = np.zeros((2, self._group), np.int32)
-        shared[:, : len(slots)] = np.transpose([(slot.request.prefix_length, slot.request.prefix_text) for slot in slots])
+        shared[:, : len(slots)] = np.transpose(
+            [(slot.request.prefix_length, slot.request.prefix_text) for slot in slots]
+        )
         cache = programs.new_cache(self._lm.model, self.shape.cache, *shared)
         for row, slot in enumerate(slots if self._setup.cache else []):
             assert self._setup.cache is not None
@@ -113,7 +119,9 @@ class Engine:
     def _advance(self) -> tuple[list[Slot], Report]:
         active = [slot for slot in self._slots if slot]
         if any(slot.guide for slot in active):
-            self._state, report = guided.step(self._fixed, self._state, [slot and slot.guide for slot in self._slots])
+            self._state, report = guided.step(
+                self._fixed, self._state, [slot.guide if slot else None for slot in self._slots]
+            )
         else:
             passes = 1 if any(slot.watches for slot in active) else _PASSES_PER_CALL
             self._state, report = programs.run(self._fixed, self._state, passes, len(self._slots) > 1)

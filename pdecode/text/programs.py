@@ -57,7 +57,9 @@ def new_cache(model: Transformer, capacity: int, prefix_lengths: Array, prefix_t
 @jax.jit
 def own_memory(model: Transformer, method: Method, memory: Any) -> Any:
     """A copy that may be donated; or a new memory, for None."""
-    return sharding.replicate(method.new_memory(model) if memory is None else jax.tree.map(jnp.copy, memory), model.mesh)
+    return sharding.replicate(
+        method.new_memory(model) if memory is None else jax.tree.map(jnp.copy, memory), model.mesh
+    )
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -86,7 +88,9 @@ def read(model: Transformer, prompts: Prompts, cache: Cache) -> Cache:
 
 
 @functools.partial(jax.jit, static_argnums=4, donate_argnums=(2, 3))
-def begin(fixed: Fixed, prompts: Prompts, cache: Cache, memory: Any, outputs: int, allowed: Any) -> tuple[State, Report]:
+def begin(
+    fixed: Fixed, prompts: Prompts, cache: Cache, memory: Any, outputs: int, allowed: Any
+) -> tuple[State, Report]:
     return fixed.finish(fixed.decoder.begin(prompts, cache.replace(prefix=fixed.prefix), memory, outputs, allowed))
 
 

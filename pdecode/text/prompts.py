@@ -32,7 +32,10 @@ def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dic
             raise SettingError("system, thinking and template_args need a prompt that goes through a chat template.")
         return None
     if options.raw or not has_template:
-        raise PromptError("Chat messages need a chat template, " + ("which raw=True skips." if has_template else "and this model has none."))
+        raise PromptError(
+            "Chat messages need a chat template, "
+            + ("which raw=True skips." if has_template else "and this model has none.")
+        )
     messages = [_checked_message(message, number) for number, message in enumerate(prompt, 1)]
     if not any(message["content"].strip() for message in messages):
         raise PromptError("The prompt is empty.")
@@ -58,7 +61,9 @@ def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[i
         tokens = _encode_raw(lm, prompt) if prompt else []
     else:
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, list | tuple | range) or not all(isinstance(x, Integral) and not isinstance(x, bool) for x in ids):
+        if not isinstance(ids, list | tuple | range) or not all(
+            isinstance(x, Integral) and not isinstance(x, bool) for x in ids
+        ):
             raise PromptError(f"A prompt is a string, a list of chat messages or a list of ids, not {prompt!r:.60}.")
         tokens = [int(token) for token in ids]
     if not tokens:
@@ -143,7 +148,9 @@ def _check_text(lm: LanguageModel, text: str) -> None:
     if lm.tokenizer is None:
         raise PromptError("This checkpoint has no tokenizer, so prompts must be token ids.")
     if len(text) > _CHARACTERS_PER_TOKEN * lm.model.config.context:
-        raise PromptError(f"The prompt has {len(text)} characters, far past the context of {lm.model.config.context} tokens.")
+        raise PromptError(
+            f"The prompt has {len(text)} characters, far past the context of {lm.model.config.context} tokens."
+        )
     try:
         text.encode()
     except UnicodeEncodeError as error:

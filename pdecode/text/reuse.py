@@ -28,7 +28,9 @@ class PromptCache:
 
     def bind(self, model: Transformer) -> None:
         if not model.config.causal:
-            raise SettingError("cache= needs a causal model: under full attention a prompt's keys depend on the answer.")
+            raise SettingError(
+                "cache= needs a causal model: under full attention a prompt's keys depend on the answer."
+            )
         if self._model is not None and self._model is not model:
             raise SettingError("This PromptCache holds another model's keys. Make a new one for these weights.")
         self._model = model

@@ -59,9 +59,16 @@ class Scheduler:
         for group, slots in self._groups(requests):
             prefix, lap = None, Lap()
             shared = min(common_length(group[0].tokens, request.tokens[:-1]) for request in group)
-            if len(group) > 1 and shared >= _SHORTEST_PREFIX and self.options.cache is None and self.lm.model.config.causal:
+            if (
+                len(group) > 1
+                and shared >= _SHORTEST_PREFIX
+                and self.options.cache is None
+                and self.lm.model.config.causal
+            ):
                 with timed() as lap:
-                    prefix = self.read_prefix([dataclasses.replace(group[0], tokens=group[0].tokens[:shared])], self._prefixes)
+                    prefix = self.read_prefix(
+                        [dataclasses.replace(group[0], tokens=group[0].tokens[:shared])], self._prefixes
+                    )
                 group = [dataclasses.replace(request, prefix_length=shared) for request in group]
             setup = Setup(slots, self.memory, streams=self.streams, prefix=prefix, cache=self.options.cache)
             for tag, event in Engine(self.lm, self.decoder(slots), group, setup).run():
@@ -77,7 +84,9 @@ class Scheduler:
         for row, text in enumerate(texts):
             found, length = cache.find(text.tokens)
             stored = stored if found is None else programs.preload(stored, row, found, length)
-        stored = programs.read(model, to_arrays(texts, rows, Shape(capacity, 1, capacity), len(texts[0].stop_tokens)), stored)
+        stored = programs.read(
+            model, to_arrays(texts, rows, Shape(capacity, 1, capacity), len(texts[0].stop_tokens)), stored
+        )
         cache.add(texts[0].tokens, programs.extract(stored, 0))
         return jax.block_until_ready(Prefix(stored.keys, stored.values))
 

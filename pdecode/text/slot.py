@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pdecode.convert.language_model import LanguageModel
-from pdecode.decoding.pure import score
 from pdecode.decoding.loop import bucket
+from pdecode.decoding.pure import score
 from pdecode.decoding.state import Status
 from pdecode.errors import DecodingError, PdecodeError
 from pdecode.grammar import Guide
@@ -57,6 +57,8 @@ class Slot:
             if (length := self._transcript.stop_length(tokens)) is not None:
                 tokens, status = tokens[:length], Status.STOP
             if status == Status.NON_FINITE:
+                if self.guide is not None:
+                    self.guide.check_alive()
                 raise DecodingError(
                     f"The model's logits were not finite (NaN or infinity) at new token {len(tokens)}. "
                     "Its weights may be damaged; in bfloat16, try dtype='float32'."
@@ -79,9 +81,9 @@ class Slot:
             notes.append(f"The model's context of {self._lm.model.config.context} tokens ended the output.")
         decoded, closing, valid = len(tokens), list[int](), None
         if self.guide is not None:
-            if reason == "length" and options.close_in_time:
-                decoded, closing = self.guide.close(request.limit)
-            valid = bool(closing) or self.guide.is_valid(decoded)
+            valid = self.guide.cursor.accepting
+            if not valid and options.close_in_time and (closed := self.guide.close(request.limit)):
+                (decoded, closing), valid = closed, True
             if closing or decoded < len(tokens):
                 notes.append(f"The output was steered shut to meet the limit of {request.limit} tokens.")
         tokens = tokens[:decoded] + closing
@@ -106,7 +108,7 @@ class Slot:
         )
 
     def _score(self, tokens: list[int], count: int, mode: Logprobs) -> list[float]:
-        """Log-probabilities of the last `count` tokens, which were not drawn: under the warped distribution, certain."""
+        """Log-probabilities of the last `count` tokens, which were not drawn; warped, they are certain."""
         model, text = self._lm.model, self.request.tokens + tokens
         if not count or mode != Logprobs.RAW or not model.config.causal:
             return [0.0] * count

@@ -1,0 +1,134 @@
+"""A context-free grammar whose terminals are regular. Schemas, Lark grammars and patterns all become one.
+
+A symbol is a number: a rule from 0 up, and terminal t as ~t. A position is a place in an alternative, numbered so that
+passing a symbol adds one.
+"""
+
+import heapq
+from collections import defaultdict
+
+from pdecode.errors import ConstraintError
+from pdecode.grammar.automata import DEAD, MAX_STATES, Automaton
+from pdecode.grammar.patterns import Concat, Pattern, Repeat, to_rust
+
+ROOT = 0
+MAX_SYMBOLS = 50_000
+MAX_DEPTH = 64
+_MOST_STATES = 5 * MAX_STATES
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.rules: list[list[tuple[int, ...]]] = [[]]  # the alternatives of each; ROOT's is added by `finish`
+        self.patterns: dict[Pattern, int] = {}
+        self.ignored: Pattern | None = None  # may stand, any number of times, before each terminal
+        self._size = 0
+
+    def terminal(self, pattern: Pattern) -> int:
+        return ~self.patterns.setdefault(pattern, len(self.patterns))
+
+    def rule(self, *alternatives: tuple[int, ...]) -> int:
+        self.rules.append([])
+        for alternative in alternatives:
+            self.add(len(self.rules) - 1, *alternative)
+        return len(self.rules) - 1
+
+    def add(self, rule: int, *symbols: int) -> None:
+        self.spend(len(symbols) + 1)
+        self.rules[rule].append(symbols)
+
+    def spend(self, symbols: int) -> None:
+        self._size += symbols
+        if self._size > MAX_SYMBOLS:
+            raise ConstraintError(f"The grammar is too large: written out, it has more than {MAX_SYMBOLS:,} symbols.")
+
+    def repeat(self, symbol: int, least: int, most: int | None) -> int:
+        self.spend(least)
+        rest = self.rule(())
+        if most is None:
+            self.add(rest, rest, symbol)  # on the left, which costs an Earley parser nothing
+        for _ in range(0 if most is None else most - least):
+            rest = self.rule((), (symbol, rest))
+        return self.rule((*[symbol] * least, rest))
+
+    def finish(self, start: int) -> "Cfg":
+        self.add(ROOT, start)
+        return Cfg(self)
+
+
+class Cfg:
+    def __init__(self, built: Builder) -> None:
+        self._built = built
+        skip = () if built.ignored is None else (Repeat(built.ignored, 0, None),)
+        self.terminals: list[Automaton] = []
+        states = 0
+        for pattern in built.patterns:
+            self.terminals.append(Automaton(Concat((*skip, pattern))))
+            if (states := states + self.terminals[-1].size) > _MOST_STATES:
+                raise ConstraintError(f"The grammar is too large: its patterns need more than {_MOST_STATES:,} states.")
+        self._shortest = self._shortest_texts()
+        if ROOT not in self._shortest:
+            raise ConstraintError("No text at all satisfies this constraint.")
+
+        # Alternatives that can never end are left out, so every parse under way can be finished.
+        self.symbol: list[int | None] = []  # after each position; None at the end of an alternative
+        self.rule: list[int] = []  # that each position belongs to
+        self.starts: list[list[int]] = [[] for _ in built.rules]
+        for rule, alternatives in enumerate(built.rules):
+            for symbols in alternatives:
+                if all(symbol in self._shortest for symbol in symbols):
+                    self.starts[rule].append(len(self.symbol))
+                    self.symbol += [*symbols, None]
+                    self.rule += [rule] * (len(symbols) + 1)
+        self._rests: dict[int, bytes] = {}
+
+    def rest(self, position: int) -> bytes:
+        """A shortest text for what follows a position in its alternative."""
+        if position not in self._rests:
+            symbols = self.symbol[position : self.symbol.index(None, position)]
+            self._rests[position] = b"".join(self._shortest[symbol] for symbol in symbols if symbol is not None)
+        return self._rests[position]
+
+    def _shortest_texts(self) -> dict[int, bytes]:
+        """Knuth's generalisation of Dijkstra's algorithm. Symbols that derive no text are absent."""
+        ready = [
+            (len(t.ending(t.start)), ~i, t.ending(t.start)) for i, t in enumerate(self.terminals) if t.start != DEAD
+        ]
+        users = defaultdict(list)
+        for rule, alternatives in enumerate(self._built.rules):
+            for symbols in alternatives:
+                ready += [] if symbols else [(0, rule, b"")]
+                unknown = set(symbols)
+                for symbol in unknown:
+                    users[symbol].append((rule, symbols, unknown))
+        heapq.heapify(ready)
+        shortest: dict[int, bytes] = {}
+        while ready:
+            _, symbol, text = heapq.heappop(ready)
+            if symbol in shortest:
+                continue
+            shortest[symbol] = text
+            for rule, symbols, unknown in users[symbol]:
+                unknown.discard(symbol)
+                if not unknown:
+                    if (size := sum(len(shortest[part]) for part in symbols)) > MAX_STATES:
+                        raise ConstraintError(
+                            f"The grammar is too large: a rule needs over {MAX_STATES:,} bytes of text."
+                        )
+                    heapq.heappush(ready, (size, rule, b"".join(shortest[part] for part in symbols)))
+        return shortest
+
+    def to_llguidance(self) -> str:
+        """The same language in llguidance's dialect of Lark."""
+
+        def alternative(position: int) -> str:
+            symbols = self.symbol[position : self.symbol.index(None, position)]
+            return " ".join(f"r{s}" if s >= 0 else f"T{~s}" for s in symbols if s is not None) or '""'
+
+        lines = [f"start: r{ROOT}"]
+        lines += [
+            f"r{rule}: {' | '.join(map(alternative, starts))}" for rule, starts in enumerate(self.starts) if starts
+        ]
+        lines += [f"T{number}: /{to_rust(pattern)}/" for pattern, number in self._built.patterns.items()]
+        lines += [] if self._built.ignored is None else [f"%ignore /{to_rust(self._built.ignored)}/"]
+        return "\n".join(lines)

@@ -1,0 +1,59 @@
+"""Finds a short ending that llguidance accepts.
+
+The grammar's cheapest ending usually is one. Where it breaks a rule that only llguidance knows, such as a numeric
+range, the search follows it as far as it is right, takes the most promising other byte, and asks the grammar again.
+"""
+
+from collections import Counter
+
+from pdecode.grammar import earley
+from pdecode.grammar.automata import BYTE_ORDER
+from pdecode.grammar.cfg import Cfg
+from pdecode.grammar.cursor import Cursor
+from pdecode.grammar.earley import Chart
+
+_DETOURS = 400
+_BYTES = bytes(dict.fromkeys(b"@:" + BYTE_ORDER))  # formats such as email and uri wait for these two
+
+
+def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, room: int) -> list[int] | None:
+    """The tokens of an ending for the text at the cursor, whose chart is given, if one is found within `room`."""
+    spell, start = cursor.vocabulary.fewest_tokens, len(cursor.tokens)
+    by_byte = cursor.vocabulary.byte_tokens
+
+    def review(ending: bytes) -> tuple[int, bool]:
+        """How many of the bytes are allowed, and whether the text is then whole."""
+        with cursor.trying([by_byte[byte] for byte in ending]) as count:
+            return count, count == len(ending) and cursor.accepting
+
+    text, used = b"", Counter[int]()
+    try:
+        for _ in range(_DETOURS):
+            ending = earley.cheapest_ending(cfg, chart)
+            tokens = spell(text + ending)
+            if tokens is None or len(tokens) > room:
+                return None
+            right, whole = review(ending)
+            if whole:
+                return tokens
+            chart = earley.advance(cfg, chart, ending[:right]) or chart
+            for byte in ending[:right]:
+                cursor.push(by_byte[byte])
+
+            options = []
+            for rank, byte in enumerate(_BYTES):
+                if review(bytes([byte]))[0] and (after := earley.advance(cfg, chart, bytes([byte]))):
+                    rest = bytes([byte]) + earley.cheapest_ending(cfg, after)
+                    count, whole = review(rest)
+                    options.append(
+                        ((not whole, len(rest) - count, len(rest), byte in b" \t\r\n", used[byte], rank), byte, after)
+                    )
+            if not options:
+                return None
+            _, byte, chart = min(options, key=lambda option: option[0])
+            cursor.push(by_byte[byte])
+            text += ending[:right] + bytes([byte])
+            used[byte] += 1
+        return None
+    finally:
+        cursor.back_to(start)

@@ -1,0 +1,113 @@
+"""A place in a constrained output that can move forward and back. llguidance decides what may come next."""
+
+import contextlib
+import enum
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdecode.grammar.vocabulary import Vocabulary
+
+
+class Thought(NamedTuple):
+    """How a thinking model marks its thought. Constraints and stop strings apply after it."""
+
+    opening: int
+    closing: int
+    opened: bool  # by the prompt; otherwise the first token may open it
+
+    def split(self, tokens: list[int]) -> tuple[list[int], list[int]] | None:
+        """The thought and the answer; None if there is no thought."""
+        if not self.opened and tokens[:1] != [self.opening]:
+            return None
+        end = tokens.index(self.closing) if self.closing in tokens else len(tokens)
+        return tokens[int(not self.opened) : end], tokens[end + 1 :]
+
+
+class Phase(enum.Enum):
+    UNDECIDED = enum.auto()  # a thought or the answer may begin
+    THINKING = enum.auto()
+    ANSWERING = enum.auto()
+    ENDED = enum.auto()
+
+
+class Cursor:
+    def __init__(self, matcher: Any, vocabulary: Vocabulary, stops: Collection[int], thought: Thought | None) -> None:
+        self.matcher, self.vocabulary, self.stops, self.thought = matcher, vocabulary, stops, thought
+        self.tokens: list[int] = []
+        first = Phase.ANSWERING if thought is None else Phase.THINKING if thought.opened else Phase.UNDECIDED
+        self.steps = [(first, False)]  # the phase after each token, and whether the matcher took that token
+
+    @property
+    def phase(self) -> Phase:
+        return self.steps[-1][0]
+
+    @property
+    def accepting(self) -> bool:
+        return self.phase is Phase.ENDED or (self.phase is not Phase.THINKING and self.matcher.is_accepting())
+
+    def push(self, token: int) -> bool:
+        """Moves past the token if it is allowed. End tokens never reach the matcher, which could not undo them."""
+        thought, phase = self.thought, self.phase
+        if phase is Phase.ENDED or (token in self.stops and not self.accepting):
+            return False
+        if token in self.stops:
+            step = (Phase.ENDED, False)
+        elif thought and phase is Phase.THINKING:
+            step = (Phase.ANSWERING if token == thought.closing else phase, False)
+        elif thought and phase is Phase.UNDECIDED and token == thought.opening:
+            step = (Phase.THINKING, False)
+        elif (
+            token in self.vocabulary.texts
+            and not self.matcher.is_stopped()
+            and self.matcher.try_consume_tokens([token])
+        ):
+            step = (Phase.ANSWERING, True)
+        else:
+            return False
+        self.tokens.append(token)
+        self.steps.append(step)
+        return True
+
+    def back_to(self, length: int) -> None:
+        if taken := sum(took for _, took in self.steps[length + 1 :]):
+            self.matcher.rollback(taken)
+        del self.tokens[length:], self.steps[length + 1 :]
+
+    @contextlib.contextmanager
+    def trying(self, tokens: Sequence[int]) -> Iterator[int]:
+        """Moves past as many of the tokens as are allowed, yields that count, and comes back."""
+        start = len(self.tokens)
+        try:
+            yield next((count for count, token in enumerate(tokens) if not self.push(token)), len(tokens))
+        finally:
+            self.back_to(start)
+
+    def forced(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about."""
+        return (
+            self.matcher.compute_ff_tokens() if self.phase is Phase.ANSWERING and not self.matcher.is_stopped() else []
+        )
+
+    def mask(self) -> np.ndarray:
+        """A bit for each token that may come next."""
+        words = self.vocabulary.words
+        if self.phase is Phase.THINKING:
+            mask = np.full(words, 2**32 - 1, np.uint32)
+        elif self.matcher.is_stopped():
+            mask = np.zeros(words, np.uint32)
+        else:
+            mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[:words].copy()
+        if self.vocabulary.own_end < 32 * words:
+            set_bit(mask, self.vocabulary.own_end, False)
+        if self.thought and self.phase is Phase.UNDECIDED:
+            set_bit(mask, self.thought.opening, True)
+        for token in self.stops:
+            set_bit(mask, token, self.accepting)
+        return mask
+
+
+def set_bit(mask: np.ndarray, token: int, allowed: bool) -> None:
+    bit = np.uint32(1 << (token & 31))
+    mask[token >> 5] = mask[token >> 5] | bit if allowed else mask[token >> 5] & ~bit
