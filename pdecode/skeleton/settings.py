@@ -1,0 +1,53 @@
+"""The settings of a skeleton."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pdecode.checks import check_choice, check_integer
+from pdecode.errors import SettingError
+from pdecode.skeleton.prompts import OUTLINE_PROMPT, POINT_PROMPT, Conversation
+from pdecode.skeleton.router import suits_skeleton
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A prompt is a string, or a conversation of (role, text) pairs that ends with the user's.
+
+    `outline_prompt` may name {question} and {points}, the most that are wanted. `point_prompt` may name {question},
+    {outline}, {number} and {point}; what differs between points should come last, since the rest is stored once.
+    """
+
+    router: str | Callable[[str], bool] = "always"  # "always", "auto", or your own test of a question
+    max_points: int = 10
+    point_tokens: int = 96  # the most for one point
+    constrain_outline: bool = True
+    outline_prompt: str | Conversation = field(default=OUTLINE_PROMPT, repr=False)
+    point_prompt: str | Conversation = field(default=POINT_PROMPT, repr=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.router):
+            check_choice("router", self.router, ("always", "auto"))
+        check_integer("max_points", self.max_points, 2, 64)
+        check_integer("point_tokens", self.point_tokens, 1)
+        for name in ("outline_prompt", "point_prompt"):
+            turns = getattr(self, name)
+            turns = (("user", turns),) if isinstance(turns, str) else tuple(map(tuple, turns))
+            if not turns or any(len(turn) != 2 for turn in turns) or "{question}" not in turns[-1][1]:
+                raise SettingError(f"{name} must be text, or (role, text) pairs, whose last part names {{question}}.")
+            object.__setattr__(self, name, turns)
+
+    def routes(self, question: str) -> bool:
+        if callable(self.router):
+            return bool(self.router(question))
+        return self.router == "always" or suits_skeleton(question)
+
+
+def fill(prompt: str | Conversation, **values: object) -> list[dict[str, str]]:
+    """Messages. Names are replaced in one sweep, so braces in a question stay text."""
+    assert not isinstance(prompt, str)
+
+    def replace(match: re.Match[str]) -> str:
+        return str(values.get(match[1], match[0]))
+
+    return [{"role": role, "content": re.sub(r"\{(\w+)\}", replace, text)} for role, text in prompt]
