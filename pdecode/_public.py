@@ -1,6 +1,7 @@
 """The public names of `pdecode`."""
 
 from pdecode.api import generate, generate_batch, stream
+from pdecode.batch import BatchSummary, read_records, run_batch
 from pdecode.convert.heads import certified_head
 from pdecode.convert.language_model import LanguageModel
 from pdecode.convert.load import load
@@ -13,11 +14,22 @@ from pdecode.decoding.method import Drafter
 from pdecode.decoding.pure import Decoded, decode, init, score, step
 from pdecode.decoding.recycling import Recycling
 from pdecode.decoding.set_block import SetBlock
-from pdecode.decoding.state import Status
-from pdecode.decoding.tree import Tree
-from pdecode.errors import CheckpointError, ConstraintError, DataError, DecodingError, PdecodeError, PromptError, SettingError
+from pdecode.decoding.state import State, Status
+from pdecode.decoding.tree import Tree, Verdict
+from pdecode.errors import (
+    CheckpointError,
+    ConstraintError,
+    DataError,
+    DecodingError,
+    PdecodeError,
+    PromptError,
+    SettingError,
+)
+from pdecode.grammar import Grammar, JsonSchema, Regex
+from pdecode.models import Transformer
 from pdecode.models.backends import kernels
 from pdecode.sampling import Sampling
+from pdecode.skeleton import Skeleton
 from pdecode.text.clock import enable_compilation_cache
 from pdecode.text.options import Options
 from pdecode.text.results import Piece, Point, Result, Stats
@@ -26,6 +38,7 @@ from pdecode.training import Training, TrainingResult, train
 
 __all__ = [
     "Autoregressive",
+    "BatchSummary",
     "CheckpointError",
     "ConstraintError",
     "DataError",
@@ -33,7 +46,9 @@ __all__ = [
     "DecodingError",
     "DraftMemory",
     "Drafter",
+    "Grammar",
     "Jacobi",
+    "JsonSchema",
     "LanguageModel",
     "Lookahead",
     "MaskedDiffusion",
@@ -44,15 +59,20 @@ __all__ = [
     "PromptCache",
     "PromptError",
     "Recycling",
+    "Regex",
     "Result",
     "Sampling",
     "SetBlock",
     "SettingError",
+    "Skeleton",
+    "State",
     "Stats",
     "Status",
     "Training",
     "TrainingResult",
+    "Transformer",
     "Tree",
+    "Verdict",
     "certified_head",
     "decode",
     "enable_compilation_cache",
@@ -61,6 +81,8 @@ __all__ = [
     "init",
     "kernels",
     "load",
+    "read_records",
+    "run_batch",
     "save",
     "score",
     "step",

@@ -26,13 +26,13 @@ Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a pr
 
 def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
     """Answers a string, a list of chat messages or a list of token ids. The options are the fields of `Options`."""
-    shared = _options(lm, options)
+    shared = shared_options(lm, options)
     return _results(answer(Scheduler(lm, shared, 1), [(0, prompt, shared)]), 1)[0]
 
 
 def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]:
     """`generate`, a piece at a time. The last piece carries the result. Bad input is refused at the call."""
-    shared = _options(lm, options)
+    shared = shared_options(lm, options)
     events = answer(Scheduler(lm, shared, 1, streams=True), [(0, prompt, shared)], strict=True)
 
     def pieces() -> Iterator[Piece]:
@@ -71,7 +71,7 @@ def generate_batch(
         raise SettingError("infill needs a template for every prompt.")
     if seeds is not None and options.get("seed") is not None:
         raise SettingError("Give seed or seeds, not both.")
-    shared, total = _options(lm, options), len(prompts) * n
+    shared, total = shared_options(lm, options), len(prompts) * n
     if seeds is not None and (not hasattr(seeds, "__len__") or len(seeds) not in (len(prompts), total)):
         raise SettingError(f"seeds must be a list with one seed for each of the {len(prompts)} prompts, or per result.")
 
@@ -109,7 +109,7 @@ def answer(scheduler: Scheduler, jobs: Sequence[Job], strict: bool = False) -> I
     return events()
 
 
-def _options(lm: LanguageModel, given: dict[str, Any]) -> Options:
+def shared_options(lm: LanguageModel, given: dict[str, Any]) -> Options:
     if not isinstance(lm, LanguageModel):
         raise SettingError(f"The first argument must be what pdecode.load returns, not {type(lm).__name__}.")
     options = Options.of(**given)

@@ -93,7 +93,9 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
     layer = inputs.layer.reshape(1)
     peak, total, sums = pl.pallas_call(
         functools.partial(_kernel, sizes, splits),
-        out_shape=[jax.ShapeDtypeStruct((splits, batch, key_heads, count, height, n), jnp.float32) for n in (1, 1, dim)],
+        out_shape=[
+            jax.ShapeDtypeStruct((splits, batch, key_heads, count, height, n), jnp.float32) for n in (1, 1, dim)
+        ],
         grid=(batch * count, key_heads, splits),
         in_specs=[
             whole(layer),

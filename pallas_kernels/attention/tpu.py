@@ -97,7 +97,9 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         pl.BlockSpec((None, sizes.tokens, sizes.new), lambda b, h, t, *rest: (b, t, new_block(b, h, t, *rest)[2])),
     ]
     for index in range(len(tiles.stored)):
-        in_specs.append(pl.BlockSpec((None, None, None, sizes.stored, dim), functools.partial(stored_block, index // 2)))
+        in_specs.append(
+            pl.BlockSpec((None, None, None, sizes.stored, dim), functools.partial(stored_block, index // 2))
+        )
     result = pl.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(tiles.queries.shape, tiles.queries.dtype),

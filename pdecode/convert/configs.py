@@ -111,7 +111,9 @@ def gemma3(hf: Json) -> Config:
     period = hf.get("sliding_window_pattern", hf.get("_sliding_window_pattern", 6))
     windows = _windows(hf, hf["sliding_window"], [(layer + 1) % period != 0 for layer in range(config.layers)])
     by_kind = hf.get("rope_parameters") or {}
-    far = _rope(hf, {**(by_kind.get("full_attention") or {}), **(hf.get("rope_scaling") or {})}, hf.get("rope_theta", 1e6))
+    far = _rope(
+        hf, {**(by_kind.get("full_attention") or {}), **(hf.get("rope_scaling") or {})}, hf.get("rope_theta", 1e6)
+    )
     near = _rope(hf, by_kind.get("sliding_attention"), hf.get("rope_local_base_freq", 1e4))
     return dataclasses.replace(
         config,
@@ -128,10 +130,14 @@ def gemma3(hf: Json) -> Config:
 
 def llada(hf: Json) -> Config:
     # These default to other values in the published code, so here they must be spelled out.
-    _require({"block_type": "sequential", "layer_norm_type": "default", **hf}, block_type="llama", layer_norm_type="rms")
+    _require(
+        {"block_type": "sequential", "layer_norm_type": "default", **hf}, block_type="llama", layer_norm_type="rms"
+    )
     _require({"activation_type": "swiglu", "rope": False, **hf}, activation_type="silu", rope=True)
     _require(hf, alibi=False, attention_layer_norm=False, input_emb_norm=False, scale_logits=False, block_group_size=1)
-    _require(hf, include_bias=False, bias_for_layer_norm=False, layer_norm_with_affine=True, multi_query_attention=False)
+    _require(
+        hf, include_bias=False, bias_for_layer_norm=False, layer_norm_with_affine=True, multi_query_attention=False
+    )
     renamed = {
         "vocab_size": hf.get("embedding_size") or hf.get("vocab_size"),
         "hidden_size": _size(hf, "d_model"),
@@ -196,7 +202,9 @@ def _rope(hf: Json, settings: Json | None, theta: float) -> Rope:
     factor = 1.0 if kind == "default" else float(settings["factor"])
     rope = Rope(theta, kind, factor, trained, query_growth=settings.get("llama_4_scaling_beta", 0.0))
     if kind == "llama3":
-        return dataclasses.replace(rope, slow_turns=settings["low_freq_factor"], fast_turns=settings["high_freq_factor"])
+        return dataclasses.replace(
+            rope, slow_turns=settings["low_freq_factor"], fast_turns=settings["high_freq_factor"]
+        )
     if kind != "yarn":
         return rope
 

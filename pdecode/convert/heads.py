@@ -66,7 +66,9 @@ def certified_head(
         if index is not None:
             folders.check_free(index)
         progress: Any = iter if traced else functools.partial(track, description="Building the head's index")
-        built = build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
+        built = (
+            build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
+        )
         if index is not None:
             _store(index, bound, built, np.asarray(stamp))
     head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))

@@ -36,14 +36,18 @@ def _download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
-        raise CheckpointError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+        raise CheckpointError(
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise CheckpointError(
             f"{name!r} is neither a folder nor a model on the hub. Check the spelling; if it is private, log in."
         ) from None
     except (OSError, errors.HfHubHTTPError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise CheckpointError(f"{name!r} is not a folder and could not be downloaded; check the name: {cause}") from None
+        raise CheckpointError(
+            f"{name!r} is not a folder and could not be downloaded; check the name: {cause}"
+        ) from None
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from pdecode.head.index import fingerprint
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays
-from pdecode.models.blueprint import named_arrays
+from pdecode.models.blueprint import bytes_per_device, named_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,11 @@ class LanguageModel:
         added = adapter_arrays(self.model)
         base = {name: x for name, x in named_arrays(self.model).items() if name not in added}
         return identity(jax.device_get(_samples(base)))
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        """On each device."""
+        return bytes_per_device(self.model)
 
     @functools.cached_property
     def head_fingerprint(self) -> np.ndarray:

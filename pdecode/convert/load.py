@@ -1,13 +1,13 @@
 """`pdecode.load`: a hub name, a Hugging Face folder or a pdecode folder becomes a model on the devices."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from pallas_kernels.launch import triton_runs_here
 from pdecode.checks import check_choice
@@ -16,14 +16,15 @@ from pdecode.convert.families import Family, family_of, read_config
 from pdecode.convert.folders import Location
 from pdecode.convert.hub import find_folder, read_json
 from pdecode.convert.language_model import LanguageModel, identity, sample
-from pdecode.convert.tensors import list_tensors
+from pdecode.convert.tensors import Tensor, list_tensors
 from pdecode.convert.weights import fill, match_tensors, read_source
-from pdecode.errors import CheckpointError
+from pdecode.decoding.loop import bucket
+from pdecode.errors import CheckpointError, SettingError
 from pdecode.models import Config, Transformer, backends
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, with_arrays
-from pdecode.models.memory import check_fits
-from pdecode.models.sharding import make_mesh
+from pdecode.models.memory import cache_bytes, check_fits
+from pdecode.models.sharding import make_mesh, mesh_shape
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
@@ -52,7 +53,7 @@ def load(
 
     hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
     config = read_config(hf, generation)
-    _check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
+    check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
     tokenizer = _load_tokenizer(folder, family_of(hf))
     if folders.kind_of(folder):
         model, source = _from_pdecode(folder, config, storage)
@@ -61,6 +62,23 @@ def load(
     label = str(folder.resolve()) if Path(name).expanduser().is_dir() else str(name)
     lm = LanguageModel(model, tokenizer, label, hf, generation, source)
     return lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
+
+
+def memory_needed(
+    name: Location, rows: int, context: int, dtype: Any, mesh: str | None, *, weights: str, kernels: str
+) -> dict[str, int]:
+    """Bytes on each device, from the config alone. The mesh need not exist here."""
+    abstract = None if mesh is None else AbstractMesh(mesh_shape(mesh), ("data", "model"))
+    storage = choose_storage(dtype, weights, kernels, abstract)
+    hf = read_json(find_folder(name, weights=False) / "config.json")
+    config = read_config(hf, {})
+    if context > config.context:
+        raise SettingError(f"The context of {context} tokens is past the model's, {config.context}.")
+    plan = blueprint(config, for_checkpoint(storage, declared_type(hf)))
+    return {
+        "weights": bytes_per_device(plan),
+        "cache": cache_bytes(config, storage.dtype, rows, bucket(context), abstract),
+    }
 
 
 def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any) -> Storage:
@@ -78,13 +96,26 @@ def declared_type(hf: dict[str, Any]) -> str:
     return str(hf.get("dtype") or hf.get("torch_dtype"))
 
 
+def stored_type(name: Location) -> str:
+    """The narrowest arithmetic type that holds a checkpoint's matrices exactly."""
+    folder = find_folder(name, weights=False)
+    if folders.kind_of(folder):
+        return "bfloat16" if read_json(folder / folders.MANIFEST).get("weights") == "bfloat16" else "float32"
+    return _type_of_matrices(list_tensors(find_folder(name)))
+
+
+def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
+    narrow = all(tensor.dtype == "bfloat16" for tensor in tensors.values() if len(tensor.shape) == 2)
+    return "bfloat16" if narrow else "float32"
+
+
 def for_checkpoint(storage: Storage, stored: str) -> Storage:
     """The CPU kernel widens bfloat16 in registers, so there the weights stay narrow at no loss."""
     narrow = stored == "bfloat16" and backends.kernels(storage.kernels)["matmul"] == "native"
     return dataclasses.replace(storage, weights="bfloat16") if narrow and storage.weights == "float32" else storage
 
 
-def _check_room(plan: Transformer) -> None:
+def check_room(plan: Transformer) -> None:
     remedy = "Use weights='int8', a mesh with a larger model axis, or a smaller model."
     check_fits(bytes_per_device(plan), "This model's weights need", remedy)
 
@@ -92,13 +123,12 @@ def _check_room(plan: Transformer) -> None:
 def _from_hugging_face(folder: Path, family: Family, config: Config, storage: Storage) -> tuple[Transformer, str]:
     tensors = list_tensors(folder)
     config, sources = match_tensors(family, config, tensors)
-    types = {tensors[source.tensor].dtype for source in sources.values() if len(tensors[source.tensor].shape) == 2}
-    plan = blueprint(config, for_checkpoint(storage, types.pop() if len(types) == 1 else "float32"))
+    plan = blueprint(config, for_checkpoint(storage, _type_of_matrices(tensors)))
     return _fill(plan, lambda name: read_source(sources[name], tensors))
 
 
 def _fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> tuple[Transformer, str]:
-    _check_room(plan)
+    check_room(plan)
     samples, added = {}, adapter_arrays(plan)
 
     def read_and_sample(name: str) -> np.ndarray:
@@ -119,7 +149,7 @@ def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Trans
     targets = named_arrays(plan)
     if storage.weights == "int8" and stored != "int8":
         return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])
-    _check_room(plan)
+    check_room(plan)
     return with_arrays(plan, folders.read_arrays(folder, targets)), source
 
 

@@ -33,7 +33,9 @@ def prefill(model: Transformer, cache: Cache, rows: Rows, read: Reader, notes: A
         cache, last, notes = carry
         starts, counts = cache.position, jnp.minimum(missing(cache), size)
         feed = Feed.chain(rows.read(starts, size), starts)
-        hidden, fresh = forward(model, cache, feed._replace(mask=feed.mask & (jnp.arange(size) < counts[:, None, None])))
+        hidden, fresh = forward(
+            model, cache, feed._replace(mask=feed.mask & (jnp.arange(size) < counts[:, None, None]))
+        )
         newest = jnp.take_along_axis(hidden, counts[:, None, None] - 1, 1, mode="clip")[:, 0]
         last = jnp.where(counts[:, None] > 0, newest, last)
         return cache.append(fresh, counts, model.mesh), last, read(notes, starts, counts, hidden)

@@ -93,7 +93,9 @@ def verify(model: Transformer, head: Head, state: State, seen: Pass, allowed: Ar
 
         mask = None if allowed is None else at_node(allowed)
         rows, token = extend(model, head, rows, at_node(seen.hidden), at_node(seen.estimates), mask, live)
-        frontier = drafts & jnp.take_along_axis(frontier, tree.parents, 1, mode="clip") & (tree.tokens == token[:, None])
+        frontier = (
+            drafts & jnp.take_along_axis(frontier, tree.parents, 1, mode="clip") & (tree.tokens == token[:, None])
+        )
         live &= rows.running & frontier.any(1)
         return rows, frontier, jnp.where(live, frontier.argmax(1).astype(jnp.int32), node), live
 

@@ -128,7 +128,9 @@ def _find_header(lines: list[str], accepts: Accepts) -> _Header | None:
     found = []
     for number, line in enumerate(lines):
         splits = [next(csv.reader([line], delimiter=d, skipinitialspace=True), []) for d in _DELIMITERS]
-        usable = [_Header(number, d, names) for d, names in zip(_DELIMITERS, splits) if accepts([*map(column_key, names)])]
+        usable = [
+            _Header(number, d, names) for d, names in zip(_DELIMITERS, splits) if accepts([*map(column_key, names)])
+        ]
         found += sorted(usable, key=lambda header: -len(header.names))[:1]
     return next((header for header in found if sum(map(bool, header.names)) > 1), found[0] if found else None)
 
@@ -149,7 +151,9 @@ def _csv_rows(location: str, accepts: Accepts, wanted: str) -> Iterator[Row]:
         raise DataError(f"{location} has no header with {wanted}. Its first line is {first[:80]!r}.")
     names, offset = header.names, header.line + 1
     named = [at for at, name in enumerate(names) if name.strip()]
-    reader = csv.reader(itertools.chain(top[offset:], lines), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        itertools.chain(top[offset:], lines), delimiter=header.delimiter, skipinitialspace=True, strict=True
+    )
     while True:
         number = offset + reader.line_num + 1
         try:
@@ -184,6 +188,8 @@ def _parquet_rows(location: str, accepts: Accepts, wanted: str) -> Iterator[Row]
             records = (record for batch in table.iter_batches(256) for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
                 too_long = sum(len(value) for value in record.values() if isinstance(value, str)) > MAX_ROW_CHARACTERS
-                yield Row(location, number, {}, _TOO_LONG) if too_long else Row(location, number, _keyed(record.items()))
+                yield (
+                    Row(location, number, {}, _TOO_LONG) if too_long else Row(location, number, _keyed(record.items()))
+                )
         except (ValueError, pyarrow.ArrowException) as error:
             raise DataError(f"{location} cannot be used as Parquet: {error}.") from None

@@ -20,7 +20,7 @@ from pdecode.sampling import Draw, Logprobs, Pick, ranking
 
 _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
 _MASS_ROUNDING = 1 + 2.0**-12
-_STRIDES = 16
+_LARGEST_GROUP = 16
 
 
 class Shortlist(NamedTuple):
@@ -53,7 +53,7 @@ class CertifiedHead(struct.PyTreeNode):
     def top_k(self, model: Transformer, hidden: Array, k: int) -> Shortlist:
         """The k largest logits. Where `certified`, every other token's is lower or equal."""
         low, high = self.bounds(model, hidden)
-        shortlist = self._score(model, hidden, high, high >= _kth_floor(low, jnp.full(len(hidden), k)))
+        shortlist = self._score(model, hidden, high, high >= self._kth_floor(low, jnp.full(len(hidden), k)))
         logits, at = lax.top_k(shortlist.logits, k)
         return shortlist._replace(ids=jnp.take_along_axis(shortlist.ids, at, 1), logits=logits)
 
@@ -108,7 +108,7 @@ class CertifiedHead(struct.PyTreeNode):
         closed = (sampler.top_k > 0) | ~sampler.random
         cut = ~closed & ((sampler.top_p < 1) | (sampler.min_p > 0))
         rank = jnp.where(cut, self.budget // 2, jnp.where(sampler.random, jnp.maximum(sampler.top_k, 1), 1))
-        wanted = high >= _kth_floor(jnp.where(cut[:, None], high, low), rank)
+        wanted = high >= self._kth_floor(jnp.where(cut[:, None], high, low), rank)
         noisy_low, noisy_high = ((x - low.max(-1, keepdims=True)) / sampler.divisor + noise for x in (low, high))
         wanted |= ~closed[:, None] & (noisy_high >= noisy_low.max(-1, keepdims=True))
         shortlist = self._score(model, hidden, high, wanted)
@@ -131,11 +131,11 @@ class CertifiedHead(struct.PyTreeNode):
         negligible = most < self.epsilon * (weights.sum(-1) + most)
         return slot, shortlist._replace(certified=shortlist.certified & (closed | (kept & unbeaten) | negligible))
 
-
-def _kth_floor(values: Array, k: Array) -> Array:
-    """[B, 1] a level that at least k of each row's values reach: the k-th largest of the maxima of strided groups."""
-    padded = ranking.in_blocks(values, _STRIDES)
-    maxima = padded.reshape(len(values), _STRIDES, -1).max(1)  # strided, since likely tokens have neighbouring ids
-    depths = maxima - maxima.max(-1, keepdims=True)
-    reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0)
-    return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]
+    def _kth_floor(self, values: Array, k: Array) -> Array:
+        """[B, 1] a level that at least k of each row's values reach: the k-th largest of the maxima of groups."""
+        size = min(max(values.shape[1] // (2 * self.budget), 1), _LARGEST_GROUP)
+        groups = ranking.in_blocks(values, size).reshape(len(values), size, -1)
+        maxima = groups.max(1)  # the groups are strided, since likely tokens have neighbouring ids
+        depths = maxima - maxima.max(-1, keepdims=True)
+        reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0)
+        return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]

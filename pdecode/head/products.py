@@ -35,7 +35,7 @@ def sketch_product(x: Array, codes: Array, scales: Array, backend: str) -> Array
 
 
 def exact_logits(x: Array, matrix: Matrix, ids: Array, counts: Array, backend: str) -> Array:
-    """[B, R] the logits of the first `counts` [B] of `ids`, before any cap. Each shard scores the rows that it holds."""
+    """[B, R] the logits of the first `counts` [B] of `ids`, before any cap. Each shard scores its own rows."""
     mesh = sharding.mesh_of(matrix.weight)
     vocab, width = spec = sharding.weight_spec(mesh, matrix.axes, matrix.weight.shape)
 

@@ -35,7 +35,9 @@ class Adaptation:
 
         def with_lora(matrix: Matrix) -> Matrix:
             outputs, inputs = matrix.weight.shape
-            return matrix.replace(lora=Lora(array((self.rank, inputs), self.dtype), array((outputs, self.rank), self.dtype)))
+            return matrix.replace(
+                lora=Lora(array((self.rank, inputs), self.dtype), array((outputs, self.rank), self.dtype))
+            )
 
         return model.replace(
             layers=map_matrices(with_lora, model.layers) if self.rank else model.layers,

@@ -28,7 +28,9 @@ def check_backend(backend: str) -> None:
     check_choice("kernels", backend, BACKENDS)
     platform = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, jax.default_backend())
     if platform != jax.default_backend():
-        raise SettingError(f"kernels={backend!r} needs a {platform.upper()}; this is a {jax.default_backend().upper()}.")
+        raise SettingError(
+            f"kernels={backend!r} needs a {platform.upper()}; this is a {jax.default_backend().upper()}."
+        )
     if backend == "native" and not native.available():
         raise SettingError(f"kernels='native' cannot be used: {native.status().detail}.")
     if backend == "gpu" and not triton_runs_here():

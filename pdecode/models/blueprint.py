@@ -81,7 +81,10 @@ def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def bytes_per_device(tree: Any) -> int:
-    shapes = [(x.sharding.shard_shape(x.shape) if x.sharding else x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+    shapes = [
+        (x.sharding.shard_shape(x.shape) if getattr(x, "sharding", None) else x.shape, x.dtype)
+        for x in jax.tree.leaves(tree)
+    ]
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
 

@@ -52,7 +52,9 @@ def _rows(data: Data) -> Iterator[Row]:
             yield from read_rows(file, accepts, _KINDS)
         return
     for number, values in enumerate(data, 1):
-        yield Row("data", number, dict(values)) if isinstance(values, Mapping) else Row("data", number, {}, "not a dict")
+        yield (
+            Row("data", number, dict(values)) if isinstance(values, Mapping) else Row("data", number, {}, "not a dict")
+        )
 
 
 def _example(lm: LanguageModel, values: Mapping[str, Any]) -> Example:

@@ -78,7 +78,9 @@ def _check_model(model: Transformer, settings: Training) -> None:
         check_integer("mask_token", settings.mask_token, 0, model.config.vocab - 1)
 
 
-def _answered(lm: LanguageModel, examples: list[Example], settings: Training, checkpoints: Checkpoints) -> list[Example]:
+def _answered(
+    lm: LanguageModel, examples: list[Example], settings: Training, checkpoints: Checkpoints
+) -> list[Example]:
     if all(example.answer is not None for example in examples):
         return examples
     if (answers := checkpoints.answers()) is None:

@@ -64,7 +64,9 @@ class Noiser:
     def batch(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """Each of the two losses is a mean over the batch's tokens, and 0 if it has none."""
         needed = np.max([self._needs(example) for example in examples], 0)
-        share = next((share for share in (4, 2) if self._largest[0] > 256 and (needed * share <= self._largest).all()), 1)
+        share = next(
+            (share for share in (4, 2) if self._largest[0] > 256 and (needed * share <= self._largest).all()), 1
+        )
         width, scored = (round_up(-(-int(size) // share), 8) for size in self._largest)
         size = int(rng.integers(*self._settings.block_sizes, endpoint=True))
         batch = Batch(*map(np.stack, zip(*(self._row(example, size, width, scored, rng) for example in examples))))
@@ -84,11 +86,18 @@ class Noiser:
 
     def _row(self, example: Example, size: int, width: int, scored: int, rng: np.random.Generator) -> Batch:
         clean = example.prompt + (example.answer or [])
-        row = Batch(*np.zeros((4, width), np.int32), np.zeros(width, bool), *np.zeros((2, scored), np.int32), np.zeros((scored, 2), np.float32))
+        row = Batch(
+            *np.zeros((4, width), np.int32),
+            np.zeros(width, bool),
+            *np.zeros((2, scored), np.int32),
+            np.zeros((scored, 2), np.float32),
+        )
         row.blocks[len(clean) :] = -1
         row.tokens[: len(clean)], row.positions[: len(clean)] = clean, range(len(clean))
         # A gated adapter cannot change the clean half, so there is nothing to score there.
-        targets = [] if self._settings.gated else [(at - 1, clean[at], 0) for at in range(len(example.prompt), len(clean))]
+        targets = (
+            [] if self._settings.gated else [(at - 1, clean[at], 0) for at in range(len(example.prompt), len(clean))]
+        )
 
         # One copy more than was asked for fills what would be padding.
         blocks = [block for _ in range(self._settings.copies) for block in self._noised_copy(example, size, rng)]

@@ -35,12 +35,16 @@ class Checkpoints:
         if not self._steps():
             return progress, []
         history = self._facts(self._steps()[-1], "training checkpoint")["history"]
-        targets = {n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in named_arrays(progress).items()}
+        targets = {
+            n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in named_arrays(progress).items()
+        }
         return with_arrays(progress, folders.read_arrays(self._steps()[-1], targets)), history
 
     def save(self, progress: Progress, history: list[dict[str, Any]]) -> None:
         with folders.writing(self._folder / f"step-{history[-1]['step']:09}") as staging:
-            folders.write(staging, "training checkpoint", {"run": self._run, "history": history}, named_arrays(progress))
+            folders.write(
+                staging, "training checkpoint", {"run": self._run, "history": history}, named_arrays(progress)
+            )
         for old in self._steps()[:-1]:
             self._remove(old)
 

@@ -38,6 +38,7 @@ def split_model(model: Transformer, settings: Training) -> tuple[Transformer, Ar
     trained["mask_embedding"] = _first_mask(model, settings.mask_token)
     if not settings.rank:
         trained = {name: jnp.array(x, jnp.float32) for name, x in named_arrays(model).items()} | trained
+    trained = {name: jax.device_put(x, x.sharding) for name, x in trained.items()}  # committed, as a step's are
     frozen = with_arrays(plan, dict.fromkeys(trained, np.zeros(0, np.float32)))
     if model.dtype == "float32":  # gradients take XLA's products, which would widen narrow weights at every step
         frozen = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == jnp.bfloat16 else x, frozen)

@@ -1,0 +1,3 @@
+from pdecode.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""Offline batch jobs that survive being killed."""
+
+from pdecode.batch.job import BatchSummary, read_records, run_batch
+
+__all__ = ["BatchSummary", "read_records", "run_batch"]

@@ -1,0 +1,66 @@
+"""What a job needs of its output, and the form of a record's line."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+from pdecode.errors import DataError
+
+Record = dict[str, Any]
+
+
+class Sink(Protocol):
+    def __enter__(self) -> Any:
+        """Claims the output for this job, or refuses because another holds it."""
+
+    def __exit__(self, *details: Any) -> Any:
+        """Makes everything that was written durable, and lets go."""
+
+    def read_note(self, name: str) -> Any: ...
+    def write_note(self, name: str, content: Any) -> None:
+        """Stores small JSON beside the records, whole or not at all. None removes it."""
+
+    def records(self) -> Iterator[Record]: ...
+    def drop_errors(self, rows: range) -> None: ...
+    def write(self, record: Record) -> None: ...
+
+
+def failed(record: Record) -> bool:
+    return record["finish_reason"] == "error"
+
+
+def encode(record: Record) -> bytes:
+    """One line of strict JSON. Characters that some readers take for line breaks are escaped, as are surrogates."""
+    try:
+        line = json.dumps(record, ensure_ascii=False, default=str, allow_nan=False)
+    except ValueError:
+        line = json.dumps(_finite(record), ensure_ascii=False, default=str)
+    for char in "\x85\u2028\u2029":
+        line = line.replace(char, f"\\u{ord(char):04x}")
+    return line.encode(errors="backslashreplace") + b"\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def decode(lines: Iterable[bytes], name: str) -> Iterator[Record]:
+    """A last line without its end was torn, and is passed over."""
+    for number, line in enumerate(lines, 1):
+        if line.endswith(b"\n") and line.strip():
+            record = parse(line, f"{name}, line {number},")
+            if not isinstance(record, dict) or not isinstance(record.get("row"), int) or "finish_reason" not in record:
+                raise DataError(f"{name}, line {number}, is not one of this job's records.")
+            yield record
+
+
+def parse(content: bytes, name: str) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError:
+        raise DataError(f"{name} is damaged. Remove it, and the job will redo what it held.") from None

@@ -1,0 +1,100 @@
+"""The time of one pass by width and context, on random weights, beside the floor that memory bandwidth sets."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pdecode.convert.families import read_config
+from pdecode.decoding.loop import bucket
+from pdecode.models import Cache, Config, Feed, Transformer, forward
+from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.matrix import multiply
+from pdecode.models.memory import cache_bytes
+from pdecode.sampling import ranking
+
+_SIZES = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+SHAPES = {
+    "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 151_936, False),
+    "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128_256, False),
+    "llama-3.1-70b": ("llama", 80, 8192, 28672, 64, 8, 128_256, False),
+    "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 49_152, True),
+}
+_PASSES = 8
+_PROBE_BYTES = 2**29
+
+
+def shape_config(name: str) -> Config:
+    return read_config({**dict(zip(_SIZES, SHAPES[name])), "max_position_embeddings": 32_768}, {})
+
+
+def best_seconds(run: Callable[[], Any], repeats: int = 5) -> float:
+    """The fastest of several runs, after one that compiles."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def bandwidth_probe() -> Callable[[], float]:
+    """Returns a function that measures bytes per second: the better of a plain sum and a one-row product."""
+    block = jax.device_put(np.ones((_PROBE_BYTES // 4 // 2048, 2048), np.float32))
+    readers = (jax.jit(jnp.sum), jax.jit(lambda block: multiply(jnp.ones((1, 2048)), [block], None, "auto")))
+    return lambda: _PROBE_BYTES / min(best_seconds(functools.partial(reader, block), 2) for reader in readers)
+
+
+def bytes_per_pass(model: Transformer) -> int:
+    """Of the weights that every pass reads. An embedding that is not also the head is only looked up."""
+    return bytes_per_device((model.layers, model.output))
+
+
+def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Array]:
+    def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+        cache, tokens = carry
+        hidden, fresh = forward(model, cache, Feed.chain(tokens, cache.position))
+        return cache.append(fresh, jnp.ones_like(cache.lengths), model.mesh), ranking.argmax(model.logits(hidden))
+
+    # A dynamic bound, like decoding's own loop, which XLA cannot unroll.
+    cache, tokens = lax.fori_loop(0, _PASSES * (cache.lengths[0] >= 0), one, (cache, tokens))
+    return cache.replace(lengths=cache.lengths - _PASSES), tokens
+
+
+def time_steps(model: Transformer, widths: Sequence[int], contexts: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """Each of the platform's kernels against plain XLA; on a GPU, with and without command buffers (CUDA graphs)."""
+    graphs: dict[str, Any] = {"default": {}}
+    if jax.default_backend() == "gpu":
+        graphs = {"on": {}, "off": {"xla_gpu_enable_command_buffer": ""}}
+    bandwidth = bandwidth_probe()()
+    models = {"auto": model, "xla": model.replace(kernels="xla")}
+    if jax.default_backend() == "cpu":  # as `load` does for plain XLA, which is very slow on narrow weights
+        models["xla"] = jax.tree.map(lambda x: x.astype(model.dtype) if x.dtype == jnp.bfloat16 else x, models["xla"])
+
+    for context, width, kernels, buffers in itertools.product(contexts, widths, models, graphs):
+        run = jax.jit(_passes, donate_argnums=1, compiler_options=graphs[buffers])
+        cache = model.empty_cache(1, bucket(context + _PASSES + width)).replace(lengths=jnp.array([context], jnp.int32))
+        carry = [cache, jnp.ones((1, width), jnp.int32)]
+
+        def passes(run: Any = run, carry: list = carry, model: Transformer = models[kernels]) -> Any:
+            carry[:] = run(model, *carry)
+            return carry
+
+        floor = (bytes_per_pass(model) + cache_bytes(model.config, model.dtype, 1, context)) / bandwidth
+        settings = {"context": context, "width": width, "kernels": kernels, "command_buffers": buffers}
+        yield {**settings, "milliseconds": 1e3 * best_seconds(passes, 3) / _PASSES, "floor_milliseconds": 1e3 * floor}

@@ -1,0 +1,96 @@
+"""`pdecode bench`."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+import pdecode
+from pdecode.cli import flags
+from pdecode.cli.shared import model_options, takes
+
+_COLUMNS = {
+    "tokens/pass": "{tokens_per_pass:.2f}",
+    "before loops": "{tokens_per_pass_before_loops:.2f}",
+    "tokens/s": "{tokens_per_second:.1f}",
+    "first token": "{first_token_seconds:.3f} s",
+    "compile": "{compile_seconds:.1f} s",
+    "peak memory": "{peak_gigabytes:.2f} GB",
+    "tokens matched": "{matched}/{prompts}",
+}
+
+
+@takes(model_options)
+def bench(
+    prompts: Annotated[str | None, Option(help="A file of prompts. By default, six built-in ones.")] = None,
+    method: Annotated[list[str] | None, Option(help=f"{flags.METHOD_HELP} May be repeated.")] = None,
+    head: Annotated[str, Option(help="With certified, each method is timed with both heads.")] = "dense",
+    max_new_tokens: flags.MaxNewTokens = 96,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    raw: flags.Raw = False,
+    shape: Annotated[
+        str | None, Option(help="Time single passes on random weights instead: qwen3-8b, llama-3.1-8b or smollm2-135m.")
+    ] = None,
+    width: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 1, 4, 16, 64]")] = None,
+    context: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 512, 4096]")] = None,
+    as_json: flags.Json = False,
+    **given: Any,
+) -> None:
+    """Time the methods side by side on this model and device."""
+    import jax
+
+    from pdecode.cli.display import note, show_table
+
+    kernels = pdecode.kernels(given["kernels"])
+    note(f"{jax.devices()[0].device_kind}; kernels: " + ", ".join(f"{name} {kind}" for name, kind in kernels.items()))
+    if shape is not None:
+        rows = _steps(shape, width or [1, 4, 16, 64], context or [512, 4096], given)
+        table = [[f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
+        headings = [name.replace("_", " ") for name in rows[0]]
+    else:
+        sampling = flags.sampling_of({"temperature": temperature, "top_k": top_k, "top_p": top_p})
+        rows = _methods(prompts, method, head, given, max_new_tokens=max_new_tokens, sampling=sampling, raw=raw, seed=0)
+        cells = [{**row, "peak_gigabytes": row["peak_bytes"] / 1e9} for row in rows]
+        table = [[row["name"], *(form.format(**row) for form in _COLUMNS.values())] for row in cells]
+        headings = ["method", *_COLUMNS]
+    if as_json:
+        print(json.dumps({"kernels": kernels, "rows": rows}, indent=2))
+    else:
+        show_table(headings, table)
+
+
+def _methods(
+    source: str | None, names: list[str] | None, head: str, given: dict[str, Any], **options: Any
+) -> list[dict]:
+    from pdecode.bench.methods import PROMPTS, Entrant, compare, read_prompts
+    from pdecode.decoding.method import runnable_methods
+
+    prompts = PROMPTS if source is None else read_prompts(source)
+    methods, head_arguments = {name: flags.parse_method(name) for name in names or []}, flags.parse_head(head)
+    lm = flags.load_model(given)
+    runnable = [name for name, kind in flags.METHODS.items() if kind in runnable_methods(lm.model.config)]
+    # The first runnable method is the reference that tokens are matched against.
+    methods = {name: flags.parse_method(name) for name in (runnable[:1] if names else [*runnable, "auto"])} | methods
+    heads = {"": None} if head_arguments is None else {"": None, ", certified": flags.certified(lm, head_arguments)}
+    entrants = {a + b: Entrant(lm, method=m, head=h, **options) for a, m in methods.items() for b, h in heads.items()}
+    rows = compare(entrants, prompts)
+    return [
+        {"name": name.replace("auto", f"auto: {row['method']}") if name.split(",")[0] == "auto" else name, **row}
+        for name, row in rows.items()
+    ]
+
+
+def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> list[dict]:
+    from pdecode.bench.steps import SHAPES, shape_config, time_steps
+    from pdecode.checks import check_choice
+    from pdecode.convert.load import check_room, choose_storage, for_checkpoint
+    from pdecode.models.blueprint import blueprint, random_model
+    from pdecode.models.sharding import make_mesh
+
+    check_choice("--shape", shape, SHAPES)
+    storage = choose_storage(given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]))
+    storage = for_checkpoint(storage, "bfloat16")
+    check_room(blueprint(shape_config(shape), storage))
+    return list(time_steps(random_model(shape_config(shape), storage), widths, contexts))

@@ -1,0 +1,30 @@
+"""`pdecode convert`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import pdecode
+from pdecode.cli import flags
+
+
+def convert(
+    model: Annotated[str, Argument(help="A hub name, a Hugging Face folder or a pdecode folder.")],
+    folder: Annotated[str, Argument(help="A new folder to write.")],
+    to: Annotated[str, Option(help="orbax, or hf for what transformers loads.")] = "orbax",
+    dtype: Annotated[str, Option(help="auto keeps the checkpoint's values; bfloat16 rounds them.")] = "auto",
+    weights: flags.Weights = "auto",
+    adapter: flags.Adapter = None,
+    mesh: flags.Mesh = None,
+) -> None:
+    """Convert a model to Orbax, with its config and tokenizer; or back to Hugging Face, with a LoRA merged."""
+    from pdecode.checks import check_choice
+    from pdecode.cli.display import note
+    from pdecode.convert.folders import check_free
+    from pdecode.convert.load import stored_type
+
+    check_choice("--to", to, ("orbax", "hf"))
+    check_free(folder)
+    dtype = stored_type(model) if dtype == "auto" else dtype
+    pdecode.save(pdecode.load(model, dtype, mesh, adapter, weights=weights), folder, to=to)
+    note(f"Wrote {folder}.")

@@ -1,0 +1,135 @@
+"""The options that commands share, and how their values become the library's arguments."""
+
+import ast
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import pdecode
+from pdecode.errors import SettingError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+METHODS = {
+    "autoregressive": "Autoregressive",
+    "jacobi": "Jacobi",
+    "lookahead": "Lookahead",
+    "recycling": "Recycling",
+    "set-block": "SetBlock",
+    "masked-diffusion": "MaskedDiffusion",
+}
+METHOD_HELP = f"auto, {', '.join(METHODS)}. Settings follow a colon, as in set-block:gamma=0.3,verify=false."
+
+Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdecode folder.")]
+Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
+Weights = Annotated[str, Option(help="auto, or int8 for a smaller, lossy model.")]
+Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`.")]
+Mesh = Annotated[str | None, Option(help="Shard over devices, as in data=2,model=4.")]
+Kernels = Annotated[str, Option(help="auto, or one that must run: xla, native, tpu or gpu.")]
+Method = Annotated[str, Option(help=METHOD_HELP)]
+MaxNewTokens = Annotated[int, Option(help="The most tokens to generate.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy, the default unless a cut-off is set.")]
+TopK = Annotated[int | None, Option(help="Sample among this many likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that make up this probability.")]
+MinP = Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")]
+Repetition = Annotated[float | None, Option(help="Above 1, discourages tokens of the prompt or output.")]
+Presence = Annotated[float | None, Option(help="Is subtracted from the logits of tokens in the output.")]
+Seed = Annotated[int | None, Option(help="The same seed gives the same tokens. By default one is drawn.")]
+Stop = Annotated[list[str] | None, Option(help="End the text before this string. May be repeated.")]
+Raw = Annotated[bool, Option("--raw", help="Skip the chat template.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Thinking = Annotated[bool | None, Option("--thinking/--no-thinking", help="For models with a thinking mode.")]
+Logprobs = Annotated[bool, Option("--logprobs", help="Add log-probabilities to the record.")]
+Head = Annotated[str, Option(help="dense or certified. Settings follow a colon, as in certified:bound=int4,index=DIR.")]
+JsonSchema = Annotated[str | None, Option(help="A JSON Schema, as a file or inline, that the output must satisfy.")]
+Grammar = Annotated[str | None, Option(help="A file with a Lark grammar that the output must follow.")]
+Regex = Annotated[str | None, Option(help="A pattern that the whole output must match.")]
+Skeleton = Annotated[str | None, Option(help="always or auto: outline the answer, then expand its points at once.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def load_model(flags: Mapping[str, Any], mesh: Any = None) -> "pdecode.LanguageModel":
+    pdecode.enable_compilation_cache()
+    chosen = {name: flags[name] for name in ("dtype", "adapter", "weights", "kernels") if name in flags}
+    return pdecode.load(flags["model"], mesh=mesh or flags.get("mesh"), **chosen)
+
+
+def parse_method(text: str) -> Any:
+    name, settings = _named(text)
+    if name == "auto" and not settings:
+        return None
+    if name not in METHODS:
+        raise SettingError(f"--method must be one of auto, {', '.join(METHODS)}, not {text!r}.")
+    kind = getattr(pdecode, METHODS[name])
+    return kind(**_known(name, settings, [field.name for field in dataclasses.fields(kind)]))
+
+
+def parse_head(text: str) -> dict[str, Any] | None:
+    """The arguments of `certified_head`, or None for the dense head."""
+    name, settings = _named(text)
+    if text == "dense":
+        return None
+    if name != "certified":
+        raise SettingError(f"--head must be dense or certified, not {text!r}.")
+    return _known(name, settings, ["bound", "epsilon", "budget", "index"])
+
+
+def _named(text: str) -> tuple[str, dict[str, Any]]:
+    name, _, rest = text.partition(":")
+    settings = {}
+    for key, _, value in (part.strip().partition("=") for part in rest.split(",") if part.strip()):
+        try:
+            settings[key.replace("-", "_")] = ast.literal_eval(value.capitalize())
+        except (ValueError, SyntaxError):
+            settings[key.replace("-", "_")] = value
+    return name, settings
+
+
+def _known(name: str, settings: dict[str, Any], known: list[str]) -> dict[str, Any]:
+    if unknown := settings.keys() - set(known):
+        raise SettingError(f"{name} has no setting {min(unknown)!r}. It has: {', '.join(known) or 'none'}.")
+    return settings
+
+
+def sampling_of(flags: Mapping[str, Any]) -> "pdecode.Sampling | None":
+    given = {name: flags[name] for name in pdecode.Sampling.traced if flags.get(name) is not None}
+    return pdecode.Sampling(**given) if given else None
+
+
+def prepare(flags: Mapping[str, Any], mesh: Any = None) -> tuple["pdecode.LanguageModel", dict[str, Any]]:
+    """The model and the options of `generate`. Whatever can be checked without the model is checked first."""
+    makers = {
+        "json_schema": pdecode.JsonSchema,
+        "grammar": lambda path: pdecode.Grammar(Path(path)),
+        "regex": pdecode.Regex,
+    }
+    constraints = [name for name in makers if flags[name] is not None]
+    if len(constraints) > 1:
+        raise SettingError("Give only one of --json-schema, --grammar and --regex.")
+    plain = ("max_new_tokens", "seed", "raw", "system", "thinking", "logprobs", "infill")
+    options = {name: flags[name] for name in plain if name in flags} | {
+        "method": parse_method(flags["method"]),
+        "sampling": sampling_of(flags),
+        "stop": flags["stop"] or (),
+        "constraint": makers[constraints[0]](flags[constraints[0]]) if constraints else None,  # type: ignore[operator]
+        "skeleton": None if flags["skeleton"] is None else pdecode.Skeleton(flags["skeleton"]),
+    }
+    pdecode.Options(**options)
+    head = parse_head(flags["head"])
+    lm = load_model(flags, mesh)
+    return lm, options | {"head": None if head is None else certified(lm, head)}
+
+
+def certified(lm: "pdecode.LanguageModel", arguments: dict[str, Any]) -> Any:
+    from pdecode.cli.display import note
+
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always", UserWarning)
+        head = pdecode.certified_head(lm, **arguments)
+    for warning in raised:
+        if warning.category is UserWarning:
+            note(str(warning.message))
+    return head

@@ -1,0 +1,38 @@
+"""`pdecode generate`."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import pdecode
+from pdecode.cli import flags
+from pdecode.cli.shared import decoding_options, model_options, takes
+
+
+@takes(model_options, decoding_options)
+def generate(
+    prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
+    as_json: flags.Json = False,
+    trace: Annotated[bool, Option("--trace", help="Colour the text by the pass that committed it.")] = False,
+    infill: Annotated[str | None, Option(help="Masked diffusion only: the answer, with [MASK] for each gap.")] = None,
+    **given: Any,
+) -> None:
+    """Answer one prompt. The text streams to standard output, and statistics go to standard error."""
+    from pdecode.cli import display
+
+    if as_json and trace:
+        raise pdecode.SettingError("Give --json or --trace, not both.")
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if not prompt:
+        raise pdecode.PromptError("The prompt is empty.")
+    lm, options = flags.prepare({**given, "infill": infill})
+    if as_json:
+        print(json.dumps(pdecode.generate(lm, prompt, **options).to_dict()))
+        return
+    if trace:
+        display.show_trace(result := pdecode.generate(lm, prompt, **options))
+    else:
+        result = display.show_stream(pdecode.stream(lm, prompt, **options))
+    display.show_stats(result)
