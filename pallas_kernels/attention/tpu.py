@@ -57,7 +57,9 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
     def new_block(b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
         return b, h, jnp.maximum(latest_seen(tables[2], b, t, step), 0), 0
 
-    def kernel(_: Any, spans: Any, latest: Any, queries: Any, horizon: Any, keys: Any, values: Any, *refs: Any) -> None:
+    def kernel(
+        _layer: Any, spans: Any, latest: Any, queries: Any, horizon: Any, keys: Any, values: Any, *refs: Any
+    ) -> None:
         mask, *stored, out, peak, total, sums = refs
         row, tile, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
 
@@ -71,7 +73,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
             block = step - steps[store]
 
             @pl.when((block >= field(FIRST)) & (block < field(END)))
-            def _() -> None:
+            def add() -> None:
                 arrays = (queries[...], stored[2 * store][...], stored[2 * store + 1][...])
                 keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...] - field(START)))
 
@@ -80,11 +82,11 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
             add_stored(store, functools.partial(span, spans, row, tile, store))
 
         @pl.when((step >= steps[-1]) & (latest_seen(latest, row, tile, step) == step - steps[-1]))
-        def _() -> None:
+        def add_new() -> None:
             keep(running().add(queries[...], keys[...], values[...], repeat_for_group(mask[...], sizes.group)))
 
         @pl.when(step == steps[-1] + new_blocks - 1)
-        def _() -> None:
+        def finish() -> None:
             out[...] = running().result().astype(out.dtype)
 
     tile_spec = pl.BlockSpec((None, None, None, height, dim), lambda b, h, t, *_: (b, h, t, 0, 0))

@@ -76,7 +76,7 @@ class Worker:
                 yield from self._records(dict(half))
 
     def _error(self, index: int, row: Row, cause: object) -> Record:
-        outcome = {"text": "", "tokens": [], "finish_reason": "error", "stats": None}
+        outcome: Record = {"text": "", "tokens": [], "finish_reason": "error", "stats": None}
         where = {"error": f"Line {row.line}: {cause}", "file": row.file, "line": row.line}
         return {**self._inputs.heading(index, row), **outcome, **where}
 

@@ -110,7 +110,7 @@ def prepare(flags: Mapping[str, Any], mesh: Any = None) -> tuple["pdecode.Langua
     if len(constraints) > 1:
         raise SettingError("Give only one of --json-schema, --grammar and --regex.")
     plain = ("max_new_tokens", "seed", "raw", "system", "thinking", "logprobs", "infill")
-    options = {name: flags[name] for name in plain if name in flags} | {
+    options: dict[str, Any] = {name: flags[name] for name in plain if name in flags} | {
         "method": parse_method(flags["method"]),
         "sampling": sampling_of(flags),
         "stop": flags["stop"] or (),

@@ -198,7 +198,7 @@ def _rope(hf: Json, settings: Json | None, theta: float) -> Rope:
     kind, theta = settings.get("rope_type", settings.get("type", "default")), float(settings.get("rope_theta", theta))
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise CheckpointError(f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are.")
-    trained = settings.get("original_max_position_embeddings", hf.get("max_position_embeddings", 0))
+    trained: Any = settings.get("original_max_position_embeddings", hf.get("max_position_embeddings", 0))
     factor = 1.0 if kind == "default" else float(settings["factor"])
     rope = Rope(theta, kind, factor, trained, query_growth=settings.get("llama_4_scaling_beta", 0.0))
     if kind == "llama3":

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pdecode.convert import configs
 from pdecode.convert.configs import Json
@@ -146,6 +146,6 @@ def read_config(hf: Json, generation: Json) -> Config:
     if config.heads % config.key_heads:
         raise CheckpointError(f"config.json has {config.heads} heads, no multiple of its {config.key_heads} key heads.")
     declared = [part.get("eos_token_id") for part in (generation, hf, hf.get("text_config") or {})]
-    ends = next((ends for ends in declared if ends is not None), [])
+    ends: Any = next((ends for ends in declared if ends is not None), [])
     ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end in range(config.vocab)]
     return dataclasses.replace(config, end_tokens=tuple(ends))

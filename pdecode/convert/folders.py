@@ -69,6 +69,8 @@ def write(staging: Path, kind: str, facts: Mapping[str, Any], arrays: Mapping[st
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(staging / _ARRAYS, dict(arrays))
     if jax.process_index() == 0:
+        for marker in (staging / _ARRAYS).glob("commit_success.txt"):
+            marker.write_text("")  # Orbax writes the local path here, which should not travel with the folder
         manifest = {"format": kind, "version": FORMAT_VERSION, **facts}
         (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 

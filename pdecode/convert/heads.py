@@ -112,7 +112,7 @@ def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Arra
 
 
 def _speed_ratio(model: Transformer, head: CertifiedHead) -> float:
-    tokens = np.arange(_PROBE_TOKENS, dtype=np.int32)[None] * 37 % model.config.vocab
+    tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab
     hidden = jax.jit(lambda model: forward(model, None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
     best = [math.inf, math.inf]
     for _ in range(4):

@@ -15,15 +15,21 @@ from jax import Array, lax
 from pdecode.checks import check_integer
 from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.state import Rows, State
-from pdecode.decoding.successors import ORDERS, Successors, pooled
+from pdecode.decoding.successors import ORDERS, Successors, likeliest, pooled
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.head import Head
 from pdecode.models import Transformer
 from pdecode.sampling import noise
 
-_MATCH_TRUST = (0.0, 0.12, 0.3, 0.45, 0.55, 0.65, 0.72, 0.78, 0.85)  # by the length of the suffix that matches
-_TABLE_TRUST = (0.6, 0.5, 0.55)  # by order; each takes this share of what longer contexts leave
-_UNLISTED_NOISE = 3.0  # what the noise typically does for the best token that is no candidate
+# Rounded from a maximum-likelihood fit to SmolLM2-135M's answers, on other prompts than the benchmark's.
+_MATCH_TRUST = (0.0, 0.01, 0.05, 0.2, 0.3, 0.35, 0.4, 0.6, 0.85)  # by the length of the suffix that matches
+_TABLE_TRUST = (0.07, 0.09, 0.2)  # by order; each takes this share of what longer contexts leave
+_FLATTENING = 0.72
+_SEEN_ODDS = 6.0  # for a token that is already in the text
+_UNLISTED = 0.58  # the weight of all the tokens that are no candidate
+
+_UNLISTED_NOISE = 3.0  # what the noise typically does for the best of those
+_PROMPT_TAIL = 64  # tokens to learn from: running the head on a whole long prompt costs more than it saves
 
 
 class _Node(NamedTuple):
@@ -52,7 +58,13 @@ class Recycling(Drafter):
         starts, counts, hidden = chunk
         size = hidden.shape[1]
         contexts = jnp.stack([rows.read(starts - back, size) for back in range(ORDERS)], -1)
-        return memory.learn(contexts, head.scan(model, hidden), jnp.arange(size) < counts[:, None])
+        valid = (jnp.arange(size) < counts[:, None]) & (rows.lengths - starts < size + _PROMPT_TAIL)[:, None]
+
+        def predict() -> tuple[Array, Array]:
+            return likeliest(head.scan(model, hidden))
+
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(predict))
+        return memory.learn(contexts, lax.cond(valid.any(), predict, lambda: nothing), valid)
 
     def propose(self, state: State) -> Tree:
         return Tree(*jax.vmap(self._grow, (0, 0, None))(state.rows, state.rows.newest(len(_MATCH_TRUST)), state.memory))
@@ -66,7 +78,7 @@ class Recycling(Drafter):
             inherited = jnp.take_along_axis(contexts[-1], tree.parents, 1, mode="clip")
             contexts.append(jnp.where(is_root, history[:, -1 - back, None], inherited))
         valid = before.running[:, None] & (tree.tokens >= 0)
-        return state.replace(memory=state.memory.learn(jnp.stack(contexts, -1), verdict.estimates, valid))
+        return state.replace(memory=state.memory.learn(jnp.stack(contexts, -1), likeliest(verdict.estimates), valid))
 
     def _grow(self, row: Rows, recent: Array, tables: Successors) -> tuple[Array, Array]:
         """One row's tokens and parents."""
@@ -114,9 +126,10 @@ def _candidates(row: Rows, tables: Successors, context: Array, matches: Array, d
         chances.append(left * trust * probabilities[order])
         left *= 1 - trust
     children = jnp.concatenate(tokens)
-    chance = pooled(children, jnp.concatenate(chances))
+    chance = pooled(children, jnp.concatenate(chances)) ** _FLATTENING
+    chance *= jnp.where(row.seen[children] > 0, _SEEN_ODDS, 1)
 
     # The sampling noise is known in advance, so it can favour the candidates that it will favour in the verifier.
     strength = jnp.minimum(row.sampler.temperature, 1)
     chance *= jnp.exp(strength * noise.gumbel(row.sampler.keys, row.produced + depth, children))
-    return children, chance / (chance.sum() + left * _UNLISTED_NOISE**strength)
+    return children, chance / (chance.sum() + left * _UNLISTED * _UNLISTED_NOISE**strength)

@@ -77,7 +77,7 @@ class RevealedBlocks(BlockMethod):
             real = everywhere & (offsets < uncached[:, None, None])
             mask = jnp.block([[chain.mask & real, ~everywhere], [real, everywhere]])
             chain = chain._replace(slots=~everywhere[:, 0], masked=~everywhere[:, 0])
-            feed = Feed(*(jnp.concatenate(pair, 1) for pair in zip(chain, slots)))._replace(mask=mask)
+            feed = jax.tree.map(lambda *pair: jnp.concatenate(pair, 1), chain, slots)._replace(mask=mask)
             hidden, fresh = forward(model, cache, feed)
             return hidden[:, size:], KeysValues(fresh.keys[:, :, :size], fresh.values[:, :, :size])
 

@@ -13,7 +13,7 @@ _SLOTS = 2**16
 _ID_BITS = 20  # an entry is a token id under an 11-bit probability, so that racing writes cannot tear the two apart
 _LEVELS = 2**11 - 1
 _SHARPNESS = 1.5  # the model's own choice is its favourite more often than the probabilities say
-_NEW_SHARE = (0.3, 0.5, 0.7)  # of an entry that a new prediction replaces; short contexts are better averaged
+_NEW_SHARE = (0.2, 0.4, 0.6)  # of an entry that a new prediction replaces; short contexts are better averaged
 
 
 class Successors(struct.PyTreeNode):
@@ -30,9 +30,9 @@ class Successors(struct.PyTreeNode):
         entries = jnp.where((self.tags[slots] == tags)[..., None], self.entries[slots], 0)
         return entries & (2**_ID_BITS - 1), (entries >> _ID_BITS) / _LEVELS
 
-    def learn(self, contexts: Array, estimates: Array, valid: Array) -> "Successors":
-        """Takes in the logits [..., V] that followed each of the `valid` contexts."""
-        logits, tokens = ranking.top_k(estimates, min(SUCCESSORS, estimates.shape[-1]))
+    def learn(self, contexts: Array, predictions: tuple[Array, Array], valid: Array) -> "Successors":
+        """Takes in what `likeliest` found after each of the `valid` contexts."""
+        logits, tokens = predictions
         old_tokens, old = self.lookup(contexts)
         share = jnp.where(old.any(-1), jnp.array(_NEW_SHARE), 1)[..., None]
         new = share * jnp.nan_to_num(jax.nn.softmax(_SHARPNESS * logits))[..., None, :]
@@ -43,6 +43,12 @@ class Successors(struct.PyTreeNode):
         slots, tags = _address(contexts)
         slots = jnp.where(valid[..., None], slots, len(self.tags))
         return Successors(self.tags.at[slots].set(tags, mode="drop"), self.entries.at[slots].set(entries, mode="drop"))
+
+
+def likeliest(estimates: Array) -> tuple[Array, Array]:
+    """The best few of logits [..., V], and their tokens."""
+    logits, tokens = ranking.top_k(estimates, min(SUCCESSORS, estimates.shape[-1]))
+    return logits, tokens
 
 
 def pooled(tokens: Array, weights: Array) -> Array:

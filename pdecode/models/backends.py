@@ -80,7 +80,7 @@ def _with_gradient_of(plain: Callable, fast: Callable) -> Callable:
         live = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents)) if not isinstance(dot, SymbolicZero)}
 
         def of_live(values: dict[int, Any]) -> Any:
-            return plain(*structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves)))
+            return plain(*jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
         return jax.jvp(of_live, ({i: leaves[i] for i in live},), (live,))
 

@@ -77,7 +77,7 @@ def named_arrays(tree: Any) -> dict[str, Any]:
 
 def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
     """`tree` with the named leaves replaced."""
-    return jax.tree.structure(tree).unflatten(arrays.get(name, x) for name, x in named_arrays(tree).items())
+    return jax.tree.unflatten(jax.tree.structure(tree), [arrays.get(n, x) for n, x in named_arrays(tree).items()])
 
 
 def bytes_per_device(tree: Any) -> int:

@@ -45,7 +45,8 @@ class Cache(struct.PyTreeNode):
     @staticmethod
     def empty(config: Config, batch: int, capacity: int, dtype: Any) -> "Cache":
         shape = (config.layers, batch, config.key_heads, capacity, config.head_size)
-        return Cache(*(jnp.zeros(shape, dtype) for _ in range(2)), *(jnp.zeros(batch, jnp.int32) for _ in range(3)))
+        stored, counts = jnp.zeros(shape, dtype), jnp.zeros(batch, jnp.int32)
+        return Cache(stored, jnp.copy(stored), counts, jnp.copy(counts), jnp.copy(counts))  # each may be donated
 
     @property
     def position(self) -> Array:

@@ -74,7 +74,8 @@ def weight_spec(mesh: AnyMesh | None, axes: tuple[str, str], shape: Sequence[int
 
 def row_spec(mesh: AnyMesh | None, shape: Sequence[int], last: str | None = None) -> P:
     """Rows over `data`, and the last axis over `last`."""
-    return P(axis_for(mesh, "data", shape[0]), *([None] * (len(shape) - 2) + [last] if len(shape) > 1 else []))
+    rest = (*[None] * (len(shape) - 2), last) if len(shape) > 1 else ()
+    return P(axis_for(mesh, "data", shape[0]), *rest)
 
 
 def constrain(x: Array, mesh: AnyMesh | None, spec: P) -> Array:

@@ -7,7 +7,7 @@ from pdecode.grammar import Regex
 
 OPENING = "1."  # the answer is prefilled with this
 _TITLE = r" [^\s\d*#-][^\n]{1,79}"
-_FEWEST = 3
+_FEWEST = 4  # small models tend to stop at three, which leaves little to do at once
 
 _NUMBER = r"(?:\*\*)?\(?(\d{1,2})[.):](?:\*\*)?(?=\s|\*\*|[^\W\d]|$)"
 _ITEM = re.compile(rf"([ \t]*)(?:#+ *)?(?:{_NUMBER}|[-*\u2022](?=\s|$))")

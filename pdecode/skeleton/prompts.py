@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 Conversation = Sequence[tuple[str, str]]  # roles and texts; the last text may name {question}, {outline} or {point}
 
-_OUTLINE = "Outline an answer as a numbered list of 3 to {points} points, a few words each.\nQuestion: {question}"
+_OUTLINE = (
+    "Outline an answer as a numbered list of up to {points} points, two to four words each.\nQuestion: {question}"
+)
 _EXPAND = "Question: {question}\nOutline:\n{outline}\nExplain point {number} only, in one or two sentences."
 
 _BICYCLE = "How do I keep a bicycle in good shape?"
 _BICYCLE_OUTLINE = (
-    "1. Check the tyre pressure\n2. Oil the chain\n3. Test the brakes\n4. Tighten loose bolts\n5. Store it dry"
+    "1. Check tyre pressure\n2. Oil the chain\n3. Test the brakes\n"
+    "4. Tighten loose bolts\n5. Wash off dirt\n6. Store it dry"
 )
 _WETLANDS = "Why are wetlands important?"
 _WETLANDS_OUTLINE = (

@@ -40,6 +40,6 @@ def timed() -> Iterator[Lap]:
 
 def enable_compilation_cache() -> None:
     """Keeps compiled programs on disk between runs, unless JAX's cache is already set up."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

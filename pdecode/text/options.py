@@ -44,7 +44,7 @@ class Options:
             raise SettingError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
         object.__setattr__(self, "stop", tuple(stop))
         if self.stop_tokens is not None:
-            ids = list(self.stop_tokens) if hasattr(self.stop_tokens, "__iter__") else [self.stop_tokens]
+            ids: list[Any] = list(self.stop_tokens) if hasattr(self.stop_tokens, "__iter__") else [self.stop_tokens]
             for token in ids:
                 check_integer("Each of stop_tokens", token, 0)
             object.__setattr__(self, "stop_tokens", tuple(map(int, ids)))

@@ -130,7 +130,10 @@ def _optimise(
 
 
 def _named(losses: list[np.ndarray]) -> dict[str, float] | None:
-    return dict(zip(("next_token", "masked"), np.mean(losses, 0, np.float64).round(5).tolist())) if losses else None
+    if not losses:
+        return None
+    next_token, masked = (round(float(np.mean(part, dtype=np.float64)), 5) for part in zip(*losses))
+    return {"next_token": next_token, "masked": masked}
 
 
 def _finished(model: Transformer, trained: Arrays, settings: Training) -> Transformer:

@@ -86,11 +86,10 @@ class Noiser:
 
     def _row(self, example: Example, size: int, width: int, scored: int, rng: np.random.Generator) -> Batch:
         clean = example.prompt + (example.answer or [])
+        tokens, positions, numbers, starts = np.zeros((4, width), np.int32)
+        heads, labels = np.zeros((2, scored), np.int32)
         row = Batch(
-            *np.zeros((4, width), np.int32),
-            np.zeros(width, bool),
-            *np.zeros((2, scored), np.int32),
-            np.zeros((scored, 2), np.float32),
+            tokens, positions, numbers, starts, np.zeros(width, bool), heads, labels, np.zeros((scored, 2), np.float32)
         )
         row.blocks[len(clean) :] = -1
         row.tokens[: len(clean)], row.positions[: len(clean)] = clean, range(len(clean))
@@ -109,7 +108,7 @@ class Noiser:
                 row.tokens[span], row.masked[span] = np.where(block.masked, 0, block.tokens), block.masked
                 row.positions[span] = block.start + np.arange(len(block.tokens))
                 row.blocks[span], row.starts[span] = number, block.start
-                targets += [(at + slot, block.tokens[slot], 1) for slot in np.flatnonzero(block.masked)]
+                targets += [(at + int(slot), block.tokens[slot], 1) for slot in np.flatnonzero(block.masked)]
                 at = span.stop
         for index, (token, label, loss) in enumerate(targets):
             row.scored[index], row.labels[index], row.weights[index, loss] = token, label, 1
