@@ -17,41 +17,76 @@ SCHEMA = {
     "additionalProperties": False,
 }
 
-_FIRST = """Aaron Abena Adele Ahmed Aiko Alan Alejandro Alice Amara Amir Ana Anders Anika Arjun Astrid Ben Bianca Boris
-Bruno Camille Carlos Carmen Chen Chloe Clara Daniel Daria David Deepa Diego Dmitri Elena Eli Emeka Emily Emma Erik Esther
+_FIRST = """
+Aaron Abena Adele Ahmed Aiko Alan Alejandro Alice Amara Amir Ana Anders Anika Arjun Astrid Ben Bianca Boris Bruno
+Camille Carlos Carmen Chen Chloe Clara Daniel Daria David Deepa Diego Dmitri Elena Eli Emeka Emily Emma Erik Esther
 Farah Fatima Felix Fiona Freya Gabriel George Giulia Grace Greta Hana Hannah Hassan Helen Henrik Hiro Hugo Ian Ibrahim
 Ines Ingrid Irene Isaac Ivan Jack Jamal James Jana Javier Jin John Jonas Julia Kai Kamala Karim Kate Kenji Kofi Lars
 Laura Leila Leo Liam Lina Lucas Lucy Luis Malik Marco Maria Mark Marta Mateo Maya Mei Michael Mina Nadia Naomi Nikhil
-Nina Noah Nora Olga Oliver Omar Oscar Pablo Paul Pedro Petra Priya Rafael Rahul Ravi Rosa Ruth Sam Sana Sara Sean Sergei
-Simon Sofia Sven Tara Tariq Theo Thomas Tom Uma Valentina Victor Wei William Xavier Yara Yuki Yusuf Zara Zoe""".split()
-_LAST = """Abbott Adeyemi Aziz Alvarez Andersen Baker Banerjee Becker Bianchi Brown Campbell Castro Chang Choi Clark Cohen
-Costa Davis Demir Diaz Dubois Edwards Eriksson Evans Fernandez Fischer Flores Garcia Gomez Green Gupta Haddad Hall Hansen
+Nina Noah Nora Olga Oliver Omar Oscar Pablo Paul Pedro Petra Priya Rafael Rahul Ravi Rosa Ruth Sam Sana Sara Sean
+Sergei Simon Sofia Sven Tara Tariq Theo Thomas Tom Uma Valentina Victor Wei William Xavier Yara Yuki Yusuf Zara Zoe
+""".split()
+_LAST = """
+Abbott Adeyemi Aziz Alvarez Andersen Baker Banerjee Becker Bianchi Brown Campbell Castro Chang Choi Clark Cohen Costa
+Davis Demir Diaz Dubois Edwards Eriksson Evans Fernandez Fischer Flores Garcia Gomez Green Gupta Haddad Hall Hansen
 Harris Hoffmann Horvath Huang Hussain Iqbal Ito Ivanov Jackson Jensen Johnson Jones Kaplan Kaya Kelly Khan Kim Klein
 Kovacs Kowalski Kumar Larsen Lee Lewis Lindqvist Liu Lopez Martin Mehta Mendoza Mensah Miller Moreau Morris Murphy
 Nakamura Nguyen Nielsen Novak O'Brien Okafor Olsen Ortiz Park Patel Pereira Petrov Popescu Quinn Rahman Reyes Rivera
-Roberts Romano Rossi Santos Sato Schmidt Shah Sharma Silva Singh Smith Suzuki Tanaka Taylor Thompson Torres Tran Turner
-Vargas Volkov Wagner Walker Wang Weber White Williams Wilson Wong Wright Yamamoto Yang Yilmaz Young Zhang""".split()
-_CITIES = """Accra,Amsterdam,Athens,Atlanta,Auckland,Austin,Bangkok,Barcelona,Beijing,Bergen,Berlin,Bogota,Boston,Brisbane,
-Bristol,Brussels,Budapest,Buenos Aires,Cairo,Calgary,Cape Town,Chennai,Chicago,Copenhagen,Dallas,Delhi,Denver,Dubai,Dublin,
-Edinburgh,Geneva,Glasgow,Hamburg,Hanoi,Helsinki,Hong Kong,Houston,Istanbul,Jakarta,Krakow,Kuala Lumpur,Kyoto,Lagos,Leeds,
-Lima,Lisbon,London,Los Angeles,Lyon,Madrid,Manila,Melbourne,Mexico City,Miami,Milan,Montreal,Mumbai,Munich,Nairobi,Naples,
-New York,Osaka,Oslo,Ottawa,Paris,Perth,Portland,Porto,Prague,Pune,Quito,Riga,Rome,San Diego,San Francisco,Santiago,Seattle,
-Seoul,Singapore,Stockholm,Sydney,Taipei,Tallinn,Tel Aviv,Tokyo,Toronto,Valencia,Vancouver,Vienna,Warsaw,Zurich"""
-_STEMS = """Acme Alder Apex Arbor Atlas Aurora Beacon Birch Bluebird Bolt Brightwave Cedar Cinder Cobalt Comet Coral Crest
-Delta Drift Echo Ember Evergreen Falcon Fern Flint Forge Globex Granite Harbor Helix Horizon Indigo Initech Ironwood
-Juniper Kestrel Lantern Lumen Maple Meridian Mosaic Nimbus Northwind Nova Oak Onyx Orbit Pinnacle Pioneer Pixel Prism
-Quartz Redwood Ridge Riverstone Sable Sierra Solstice Sparrow Summit Sunrise Tidal Timber Vertex Vista Willow""".split()
-_TRADES = """Analytics Bank Capital Consulting Corp Design Dynamics Energy Foods Games Group Health Inc Industries Labs
-Logistics Media Motors Partners Robotics Software Solutions Studios Systems Tech""".split()
-_SYLLABLES = "ba bel cor da del en fi gar ha is jo ka lin lo ma mir na nor o pa ra ren sa sel ta tor u va wen ya zi".split()
+Roberts Romano Rossi Santos Sato Schmidt Shah Sharma Silva Singh Smith Suzuki Tanaka Taylor Thompson Torres Tran
+Turner Vargas Volkov Wagner Walker Wang Weber White Williams Wilson Wong Wright Yamamoto Yang Yilmaz Young Zhang
+""".split()
+_CITIES = """
+Accra,Amsterdam,Athens,Atlanta,Auckland,Austin,Bangkok,Barcelona,Beijing,Bergen,Berlin,Bogota,Boston,Brisbane,
+Bristol,Brussels,Budapest,Buenos Aires,Cairo,Calgary,Cape Town,Chennai,Chicago,Copenhagen,Dallas,Delhi,Denver,Dubai,
+Dublin,Edinburgh,Geneva,Glasgow,Hamburg,Hanoi,Helsinki,Hong Kong,Houston,Istanbul,Jakarta,Krakow,Kuala Lumpur,Kyoto,
+Lagos,Leeds,Lima,Lisbon,London,Los Angeles,Lyon,Madrid,Manila,Melbourne,Mexico City,Miami,Milan,Montreal,Mumbai,
+Munich,Nairobi,Naples,New York,Osaka,Oslo,Ottawa,Paris,Perth,Portland,Porto,Prague,Pune,Quito,Riga,Rome,San Diego,
+San Francisco,Santiago,Seattle,Seoul,Singapore,Stockholm,Sydney,Taipei,Tallinn,Tel Aviv,Tokyo,Toronto,Valencia,
+Vancouver,Vienna,Warsaw,Zurich
+"""
+_STEMS = """
+Acme Alder Apex Arbor Atlas Aurora Beacon Birch Bluebird Bolt Brightwave Cedar Cinder Cobalt Comet Coral Crest Delta
+Drift Echo Ember Evergreen Falcon Fern Flint Forge Globex Granite Harbor Helix Horizon Indigo Initech Ironwood Juniper
+Kestrel Lantern Lumen Maple Meridian Mosaic Nimbus Northwind Nova Oak Onyx Orbit Pinnacle Pioneer Pixel Prism Quartz
+Redwood Ridge Riverstone Sable Sierra Solstice Sparrow Summit Sunrise Tidal Timber Vertex Vista Willow
+""".split()
+_TRADES = """
+Analytics Bank Capital Consulting Corp Design Dynamics Energy Foods Games Group Health Inc Industries Labs Logistics
+Media Motors Partners Robotics Software Solutions Studios Systems Tech
+""".split()
+_SYLLABLES = (
+    "ba bel cor da del en fi gar ha is jo ka lin lo ma mir na nor o pa ra ren sa sel ta tor u va wen ya zi".split()
+)
 
 # How the place of work is said: as an adverbial, and as an adjective.
 _WHERE = {
-    True: ["remotely", "from home", "fully remotely", "in a remote role", "on a remote basis", "without going to the office"],
+    True: [
+        "remotely",
+        "from home",
+        "fully remotely",
+        "in a remote role",
+        "on a remote basis",
+        "without going to the office",
+    ],
     False: ["on site", "on-site", "in the office", "in person", "from the office", "at the office every day", "onsite"],
 }
-_KIND = {True: ["remote", "fully remote", "work-from-home", "home-based"], False: ["on-site", "office-based", "in-office", "in-person"]}
-_OPENINGS = ["", "", "", "", "", "Meet ", "This is ", "Our new contact is ", "Say hello to ", "Please add ", "I spoke with "]
+_KIND = {
+    True: ["remote", "fully remote", "work-from-home", "home-based"],
+    False: ["on-site", "office-based", "in-office", "in-person"],
+}
+_OPENINGS = [
+    "",
+    "",
+    "",
+    "",
+    "",
+    "Meet ",
+    "This is ",
+    "Our new contact is ",
+    "Say hello to ",
+    "Please add ",
+    "I spoke with ",
+]
 _SUBJECTS = [  # the facts that each states, and its text
     ("", "{name}"),
     ("a", "{name}, {age},"),
@@ -73,10 +108,22 @@ _SUBJECTS = [  # the facts that each states, and its text
     ("e", "{name}, an engineer at {company},"),
 ]
 _LEADS = [("a", "At {age}, "), ("a", "Now {age}, "), ("c", "Based in {city}, "), ("c", "Living in {city}, ")]
-_LEADS += [("c", "In {city}, "), ("w", "Working {where} for {company}, "), ("e", "Employed by {company}, "), ("e", "At {company}, ")]
+_LEADS += [
+    ("c", "In {city}, "),
+    ("w", "Working {where} for {company}, "),
+    ("e", "Employed by {company}, "),
+    ("e", "At {company}, "),
+]
 _CLAUSES = {
     "a": ["is {age}", "is {age} years old", "just turned {age}", "is aged {age}", "turned {age} this year"],
-    "c": ["lives in {city}", "is based in {city}", "resides in {city}", "calls {city} home", "has settled in {city}", "moved to {city}"],
+    "c": [
+        "lives in {city}",
+        "is based in {city}",
+        "resides in {city}",
+        "calls {city} home",
+        "has settled in {city}",
+        "moved to {city}",
+    ],
     "w": [
         "works {where} for {company}",
         "works for {company} {where}",
@@ -95,7 +142,9 @@ _CLAUSES = {
 def _wording(rng: random.Random) -> str:
     stated, subject = rng.choice(_SUBJECTS)
     opening = rng.choice(_OPENINGS)
-    leads = [(facts, lead) for facts, lead in _LEADS if not set(facts.replace("e", "w")) & set(stated.replace("e", "w"))]
+    leads = [
+        (facts, lead) for facts, lead in _LEADS if not set(facts.replace("e", "w")) & set(stated.replace("e", "w"))
+    ]
     if not opening and rng.random() < 0.3:
         facts, lead = rng.choice(leads)
         stated, subject = stated + facts, lead + subject

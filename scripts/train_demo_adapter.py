@@ -6,7 +6,7 @@ from people import examples
 
 import pdecode
 
-STEPS = 3000
+STEPS = 2400
 
 if __name__ == "__main__":
     pdecode.train(
