@@ -1,0 +1,270 @@
+"""Nothing is lost, and nothing is done twice."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import pytest
+
+import pdecode
+from pdecode import DataError, Sampling, read_records, run_batch
+from pdecode.batch import file_sink, lease, worker
+from pdecode.batch.parts_sink import PartsSink
+from pdecode.models import memory
+from pdecode.text import schedule
+
+OPTIONS = {"method": pdecode.Jacobi(2), "sampling": Sampling(1.0), "max_new_tokens": 8, "batch_size": 2, "seed": 1}
+PROMPTS = [f"row {n}" for n in range(9)]
+
+
+def write(path, rows):
+    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return path
+
+
+def outcomes(output):
+    return sorted((r["row"], r["tokens"] or r["finish_reason"]) for r in read_records(output))
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(tmp_path / "in.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+
+
+@pytest.fixture(scope="module")
+def expected(lm):
+    return list(enumerate(result.tokens for result in pdecode.generate_batch(lm, PROMPTS, **OPTIONS)))
+
+
+@pytest.fixture(autouse=True)
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.2)
+
+
+def crashing_on(monkeypatch, prompt, error):
+    answer = worker.answer
+
+    def crash(scheduler, jobs):
+        if any(job[1] == prompt for job in jobs):
+            raise error
+        return answer(scheduler, jobs)
+
+    monkeypatch.setattr(worker, "answer", crash)
+
+
+def test_rows_bring_their_own_settings_and_bad_rows_get_records(lm, tmp_path):
+    rows = [
+        {"id": 2**63 + 1, "prompt": "a", "seed": 5, "top_k": 3, "max_new_tokens": 4, "note": "kept\u2028"},
+        {"id": "twice", "messages": [{"role": "user", "content": "a"}], "schema": {"enum": ["yes"]}},
+        {"id": "twice", "prompt": None},
+        {"prompt": "\ud800", "note": "\ud800"},
+        "not json",
+        {"prompt": "a", "temperature": -1},
+        {"prompt": "a" * 2000},
+    ]
+    summary = run_batch(lm, write(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl", keep=["note"], **OPTIONS)
+    records = sorted(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda r: r["row"])
+    assert (summary.written, summary.failed) == (7, 5) and [r["id"] for r in records] == [
+        2**63 + 1,
+        "twice",
+        "twice",
+        3,
+        4,
+        5,
+        6,
+    ]
+    alone = pdecode.generate(
+        lm, "a", seed=5, sampling=Sampling(1.0, top_k=3), max_new_tokens=4, method=OPTIONS["method"]
+    )
+    assert (records[0]["tokens"], records[0]["note"], records[1]["text"]) == (alone.tokens, "kept\u2028", '"yes"')
+    for record, cause in zip(records[2:], ("missing", "surrogate", "not JSON", "temperature", "context")):
+        assert (
+            record["finish_reason"] == "error"
+            and record["line"] == record["row"] + 1
+            and cause.lower() in record["error"].lower()
+        )
+
+
+def test_a_torn_line_at_any_byte(lm, source, tmp_path, expected):
+    output = tmp_path / "out.jsonl"
+    run_batch(lm, source, output, **OPTIONS)
+    whole = output.read_bytes()
+    for size in (0, 1, whole.index(b"\n"), whole.index(b"\n") + 1, len(whole) // 2, len(whole)):
+        output.write_bytes(whole[:size])
+        assert run_batch(lm, source, output, **OPTIONS | {"seed": None}).resumed == whole[:size].count(b"\n")
+        assert outcomes(output) == expected and output.read_bytes().count(b"\n") == len(PROMPTS)
+
+
+def test_a_full_disk(lm, source, tmp_path, expected, monkeypatch):
+    write_record = file_sink.FileSink.write
+
+    def fill_up(sink, record):
+        if record["row"] == 4:
+            sink._file.write(b'{"row": 4, "tok')
+            raise OSError(28, "No space left on device")
+        write_record(sink, record)
+
+    with monkeypatch.context() as patch, pytest.raises(DataError, match=r"No space left.*resumes"):
+        patch.setattr(file_sink.FileSink, "write", fill_up)
+        run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
+    assert run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS).resumed > 0
+    assert outcomes(tmp_path / "out.jsonl") == expected
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "parts"])
+def test_only_the_same_job_resumes(lm, block_lm, source, tmp_path, name, expected):
+    output = tmp_path / name
+    run_batch(lm, source, output, limit=2, **OPTIONS)
+    other = write(tmp_path / "other.jsonl", [{"prompt": "new"}])
+    for model, rows, change, cause in (
+        (lm, other, {}, "input"),
+        (block_lm, source, {}, "model"),
+        (lm, source, {"sampling": Sampling(0.5)}, "temperature"),
+        (lm, source, {"seed": 2}, "seed"),
+    ):
+        with pytest.raises(DataError, match=f"another {cause}"):
+            run_batch(model, rows, output, **OPTIONS | change)
+    with pdecode.batch.job._sink(str(output), 0, 1), pytest.raises(DataError, match="Another job"):
+        run_batch(lm, source, output, **OPTIONS)
+    run_batch(lm, source, output, **OPTIONS | {"method": pdecode.Recycling(6), "batch_size": 1})  # speed only
+    assert outcomes(output) == expected
+
+
+def test_other_files_are_not_overwritten(lm, source):
+    for output in (source, source.parent):
+        with pytest.raises(DataError, match="no manifest"):
+            run_batch(lm, source, output, **OPTIONS)
+    assert len(source.read_text().splitlines()) == len(PROMPTS)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "parts"])
+def test_a_row_that_raises_fails_alone_and_can_be_retried(lm, source, tmp_path, expected, monkeypatch, name):
+    with monkeypatch.context() as patch:
+        crashing_on(patch, "row 3", jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED"))
+        assert run_batch(lm, source, tmp_path / name, **OPTIONS).failed == 1
+    assert outcomes(tmp_path / name) == [*expected[:3], (3, "error"), *expected[4:]]
+    assert run_batch(lm, source, tmp_path / name, **OPTIONS).written == 0
+    assert run_batch(lm, source, tmp_path / name, retry_failed=True, **OPTIONS).written == 1
+    assert outcomes(tmp_path / name) == expected
+
+
+def test_a_row_that_kills_the_job_does_not_do_so_for_ever(lm, source, tmp_path, expected, monkeypatch):
+    class Death(BaseException):
+        pass
+
+    crashing_on(monkeypatch, "row 1", Death())
+    for _ in range(5):
+        with pytest.raises(Death):
+            run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
+    run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
+    assert outcomes(tmp_path / "out.jsonl") == [expected[0], (1, "error"), *expected[2:]]
+
+
+def test_a_job_whose_rows_all_fail_stops(lm, tmp_path):
+    source = write(tmp_path / "in.jsonl", [{"prompt": "a", "top_p": 7}] * 1000)
+    with pytest.raises(DataError, match=r"first 64 rows failed.*top_p"):
+        run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
+
+
+def test_one_long_row_runs_in_fewer_slots(lm, monkeypatch):
+    monkeypatch.setattr(schedule, "device_memory", lambda: 4 * memory.cache_bytes(lm.model.config, "float32", 8, 128))
+    requests = [
+        pdecode.text.requests.make_request(lm, [5] * n, pdecode.Options(max_new_tokens=8), n) for n in [9] * 20 + [900]
+    ]
+    groups = schedule.Scheduler(lm, pdecode.Options(), 8)._groups(requests)
+    assert [(len(rows), slots) for rows, slots in groups] == [(20, 8), (1, 1)]
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.full)])
+def bucket(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        yield str(tmp_path / "parts")
+        return
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
+    try:
+        fsspec.filesystem("s3").mkdir("jobs")
+        yield "s3://jobs/run"
+    finally:
+        server.stop()
+
+
+def test_hosts_share_an_output_and_resume_in_another_number(lm, source, bucket, expected):
+    import fsspec
+
+    remote = f"{bucket}-input.jsonl"
+    with fsspec.open(remote, "wb") as file:
+        file.write(source.read_bytes())
+    lost = PartsSink(bucket, 1, 3)
+    lost._lease.acquire()  # host 1 starts, and is never heard of again
+    for host in (0, 2):
+        assert run_batch(lm, remote, bucket, host=host, hosts=3, **OPTIONS).written == 3
+    parts = {name: lost._store.get(name) for name in lost._store.names() if name.startswith("part-")}
+    assert [run_batch(lm, remote, bucket, host=host, hosts=2, **OPTIONS).written for host in (1, 0)] == [2, 1]
+    assert (
+        outcomes(bucket) == expected
+        and len(parts) == 2
+        and all(lost._store.get(n) == part for n, part in parts.items())
+    )
+    with pytest.raises(DataError, match="taken over"):
+        lost._lease.renew()
+
+
+def command(folder, source, output):
+    flags = [
+        "--method",
+        "jacobi:window=2",
+        "--temperature",
+        "1",
+        "--seed",
+        "1",
+        "--max-new-tokens",
+        "8",
+        "--batch-size",
+        "2",
+    ]
+    return [sys.executable, "-m", "pdecode", "batch", source, output, "--model", folder, *flags]
+
+
+@pytest.mark.full
+def test_killed_at_20_random_moments(lm, folder, tmp_path):
+    source = write(tmp_path / "in.jsonl", [{"prompt": f"row {n}"} for n in range(3000)])
+    output, rng = tmp_path / "out.jsonl", random.Random(0)
+    output.touch()
+    for kill in range(20):
+        size, job = output.stat().st_size, subprocess.Popen(command(folder, source, output))
+        while kill % 5 and output.stat().st_size <= size and job.poll() is None:  # most kills land among the writes
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, 0.1 if kill % 5 else 5))
+        job.kill()
+        assert job.wait() == -signal.SIGKILL
+    assert 0 < len(outcomes(output)) < 3000
+    assert subprocess.run(command(folder, source, output)).returncode == 0
+    run_batch(lm, source, tmp_path / "calm.jsonl", **OPTIONS)
+    assert outcomes(output) == outcomes(tmp_path / "calm.jsonl")
+
+
+def test_sigterm_flushes_first(lm, source, tmp_path, expected, monkeypatch):
+    write_record, written = PartsSink.write, []
+
+    def terminate_at_the_third(sink, record):
+        if len(written) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        write_record(sink, record)
+        written.append(record["row"])
+
+    monkeypatch.setattr(PartsSink, "write", terminate_at_the_third)
+    with pytest.raises(SystemExit, match="143"):
+        run_batch(lm, source, tmp_path / "parts", **OPTIONS)
+    assert outcomes(tmp_path / "parts") == [expected[row] for row in sorted(written)] and len(written) == 3

@@ -1,0 +1,105 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+import pdecode
+from pdecode.bench.methods import before_loop
+from pdecode.cli import display, main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, folder):
+    def call(*arguments, model=folder):
+        monkeypatch.setattr(sys, "argv", ["pdecode", *map(str, arguments), *(["--model", str(model)] if model else [])])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_generate(run, lm):
+    flags = ["generate", "Hi", "--method", "recycling:width=6", "--max-new-tokens", 12, "--top-k", 9, "--seed", 3]
+    expected = pdecode.generate(
+        lm, "Hi", method=pdecode.Recycling(6), max_new_tokens=12, sampling=pdecode.Sampling(top_k=9), seed=3
+    )
+    code, out, err = run(*flags)
+    assert (code, out) == (0, expected.text + "\n") and "12 tokens in" in err
+    assert json.loads(run(*flags, "--json", "--head", "certified")[1])["tokens"] == expected.tokens
+    assert run(*flags, "--regex", "ab{2}")[1] == "abb\n"
+    assert "\x1b[" in run(*flags, "--trace")[1]
+
+
+def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_the_text(capsys, monkeypatch):
+    display.show("a\x1b]0;x\x07\n")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    display.show("a\x1b]0;x\x07\n")
+    assert capsys.readouterr().out == "a\x1b]0;x\x07\na\\x1b]0;x\\x07\n"
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["generate", ""], "empty"),
+        (["generate", "a", "--top-p", 2], "top_p"),
+        (["generate", "a", "--method", "beam"], "--method"),
+        (["generate", "a", "--method", "jacobi:size=3"], "no setting 'size'"),
+        (["generate", "a", "--method", "set-block"], "pdecode train"),
+        (["generate", "a", "--grammar", "missing.lark"], "does not exist"),
+        (["generate", "a", "--regex", "a", "--skeleton", "always"], "cannot be combined"),
+        (["generate", "a", "--mesh", "model=64"], "64 devices"),
+        (["batch", "missing.jsonl", "out.jsonl"], "No file matches"),
+        (["train", "missing.jsonl", "--out", "out", "--steps", 0], "steps"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(run, arguments, cause):
+    code, out, err = run(*arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_batch_has_its_own_exit_code_for_failed_rows(run, tmp_path):
+    (tmp_path / "in.csv").write_text("Name;seed\nAda;1\nBo;x\n")
+    flags = ["--template", "Hi {name}", "--keep", "Name", "--method", "recycling:width=6", "--max-new-tokens", 4]
+    assert run("batch", tmp_path / "in.csv", tmp_path / "out.jsonl", "--limit", 1, *flags)[0] == 0
+    assert run("batch", tmp_path / "in.csv", tmp_path / "out.jsonl", *flags)[0] == 3
+    assert [(r["Name"], r["finish_reason"]) for r in pdecode.read_records(tmp_path / "out.jsonl")] == [
+        ("Ada", "length"),
+        ("Bo", "error"),
+    ]
+
+
+def test_convert_train_and_decode(run, folder, tmp_path):
+    assert run("convert", folder, tmp_path / "orbax", model=None)[0] == 0
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, tiny.alphabet_rows()[:5])))
+    code, _, err = run(
+        "train", tmp_path / "data.jsonl", "--out", tmp_path / "adapter", "--steps", 2, model=tmp_path / "orbax"
+    )
+    assert code == 0 and "validation loss" in err
+    record = json.loads(run("generate", "A", "--json", "--max-new-tokens", 3, "--adapter", tmp_path / "adapter")[1])
+    assert "VerifiedBlocks" in record["stats"]["method"]
+
+
+def test_bench(run, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a\nb\na\n")
+    report = json.loads(
+        run("bench", "--prompts", tmp_path / "prompts.txt", "--method", "recycling:width=6", "--json")[1]
+    )
+    plain, drafted = report["rows"]
+    assert report["kernels"] == pdecode.kernels() and plain["tokens_per_pass"] == 1 <= drafted["tokens_per_pass"]
+    assert drafted["matched"] == drafted["prompts"] == 2
+    assert before_loop([1, 2, 3] + [4, 5] * 10) == 5
+
+
+def test_info(run):
+    facts = json.loads(run("info", "--json", "--context", 128, "--batch-size", 2, "--mesh", "data=2,model=64")[1])
+    assert facts["memory"]["cache"] == 2 * 2 * 2 * 128 * 16 * 4 and facts["memory"]["fits"]
+    assert facts["kernels"]["matmul"] == pdecode.kernels()["matmul"]
+
+
+def test_help_and_import_load_nothing_heavy():
+    script = "import sys, pdecode.cli; assert 'jax' not in sys.modules; pdecode.generate; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "transformers", "llguidance", "lark"} & set(modules)

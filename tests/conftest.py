@@ -1,0 +1,85 @@
+import os
+import warnings
+
+# Tests run tiny models, so compiling is what takes the time.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=8"
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import filelock
+import jax
+import pytest
+import tiny
+
+import pdecode
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared(tmp_path_factory):
+    """A folder that all workers of this run see. They share compiled programs through it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "programs"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    warnings.filterwarnings("ignore", "Error reading persistent compilation cache")  # another worker is writing it
+    return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    """Each compiled program maps memory, and a process may only have so many mappings."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def made(shared):
+    """`made(name, make)` calls `make(folder)` once in the whole run, and returns the folder."""
+
+    def once(name, make):
+        with filelock.FileLock(shared / f"{name}.lock"):
+            if not (shared / name).exists():
+                make(shared / name)
+        return shared / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def folder(made):
+    return made("llama", lambda path: tiny.write(path, "llama"))
+
+
+@pytest.fixture(scope="session")
+def lm(folder):
+    """A Llama with random weights."""
+    return pdecode.load(folder)
+
+
+@pytest.fixture(scope="session")
+def block_folder(made, lm):
+    settings = {"steps": 350, "batch_size": 8, "rank": 0, "learning_rate": 6e-3, "block_size": 4, "block_sizes": (2, 6)}
+    return made("blocks", lambda path: pdecode.train(lm, tiny.alphabet_rows(), path, save_every=1000, **settings))
+
+
+@pytest.fixture(scope="session")
+def block_lm(block_folder):
+    """The same Llama, trained for set blocks on reciting the alphabet."""
+    return pdecode.load(block_folder)
+
+
+@pytest.fixture(scope="session")
+def diffusion_folder(made):
+    return made("dream", lambda path: tiny.write(path, "dream"))
+
+
+@pytest.fixture(scope="session")
+def diffusion_lm(diffusion_folder):
+    return pdecode.load(diffusion_folder)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return pdecode.load(tiny.SMOL, dtype="float32")

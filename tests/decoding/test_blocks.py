@@ -1,0 +1,137 @@
+import string
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import tiny
+
+import pdecode
+from pdecode import MaskedDiffusion, SetBlock, generate
+from pdecode.decoding import masked_diffusion, reveal
+from pdecode.models import Feed, forward
+from pdecode.sampling.draw import log_probability
+
+ALL = np.ones((1, 4), bool)
+
+
+def test_reveal_rules():
+    entropy, top = np.array([[0.9, 0.06, 0.5, 0.02]]), np.array([[0.3, 0.95, 0.5, 0.91]])
+    assert reveal.entropy_bounded(entropy, ALL, 0.1).tolist() == [[False, True, True, True]]
+    assert reveal.entropy_bounded(entropy, ALL, 0.0).tolist() == [[False, False, False, True]]
+    assert reveal.entropy_bounded(entropy, entropy > 0.1, 0.1).tolist() == [[False, False, True, False]]
+    assert reveal.confident(top, ALL, 0.9).tolist() == [[False, True, False, True]]
+    assert reveal.confident(top, ALL, 1.0).tolist() == [[False, True, False, False]]
+    assert reveal.scheduled(top, ALL, np.array([3])).tolist() == [[False, True, False, True]]
+    np.testing.assert_allclose(reveal.certainty(jnp.array([0.0, -jnp.inf, 0.0])), [np.log(2), 0.5], rtol=1e-6)
+
+
+def test_a_trained_model_commits_several_tokens_per_pass(block_lm):
+    for method, least in ((SetBlock(verify=False, gamma=0.5), 2.5), (SetBlock(), 2), (SetBlock(branches=2), 2.5)):
+        results = [generate(block_lm, f"go {x}", method=method, max_new_tokens=20) for x in "CKX"]
+        assert [result.text for result in results] == [tiny.recital(x) for x in "CKX"]
+        assert min(result.stats.tokens_per_pass for result in results) >= least
+
+
+def test_uniform_logits_take_one_pass_per_slot(block_lm, diffusion_lm):
+    for lm, method in ((block_lm, SetBlock(gamma=0.5, verify=False)), (diffusion_lm, MaskedDiffusion(4, gamma=0.5))):
+        flat = lm.replace(model=jax.tree.map(jnp.zeros_like, lm.model))
+        assert generate(flat, [5, 6], method=method, max_new_tokens=9).stats.forward_passes == 9
+
+
+@pytest.mark.parametrize(
+    "family, method",
+    [("dream", MaskedDiffusion(4, gamma=6.0)), ("nemotron", SetBlock(verify=False)), ("nemotron", None)],
+)
+def test_the_mask_token_is_never_emitted(tmp_path, family, method):
+    tensors = tiny.weights(family)
+    head = tensors["diffusion_head.weight" if family == "nemotron" else "lm_head.weight"]
+    head[tiny.MASK], head[tiny.MASK + 1] = 50 * head[9], -50 * head[9]  # one of the two always wins
+    lm = pdecode.load(tiny.write(tmp_path, family, tensors))
+    result = generate(lm, "a <|mask|> b", method=method, max_new_tokens=20, stop_tokens=[])
+    assert tiny.MASK not in result.tokens and len(set(result.tokens)) > 1
+    for raw in (False, True):
+        assert tiny.MASK not in pdecode.text.prompts.encode_prompt(lm, "a <|mask|> b", pdecode.Options(raw=raw))
+
+
+def test_nemotron_verified_blocks_are_its_autoregressive_output(tmp_path):
+    lm = pdecode.load(tiny.write(tmp_path, "nemotron", tokenizer=False))
+    chosen, plain = (generate(lm, [5, 6], method=m, max_new_tokens=20) for m in (None, pdecode.Autoregressive()))
+    assert chosen.tokens == plain.tokens and "VerifiedBlocks" in chosen.stats.method
+
+
+def test_a_method_that_the_model_cannot_run_is_refused(lm, diffusion_lm):
+    with pytest.raises(pdecode.SettingError, match="pdecode train"):
+        generate(lm, "a", method=SetBlock())
+    with pytest.raises(pdecode.SettingError, match="It can run: Autoregressive, Jacobi, Lookahead, Recycling"):
+        generate(lm, "a", method=MaskedDiffusion())
+    with pytest.raises(pdecode.SettingError, match="It can run: MaskedDiffusion"):
+        generate(diffusion_lm, "a", method=pdecode.Lookahead())
+
+
+@jax.jit
+def canvas_logits(model, tokens):
+    feed = Feed.chain(tokens, jnp.zeros(len(tokens), jnp.int32))
+    return model.logits(forward(model, None, feed._replace(mask=jnp.ones_like(feed.mask)))[0])
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_diffusion_is_the_textbook_loop(tmp_path, family):
+    lm = pdecode.load(tiny.write(tmp_path, family, tokenizer=False))
+    canvas = np.array([5, 6, 7] + [tiny.MASK] * 10)
+    for block in (range(3, 7), range(7, 11), range(11, 13)):
+        while holes := [at for at in block if canvas[at] == tiny.MASK]:
+            logits = np.array(canvas_logits(lm.model, canvas[None]))[0, np.array(holes) - (family == "dream")]
+            logits[:, tiny.MASK] = -np.inf
+            top = np.asarray(jax.nn.softmax(logits)).max(1)
+            canvas[holes] = np.where((top >= 0.12) | (top == top.max()), logits.argmax(1), tiny.MASK)
+    options = {"max_new_tokens": 10, "stop_tokens": []}
+    assert generate(lm, [5, 6, 7], method=MaskedDiffusion(4, threshold=0.12), **options).tokens == canvas[3:].tolist()
+
+
+def test_the_prefix_cache_is_exact_where_nothing_can_go_stale(tmp_path):
+    """With one layer, a token's keys do not depend on any other token."""
+    lm = pdecode.load(tiny.write(tmp_path, "dream", tokenizer=False, num_hidden_layers=1))
+    methods = [MaskedDiffusion(4, steps=3, prefix_cache=cached) for cached in (False, True)]
+    plain, cached = (generate(lm, [5, 6, 7], method=m, max_new_tokens=12, stop_tokens=[]) for m in methods)
+    assert plain.tokens == cached.tokens and cached.stats.forward_passes == 9
+
+
+def test_only_masked_slots_go_through_the_head():
+    widths = []
+
+    class Spy:
+        def logits(self, hidden):
+            jax.debug.callback(lambda: widths.append(hidden.shape[1]))
+            return hidden
+
+    hidden, masked = jnp.arange(8.0).reshape(1, 8, 1), np.array([[0, 1, 0, 0, 1, 1, 0, 0]], bool)
+    assert masked_diffusion._masked_logits(Spy(), hidden, masked)[masked].ravel().tolist() == [1, 4, 5]
+    jax.effects_barrier()
+    assert widths == [3]
+
+
+def test_a_diffusion_model_learns_its_task_and_infills(tmp_path):
+    lm = pdecode.load(tiny.write(tmp_path, "llada"))
+    texts = np.array([lm.tokenizer.encode(x + tiny.recital(x, 9)) + [tiny.END] * 7 for x in string.ascii_uppercase])
+    optimiser = optax.adam(5e-3)
+
+    @jax.jit
+    def learn(model, state, masked):
+        def loss(model):
+            return -(log_probability(canvas_logits(model, jnp.where(masked, tiny.MASK, texts)), texts) * masked).mean()
+
+        updates, state = optimiser.update(jax.grad(loss)(model), state)
+        return optax.apply_updates(model, updates), state
+
+    model, state, rng = lm.model, optimiser.init(lm.model), np.random.default_rng(0)
+    for _ in range(200):
+        model, state = learn(model, state, (rng.random(texts.shape) < 1.2 * rng.random((26, 1))) & (np.arange(18) > 1))
+    lm = lm.replace(model=model)
+    for letter in "AMT":
+        result = generate(lm, letter, raw=True, method=MaskedDiffusion(4), max_new_tokens=16)
+        assert (result.text, result.finish_reason) == (tiny.recital(letter, 9), "stop")
+        assert result.stats.forward_passes < len(result.tokens)
+    filled = generate(lm, "A", raw=True, method=MaskedDiffusion(4), infill="B[MASK][MASK]E[MASK]GHIJ" + "?" * 7)
+    assert (filled.text, filled.finish_reason) == ("BCDEFGHIJ???????", "stop")

@@ -1,0 +1,57 @@
+"""The model really calls each platform's kernels, and only those."""
+
+import functools
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from kernel_checks import PLATFORMS, lowered
+
+import pdecode
+from pdecode.bench.steps import shape_config
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
+from pdecode.models.sharding import make_mesh
+
+PROMPT = list(range(10, 50))
+
+
+@pytest.mark.parametrize("kernels", ["xla", "tpu-interpret", "gpu-interpret"])
+def test_a_whole_decode_gives_the_reference_tokens(folder, kernels):
+    lm = pdecode.load(folder, kernels=kernels)
+    head = pdecode.certified_head(lm, measure=False)
+    result = pdecode.generate(lm, PROMPT, method=pdecode.Jacobi(3), head=head, max_new_tokens=12, stop_tokens=[])
+    assert result.tokens == oracle.greedy(PROMPT, 12)
+    assert result.stats.head_fallback_rate == 0
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_no_platform_pays_for_another(lm, platform):
+    def run(model, tokens):
+        head = pdecode.certified_head(model)
+        return pdecode.decode(model, tokens, np.array([4]), method=pdecode.Jacobi(3), head=head, max_new_tokens=8)
+
+    text = lowered(run, platform, lm.model, np.ones((1, 4), np.int32))
+    assert all(name in text for name in ("block_masked_attention", "sketch_product", "chosen_rows"))
+    assert [marker in text for _, marker in PLATFORMS.values()] == [name == platform for name in PLATFORMS]
+    assert "@pdecode_" not in text
+
+
+@pytest.mark.parametrize("shape", ["llama-3.1-8b", pytest.param("llama-3.1-70b", marks=pytest.mark.full)])
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
+    mesh = make_mesh("model=8")
+    model = blueprint(shape_config(shape), Storage("bfloat16", "bfloat16", mesh=mesh))
+    run = functools.partial(pdecode.decode, method=pdecode.Recycling(16), max_new_tokens=1024)
+    array = jax.ShapeDtypeStruct
+    assert PLATFORMS[platform][1] in lowered(
+        run, platform, model, array((8, 3072), "int32"), array((8,), "int32"), mesh=mesh
+    )
+    parameters = {"llama-3.1-8b": 8.03e9, "llama-3.1-70b": 70.55e9}[shape]
+    assert bytes_per_device(model) == pytest.approx(2 * parameters / 8, rel=0.01)
+
+
+def test_a_named_kernel_runs_or_fails(folder):
+    with pytest.raises(pdecode.SettingError, match="needs a TPU"):
+        pdecode.load(folder, kernels="tpu")
+    assert pdecode.kernels("xla") == {"matmul": "xla", "attention": "xla", "head": "xla"}

@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+import pdecode
+from pdecode import native
+from pdecode.models.matrix import multiply
+
+pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().detail)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint8"])
+@pytest.mark.parametrize("rows, width", [(1, 2), (3, 70), (6, 128), (67, 202)])
+def test_products(rows, width, dtype):
+    rng = np.random.default_rng(rows)
+    x = rng.normal(size=(rows, width)).astype(np.float32)
+    values = [rng.integers(-8, 8, (outs, width)) for outs in (1, 37, 130)]
+    weights = [v[:, 0::2] % 16 + v[:, 1::2] % 16 * 16 if dtype == "uint8" else v for v in values]
+    weights = [jnp.asarray(weight, dtype) for weight in weights]
+    products = native.matmul(x, weights)
+    for product, value in zip(products, values):
+        np.testing.assert_allclose(product, np.float64(x) @ value.T, atol=2e-4)
+    # Bit for bit: a row does not depend on its company, and a chosen row is the dense one.
+    np.testing.assert_array_equal(native.matmul(x[-1:], weights[2:])[0], products[2][-1:])
+    ids = np.int32(rng.integers(0, 130, (rows, 7)))
+    chosen = native.chosen_rows(x, weights[2], ids, np.full(rows, 5, np.int32))
+    np.testing.assert_array_equal(chosen, np.take_along_axis(np.array(products[2]), ids, 1) * (np.arange(7) < 5))
+
+
+def test_calls_from_many_threads():
+    weight = jnp.asarray(np.random.default_rng(0).integers(-8, 8, (512, 256)), jnp.bfloat16)
+    product = jax.jit(lambda scale: native.matmul(jnp.full((2, 256), scale), [weight])[0])
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: np.asarray(product(np.float32(n)))[1], range(400)))
+    np.testing.assert_array_equal(results, np.outer(range(400), np.float32(weight).sum(1)))
+
+
+def test_gradients_and_vmap_work_through_it():
+    x, weight = jnp.arange(12.0).reshape(2, 6), jnp.arange(18.0).reshape(3, 6)
+
+    def total(x, weight):
+        return multiply(x, [weight], None, "native")[0].sum()
+
+    dx, dw = jax.grad(total, (0, 1))(x, weight)
+    np.testing.assert_array_equal(dx, np.tile(weight.sum(0), (2, 1)))
+    np.testing.assert_array_equal(dw, np.tile(x.sum(0), (3, 1)))
+    np.testing.assert_array_equal(jax.vmap(total, (0, None))(x[:, None], weight), (x @ weight.T).sum(1))
+
+
+@pytest.mark.parametrize(
+    "environment, matmul", [({"CXX": "no-such-compiler"}, "xla"), ({"PDECODE_CPU_KERNEL": "avx2"}, "native")]
+)
+def test_same_tokens_without_a_compiler_and_with_avx2(environment, matmul, tmp_path):
+    tensors = {name: array.astype(jnp.bfloat16) for name, array in tiny.weights("llama").items()}
+    folder = tiny.write(tmp_path / "model", "llama", tensors, tokenizer=False)
+    script = (
+        "import json, sys, pdecode; lm = pdecode.load(sys.argv[1]); "
+        "out = pdecode.generate(lm, list(range(4, 50)), method=pdecode.Jacobi(), max_new_tokens=24); "
+        "print(json.dumps([pdecode.kernels()['matmul'], out.tokens]))"
+    )
+    environment = os.environ | environment | ({"PDECODE_CACHE": str(tmp_path)} if matmul == "xla" else {})
+    output = subprocess.run([sys.executable, "-c", script, folder], env=environment, capture_output=True, check=True)
+    lm = pdecode.load(folder)
+    assert lm.model.embedding.weight.dtype == jnp.bfloat16
+    assert json.loads(output.stdout) == [matmul, pdecode.generate(lm, list(range(4, 50)), max_new_tokens=24).tokens]

@@ -1,0 +1,150 @@
+import pytest
+import tiny
+
+import pdecode
+from pdecode import Sampling, Skeleton, generate
+from pdecode.sampling.noise import row_seed
+from pdecode.skeleton import answer
+from pdecode.skeleton.outline import parse_outline
+from pdecode.skeleton.router import suits_skeleton
+from pdecode.text.engine import Engine
+
+PROMPTS = {"outline_prompt": "A list, please: {question}", "point_prompt": "About {question}\n{outline}\nOn {number}"}
+SHORT = Skeleton(point_tokens=10, max_points=3, **PROMPTS)
+OPTIONS = {"method": pdecode.Recycling(4), "sampling": Sampling(1.0), "seed": 3}
+
+
+@pytest.fixture
+def outline(monkeypatch):
+    """A model with random weights writes no sensible outline, so tests can dictate what it is read as."""
+
+    def dictate(text):
+        monkeypatch.setattr(answer, "parse_outline", lambda _, most: parse_outline(text, most))
+
+    dictate("1. Eggs\n2. Milk\n3. eggs\n4. Tea")
+    return dictate
+
+
+@pytest.mark.parametrize(
+    "text, titles",
+    [
+        ("1. A\n2. B", "A|B"),
+        ("Sure:\n1) A\n\n2) B.\nThat is all.", "A|B"),
+        ("**1.** A\n**2. B**:\n### 3. C", "A|B|C"),
+        ("- A\n- B\n* C", "A|B|C"),
+        ("1.\n- A\n- B", "A|B"),
+        ("1. A 2. B, 3) C", "A|B|C"),
+        ("1. A\n2.\n3. B", "A|B"),
+        ("1. A\n1. B\n7. C", "A|B|C"),
+        ("1. A\n   - detail\n   1. more\n2. B", "A|B"),
+        (
+            "1. It costs 2.5 dollars\n3.5 dollars is more\n2. Built in 1999. Then sold",
+            "It costs 2.5 dollars|Built in 1999. Then sold",
+        ),
+        ("1. Starts at 2. Ends late\n2. B", "Starts at 2. Ends late|B"),
+        ("1. Same\n2. same.\n3. SAME\n4. Same\n5. Same", "Same"),
+        ("No list here.", ""),
+        ("\n".join(f"{n}. P{n}" for n in range(1, 41)), "|".join(f"P{n}" for n in range(1, 11))),
+    ],
+)
+def test_the_parser(text, titles):
+    assert "|".join(parse_outline(text, 10)) == titles
+
+
+def test_the_router():
+    suited = ["How can I sleep better?", "Give me some ways to save water.", "What if the Moon vanished?"]
+    others = [
+        "What is the capital of Peru?",
+        "What is 12 * 7?",
+        "Write a function that sorts a list.",
+        "Write a poem about rain.",
+    ]
+    assert [question for question in suited + others if suits_skeleton(question)] == suited
+
+
+def test_the_router_on_its_authors_labels():
+    rows = tiny.shared_data("skeleton_router.jsonl")
+    right = sum(suits_skeleton(row["prompt"]) == row["suits_skeleton"] for row in rows)
+    print(right, "of", len(rows))
+    assert right >= 0.8 * len(rows)
+
+
+def test_each_point_equals_its_full_prompt_decoded_alone(lm, outline):
+    result = generate(lm, "food {point}", skeleton=SHORT, head=pdecode.certified_head(lm, measure=False), **OPTIONS)
+    assert [point.title for point in result.points] == ["Eggs", "Milk", "Tea"]
+    for number, point in enumerate(result.points, 1):
+        chat = [
+            {"role": "user", "content": f"About food {{point}}\n1. Eggs\n2. Milk\n3. Tea\nOn {number}"},
+            {"role": "assistant", "content": f"{number}. {point.title}:"},
+        ]
+        alone = generate(lm, chat, max_new_tokens=10, stop="\n", **OPTIONS | {"seed": row_seed(3, number)})
+        assert (point.tokens, point.text) == (alone.tokens, f"{point.title}:{alone.text}")
+    assert result.text == "\n".join(f"{number}. {point.text}" for number, point in enumerate(result.points, 1))
+    assert result.text == lm.tokenizer.decode(result.tokens, skip_special_tokens=True)
+
+
+def test_the_outline_is_held_to_its_format(lm):
+    result = generate(
+        lm, "food", skeleton=Skeleton(point_tokens=2, max_points=10, **PROMPTS), max_new_tokens=900, **OPTIONS
+    )
+    assert len(result.points) >= 2 and all(0 < len(point.title) <= 80 for point in result.points)
+
+
+def test_batch_and_stream_equal_solo(lm, outline):
+    skeleton = Skeleton(lambda question: "food" in question, 3, 10, **PROMPTS)
+    questions, options = ["food", "2 + 2", "more food"], OPTIONS | {"skeleton": skeleton, "max_new_tokens": 70}
+    batch = pdecode.generate_batch(lm, questions, **options)
+    for question, result in zip(questions, batch):
+        pieces = list(pdecode.stream(lm, question, **options | {"seed": result.seed}))
+        assert "".join(piece.text for piece in pieces) == result.text and pieces[-1].result.tokens == result.tokens
+        for index, point in enumerate(result.points):
+            own = [piece for piece in pieces if piece.point == index]
+            assert (
+                "".join(p.preview for p in own)
+                == "".join(p.text for p in own).lstrip("\n")
+                == f"{index + 1}. {point.text}"
+            )
+    assert [len(result.points) for result in batch] == [3, 0, 3] and "router" in batch[1].notes[0]
+    previews = [piece.point for piece in pieces if piece.preview]
+    assert previews != sorted(previews)
+
+
+def test_the_limit_bounds_the_whole_answer(lm, outline):
+    for limit in (1, 10, 19, 25, 30, 45):
+        result = generate(lm, "food", skeleton=SHORT, max_new_tokens=limit, **OPTIONS)
+        assert 0 < len(result.tokens) <= limit and result.finish_reason == "length"
+    assert (
+        generate(lm, "food", skeleton=SHORT, stop="2. M", **OPTIONS).text
+        == generate(lm, "food", skeleton=SHORT, **OPTIONS).text.partition("2. M")[0]
+    )
+
+
+def test_one_point_gets_a_normal_answer_that_says_so(lm, outline):
+    outline("1. Eggs\n2. Eggs")
+    result, normal = (
+        generate(lm, "food", skeleton=skeleton, max_new_tokens=30, **OPTIONS) for skeleton in (SHORT, None)
+    )
+    assert (result.tokens, result.points) == (normal.tokens, []) and "fewer than two" in result.notes[0]
+    assert result.stats.forward_passes > normal.stats.forward_passes
+
+
+@pytest.mark.parametrize("points", [3, 10])
+def test_the_cache_is_one_prefix_plus_the_branches(lm, outline, monkeypatch, points):
+    outline("\n".join(f"{n}. P{n}" for n in range(1, points + 1)))
+    engines, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self: (engines.append(self), run(self))[1])
+    options = {"skeleton": Skeleton(point_tokens=4, **PROMPTS), "method": pdecode.Autoregressive()}
+    generate(lm, "q" * 300, **options)
+    assert engines[-1]._fixed.prefix.keys.shape[1:4] == (1, 2, 512)
+    assert engines[-1]._state.cache.keys.shape[1:4] == ({3: 3, 10: 12}[points], 2, 128)
+
+
+def test_fixed_examples_are_cached_between_calls(lm, outline):
+    skeleton = Skeleton(
+        max_points=3,
+        point_tokens=2,
+        outline_prompt=[("user", "x" * 20), ("assistant", "y"), ("user", "{question}")],
+        point_prompt=PROMPTS["point_prompt"],
+    )
+    generate(lm, "a", skeleton=skeleton, **OPTIONS)
+    assert generate(lm, "b", skeleton=skeleton, **OPTIONS).stats.cached_tokens > 25

@@ -1,0 +1,110 @@
+"""The examples in the manual run. Tiny models stand in for the ones that they name, except in the notebook."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+import pdecode
+from pdecode.cli import main
+from pdecode.convert import hub, load
+
+PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
+    def find(name, weights=True):
+        chosen = (
+            diffusion_folder if "LLaDA" in str(name) else lm.name if str(name).startswith("HuggingFaceTB/") else name
+        )
+        return hub.find_folder(chosen, weights)
+
+    monkeypatch.setattr(load, "find_folder", find)
+    monkeypatch.chdir(tmp_path)
+    adapter = made("manual-adapter", lambda path: pdecode.train(lm, tiny.alphabet_rows(), path, steps=1))
+    shutil.copytree(adapter, tmp_path / "checkpoints" / "demo-adapter")
+    shutil.copytree(tiny.ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in "abc"))
+    (tmp_path / "reviews.csv").write_text("id,product,review\n1,kettle,Loud.\n")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, stand_ins, monkeypatch):
+    """`python` blocks run in order, and so do the pdecode commands of `sh` blocks."""
+    names = {}
+    for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        for command in (
+            re.findall(r"^(?:\S*/)?(pdecode .*)", code.replace("\\\n", ""), re.MULTILINE) if language == "sh" else ()
+        ):
+            monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
+            with pytest.raises(SystemExit) as ended:
+                main()
+            assert ended.value.code == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.full
+def test_scripts(stand_ins, capsys):
+    runpy.run_path("examples/drafter.py")
+    rollouts = runpy.run_path("examples/rollouts.py")
+    assert len(rollouts["traces"]) == 1 and rollouts["gap"] < 1e-3
+    assert (rollouts["model"].final_norm.weight != rollouts["lm"].model.final_norm.weight).any()
+
+
+@pytest.mark.full
+def test_the_notebook(monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
+    notebook = nbformat.read(tiny.ROOT / "examples" / "tour.ipynb", 4)
+    nbclient.execute(notebook, cwd=str(tiny.ROOT / "examples"), timeout=900)
+    pictures = [
+        o["data"]["text/html"]
+        for cell in notebook.cells
+        for o in cell.get("outputs", [])
+        if "text/html" in o.get("data", {})
+    ]
+    assert "&quot;name&quot;: &quot;Nadia Costa&quot;" in re.sub("<[^>]*>", "", "".join(pictures))
+
+
+@pytest.mark.full
+def test_installed_outside_the_checkout(folder, lm, tmp_path):
+    """From a git URL with all that it pulls in; then from a wheel, with no compiler."""
+
+    def run(*command, **variables):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    binaries, expected = tmp_path / "venv" / "bin", pdecode.generate(lm, "Hi", max_new_tokens=8).tokens
+    generate = (binaries / "pdecode", "generate", "Hi", "--model", folder, "--max-new-tokens", "8", "--json")
+    run(sys.executable, "-m", "venv", "venv")
+    run(binaries / "pip", "install", "-q", "--no-compile", f"git+{tiny.ROOT.as_uri()}")
+    assert "torch" not in run(binaries / "pip", "freeze").lower()
+    assert json.loads(run(*generate))["tokens"] == expected
+    assert json.loads(run(binaries / "pdecode", "info", "--json"))["kernels"]["matmul"] == pdecode.kernels()["matmul"]
+
+    run("git", "clone", "-q", tiny.ROOT, "clone")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "clone")
+    run(binaries / "pip", "install", "-q", "--no-deps", "--force-reinstall", *(tmp_path / "dist").iterdir())
+    bare = {"PATH": str(binaries), "CXX": "", "PDECODE_CACHE": str(tmp_path / "empty")}
+    assert json.loads(run(*generate, **bare))["tokens"] == expected
+    assert json.loads(run(binaries / "pdecode", "info", "--json", **bare))["kernels"]["matmul"] == "xla"

@@ -1,0 +1,128 @@
+"""What later releases must keep: the public names, and the ability to open what was stored. Only ever add to these."""
+
+import dataclasses
+import inspect
+import shutil
+
+import pytest
+import tiny
+import typer
+
+import pdecode
+from pdecode.cli import app
+
+SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
+ARGUMENTS = {
+    "load": "name dtype mesh adapter weights kernels",
+    "save": "lm folder to overwrite",
+    "generate": "lm prompt",
+    "stream": "lm prompt",
+    "generate_batch": "lm prompts seeds n batch_size",
+    "decode": "model tokens lengths key",
+    "init": "model tokens lengths key method max_new_tokens stop_tokens sampling head limits logprobs memory",
+    "step": "model state",
+    "score": "model tokens lengths",
+    "certified_head": "lm bound epsilon budget index measure",
+    "train": "lm data out report",
+    "run_batch": "lm source output batch_size template keep limit retry_failed file_format host hosts",
+    "read_records": "output",
+    "kernels": "backend",
+    "enable_compilation_cache": "",
+    "Autoregressive": "",
+    "Jacobi": "window",
+    "Lookahead": "window ngram guesses",
+    "Recycling": "width",
+    "SetBlock": "block_size gamma verify branches",
+    "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
+    "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty",
+    "Skeleton": "router max_points point_tokens constrain_outline outline_prompt point_prompt",
+    "JsonSchema": "schema",
+    "Grammar": "grammar start",
+    "Regex": "pattern",
+    "PromptCache": "entries",
+    "DraftMemory": "",
+    "Tree": "tokens parents blocks",
+    "Verdict": "tree estimates hidden last before",
+    "State": "cache rows scratch memory",
+    "Decoded": "tokens lengths logprobs status forward_passes commits memory",
+    "Options": "method sampling max_new_tokens stop stop_tokens seed head constraint close_in_time skeleton logprobs "
+    "raw system thinking template_args infill cache memory",
+    "Training": "steps batch_size accumulate learning_rate warmup rank gated block_size block_sizes all_masked copies "
+    "mask_token max_length answer_tokens validation remat save_every seed",
+    "TrainingResult": "lm history",
+    "BatchSummary": "rows resumed failed written new_tokens seconds",
+    "Result": "text tokens finish_reason seed stats reasoning valid logprobs points notes commits",
+    "Stats": "forward_passes new_tokens prompt_tokens cached_tokens prefill_seconds decode_seconds compile_seconds "
+    "head_rows_share head_fallback_rate method",
+    "Point": "title text tokens finish_reason",
+    "Piece": "text reasoning point preview result",
+    "LanguageModel": "model tokenizer name",
+    "Transformer": "embedding layers final_norm config",
+}
+ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError"
+MODEL = "model dtype weights adapter mesh kernels"
+DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
+DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
+FLAGS = {
+    "generate": f"{DECODING} json trace infill",
+    "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed",
+    "convert": "to dtype weights adapter mesh",
+    "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
+    "copies mask-token max-length answer-tokens validation remat save-every seed",
+    "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json",
+    "info": "model context batch-size dtype weights mesh kernels json",
+}
+
+
+def test_public_names():
+    assert set(pdecode.__all__) == {*ARGUMENTS, *ERRORS.split(), "Drafter", "Status"}
+    for name, arguments in ARGUMENTS.items():
+        assert list(inspect.signature(getattr(pdecode, name)).parameters)[: len(arguments.split())] == arguments.split()
+    assert all(issubclass(getattr(pdecode, name), pdecode.PdecodeError) for name in ERRORS.split())
+    assert [status.name for status in pdecode.Status] == "RUNNING STOP LENGTH NON_FINITE BAD_PROMPT STALE_HEAD".split()
+
+
+def test_flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert {f"--{flag}" for flag in FLAGS[name].split()} <= {flag for p in command.params for flag in p.opts}
+
+
+PROMPT, ROWS = [5, 6, 7], [{"prompt": [5, 6]}, {"prompt": [7]}]
+TRAINING = {"steps": 2, "rank": 1, "save_every": 1, "answer_tokens": 4, "validation": 0, "learning_rate": 0.1}
+JOB = {"method": pdecode.Autoregressive(), "sampling": pdecode.Sampling(1.0), "max_new_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return pdecode.load(SAMPLES / "model-1")
+
+
+def test_a_stored_model_index_and_adapter(stored):
+    head = pdecode.certified_head(stored, index=SAMPLES / "index-1", measure=False)
+    assert pdecode.generate(stored, PROMPT, head=head, seed=0, **JOB).tokens == [7, 12, 3, 3]
+    adapted = pdecode.load(SAMPLES / "model-1", adapter=SAMPLES / "adapter-1")
+    assert pdecode.generate(adapted, PROMPT, method=pdecode.SetBlock(4, verify=False), max_new_tokens=4).tokens == [
+        18,
+        18,
+        18,
+        18,
+    ]
+
+
+def test_a_stored_training_run_resumes(stored, tmp_path):
+    shutil.copytree(SAMPLES / "training-1", tmp_path / "out.resume")
+    seen = []
+    pdecode.train(stored, ROWS, tmp_path / "out", report=seen.append, **TRAINING)
+    assert [(entry["step"], entry["training"]["masked"]) for entry in seen] == [(2, pytest.approx(2.814, abs=1e-3))]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "parts"])
+def test_a_stored_batch_job_resumes(stored, tmp_path, output):
+    job = shutil.copytree(SAMPLES / "batch-1", tmp_path / "job")
+    summary = pdecode.run_batch(stored, job / "in.jsonl", job / output, batch_size=1, **JOB)
+    assert dataclasses.astuple(summary)[:4] == (3, 2, 1, 1)
+    assert sorted((r["row"], r["tokens"]) for r in pdecode.read_records(job / output)) == [
+        (0, [23, 18, 17, 16]),
+        (1, []),
+        (2, [23, 0, 23, 20]),
+    ]

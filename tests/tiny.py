@@ -1,0 +1,183 @@
+"""Tiny checkpoints with seeded random weights, in each family's own file format, written without pdecode."""
+
+import json
+import string
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, END, MASK = 320, 2, 3  # the tokenizer is narrower than the logits
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
+MERGES = [
+    '" :',
+    '{ "',
+    '" ,',
+    '" }',
+    "t r",
+    "tr u",
+    "tru e",
+    "Ġ t",
+    "h e",
+    "Ġt he",
+    "i n",
+    "Ġ Ġ",
+    "1 0",
+    "Ã ©",
+    ". Ċ",
+    "n a",
+]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>a\n{{ opening }}{% endif %}"
+)
+
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "eos_token_id": END,
+    "bos_token_id": 0,
+    "pad_token_id": None,
+}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+_GEMMA = _SIZES | {
+    "model_type": "gemma3_text",
+    "tie_word_embeddings": True,
+    "num_hidden_layers": 3,
+    "sliding_window": 6,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 24,
+    "rope_theta": 1e5,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    "final_logit_softcapping": 5.0,
+}
+CONFIGS = {
+    "llama": _SIZES | {"model_type": "llama", "rope_theta": 1e4},
+    "llama3": _SIZES
+    | {"model_type": "llama", "head_dim": 24, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+    | {"rope_theta": 500.0, "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 32}},
+    "mistral": _SIZES
+    | {"model_type": "mistral", "sliding_window": 7, "rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
+    "qwen2": _SIZES | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": _SIZES | {"model_type": "qwen3", "head_dim": 32, "rope_parameters": _YARN},
+    "gpt2": {"model_type": "gpt2", "vocab_size": VOCAB + 3, "n_embd": 48, "n_head": 3, "n_layer": 2, "n_positions": 64}
+    | {"eos_token_id": END, "bos_token_id": 0},
+    "gemma3": _GEMMA,
+    "dream": _SIZES | {"model_type": "Dream", "mask_token_id": MASK, "rope_theta": 1e3},
+    "llada": {"model_type": "llada", "vocab_size": VOCAB - 20, "embedding_size": VOCAB, "d_model": 64, "n_heads": 4}
+    | {"n_kv_heads": 2, "n_layers": 2, "mlp_hidden_size": 96, "max_sequence_length": 256, "weight_tying": False}
+    | {"block_type": "llama", "activation_type": "silu", "layer_norm_type": "rms", "rope": True, "rope_theta": 500.0}
+    | {"rms_norm_eps": 1e-5, "eos_token_id": END, "mask_token_id": MASK, "pad_token_id": 0},
+    "nemotron": _SIZES
+    | {"model_type": "nemotron_labs_diffusion", "mask_token_id": MASK, "block_size": 4, "sliding_window": None}
+    | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0}},
+}
+PROBE = (np.arange(40) * 37 + 11) % 300  # the tokens whose logits are compared with other implementations
+
+
+def shapes(family, config):
+    if family == "gpt2":
+        width = config["n_embd"]
+        layer = {"ln_1": (width,), "attn.c_attn": (width, 3 * width), "attn.c_proj": (width, width)}
+        layer |= {"ln_2": (width,), "mlp.c_fc": (width, 4 * width), "mlp.c_proj": (4 * width, width)}
+        named = {f"h.{i}.{name}": shape for i in range(2) for name, shape in layer.items()} | {"ln_f": (width,)}
+        named = {
+            f"{n}.{kind}": s if kind == "weight" else s[-1:] for n, s in named.items() for kind in ("weight", "bias")
+        }
+        return named | {"wte.weight": (config["vocab_size"], width), "wpe.weight": (config["n_positions"], width)}
+    if family == "llada":
+        layer = {"attn_norm": (64,), "q_proj": (64, 64), "k_proj": (32, 64), "v_proj": (32, 64), "attn_out": (64, 64)}
+        layer |= {"ff_norm": (64,), "ff_proj": (96, 64), "up_proj": (96, 64), "ff_out": (64, 96)}
+        named = {f"blocks.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+        named |= {"wte": (VOCAB, 64), "ln_f": (64,), "ff_out": (VOCAB, 64)}
+        return {f"model.transformer.{name}.weight": shape for name, shape in named.items()}
+
+    width, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    matrices = {"self_attn.q_proj": (queries, width), "self_attn.k_proj": (keys, width)}
+    matrices |= {"self_attn.v_proj": (keys, width), "self_attn.o_proj": (width, queries)}
+    matrices |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    norms = {"input_layernorm": width, "post_attention_layernorm": width}
+    norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head} if family in ("qwen3", "gemma3") else {}
+    norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width} if family == "gemma3" else {}
+    biased = list(matrices)[: {"llama3": 7, "qwen2": 3, "dream": 3}.get(family, 0)]
+    layer = {f"{name}.weight": shape for name, shape in matrices.items()}
+    layer |= {f"{name}.weight": (size,) for name, size in norms.items()} | {
+        f"{n}.bias": matrices[n][:1] for n in biased
+    }
+    body, top = ("encoder", "diffusion_head") if family == "nemotron" else ("model", "lm_head")
+    named = {f"{body}.layers.{i}.{n}": s for i in range(config["num_hidden_layers"]) for n, s in layer.items()}
+    named |= {f"{body}.embed_tokens.weight": (config["vocab_size"], width), f"{body}.norm.weight": (width,)}
+    return named if config["tie_word_embeddings"] else named | {f"{top}.weight": (config["vocab_size"], width)}
+
+
+def weights(family, seed=0, **changes):
+    """Large enough that a wrong layer shows. RandomState's stream is frozen, so stored references stay right."""
+    rng = np.random.RandomState(seed)
+
+    def draw(name, shape):
+        if len(shape) == 2:
+            return rng.normal(0, 1 if "embed" in name and family == "llama" else 0.2, shape)
+        return rng.normal(1 if name.endswith("weight") and family != "gemma3" else 0, 0.2, shape)
+
+    return {n: draw(n, shape).astype(np.float32) for n, shape in shapes(family, CONFIGS[family] | changes).items()}
+
+
+def write(folder, family, tensors=None, seed=0, tokenizer=True, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIGS[family] | changes))
+    save_file(tensors or weights(family, seed, **changes), folder / "model.safetensors", {"format": "pt"})
+    if tokenizer:
+        make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_tokenizer(thinking=False):
+    """Byte-level, so that characters are split over tokens. Like Llama's, it adds a start token."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *(m.replace(" ", "") for m in MERGES)]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [tuple(m.split()) for m in MERGES])
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", None, [(SPECIAL[0], 0)])
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens(["<think>", "</think>"] * thinking)
+    template = TEMPLATE.replace("{{ opening }}", "{{ '<think>' if enable_thinking }}") if thinking else TEMPLATE
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=SPECIAL[0], eos_token=SPECIAL[2], chat_template=template
+    )
+
+
+def recital(letter, count=14):
+    """The letters that follow one, going round."""
+    return (string.ascii_uppercase * 2).partition(letter)[2][:count]
+
+
+def alphabet_rows():
+    return [
+        {"prompt": lead + x, "completion": recital(x)} for x in string.ascii_uppercase for lead in ("", "go ", "from ")
+    ]
+
+
+def shared_data(name):
+    """The rows of a public data file, which lies outside the repository."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not here")
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
