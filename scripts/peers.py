@@ -1,0 +1,118 @@
+"""transformers and llama.cpp as greedy decoders that time themselves. They need torch, gguf and llama-cpp-python."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import pdecode
+from pdecode.models.blueprint import named_arrays
+
+_GGUF_NAMES = {
+    "embedding": "token_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    "attention_norm": "attn_norm",
+    "query": "attn_q",
+    "key": "attn_k",
+    "value": "attn_v",
+    "output": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down",
+}
+
+
+class Run(NamedTuple):
+    tokens: list[int]
+    first: int  # how many of them the prefill gave
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Transformers:
+    def __init__(self, name: str, dtype: str, lookup: bool = False) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(os.cpu_count() or 1)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+        self._options = {"prompt_lookup_num_tokens": 10} if lookup else {}
+        self._chunks: list[tuple[float, int]] = []
+
+    def put(self, tokens: Any) -> None:
+        """transformers streams the prompt first, then each pass's tokens."""
+        self._chunks.append((time.perf_counter(), tokens.numel()))
+
+    def end(self) -> None:
+        self._chunks.append((time.perf_counter(), 0))
+
+    def __call__(self, prompt: list[int], limit: int) -> Run:
+        import torch
+
+        self._chunks, ids = [], torch.tensor([prompt])
+        options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "streamer": self, **self._options}
+        tokens = self.model.generate(ids, max_new_tokens=limit, **options)[0, len(prompt) :].tolist()
+        (start, _), (first, count), (end, _) = self._chunks[0], self._chunks[1], self._chunks[-1]
+        return Run(tokens, count, first - start, end - first)
+
+
+class LlamaCpp:
+    def __init__(self, lm: pdecode.LanguageModel, kind: str, folder: Path) -> None:
+        import llama_cpp
+
+        _write_gguf(lm, kind, path := folder / f"{kind}.gguf")
+        threads = {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
+        self._llama = llama_cpp.Llama(str(path), n_ctx=2048, flash_attn=True, use_mmap=False, verbose=False, **threads)
+        self._config = lm.model.config
+
+    def _next(self, tokens: list[int]) -> int:
+        import llama_cpp
+
+        self._llama.eval(tokens)
+        logits = llama_cpp.llama_get_logits_ith(self._llama.ctx, -1)
+        return int(np.ctypeslib.as_array(logits, (self._config.vocab,)).argmax())
+
+    def __call__(self, prompt: list[int], limit: int) -> Run:
+        self._llama.reset()
+        start = time.perf_counter()
+        tokens, first = [self._next(prompt)], time.perf_counter()
+        while len(tokens) < limit and tokens[-1] not in self._config.end_tokens:
+            tokens.append(self._next(tokens[-1:]))
+        return Run(tokens, 1, first - start, time.perf_counter() - first)
+
+
+def _write_gguf(lm: pdecode.LanguageModel, kind: str, path: Path) -> None:
+    """For Llama models with SmolLM's tokenizer."""
+    import gguf
+
+    config, writer = lm.model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(config.mlp_width)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.key_heads)
+    writer.add_rope_freq_base(lm.config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(lm.tokenizer.convert_ids_to_tokens(list(range(config.vocab))))
+    merges = json.loads(lm.tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(merge) for merge in merges])
+    for name, array in named_arrays(lm.model).items():
+        *layer, module, _ = name.split(".")
+        array = np.asarray(array, np.float32)
+        if module in ("query", "key"):  # llama.cpp rotates neighbouring columns, not halves
+            array = array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
+        stored = gguf.GGMLQuantizationType[kind if array.ndim == 2 else "F32"]
+        theirs = f"{f'blk.{layer[1]}.' if layer else ''}{_GGUF_NAMES[module]}.weight"
+        writer.add_tensor(theirs, gguf.quantize(array, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
