@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
             return importlib.import_module(f"{__name__}.{name}")
         public = importlib.import_module("pdecode._public")
         if name == "__all__" or name in public.__all__:
-            return getattr(public, name)
+            return globals().setdefault(name, getattr(public, name))
     raise AttributeError(f"module 'pdecode' has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""Peak resident memory of loading, prefill, building an index and batch jobs, each in a process of its own (Linux)."""
+"""Peak resident memory of loading, prefill, building an index and batch jobs, and a skeleton's cache (Linux)."""
 
 import dataclasses
 import json
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ import pdecode
 from pdecode.bench.methods import peak_bytes, reset_peak
 from pdecode.bench.steps import shape_config
 from pdecode.models.blueprint import Storage, blueprint
+from pdecode.text.engine import Engine
 
 sys.path.insert(0, str(report.ROOT / "tests"))
 import tiny
@@ -53,8 +55,10 @@ def index(bound: str) -> str:
     model = jax.block_until_ready(
         jax.tree.map(lambda x: jax.device_put(np.resize(rows, x.shape).astype(x.dtype)), plan)
     )
-    grown = growth(lambda: pdecode.certified_head(model, bound, measure=False))
-    return f"{grown:.0f} MB, {grown * 1e6 / (4 * config.vocab * config.width):.2f}x the matrix in float32"
+    reset_peak()
+    jax.block_until_ready(pdecode.certified_head(model, bound, measure=False))
+    share = peak_bytes() / (4 * config.vocab * config.width)
+    return f"{peak_bytes() / 1e6:.0f} MB in all, {share:.2f}x the matrix in float32"
 
 
 def batch(rows: str) -> str:
@@ -66,8 +70,22 @@ def batch(rows: str) -> str:
     return f"{peak_bytes() / 1e6:.0f} MB in all"
 
 
+def skeleton(points: str) -> str:
+    """The outline is dictated, so that it has this many points."""
+    lm, titles = pdecode.load(report.LARGER), [f"Habit number {n}" for n in range(int(points))]
+    with (
+        mock.patch("pdecode.skeleton.answer.parse_outline", return_value=titles),
+        mock.patch.object(Engine, "run", autospec=True, side_effect=Engine.run) as run,
+    ):
+        options: dict[str, Any] = {"skeleton": pdecode.Skeleton(), "max_new_tokens": 1100}
+        pdecode.generate(lm, "How can I sleep better?", method=pdecode.Autoregressive(), **options)
+    engine = run.call_args.args[0]
+    prefix, branches = (2 * part.keys.nbytes / 1e6 for part in (engine._fixed.prefix, engine._state.cache))
+    return f"prefix {prefix:.0f} MB, branches {branches:.0f} MB in {len(engine._slots)} slots"
+
+
 CASES = [(loading, report.SMALL), (loading, "openai-community/gpt2"), (prefill, "800"), (prefill, "8000")]
-CASES += [(index, "int8"), (batch, "10000"), (batch, "100000")]
+CASES += [(index, "int8"), (batch, "10000"), (batch, "100000"), (skeleton, "3"), (skeleton, "10")]
 
 if __name__ == "__main__":
     if sys.argv[1:]:

@@ -51,15 +51,15 @@ def main() -> None:
     methods = (pdecode.Autoregressive(), pdecode.Recycling(8))
     pairs = [
         [pdecode.generate(others["bfloat16"], p, method=m, max_new_tokens=96).tokens for m in methods]
-        for p in prompts[:8]
+        for p in prompts[:6]
     ]
     shared = sum(common_length(*pair) for pair in pairs)
     print(
-        f"bfloat16: recycling left plain decoding in {sum(a != b for a, b in pairs)} of 8 outputs, in {shared} tokens"
+        f"bfloat16: recycling left plain decoding in {sum(a != b for a, b in pairs)} of 6 outputs, in {shared} tokens"
     )
 
     seconds = {None: 0.0, methods[0]: 0.0}
-    for turn in range(5):
+    for turn in range(3):
         for method in list(seconds)[:: 1 if turn % 2 else -1]:
             start = time.perf_counter()
             results = pdecode.generate_batch(

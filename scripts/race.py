@@ -46,7 +46,6 @@ def main() -> None:
     entrants = {
         PLAIN: ours(lm, method=pdecode.Autoregressive()),
         AUTOMATIC: ours(lm),
-        "pdecode int8, autoregressive": ours(small, method=pdecode.Autoregressive()),
         "pdecode int8, automatic": ours(small),
         **llama,
         "transformers float32": peer("float32"),

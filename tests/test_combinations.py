@@ -79,8 +79,10 @@ def run(block_folder, diffusion_folder):
 
 @pytest.mark.full
 @pytest.mark.parametrize("case", list(covering()), ids="-".join)
-def test_it_works(run, case):
+def test_it_works(run, case, monkeypatch):
     """The head, the mesh and the choice among lossless methods change nothing."""
+    # The tiny model's outline is one long line, so two points are cut from it.
+    monkeypatch.setattr("pdecode.skeleton.answer.parse_outline", lambda text, _: [text[3:6], text[6:9]])
     method, _, constraint, skeleton, sampling, _ = case
     plainest = method if method in ("unverified", "diffusion") else "autoregressive"
     for result, reference in zip(run(*case), run(plainest, "dense", constraint, skeleton, sampling, "alone")):

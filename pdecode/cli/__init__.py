@@ -21,7 +21,8 @@ for command in (generate.generate, batch.batch, convert.convert, train.train, be
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would note that PyTorch is absent
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="pdecode")
     except PdecodeError as error:

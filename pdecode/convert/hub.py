@@ -1,14 +1,16 @@
 """Finds a model's folder, downloading only the files that pdecode reads."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pdecode.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
+_WEIGHTS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))  # best first
 
 
 def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
@@ -21,13 +23,30 @@ def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
         raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the weights.")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"The folder {path} does not exist.")
-    folder = _download(name, _SMALL_FILES)
-    if weights:
-        for patterns in _WEIGHTS:
-            folder = _download(name, patterns)
-            if any(next(folder.glob(pattern), None) for pattern in patterns):
-                break
+    with _no_progress_bars():
+        folder = _download(name, _SMALL_FILES)
+    for single, shards in _WEIGHTS if weights else ():
+        if (folder / single).exists():
+            break
+        folder = _download(name, [single, shards])
+        if (folder / single).exists() or any(folder.glob(shards)):
+            break
     return folder
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    # The environment variable outranks these switches, and they warn if it is set.
+    switch = not utils.are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    if switch:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if switch:
+            utils.enable_progress_bars()
 
 
 def _download(name: str, patterns: list[str]) -> Path:

@@ -42,12 +42,14 @@ def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, room: int) -> list[int] 
 
             options = []
             for rank, byte in enumerate(_BYTES):
-                if review(bytes([byte]))[0] and (after := earley.advance(cfg, chart, bytes([byte]))):
+                if cursor.allows_text(by_byte[byte]) and (after := earley.advance(cfg, chart, bytes([byte]))):
                     rest = bytes([byte]) + earley.cheapest_ending(cfg, after)
                     count, whole = review(rest)
                     options.append(
                         ((not whole, len(rest) - count, len(rest), byte in b" \t\r\n", used[byte], rank), byte, after)
                     )
+                    if whole and len(rest) <= len(ending) - right + 1:
+                        break  # little is left to gain from the other bytes
             if not options:
                 return None
             _, byte, chart = min(options, key=lambda option: option[0])

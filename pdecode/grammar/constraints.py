@@ -74,10 +74,11 @@ class JsonSchema(Constraint):
 
 
 class Grammar(Constraint):
-    """Takes a grammar in Lark's syntax, as text or as a `pathlib.Path`."""
+    """Takes a grammar in Lark's syntax, or the path of one."""
 
     def __init__(self, grammar: str | os.PathLike[str], start: str = "start") -> None:
-        source = _checked(read_text(os.fspath(grammar)) if isinstance(grammar, os.PathLike) else grammar)
+        is_path = isinstance(grammar, os.PathLike) or (isinstance(grammar, str) and os.path.isfile(grammar))
+        source = _checked(read_text(os.fspath(grammar)) if is_path else grammar)
         cfg = read_lark(source, start)
         super().__init__(source, cfg, _validated(cfg.to_llguidance()))
 

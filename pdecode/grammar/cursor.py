@@ -70,6 +70,10 @@ class Cursor:
         self.steps.append(step)
         return True
 
+    def allows_text(self, token: int) -> bool:
+        """Whether the answer may go on with a token of text. It is much cheaper than trying it."""
+        return token in self.vocabulary.texts and token not in self.stops and self.matcher.validate_tokens([token]) == 1
+
     def back_to(self, length: int) -> None:
         if taken := sum(took for _, took in self.steps[length + 1 :]):
             self.matcher.rollback(taken)

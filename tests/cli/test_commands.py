@@ -6,6 +6,7 @@ import pytest
 import tiny
 
 import pdecode
+from pdecode.bench import steps
 from pdecode.bench.methods import before_loop
 from pdecode.cli import display, main
 
@@ -91,6 +92,14 @@ def test_bench(run, tmp_path):
     assert report["kernels"] == pdecode.kernels() and plain["tokens_per_pass"] == 1 <= drafted["tokens_per_pass"]
     assert drafted["matched"] == drafted["prompts"] == 2
     assert before_loop([1, 2, 3] + [4, 5] * 10) == 5
+
+
+def test_bench_on_random_weights(run, monkeypatch):
+    monkeypatch.setitem(steps.SHAPES, "tiny", ("qwen3", 1, 32, 32, 2, 1, 64, False))
+    monkeypatch.setattr(steps, "_PROBE_BYTES", 2**20)
+    rows = json.loads(run("bench", "--shape", "tiny", "--width", 2, "--context", 9, "--json")[1])["rows"]
+    assert [(row["kernels"], row["width"], row["context"]) for row in rows] == [("auto", 2, 9), ("xla", 2, 9)]
+    assert all(row["milliseconds"] > 0 and row["floor_milliseconds"] > 0 for row in rows)
 
 
 def test_info(run):

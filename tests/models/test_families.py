@@ -70,7 +70,11 @@ def test_configs_as_transformers_writes_them(tmp_path, family):
 @pytest.mark.parametrize("name", [tiny.SMOL, "openai-community/gpt2"])
 def test_real_logits_match_transformers(name):
     lm = pdecode.load(name, dtype="float32")
-    tokens = lm.tokenizer.encode("The tide rises twice a day because the Moon pulls on the oceans. " * 4)
+    # Ordinary prose. On one sentence repeated, float32 rounding moves GPT-2's logits by 1e-3 in transformers too.
+    tokens = lm.tokenizer.encode(
+        "The tide rises twice a day because the Moon pulls on the oceans. Sailors learned its timing long before "
+        "anyone could explain it, and harbours still print tables for the year ahead."
+    )
     np.testing.assert_allclose(logits(lm, tokens), transformers_logits(name, tokens), atol=1e-3)
 
 
