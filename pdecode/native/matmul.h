@@ -11,8 +11,8 @@
 
 namespace matmul {
 
-constexpr int kOuts = kLanes / 4, kRows = 4;  // a tile: one accumulator per lane
-constexpr int64_t kVectorBytes = 4 * kLanes, kPrefetchBytes = 6144;
+constexpr int kOuts = kLanes / 4, kRows = kLanes == 8 ? 6 : 4;  // the largest tile, with a register for each sum
+constexpr int64_t kVectorBytes = 4 * kLanes, kLineBytes = 64, kPrefetchBytes = 6144;
 constexpr int64_t kOutsPerTask = 32, kRowsPerTask = 64;
 
 struct Matrix {
@@ -56,62 +56,70 @@ class Input {
   Floats* data_;
 };
 
-// Lane n * kOuts + o of the result is row n of x times weights[o]. Meanwhile it prefetches from `ahead`, `pace`
-// bytes for each vector that it reads.
+// result[n * kOuts + o] is row n of x times weights[o]. Meanwhile it prefetches from `ahead`, `pace` bytes for each
+// cache line that it reads.
 template <int Bits, int Rows>
-INLINE Floats Tile(const char* const* weights, int64_t bytes, const Floats* x, int64_t stride, const char* ahead,
-                   int64_t pace) {
-  Floats sums[kLanes] = {};
-  Words words[kOuts];
-  auto accumulate = [&]() __attribute__((always_inline)) {
+INLINE void Tile(const char* const* weights, int64_t bytes, const Floats* x, int64_t stride, const char* ahead,
+                 int64_t pace, float* result) {
+  constexpr int kSums = (Rows * kOuts + kLanes - 1) / kLanes * kLanes;
+  Floats sums[kSums] = {};
+  auto accumulate = [&](auto words_of) __attribute__((always_inline)) {
     UNROLL for (int part = 0; part < 32 / Bits; ++part, ++x) {
-      UNROLL for (int o = 0; o < kOuts; ++o) {
-        const Floats w = Widen<Bits>(words[o], part);
-        UNROLL for (int n = 0; n < Rows; ++n) sums[n * kOuts + o] += w * x[n * stride];
+      Floats w[kOuts];
+      UNROLL for (int o = 0; o < kOuts; ++o) w[o] = Widen<Bits>(Load(words_of(o)), part);
+      UNROLL for (int n = 0; n < Rows; ++n) {
+        const Floats value = x[n * stride];
+        UNROLL for (int o = 0; o < kOuts; ++o) sums[n * kOuts + o] = MultiplyAdd(w[o], value, sums[n * kOuts + o]);
       }
+      if constexpr (Rows > 4) asm volatile("" ::: "memory");  // no register is left to keep the words in
     }
   };
   int64_t at = 0;
   for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-    UNROLL for (int o = 0; o < kOuts; ++o, ahead += pace) {
-      std::memcpy(&words[o], weights[o] + at, kVectorBytes);
-      __builtin_prefetch(ahead);
-    }
-    accumulate();
+    UNROLL for (int line = 0; line < kOuts * kVectorBytes; line += kLineBytes, ahead += pace) __builtin_prefetch(ahead);
+    accumulate([&](int o) { return weights[o] + at; });
   }
   if (at < bytes) {
-    UNROLL for (int o = 0; o < kOuts; ++o) {
-      Words rest = {};
-      std::memcpy(&rest, weights[o] + at, bytes - at);
-      words[o] = rest;
-    }
-    accumulate();
+    char rest[kOuts][kVectorBytes] = {};
+    for (int o = 0; o < kOuts; ++o) std::memcpy(rest[o], weights[o] + at, bytes - at);
+    accumulate([&](int o) { return rest[o]; });
   }
-  return SumEach(sums);
+  UNROLL for (int first = 0; first < kSums; first += kLanes) {
+    const Floats totals = SumEach(sums + first);
+    std::memcpy(result + first, &totals, sizeof totals);
+  }
 }
 
-template <int Bits>
-void Panel(const Matrix& m, const Input<Bits>& x, int64_t out, int64_t out_end, int64_t first, int64_t last) {
-  const int64_t tiles = (last - first + kRows - 1) / kRows, pace = (kVectorBytes + tiles - 1) / tiles;
-  for (; out < out_end; out += kOuts) {
+// The tiles of `rows` rows from `row`, for the outputs from `out` to `end`.
+template <int Bits, int Rows = kRows>
+void Strip(const Matrix& m, const Input<Bits>& x, int64_t out, int64_t end, int64_t row, int rows, const char* ahead,
+           int64_t pace) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return Strip<Bits, Rows - 1>(m, x, out, end, row, rows, ahead, pace);
+  }
+  for (; out < end; out += kOuts, ahead += kOuts * m.row_bytes * pace / kLineBytes) {
     const char* weights[kOuts];
-    for (int o = 0; o < kOuts; ++o) weights[o] = m.weights + std::min(out + o, m.outs - 1) * m.row_bytes;
-    // The tiles share the prefetching of the next weights, so that memory stays busy during all the arithmetic.
-    const char* ahead = weights[0] + std::max(kPrefetchBytes, kOuts * m.row_bytes);
-    for (int64_t row = first; row < last; row += kRows, ahead += kOuts * m.row_bytes * pace / kVectorBytes) {
-      const int rows = std::min<int64_t>(kRows, last - row);
-      Floats sums;
-      if (rows == 4) sums = Tile<Bits, 4>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
-      else if (rows == 3) sums = Tile<Bits, 3>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
-      else if (rows == 2) sums = Tile<Bits, 2>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
-      else sums = Tile<Bits, 1>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace);
-      for (int n = 0; n < rows; ++n) {
-        float* to = m.result + (row + n) * m.outs + out;
-        const float* from = reinterpret_cast<const float*>(&sums) + n * kOuts;
-        if (out + kOuts <= m.outs) std::memcpy(to, from, 4 * kOuts);
-        else std::memcpy(to, from, 4 * (m.outs - out));
-      }
+    for (int o = 0; o < kOuts; ++o) weights[o] = m.weights + std::min(out + o, end - 1) * m.row_bytes;
+    float sums[2 * kLanes];
+    Tile<Bits, Rows>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace, sums);
+    UNROLL for (int n = 0; n < Rows; ++n) {
+      float* to = m.result + (row + n) * m.outs + out;
+      if (out + kOuts <= end) std::memcpy(to, sums + n * kOuts, 4 * kOuts);
+      else std::memcpy(to, sums + n * kOuts, 4 * (end - out));
     }
+  }
+}
+
+// A strip of x stays in the nearest cache while the panel's weights, which are narrower, stream past it.
+template <int Bits>
+void Panel(const Matrix& m, const Input<Bits>& x, int64_t out, int64_t end, int64_t first, int64_t last) {
+  const int64_t strips = (last - first + kRows - 1) / kRows, pace = (kLineBytes + strips - 1) / strips;
+  // The strips share the prefetching of the next weights, so that memory stays busy during all the arithmetic.
+  const int64_t lead = std::max(kPrefetchBytes, (strips > 1 ? kOutsPerTask : kOuts) * m.row_bytes);
+  for (int64_t strip = 0; strip < strips; ++strip) {
+    const int64_t row = first + (last - first) * strip / strips, next = first + (last - first) * (strip + 1) / strips;
+    const char* ahead = m.weights + (out + kOutsPerTask * strip / strips) * m.row_bytes + lead;
+    Strip(m, x, out, end, row, next - row, ahead, pace);
   }
 }
 
@@ -147,8 +155,9 @@ void MultiplyChosen(const float* values, int64_t rows, int64_t width, const Matr
         const int64_t id = ids[row * slots + std::min(i + o, count - 1)];
         weights[o] = m.weights + std::clamp<int64_t>(id, 0, m.outs - 1) * m.row_bytes;
       }
-      const Floats sums = Tile<Bits, 1>(weights, m.row_bytes, x.Row(row), x.stride, weights[0], 0);
-      std::memcpy(m.result + row * slots + i, &sums, 4 * std::min<int64_t>(kOuts, count - i));
+      float sums[kLanes];
+      Tile<Bits, 1>(weights, m.row_bytes, x.Row(row), x.stride, weights[0], 0, sums);
+      std::memcpy(m.result + row * slots + i, sums, 4 * std::min<int64_t>(kOuts, count - i));
     }
   }
 }

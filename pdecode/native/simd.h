@@ -24,6 +24,18 @@ INLINE Floats Splat(float x) { return x - Floats{}; }
 INLINE Floats Select(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
 INLINE Floats Max(Floats a, Floats b) { return Select(a > b, a, b); }
 
+INLINE Words Load(const char* bytes) {
+  Words words;
+  std::memcpy(&words, bytes, sizeof words);
+  return words;
+}
+
+// a * b + sum, from registers and in the order written. A compiler would load b again for each product, or spill.
+INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
+  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 // Sums of neighbouring lanes: those of `a`, then those of `b`.
 INLINE Floats AddPairs(Floats a, Floats b) {
 #ifdef __AVX512F__

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().d
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint8"])
-@pytest.mark.parametrize("rows, width", [(1, 2), (3, 70), (6, 128), (67, 202)])
+@pytest.mark.parametrize("rows, width", [(1, 2), (2, 34), (3, 70), (6, 128), (9, 66), (67, 202)])
 def test_products(rows, width, dtype):
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows, width)).astype(np.float32)
