@@ -51,16 +51,20 @@ def _encoding(start: bytes) -> str:
 def read_lines(location: str) -> Iterator[str | None]:
     """Each line, ending in "\\n" if it ends at all. A line past the limit is skipped unread, and stands as None."""
     with open_bytes(location) as file:
-        encoding = _encoding(file.read(512))
-        file.seek(0)
-        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
-        while line := text.readline(MAX_ROW_CHARACTERS + 1):
-            if len(line) <= MAX_ROW_CHARACTERS or line.endswith("\n"):
-                yield line.removeprefix("\ufeff")  # files that were joined have a mark at each seam
-                continue
-            yield None
-            while (line := text.readline(MAX_ROW_CHARACTERS)) and not line.endswith("\n"):
-                pass
+        yield from _lines(file)
+
+
+def _lines(file: IO[bytes]) -> Iterator[str | None]:
+    encoding = _encoding(file.read(512))
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        if len(line) <= MAX_ROW_CHARACTERS or line.endswith("\n"):
+            yield line.removeprefix("\ufeff")  # files that were joined have a mark at each seam
+            continue
+        yield None
+        while (line := text.readline(MAX_ROW_CHARACTERS)) and not line.endswith("\n"):
+            pass
 
 
 def undecodable(text: str) -> str | None:
@@ -71,8 +75,20 @@ def undecodable(text: str) -> str | None:
 
 def read_text(location: str) -> str:
     """A whole small file, such as a schema or a grammar."""
+    return _joined(read_lines(location), location)
+
+
+def read_piped(pipe: IO[bytes], name: str) -> str:
+    """The same for a stream that cannot seek."""
+    try:
+        return _joined(_lines(io.BytesIO(pipe.read(4 * (MAX_ROW_CHARACTERS + 2)))), name)
+    except UnicodeError as error:
+        raise DataError(f"{name} cannot be read: {error}.") from None
+
+
+def _joined(source: Iterator[str | None], location: str) -> str:
     lines, size = [], 0
-    for number, line in enumerate(read_lines(location), 1):
+    for number, line in enumerate(source, 1):
         size += len(line or "")
         if line is None or size > MAX_ROW_CHARACTERS:
             raise DataError(f"{location} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")

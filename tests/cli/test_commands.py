@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -32,6 +33,17 @@ def test_generate(run, lm):
     assert json.loads(run(*flags, "--json", "--head", "certified")[1])["tokens"] == expected.tokens
     assert run(*flags, "--regex", "ab{2}")[1] == "abb\n"
     assert "\x1b[" in run(*flags, "--trace")[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_piped_prompt_is_read_as_a_file_is(run, monkeypatch, encoding):
+    flags = ["--method", "recycling:width=6", "--max-new-tokens", 12]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Café\r\nnow".encode(encoding))))
+    code, out, err = run("generate", "-", *flags)
+    if encoding == "cp1252":
+        assert code == 2 and "0xE9 is not UTF-8" in err
+    else:
+        assert (code, out) == run("generate", "Café\nnow", *flags)[:2]
 
 
 def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_the_text(capsys, monkeypatch):
