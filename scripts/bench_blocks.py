@@ -11,7 +11,7 @@ import pdecode
 from pdecode import SetBlock
 from pdecode.bench.methods import Entrant, compare
 
-GAMMAS = (0.0, 0.1, 1.5)
+GAMMAS = (0.0, 0.1, 0.5, 1.5)
 
 
 def parses(text: str) -> bool:
@@ -36,6 +36,7 @@ def main() -> None:
         "recycling, width 8": (pdecode.Recycling(8), None),
         "verified": (SetBlock(), None),
         **{f"gamma {gamma:g}": (SetBlock(gamma=gamma, verify=False), None) for gamma in GAMMAS},
+        "verified, schema": (SetBlock(), schema),
         "gamma 1.5, schema": (SetBlock(gamma=1.5, verify=False), schema),
     }
     cache = pdecode.PromptCache()  # shortens the run; only decoding is compared

@@ -30,9 +30,8 @@ TEXTS: dict[str, Callable[[int], str]] = {
 
 def bottom_up(cfg: Cfg, lexer: Lexer, cells: Sequence[Cell]) -> bool:
     """Derives every span of every symbol over the lexeme graph of the whole canvas, until the root's is found."""
-    pieces = [
-        piece for piece in b"".join(b"\xff" if c is None else c for c in [b"\x00", *cells]).split(b"\xff") if piece
-    ]  # type: ignore[misc]
+    canvas = b"".join(b"\xff" if cell is None else cell for cell in [b"\x00", *cells])
+    pieces = [piece for piece in canvas.split(b"\xff") if piece]
     graph, start = LexemeGraph(lexer, pieces, open=True), (0, 1) if len(pieces[0]) > 1 else (1, 0)
     places = [(i, at) for i, piece in enumerate(pieces) for at in range(len(piece)) if (i, at) >= start] + [graph.end]
     spans: defaultdict[tuple[Place, int], set[Place]] = defaultdict(set)
@@ -109,7 +108,8 @@ def main() -> None:
         cfg = pdecode.Grammar(report.ROOT / "examples" / "grammars" / f"{name}.lark").checker.cfg
         tokens = [tokenizer.decode([token]).encode() for token in tokenizer.encode(make(130))]
         seconds(cfg, tokens, 8, BLOCKS, variants["all"])  # builds the automata's states, for every variant alike
-        times, counts = zip(*(seconds(cfg, tokens, 8, BLOCKS, parts) for parts in variants.values()))
+        rounds = [[seconds(cfg, tokens, 8, BLOCKS, parts) for parts in variants.values()] for _ in range(3)]
+        times, counts = zip(*map(min, *rounds))
         assert len(set(counts)) == 1, "the variants must agree"
         near, far = (min(seconds(cfg, tokens, at, 25, variants["all"])[0] for _ in range(3)) for at in (200, 2000))
         rows.append(

@@ -11,7 +11,7 @@ import pdecode
 from pdecode.bench.methods import Entrant, compare
 from pdecode.skeleton.router import suits_skeleton
 
-NORMAL_LIMIT, SKELETON_LIMIT = 160, 512  # a normal answer's rate does not need its whole length
+LIMIT = 384
 
 
 def main() -> None:
@@ -21,10 +21,11 @@ def main() -> None:
     print(f"Router: {sum(suits_skeleton(r['prompt']) == r['suits_skeleton'] for r in labelled)} of {len(labelled)}.")
     questions = [row["prompt"] for row in labelled if row["suits_skeleton"]]
     lm, plain = pdecode.load(report.LARGER, dtype="float32"), pdecode.Autoregressive()
-    skeleton = {"skeleton": pdecode.Skeleton(), "max_new_tokens": SKELETON_LIMIT}
+    skeleton = {"skeleton": pdecode.Skeleton(), "max_new_tokens": LIMIT}
     entrants = {
-        "normal": Entrant(lm, method=plain, max_new_tokens=NORMAL_LIMIT),
+        "normal": Entrant(lm, method=plain, max_new_tokens=LIMIT),
         "skeleton": Entrant(lm, method=plain, **skeleton),
+        "normal, drafting": Entrant(lm, max_new_tokens=LIMIT),
         "skeleton, drafting": Entrant(lm, method=pdecode.Recycling(2), **skeleton),
     }
     compare(entrants, questions)

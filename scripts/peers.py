@@ -11,6 +11,7 @@ import numpy as np
 import pdecode
 from pdecode.models.blueprint import named_arrays
 
+DTYPES = ("float32", "bfloat16")  # which is faster in PyTorch depends on the processor
 _GGUF_NAMES = {
     "embedding": "token_embd",
     "final_norm": "output_norm",

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import report
-from peers import LlamaCpp, Run, Transformers
+from peers import DTYPES, LlamaCpp, Run, Transformers
 
 import pdecode
-from pdecode.bench.methods import Entrant, read_prompts
+from pdecode.bench.methods import PROMPTS, Entrant, read_prompts
 from pdecode.bench.steps import bandwidth_probe, bytes_per_pass
 from pdecode.text.prompts import encode_prompt
 
@@ -43,14 +43,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         llama = {f"llama.cpp {kind}": LlamaCpp(lm, kind, Path(scratch)) for kind in ("F16", "Q8_0")}
     peer = functools.partial(Transformers, args.model)
+    lookups = {dtype: peer(dtype, lookup=True) for dtype in DTYPES}
+    trial = encode_prompt(lm, PROMPTS[4], pdecode.Options())  # a text to copy, so that lookup has drafts to check
+    best = min(DTYPES, key=lambda dtype: min(lookups[dtype](trial, 24).decode_seconds for _ in range(2)))
     entrants = {
         PLAIN: ours(lm, method=pdecode.Autoregressive()),
         AUTOMATIC: ours(lm),
+        "pdecode int8, autoregressive": ours(small, method=pdecode.Autoregressive()),
         "pdecode int8, automatic": ours(small),
         **llama,
-        "transformers float32": peer("float32"),
-        "transformers bfloat16": peer("bfloat16"),
-        "transformers bfloat16, prompt lookup": peer("bfloat16", lookup=True),
+        **{f"transformers {dtype}": peer(dtype) for dtype in DTYPES},
+        f"transformers {best}, prompt lookup": lookups[best],
     }
     for entrant in entrants.values():
         entrant(encode_prompt(lm, "Say hello.", pdecode.Options()), 8)

@@ -26,8 +26,9 @@ from pdecode.models.backends import kernels
 from pdecode.models.matrix import multiply
 from pdecode.paths import cache_folder
 
-# Recycling's tokens per pass by width, greedy and at temperature 1, as `pdecode bench` finds them on chat prompts.
-_GAINS = {2: (1.33, 1.12), 3: (1.48, 1.2), 4: (1.58, 1.25), 8: (1.82, 1.36), 16: (2.05, 1.47), 32: (2.25, 1.57)}
+# Recycling's tokens per pass by width, from `pdecode bench` on SmolLM2-135M: greedy and before loops on Spec-Bench
+# prompts (extrapolated above 8), and at temperature 1 on the built-in ones.
+_GAINS = {2: (1.34, 1.13), 3: (1.51, 1.18), 4: (1.61, 1.23), 8: (1.82, 1.31), 16: (2.0, 1.44), 32: (2.2, 1.59)}
 _PER_TOKEN = 0.015  # attention and drafting for one more token, as a share of a one-token pass
 _RIDGES = {"cpu": 4.0, "gpu": 100.0, "tpu": 120.0}  # tokens, with two bytes per weight
 _FLOAT32_SLOWDOWN = 8  # of an accelerator's full-precision products
