@@ -60,11 +60,12 @@ class CertifiedHead(struct.PyTreeNode):
     def softmax(self, model: Transformer, hidden: Array, temperature: float = 1.0) -> Shortlist:
         """Where `certified`, a softmax over the shortlist is within epsilon of the true one in total variation."""
         low, high = self.bounds(model, hidden)
-        peak = high.max(-1, keepdims=True)
+        peak = low.max(-1, keepdims=True)  # against the highest upper bound, the spare mass could round to nothing
         scaled = (high - peak) / temperature
         spare = self.epsilon * jnp.exp((low - peak) / temperature).sum(-1) / 2
-        weights = jnp.exp(scaled)
-        wanted = scaled >= ranking.cutoff(scaled, weights, weights.sum(-1) - spare, spare > 0)
+        levels = jnp.minimum(scaled, 0)
+        weights = jnp.exp(levels)
+        wanted = levels >= ranking.cutoff(levels, weights, weights.sum(-1) - spare, spare > 0)
         shortlist = self._score(model, hidden, high, wanted)
         inside = jax.nn.logsumexp((shortlist.logits - peak) / temperature, -1)
         outside = jax.nn.logsumexp(jnp.where(wanted, -jnp.inf, scaled), -1)

@@ -54,7 +54,7 @@ def test_bounds_and_certificates_against_float64(lm, bound, cap):
             ours = np.bincount(soft.ids[row], oracle.softmax(np.float64(soft.logits[row]) / 0.8), tiny.VOCAB)
             assert np.abs(ours - oracle.softmax(truth[row] / 0.8)).sum() / 2 <= 0.02
         proved += top.certified.mean(), soft.certified.mean()
-    assert (proved / 6 > 0.3).all()
+    assert (proved / 6 > (0.3 if cap else 0.9)).all()
 
 
 def test_rounding_is_allowed_for_where_the_sketch_has_no_error(lm):
