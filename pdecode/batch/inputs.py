@@ -83,7 +83,9 @@ class Inputs:
                 dataclasses.replace(shared.sampling, **sampling) if shared.sampling else Sampling(**sampling)
             )
         if schema := [own[name] for name in ("schema", "json_schema") if name in own]:
-            changes["constraint"] = self._schema(json.dumps(_nested("schema", schema[0])))
+            if not isinstance(parsed := _nested("schema", schema[0]), dict | bool):  # text would be taken for a path
+                raise DataError("The row's schema must be a JSON object.")
+            changes["constraint"] = self._schema(json.dumps(parsed))
         return self._prompt(row.values, values), shared.replace(**changes)
 
     def _prompt(self, cells: dict[str, Any], values: dict[str, Any]) -> Prompt:

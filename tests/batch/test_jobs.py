@@ -69,15 +69,8 @@ def test_rows_bring_their_own_settings_and_bad_rows_get_records(lm, tmp_path):
     ]
     summary = run_batch(lm, write(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl", keep=["note"], **OPTIONS)
     records = sorted(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda r: r["row"])
-    assert (summary.written, summary.failed) == (7, 5) and [r["id"] for r in records] == [
-        2**63 + 1,
-        "twice",
-        "twice",
-        3,
-        4,
-        5,
-        6,
-    ]
+    assert (summary.written, summary.failed) == (7, 5)
+    assert [r["id"] for r in records] == [2**63 + 1, "twice", "twice", 3, 4, 5, 6]
     alone = pdecode.generate(
         lm, "a", seed=5, sampling=Sampling(1.0, top_k=3), max_new_tokens=4, method=OPTIONS["method"]
     )
@@ -198,6 +191,13 @@ def bucket(request, tmp_path, monkeypatch):
         yield "s3://jobs/run"
     finally:
         server.stop()
+
+
+def test_a_rows_schema_never_names_a_file(lm, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": ["yes"]}')
+    source = write(tmp_path / "in.jsonl", [{"prompt": "a", "schema": json.dumps(str(tmp_path / "schema.json"))}])
+    run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
+    assert "must be a JSON object" in next(pdecode.read_records(tmp_path / "out.jsonl"))["error"]
 
 
 def test_hosts_share_an_output_and_resume_in_another_number(lm, source, bucket, expected):
