@@ -1,8 +1,14 @@
 import os
 import warnings
+from importlib import metadata
 
-# Tests run tiny models, so compiling is what takes the time.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=8"
+# Tests run tiny models, so compiling is what takes the time. The notebook runs with XLA's defaults.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0 "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * metadata.version("jaxlib").startswith("0.10.")
+)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
@@ -60,7 +66,8 @@ def lm(folder):
 
 @pytest.fixture(scope="session")
 def block_folder(made, lm):
-    settings = {"steps": 350, "batch_size": 8, "rank": 0, "learning_rate": 6e-3, "block_size": 4, "block_sizes": (2, 6)}
+    settings = {"steps": 600, "batch_size": 8, "rank": 0, "learning_rate": 6e-3, "validation": 0}
+    settings |= {"block_size": 4, "block_sizes": (2, 6), "copies": 2, "all_masked": 0.3}
     return made("blocks", lambda path: pdecode.train(lm, tiny.alphabet_rows(), path, save_every=1000, **settings))
 
 
