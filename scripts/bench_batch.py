@@ -1,14 +1,11 @@
-"""Batch throughput against transformers' batched `generate`, and what refilling gains.
+"""Batch throughput against transformers' batched `generate`, and what refilling gains."""
 
-`bench_batch.py PROMPTS [BATCH_SIZE ...]`, with the sizes to try for transformers.
-"""
-
-import sys
+import argparse
 from collections.abc import Callable
 
 import report
 import torch
-from peers import Transformers
+from peers import DTYPES, Transformers
 
 import pdecode
 from pdecode.bench.methods import read_prompts
@@ -20,13 +17,17 @@ Prompts = list[list[int]]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts")
+    parser.add_argument("--every", type=int, default=1, help="use one prompt in this many")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 16, 32], help="transformers' batch sizes")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="transformers' type")
+    args = parser.parse_args()
     report.print_machine()
     pdecode.enable_compilation_cache()
-    lm, peer = pdecode.load(report.SMALL, dtype="float32"), Transformers(report.SMALL, "bfloat16").model
-    prompts, end = (
-        [encode_prompt(lm, p, pdecode.Options()) for p in read_prompts(sys.argv[1])],
-        lm.model.config.end_tokens[0],
-    )
+    lm, peer = pdecode.load(report.SMALL, dtype="float32"), Transformers(report.SMALL, args.dtype).model
+    prompts = [encode_prompt(lm, p, pdecode.Options()) for p in read_prompts(args.prompts)[:: args.every]]
+    end = lm.model.config.end_tokens[0]
 
     def theirs(prompts: Prompts, size: int) -> int:
         ordered, count = sorted(prompts, key=len), 0  # sorted, so that it pays for as little padding as it can
@@ -50,9 +51,8 @@ def main() -> None:
         print(run.__name__, size, f"{count} tokens in {lap.working:.1f} s", flush=True)
         return count / lap.working
 
-    sizes = [int(size) for size in sys.argv[2:]] or [16, 32, 64]
     entrants = {"pdecode": (ours, len(prompts)), "pdecode, fixed batches": (ours, OUR_BATCH)}
-    entrants |= {f"transformers bfloat16, batch {size}": (theirs, size) for size in sizes}
+    entrants |= {f"transformers {args.dtype}, batch {size}": (theirs, size) for size in args.sizes}
     rates = {name: rate(*entrant) for name, entrant in entrants.items()}
     rows = [(name, own, f"{rates['pdecode'] / own:.2f}x") for name, own in rates.items()]
     report.print_table([f"{len(prompts)} prompts", "new tokens/s, prefill included", "pdecode over it"], rows)

@@ -11,7 +11,7 @@ import pdecode
 from pdecode import SetBlock
 from pdecode.bench.methods import Entrant, compare
 
-GAMMAS = (0.0, 0.1, 0.5, 1.5)
+GAMMAS = (0.0, 0.1, 1.5)
 
 
 def parses(text: str) -> bool:
