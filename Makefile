@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+TESTS ?= -n 2 --dist loadfile
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full test-long lint
 
 demo: $(VENV)/.installed
 	$(BIN)/pdecode generate "Explain in a few sentences why the sea has tides." --max-new-tokens 128
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q $(TESTS)
 
 test-full: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m full
+	$(BIN)/python -m pytest -q $(TESTS) -m full
+
+test-long: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n 2 -m long
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

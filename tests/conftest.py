@@ -1,3 +1,4 @@
+import gc
 import os
 import warnings
 from importlib import metadata
@@ -18,6 +19,8 @@ import pytest
 import tiny
 
 import pdecode
+
+gc.set_threshold(100_000)  # tracing makes many small objects, and collecting them often is slow
 
 
 @pytest.fixture(scope="session", autouse=True)

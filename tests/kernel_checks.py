@@ -18,13 +18,18 @@ def memory_checked(run, capfd):
     return result
 
 
+def mesh_on(platform, sizes, names):
+    """From JAX 0.11, lowering for Triton without a GPU needs a mesh that names a card."""
+    kinds = (jax.sharding.AxisType.Auto,) * len(names)
+    if platform != "gpu" or jax.__version_info__ < (0, 11):
+        return jax.make_mesh(sizes, names, kinds)
+    device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="gpu")
+    return jax.sharding.AbstractMesh(sizes, names, kinds, abstract_device=device)
+
+
 def lowered(function, platform, *shapes, mesh=None):
     """The program's text for a platform that is not here."""
-    context = contextlib.nullcontext()
-    if platform == "gpu" and jax.__version_info__ >= (0, 11):
-        device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="gpu")
-        sizes, names = (mesh.axis_sizes, mesh.axis_names) if mesh else ((1,), ("x",))
-        kinds = (jax.sharding.AxisType.Auto,) * len(names)
-        context = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh(sizes, names, kinds, abstract_device=device))
-    with context:
+    mesh = mesh or mesh_on(platform, (1,), ("x",))
+    abstract = isinstance(mesh, jax.sharding.AbstractMesh)
+    with jax.sharding.use_abstract_mesh(mesh) if abstract else contextlib.nullcontext():
         return jax.jit(function).trace(*shapes).lower(lowering_platforms=PLATFORMS[platform][:1]).as_text()

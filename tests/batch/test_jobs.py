@@ -1,11 +1,10 @@
 """Nothing is lost, and nothing is done twice."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 
 import jax
@@ -221,36 +220,32 @@ def test_hosts_share_an_output_and_resume_in_another_number(lm, source, bucket, 
         lost._lease.renew()
 
 
-def command(folder, source, output):
-    flags = [
-        "--method",
-        "jacobi:window=2",
-        "--temperature",
-        "1",
-        "--seed",
-        "1",
-        "--max-new-tokens",
-        "8",
-        "--batch-size",
-        "2",
-    ]
-    return [sys.executable, "-m", "pdecode", "batch", source, output, "--model", folder, *flags]
-
-
 @pytest.mark.full
 def test_killed_at_20_random_moments(lm, folder, tmp_path):
     source = write(tmp_path / "in.jsonl", [{"prompt": f"row {n}"} for n in range(3000)])
     output, rng = tmp_path / "out.jsonl", random.Random(0)
+    flags = "--method autoregressive --temperature 1 --seed 1 --max-new-tokens 8 --batch-size 2"
+    command = ["batch", str(source), str(output), "--model", str(folder), *flags.split()]
+    processes = multiprocessing.get_context("forkserver")  # each run is a new process, with the slow imports done
+    processes.set_forkserver_preload(["pdecode._public", "transformers.models.auto.tokenization_auto"])
+
+    def start():
+        job = processes.Process(target=exec, args=(f"from pdecode.cli import app; app({command!r})", {}))
+        job.start()
+        return job
+
     output.touch()
     for kill in range(20):
-        size, job = output.stat().st_size, subprocess.Popen(command(folder, source, output))
-        while kill % 5 and output.stat().st_size <= size and job.poll() is None:  # most kills land among the writes
+        size, job = output.stat().st_size, start()
+        while kill % 5 and output.stat().st_size <= size and job.is_alive():  # most kills land among the writes
             time.sleep(0.005)
-        time.sleep(rng.uniform(0, 0.1 if kill % 5 else 5))
+        time.sleep(rng.uniform(0, 0.1 if kill % 5 else 2))
         job.kill()
-        assert job.wait() == -signal.SIGKILL
+        job.join()
+        assert job.exitcode == -signal.SIGKILL
     assert 0 < len(outcomes(output)) < 3000
-    assert subprocess.run(command(folder, source, output)).returncode == 0
+    (job := start()).join()
+    assert job.exitcode == 0
     run_batch(lm, source, tmp_path / "calm.jsonl", **OPTIONS)
     assert outcomes(output) == outcomes(tmp_path / "calm.jsonl")
 

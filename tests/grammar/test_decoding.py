@@ -87,7 +87,7 @@ def decode_all(lm, method, count, **options):
     return results
 
 
-@pytest.mark.parametrize("count", [32, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [32, pytest.param(1000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", METHODS)
 def test_always_valid_within_twice_the_shortest_output(block_lm, diffusion_lm, name, count):
     results = decode_all(diffusion_lm if name == "diffusion" else block_lm, METHODS[name], count)
@@ -98,12 +98,18 @@ def test_always_valid_within_twice_the_shortest_output(block_lm, diffusion_lm, n
         ]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("method", [pdecode.Recycling(4), pdecode.SetBlock(), pdecode.SetBlock(verify=False)], ids=repr)
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(pdecode.Recycling(4), marks=pytest.mark.full),
+        pytest.param(pdecode.SetBlock(), marks=pytest.mark.full),
+        pytest.param(pdecode.SetBlock(verify=False), marks=pytest.mark.long),
+    ],
+    ids=repr,
+)
 def test_always_valid_with_a_real_model(method):
-    decode_all(
-        pdecode.load(tiny.SMOL, adapter=tiny.ROOT / "checkpoints" / "demo-adapter"), method, 16, sampling=Sampling(1.0)
-    )
+    lm = pdecode.load(tiny.SMOL, adapter=tiny.ROOT / "checkpoints" / "demo-adapter")
+    decode_all(lm, method, 16, sampling=Sampling(1.0))
 
 
 def test_greedy_is_the_best_allowed_token(lm):

@@ -6,12 +6,11 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from kernel_checks import PLATFORMS, lowered
+from kernel_checks import PLATFORMS, lowered, mesh_on
 
 import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
-from pdecode.models.sharding import make_mesh
 
 PROMPT = list(range(10, 50))
 
@@ -40,7 +39,7 @@ def test_no_platform_pays_for_another(lm, platform):
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", pytest.param("llama-3.1-70b", marks=pytest.mark.full)])
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
-    mesh = make_mesh("model=8")
+    mesh = mesh_on(platform, (1, 8), ("data", "model"))
     model = blueprint(shape_config(shape), Storage("bfloat16", "bfloat16", mesh=mesh))
     run = functools.partial(pdecode.decode, method=pdecode.Recycling(16), max_new_tokens=1024)
     array = jax.ShapeDtypeStruct

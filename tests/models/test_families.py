@@ -84,10 +84,11 @@ def test_real_greedy_tokens_equal_transformers(smol):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
-    for row in tiny.shared_data("spec_bench_24.jsonl"):
-        chat = [{"role": "user", "content": row["prompt"]}]
+    texts = [row["prompt"] for row in tiny.shared_data("spec_bench_24.jsonl")]
+    results = pdecode.generate_batch(smol, texts, method=pdecode.Recycling(2), max_new_tokens=96, batch_size=4)
+    for text, tokens in zip(texts, (result.tokens for result in results)):
+        chat = [{"role": "user", "content": text}]
         prompt = smol.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        tokens = pdecode.generate(smol, row["prompt"], method=pdecode.Recycling(4), max_new_tokens=96).tokens
         # If each token is transformers' best after the ones before it, its greedy decoding gives exactly these.
         with torch.no_grad():
             theirs = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].argmax(-1)

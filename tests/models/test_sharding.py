@@ -39,7 +39,7 @@ def decoded(model, method, **options):
     return pdecode.decode(model, TOKENS, LENGTHS, 3, method=method, sampling=sampling, max_new_tokens=12, **options)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [pytest.param(m, marks=() if "Recycling" in m else FULL) for m in METHODS])
 @pytest.mark.parametrize("mesh", MESHES)
 def test_tokens_of_one_device(block_folder, diffusion_folder, mesh, method):
     folder, method = diffusion_folder if "Diffusion" in method else block_folder, eval(method, vars(_public))
@@ -89,7 +89,8 @@ def test_decode_follows_weights_that_the_caller_sharded(lm, axis, kind):
     assert np.asarray(run(model))[0].tolist() == oracle.greedy([5, 6], 8)
 
 
-@pytest.mark.parametrize("rank", [2, pytest.param(0, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("rank", [2, 0])
 def test_training_equals_one_devices(folder, tmp_path, rank):
     def trained(mesh):
         settings = {"steps": 2, "batch_size": 2, "rank": rank, "validation": 0, "learning_rate": 1e-3}
