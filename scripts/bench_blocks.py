@@ -36,7 +36,6 @@ def main() -> None:
         "recycling, width 8": (pdecode.Recycling(8), None),
         "verified": (SetBlock(), None),
         **{f"gamma {gamma:g}": (SetBlock(gamma=gamma, verify=False), None) for gamma in GAMMAS},
-        "verified, schema": (SetBlock(), schema),
         "gamma 1.5, schema": (SetBlock(gamma=1.5, verify=False), schema),
     }
     cache = pdecode.PromptCache()  # shortens the run; only decoding is compared

@@ -25,7 +25,6 @@ def main() -> None:
     entrants = {
         "normal": Entrant(lm, method=plain, max_new_tokens=LIMIT),
         "skeleton": Entrant(lm, method=plain, **skeleton),
-        "normal, drafting": Entrant(lm, max_new_tokens=LIMIT),
         "skeleton, drafting": Entrant(lm, method=pdecode.Recycling(2), **skeleton),
     }
     compare(entrants, questions)

@@ -27,7 +27,7 @@ from pdecode.models.matrix import multiply
 from pdecode.paths import cache_folder
 
 # Recycling's tokens per pass by width, from `pdecode bench` on SmolLM2-135M: greedy and before loops on Spec-Bench
-# prompts (extrapolated above 8), and at temperature 1 on the built-in ones.
+# prompts (interpolated between widths 8 and 64), and at temperature 1 on the built-in ones.
 _GAINS = {2: (1.34, 1.13), 3: (1.51, 1.18), 4: (1.61, 1.23), 8: (1.82, 1.31), 16: (2.0, 1.44), 32: (2.2, 1.59)}
 _PER_TOKEN = 0.015  # attention and drafting for one more token, as a share of a one-token pass
 _RIDGES = {"cpu": 4.0, "gpu": 100.0, "tpu": 120.0}  # tokens, with two bytes per weight
