@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _BLOCK = 128
-_FEW = 16
 
 
 def in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:
@@ -60,26 +59,18 @@ def compact(chosen: Array, slots: int) -> tuple[Array, Array]:
     """The first `slots` indices [B, slots] where `chosen` [B, n] holds, in order, and how many there are in all."""
     bits = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)
     words = jnp.where(in_blocks(chosen, 32, False), bits, 0).sum(-1)
-    ends = jnp.cumsum(lax.population_count(words).astype(jnp.int32), -1)
+    sizes = lax.population_count(words).astype(jnp.int32)
+    ends = jnp.cumsum(sizes, -1)
+    rank = jnp.broadcast_to(jnp.arange(slots), (len(chosen), slots))
 
-    def first(count: int) -> Array:
-        return jnp.pad(jnp.minimum(_set_bits(words, ends, count), chosen.shape[1] - 1), [(0, 0), (0, slots - count)])
-
-    few = min(_FEW, slots)  # the search costs by the slot, and most calls fill a handful
-    return lax.cond(ends[:, -1].max() <= few, lambda: first(few), lambda: first(slots)), ends[:, -1]
-
-
-def _set_bits(words: Array, ends: Array, count: int) -> Array:
-    """[B, count] the places of the first bits that are set, given their running total `ends`."""
-    rank = jnp.broadcast_to(jnp.arange(count), (len(words), count))
     # Two binary searches: for the word that holds each rank, then for the bit.
     word = jnp.zeros_like(rank)
     for step in reversed(range(words.shape[1].bit_length())):
         passed = jnp.take_along_axis(ends, word + (2**step - 1), 1, mode="clip") <= rank
         word += passed * 2**step
+    rank -= jnp.take_along_axis(ends - sizes, word, 1, mode="clip")
     pattern, bit = jnp.take_along_axis(words, word, 1, mode="clip"), jnp.zeros(rank.shape, jnp.uint32)
-    rank -= jnp.take_along_axis(ends, word, 1, mode="clip") - lax.population_count(pattern).astype(jnp.int32)
     for step in (16, 8, 4, 2, 1):
         before = lax.population_count(pattern & ((jnp.uint32(1) << (bit + step)) - 1)).astype(jnp.int32)
         bit += jnp.where(before <= rank, jnp.uint32(step), jnp.uint32(0))
-    return word * 32 + bit.astype(jnp.int32)
+    return jnp.minimum(word * 32 + bit.astype(jnp.int32), chosen.shape[1] - 1), ends[:, -1]

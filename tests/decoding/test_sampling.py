@@ -71,11 +71,9 @@ def test_searches_agree_with_sorting(size):
     np.testing.assert_array_equal(top, -np.sort(-values)[:, :5])
     np.testing.assert_array_equal(np.take_along_axis(values, np.asarray(at), 1), top)
     chosen = values > np.array([[-9], [1.5], [2.5], [9]])
-    for most in (16, 17, size):  # a handful takes a shorter search
-        some = chosen & (chosen[:, ::-1].cumsum(1)[:, ::-1] <= most)
-        ids, counts = jax.jit(ranking.compact, static_argnums=1)(some, 50)
-        for row, wanted in enumerate(map(np.flatnonzero, some)):
-            assert counts[row] == len(wanted) and ids[row, : len(wanted)].tolist() == wanted[:50].tolist()
+    ids, counts = jax.jit(ranking.compact, static_argnums=1)(chosen, 50)
+    for row, wanted in enumerate(map(np.flatnonzero, chosen)):
+        assert counts[row] == len(wanted) and ids[row, : len(wanted)].tolist() == wanted[:50].tolist()
 
 
 @pytest.mark.parametrize(
