@@ -108,8 +108,7 @@ def main() -> None:
         cfg = pdecode.Grammar(report.ROOT / "examples" / "grammars" / f"{name}.lark").checker.cfg
         tokens = [tokenizer.decode([token]).encode() for token in tokenizer.encode(make(130))]
         seconds(cfg, tokens, 8, BLOCKS, variants["all"])  # builds the automata's states, for every variant alike
-        rounds = [[seconds(cfg, tokens, 8, BLOCKS, parts) for parts in variants.values()] for _ in range(3)]
-        times, counts = zip(*map(min, *rounds))
+        times, counts = zip(*(seconds(cfg, tokens, 8, BLOCKS, parts) for parts in variants.values()))
         assert len(set(counts)) == 1, "the variants must agree"
         near, far = (min(seconds(cfg, tokens, at, 25, variants["all"])[0] for _ in range(3)) for at in (200, 2000))
         rows.append(
