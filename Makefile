@@ -15,7 +15,7 @@ test-full: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q $(TESTS) -m full
 
 test-long: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n 2 -m long
+	$(BIN)/python -m pytest -q $(TESTS) --dist load -m long
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -24,19 +24,25 @@ _MARKS = (
 
 
 @contextlib.contextmanager
+def _failures_named(location: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DataError(f"{location} does not exist.") from None
+    except (OSError, EOFError, zlib.error, UnicodeError, ImportError) as error:
+        raise DataError(f"{location} cannot be read: {error}.") from None
+
+
+@contextlib.contextmanager
 def open_bytes(location: str) -> Iterator[IO[bytes]]:
     """Any failure to read, within the body too, becomes an error that names the file."""
-    try:
+    with _failures_named(location):
         filesystem, path = fsspec.url_to_fs(location)
         with filesystem.open(path, "rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             stream: Any = gzip.GzipFile(fileobj=file) if zipped else file
             yield stream
-    except FileNotFoundError:
-        raise DataError(f"{location} does not exist.") from None
-    except (OSError, EOFError, zlib.error, UnicodeError, ImportError) as error:
-        raise DataError(f"{location} cannot be read: {error}.") from None
 
 
 def _encoding(start: bytes) -> str:
@@ -80,10 +86,8 @@ def read_text(location: str) -> str:
 
 def read_piped(pipe: IO[bytes], name: str) -> str:
     """The same for a stream that cannot seek."""
-    try:
+    with _failures_named(name):
         return _joined(_lines(io.BytesIO(pipe.read(4 * (MAX_ROW_CHARACTERS + 2)))), name)
-    except UnicodeError as error:
-        raise DataError(f"{name} cannot be read: {error}.") from None
 
 
 def _joined(source: Iterator[str | None], location: str) -> str:
