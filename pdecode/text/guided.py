@@ -52,7 +52,7 @@ def _tree_step(fixed: Fixed, state: State, guides: dict[int, Guide]) -> tuple[St
     allowed = _everything(fixed.decoder, *tree.tokens.shape)
     for row, guide in guides.items():
         drafts.fill_masks(guide.cursor, tree.tokens[row], tree.parents[row], nodes[row], allowed[row])
-    return _verify(fixed, state, seen, allowed)
+    return _verify(fixed.without_layers(), state, seen, allowed)
 
 
 @jax.jit
@@ -87,14 +87,14 @@ def _block_step(fixed: Fixed, state: State, guides: dict[int, Guide]) -> tuple[S
         allowed = _everything(fixed.decoder, *masked.shape) if allowed is None else allowed
         for row, review in retrying.items():
             review.narrow(allowed[row])
-        again = jax.device_get(_pick_again(fixed, state, logits, allowed))
+        again = jax.device_get(_pick_again(fixed.without_layers(), state, logits, allowed))
         for row, review in retrying.items():
             proposal.logprobs[row, review.retry] = again.logprobs[row, review.retry]
             proposal.finite[row] &= again.finite[row]
             review.consider(again.tokens[row], review.retry)
     for row, review in reviews.items():
         proposal.tokens[row], masked[row] = review.tokens, review.masked
-    return _reveal(fixed, state, proposal, masked)
+    return _reveal(fixed.without_layers(), state, proposal, masked)
 
 
 @functools.partial(jax.jit, donate_argnums=1)

@@ -24,6 +24,10 @@ class Fixed(NamedTuple):
     def attach(self, state: State) -> State:
         return state.replace(cache=state.cache.replace(prefix=self.prefix))
 
+    def without_layers(self) -> "Fixed":
+        """For the programs that run no pass. Dispatch costs time for each array, even one that is never read."""
+        return Fixed(self.decoder.replace(model=self.decoder.model.replace(layers=())), None)
+
     def finish(self, state: State) -> tuple[State, "Report"]:
         state = self.decoder.sharded(state.replace(cache=state.cache.replace(prefix=None)))
         rows = state.rows
