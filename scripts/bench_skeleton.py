@@ -12,6 +12,7 @@ from pdecode.bench.methods import Entrant, compare
 from pdecode.skeleton.router import suits_skeleton
 
 LIMIT = 384
+EXTRA = "How can I sleep better?"  # answered for the comparison of quality, and not timed
 
 
 def main() -> None:
@@ -54,6 +55,8 @@ def main() -> None:
         f"{sum(r.finish_reason == 'length' for r in normal)} normal answers met their limit"
     )
     answers = [{"question": q, "normal": a.text, "skeleton": b.text} for q, a, b in zip(questions, normal, outlined)]
+    a, b = (pdecode.generate(lm, EXTRA, method=plain, **options) for options in ({"max_new_tokens": LIMIT}, skeleton))
+    answers.append({"question": EXTRA, "normal": a.text, "skeleton": b.text})
     Path(sys.argv[2]).write_text(json.dumps(answers, indent=1))
 
 

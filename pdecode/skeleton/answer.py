@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pdecode.convert.language_model import LanguageModel
+from pdecode.decoding.autoregressive import Autoregressive
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton.assembly import Assembly, opening
-from pdecode.skeleton.outline import OPENING, outline_format, parse_outline
+from pdecode.skeleton.outline import OPENING, ForcedNumbers, outline_format, parse_outline
 from pdecode.skeleton.settings import Skeleton, fill
 from pdecode.text.clock import Lap, timed
 from pdecode.text.engine import Engine, Setup, with_times
@@ -60,10 +61,7 @@ def _answer(scheduler: Scheduler, questions: Sequence[Question]) -> Iterator[tup
         except PromptError:
             normal[index] = ("its prompt does not fit the model's context", None)
 
-    outliner = dataclasses.replace(
-        scheduler, options=scheduler.options.replace(cache=examples, memory=scheduler.memory), streams=False
-    )
-    for index, outline in outliner.run(outlines):
+    for index, outline in _outliner(scheduler, outlines, examples).run(outlines):
         request = questions[index][0]
         if not isinstance(outline, Result):
             yield request.tag, outline
@@ -93,6 +91,14 @@ def _answer(scheduler: Scheduler, questions: Sequence[Question]) -> Iterator[tup
         yield questions[index][0].tag, _noted(event, *normal[index]) if isinstance(event, Result) else event
 
 
+def _outliner(scheduler: Scheduler, outlines: list[Request], examples: PromptCache) -> Scheduler:
+    options = scheduler.options.replace(cache=examples, memory=scheduler.memory)
+    # For one row, a pass of three tokens costs about as much as a pass of one.
+    if len(outlines) == 1 and outlines[0].options.constraint and isinstance(options.method, Autoregressive):
+        options = options.replace(method=ForcedNumbers())
+    return dataclasses.replace(scheduler, options=options, streams=False)
+
+
 def _request(lm: LanguageModel, question: Question, turns: list[dict[str, str]], tag: Any, **changes: Any) -> Request:
     """Earlier turns of the user's conversation stay in front. A thinking model is asked not to think."""
     options = question[0].options.replace(skeleton=None, system=None, thinking=False, **changes)
@@ -119,11 +125,10 @@ def _outline_request(lm: LanguageModel, question: Question, index: int) -> Reque
 def _point_requests(lm: LanguageModel, question: Question, assembly: Assembly, index: int) -> list[Request]:
     skeleton: Skeleton = question[0].options.skeleton
     outline = "\n".join(f"{number}. {title}" for number, title in enumerate(assembly.titles, 1))
+    shared = {"question": question[1][-1]["content"], "points": skeleton.max_points, "outline": outline}
     requests = []
     for number, title in enumerate(assembly.titles, 1):
-        turns = fill(
-            skeleton.point_prompt, question=question[1][-1]["content"], outline=outline, number=number, point=title
-        )
+        turns = fill(skeleton.point_prompt, **shared, number=number, point=title)
         turns.append({"role": "assistant", "content": opening(number, title)})
         limit = min(assembly.point_limit, skeleton.point_tokens)
         stop = ("\n", f". {number + 1}. ")  # a point ends with its line, or where it runs on into the next

@@ -112,6 +112,7 @@ class Assembly:
             outline,
             forward_passes=outline.forward_passes + 1 + max(part.forward_passes for part in parts),
             new_tokens=new_tokens,
+            method=parts[0].method,
             decode_seconds=outline.decode_seconds + max(part.decode_seconds for part in parts),
             prefill_seconds=outline.prefill_seconds + max(part.prefill_seconds for part in parts),
             compile_seconds=outline.compile_seconds + max(part.compile_seconds for part in parts),

@@ -2,12 +2,18 @@
 
 import functools
 import re
+from dataclasses import dataclass
 
+import jax.numpy as jnp
+
+from pdecode.decoding.method import Drafter
+from pdecode.decoding.state import State
+from pdecode.decoding.tree import Tree
 from pdecode.grammar import Regex
 
 OPENING = "1."  # the answer is prefilled with this
-_TITLE = r" [^\s\d*#-][^\n]{1,79}"
-_FEWEST = 4  # small models tend to stop at three, which leaves little to do at once
+_TITLE = r" [^\s\d*#:-][^\n:\u2013\u2014]{1,79}"  # with a colon or a dash, it would go on to explain itself
+_FEWEST = 5  # small models tend to stop at three, which leaves little to do at once
 
 _NUMBER = r"(?:\*\*)?\(?(\d{1,2})[.):](?:\*\*)?(?=\s|\*\*|[^\W\d]|$)"
 _ITEM = re.compile(rf"([ \t]*)(?:#+ *)?(?:{_NUMBER}|[-*\u2022](?=\s|$))")
@@ -22,6 +28,14 @@ def outline_format(most: int) -> Regex:
     for number in range(most, 1, -1):
         pattern = rf"(?:\n{number}\.{_TITLE}{pattern})" + ("?" if number > _FEWEST else "")
     return Regex(_TITLE + pattern)
+
+
+@dataclass(frozen=True)
+class ForcedNumbers(Drafter):
+    """Guesses nothing. It leaves two nodes free, which the format fills with a line's number and full stop."""
+
+    def propose(self, state: State) -> Tree:
+        return Tree.chain(jnp.pad(state.rows.newest(), [(0, 0), (0, 2)], constant_values=-1))
 
 
 def parse_outline(text: str, most: int) -> list[str]:

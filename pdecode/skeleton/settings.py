@@ -14,8 +14,8 @@ from pdecode.skeleton.router import suits_skeleton
 class Skeleton:
     """A prompt is a string, or a conversation of (role, text) pairs that ends with the user's.
 
-    `outline_prompt` may name {question} and {points}, the most that are wanted. `point_prompt` may name {question},
-    {outline}, {number} and {point}; what differs between points should come last, since the rest is stored once.
+    Both name {question}, and may name {points}, the most that are wanted. `point_prompt` may also name {outline},
+    {number} and {point}; what differs between points should come last, since the rest is stored once.
     """
 
     router: str | Callable[[str], bool] = "always"  # "always", "auto", or your own test of a question
@@ -33,8 +33,8 @@ class Skeleton:
         for name in ("outline_prompt", "point_prompt"):
             turns = getattr(self, name)
             turns = (("user", turns),) if isinstance(turns, str) else tuple(map(tuple, turns))
-            if not turns or any(len(turn) != 2 for turn in turns) or "{question}" not in turns[-1][1]:
-                raise SettingError(f"{name} must be text, or (role, text) pairs, whose last part names {{question}}.")
+            if any(len(turn) != 2 for turn in turns) or not any("{question}" in t[1] for t in turns):
+                raise SettingError(f"{name} must be text, or (role, text) pairs, that name {{question}}.")
             object.__setattr__(self, name, turns)
 
     def routes(self, question: str) -> bool:

@@ -5,8 +5,9 @@ import pdecode
 from pdecode import Sampling, Skeleton, generate
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton import answer
-from pdecode.skeleton.outline import parse_outline
+from pdecode.skeleton.outline import ForcedNumbers, outline_format, parse_outline
 from pdecode.skeleton.router import suits_skeleton
+from pdecode.skeleton.settings import fill
 from pdecode.text.engine import Engine
 
 PROMPTS = {"outline_prompt": "A list, please: {question}", "point_prompt": "About {question}\n{outline}\nOn {number}"}
@@ -88,6 +89,24 @@ def test_the_outline_is_held_to_its_format(lm):
         lm, "food", skeleton=Skeleton(point_tokens=2, max_points=10, **PROMPTS), max_new_tokens=900, **OPTIONS
     )
     assert len(result.points) >= 2 and all(0 < len(point.title) <= 80 for point in result.points)
+    assert not any(":" in point.title for point in result.points)
+
+
+def test_an_outlines_numbers_take_no_pass_of_their_own(lm):
+    options = {"constraint": outline_format(4), "max_new_tokens": 400, "sampling": Sampling(1.0), "seed": 3}
+    plain, forced = (generate(lm, "a", method=m, **options) for m in (pdecode.Autoregressive(), ForcedNumbers()))
+    assert forced.tokens == plain.tokens and "\n4. " in plain.text
+    assert forced.stats.forward_passes <= plain.stats.forward_passes - 3 * 2
+
+
+def test_the_default_prompts_prefill_the_question_once_and_little_for_each_point():
+    skeleton = Skeleton()
+    asked = fill(skeleton.outline_prompt, question="Q", points=10)
+    first, second = (
+        fill(skeleton.point_prompt, question="Q", points=10, outline="1. A\n2. B", number=number, point=title)
+        for number, title in enumerate("AB", 1)
+    )
+    assert first == second and first[: len(asked) + 1] == [*asked, {"role": "assistant", "content": "1. A\n2. B"}]
 
 
 def test_batch_and_stream_equal_solo(lm, outline):
