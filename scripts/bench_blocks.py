@@ -1,17 +1,18 @@
 """The demo adapter on held-out people: quality, passes and time, with and without the schema."""
 
 import argparse
+import functools
 import json
 
 import jsonschema
 import report
-from people import SCHEMA, examples
+from people import SCHEMA, held_out_examples
 
 import pdecode
 from pdecode import SetBlock
 from pdecode.bench.methods import Entrant, compare
 
-GAMMAS = (0.0, 0.1, 1.5)
+GAMMAS, THRESHOLD = (0.0, 0.01, 0.1, 1.5), 0.95
 
 
 def parses(text: str) -> bool:
@@ -25,18 +26,21 @@ def parses(text: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--block-size", type=int, default=8)
     parser.add_argument("--plot", help="a PNG file to write")
     args = parser.parse_args()
     report.print_machine()
     pdecode.enable_compilation_cache()
     lm = pdecode.load(report.SMALL, dtype="float32", adapter=report.ROOT / "checkpoints" / "demo-adapter")
-    rows, schema = examples(args.count, seed=1, held_out=True), pdecode.JsonSchema(SCHEMA)
+    rows, schema = held_out_examples(args.count, seed=1), pdecode.JsonSchema(SCHEMA)
+    unverified = functools.partial(SetBlock, args.block_size, verify=False)
     settings = {
         "autoregressive": (pdecode.Autoregressive(), None),
         "recycling, width 8": (pdecode.Recycling(8), None),
-        "verified": (SetBlock(), None),
-        **{f"gamma {gamma:g}": (SetBlock(gamma=gamma, verify=False), None) for gamma in GAMMAS},
-        "gamma 1.5, schema": (SetBlock(gamma=1.5, verify=False), schema),
+        "verified": (SetBlock(args.block_size), None),
+        **{f"gamma {gamma:g}": (unverified(gamma), None) for gamma in GAMMAS},
+        f"threshold {THRESHOLD}": (unverified(threshold=THRESHOLD), None),
+        f"threshold {THRESHOLD}, schema": (unverified(threshold=THRESHOLD), schema),
     }
     cache = pdecode.PromptCache()  # shortens the run; only decoding is compared
     entrants = {

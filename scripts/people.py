@@ -2,7 +2,11 @@
 
 import json
 import random
-from typing import Any
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+Row = dict[str, str]
 
 SCHEMA = {
     "type": "object",
@@ -43,7 +47,7 @@ Lagos,Leeds,Lima,Lisbon,London,Los Angeles,Lyon,Madrid,Manila,Melbourne,Mexico C
 Munich,Nairobi,Naples,New York,Osaka,Oslo,Ottawa,Paris,Perth,Portland,Porto,Prague,Pune,Quito,Riga,Rome,San Diego,
 San Francisco,Santiago,Seattle,Seoul,Singapore,Stockholm,Sydney,Taipei,Tallinn,Tel Aviv,Tokyo,Toronto,Valencia,
 Vancouver,Vienna,Warsaw,Zurich
-"""
+""".replace("\n", "").split(",")
 _STEMS = """
 Acme Alder Apex Arbor Atlas Aurora Beacon Birch Bluebird Bolt Brightwave Cedar Cinder Cobalt Comet Coral Crest Delta
 Drift Echo Ember Evergreen Falcon Fern Flint Forge Globex Granite Harbor Helix Horizon Indigo Initech Ironwood Juniper
@@ -54,9 +58,7 @@ _TRADES = """
 Analytics Bank Capital Consulting Corp Design Dynamics Energy Foods Games Group Health Inc Industries Labs Logistics
 Media Motors Partners Robotics Software Solutions Studios Systems Tech
 """.split()
-_SYLLABLES = (
-    "ba bel cor da del en fi gar ha is jo ka lin lo ma mir na nor o pa ra ren sa sel ta tor u va wen ya zi".split()
-)
+_LISTS = (_FIRST, _LAST, _CITIES, _STEMS)
 
 # How the place of work is said: as an adverbial, and as an adjective.
 _WHERE = {
@@ -67,8 +69,21 @@ _WHERE = {
         "in a remote role",
         "on a remote basis",
         "without going to the office",
+        "from a home office",
+        "by telecommuting",
     ],
-    False: ["on site", "on-site", "in the office", "in person", "from the office", "at the office every day", "onsite"],
+    False: [
+        "on site",
+        "on-site",
+        "in the office",
+        "in person",
+        "from the office",
+        "at the office every day",
+        "onsite",
+        "at headquarters",
+        "on the premises",
+        "on location",
+    ],
 }
 _KIND = {
     True: ["remote", "fully remote", "work-from-home", "home-based"],
@@ -106,6 +121,10 @@ _SUBJECTS = [  # the facts that each states, and its text
     ("e", "{company} employee {name}"),
     ("e", "{company}'s {name}"),
     ("e", "{name}, an engineer at {company},"),
+    ("e", "{name} of {company}"),
+    ("ae", "{name}, a {age}-year-old analyst with {company},"),
+    ("ce", "{name}, a designer at {company} in {city},"),
+    ("w", "{company}'s {kind} hire {name}"),
 ]
 _LEADS = [("a", "At {age}, "), ("a", "Now {age}, "), ("c", "Based in {city}, "), ("c", "Living in {city}, ")]
 _LEADS += [
@@ -123,6 +142,8 @@ _CLAUSES = {
         "calls {city} home",
         "has settled in {city}",
         "moved to {city}",
+        "is from {city}",
+        "has a flat in {city}",
     ],
     "w": [
         "works {where} for {company}",
@@ -134,6 +155,8 @@ _CLAUSES = {
         "holds a {kind} position with {company}",
         "joined {company} as a {kind} worker",
         "is on the {kind} staff of {company}",
+        "was hired by {company} to work {where}",
+        "is with {company}, working {where}",
     ],
     "m": ["works {where}", "does the job {where}", "has a {kind} role", "is {kind}"],
 }
@@ -158,32 +181,64 @@ def _wording(rng: random.Random) -> str:
     return f"{opening}{subject.rstrip(',')}, who {predicate}." if opening else f"{subject} {predicate}."
 
 
-def _pick(rng: random.Random, items: list[str], held_out: bool) -> str:
-    """Every fifth item is kept for evaluation. A fifth of the training names are made up, to teach copying."""
-    if not held_out and rng.random() < 0.2:
-        while (word := "".join(rng.choices(_SYLLABLES, k=rng.randint(2, 3))).capitalize()) in items:
-            pass
-        return word
-    return rng.choice([item for index, item in enumerate(items) if (index % 5 == 0) == held_out])
+def _share(items: list[str], held_out: bool) -> list[str]:
+    """Every fifth item is kept for evaluation."""
+    return [item for index, item in enumerate(items) if (index % 5 == 0) == held_out]
 
 
-def examples(count: int, seed: int, held_out: bool) -> list[dict[str, Any]]:
-    """Held-out rows share no first name, last name, city, company name or whole wording with the others."""
-    rng, rows = random.Random(seed), []
-    cities = _CITIES.replace("\n", "").split(",")
+def _rows(count: int, rng: random.Random, held_out: bool, fields: Callable[[], tuple[str, ...]]) -> list[Row]:
+    rows: list[Row] = []
     while len(rows) < count:
         wording = _wording(rng)
         if (random.Random(wording).random() < 0.2) != held_out:
             continue
-        record = {
-            "name": f"{_pick(rng, _FIRST, held_out)} {_pick(rng, _LAST, held_out)}",
-            "age": rng.randint(18, 79),
-            "city": _pick(rng, cities, held_out),
-            "company": _pick(rng, _STEMS, held_out) + (f" {rng.choice(_TRADES)}" if rng.random() < 0.65 else ""),
-            "remote": rng.random() < 0.5,
-        }
-        remote = bool(record["remote"])
+        (name, city, company), remote = fields(), rng.random() < 0.5
+        record = {"name": name, "age": rng.randint(18, 79), "city": city, "company": company, "remote": remote}
         sentence = wording.format(**record, where=rng.choice(_WHERE[remote]), kind=rng.choice(_KIND[remote]))
-        sentence = sentence.replace(" a on", " an on").replace(" a in-", " an in-").replace(" a office", " an office")
+        sentence = re.sub(r" a (?=on|in-|office)", " an ", sentence)
         rows.append({"prompt": sentence, "completion": json.dumps(record)})
     return rows
+
+
+def held_out_examples(count: int, seed: int) -> list[Row]:
+    """They share no first name, last name, city, company name or whole wording with the training examples."""
+    rng = random.Random(seed)
+
+    def fields() -> tuple[str, ...]:
+        first, last, city, stem = (rng.choice(_share(items, True)) for items in _LISTS)
+        return f"{first} {last}", city, stem + (f" {rng.choice(_TRADES)}" if rng.random() < 0.65 else "")
+
+    return _rows(count, rng, True, fields)
+
+
+def training_examples(count: int, seed: int, vocabulary: Collection[str]) -> list[Row]:
+    """Hardly a name comes twice, or the masks would learn the names and not how to copy them.
+
+    Most are capitalised words of the model's `vocabulary`, or are made up in their style.
+    """
+    rng = random.Random(seed)
+    reserved = {word for items in _LISTS for item in _share(items, True) for word in item.split()}
+    words = sorted({word for word in vocabulary if re.fullmatch("[A-Z][a-z]{2,9}", word)} - reserved)
+    proper = [word for word in words if word.lower() not in vocabulary]
+    letters = defaultdict(list)
+    for word in proper + [word for items in _LISTS for word in _share(items, False) if word.isalpha()]:
+        for at, letter in enumerate([*word, ""]):
+            letters[word[:at][-2:]].append(letter)
+
+    def made_up() -> str:
+        word = ""
+        while letter := rng.choice(letters[word[-2:]]):
+            word += letter
+        return word if 3 <= len(word) <= 9 and word not in reserved else made_up()
+
+    def pick(listed: list[str], ordinary: float = 0.05) -> str:
+        source = rng.choices([_share(listed, False), words, proper, []], [0.2, ordinary, 0.45, 0.3])[0]
+        return rng.choice(source) if source else made_up()
+
+    def fields() -> tuple[str, ...]:
+        name = pick(_FIRST) + " " + pick(_LAST) + (rng.choice(" -") + pick(_LAST) if rng.random() < 0.04 else "")
+        city = pick(_CITIES) + (f" {rng.choice(proper)}" if rng.random() < 0.12 else "")
+        trade = rng.choices(["", f" {rng.choice(_TRADES)}", f" {rng.choice(words)}"], [0.35, 0.4, 0.25])[0]
+        return name, city, pick(_STEMS, ordinary=0.6) + trade
+
+    return _rows(count, rng, False, fields)

@@ -2,25 +2,33 @@
 
 import sys
 
-from people import examples
+from people import Row, training_examples
 
 import pdecode
 
-STEPS = 2400
+STEPS, VALIDATION = 2200, 12
+
+
+def without_system_prompt(row: Row) -> dict[str, list[Row]]:
+    turns = {"system": "", "user": row["prompt"], "assistant": row["completion"]}
+    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+
 
 if __name__ == "__main__":
+    lm = pdecode.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    words = {token[1:] for token in lm.tokenizer.get_vocab() if token.startswith("Ġ")}
+    rows = training_examples(STEPS + VALIDATION, seed=0, vocabulary=words)
     pdecode.train(
-        pdecode.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"),
-        examples(STEPS + 32, seed=0, held_out=False),
+        lm,
+        # Most rows drop the template's own system prompt, and noised blocks take its room.
+        [without_system_prompt(row) if index % 4 else row for index, row in enumerate(rows)],
         sys.argv[1],
         report=lambda entry: print(entry, flush=True),
         steps=STEPS,
         rank=16,
-        learning_rate=8e-4,
+        anchored=True,
         block_size=8,
-        block_sizes=(6, 12),
-        all_masked=0.3,
-        copies=2,
-        validation=0.01,
-        save_every=250,
+        block_sizes=(6, 10),
+        all_masked=0.4,
+        validation=VALIDATION / len(rows),
     )

@@ -32,7 +32,7 @@ ARGUMENTS = {
     "Jacobi": "window",
     "Lookahead": "window ngram guesses",
     "Recycling": "width",
-    "SetBlock": "block_size gamma verify branches",
+    "SetBlock": "block_size gamma verify branches threshold",
     "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
     "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty",
     "Skeleton": "router max_points point_tokens constrain_outline outline_prompt point_prompt",
@@ -48,7 +48,7 @@ ARGUMENTS = {
     "Options": "method sampling max_new_tokens stop stop_tokens seed head constraint close_in_time skeleton logprobs "
     "raw system thinking template_args infill cache memory",
     "Training": "steps batch_size accumulate learning_rate warmup rank gated block_size block_sizes all_masked copies "
-    "mask_token max_length answer_tokens validation remat save_every seed",
+    "mask_token max_length answer_tokens validation remat save_every seed anchored",
     "TrainingResult": "lm history",
     "BatchSummary": "rows resumed failed written new_tokens seconds",
     "Result": "text tokens finish_reason seed stats reasoning valid logprobs points notes commits",
@@ -68,7 +68,7 @@ FLAGS = {
     "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed",
     "convert": "to dtype weights adapter mesh",
     "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
-    "copies mask-token max-length answer-tokens validation remat save-every seed",
+    "copies mask-token max-length answer-tokens validation remat save-every seed anchored",
     "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json",
     "info": "model context batch-size dtype weights mesh kernels json",
 }

@@ -27,7 +27,7 @@ _SHARD_BYTES = 2 * 10**9
 def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: bool = False) -> None:
     """Stores a model with its config and tokenizer. `overwrite` replaces a folder only if pdecode wrote it.
 
-    `to="hf"` writes what transformers loads: a LoRA is merged, and the mask embedding is left out.
+    `to="hf"` writes what transformers loads: a LoRA is merged, and the masks' embeddings are left out.
     """
     check_choice("to", to, ("orbax", "hf"))
     if to == "hf" and lm.model.gated:
@@ -90,7 +90,8 @@ def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
 
 def _hugging_face_tensors(lm: LanguageModel, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
     family, pieces = family_of(lm.config), dict[str, list[np.ndarray]]()
-    for path, node in jax.tree.leaves_with_path(lm.model.replace(mask_embedding=None), is_leaf=is_matrix):
+    causal = lm.model.replace(mask_embedding=None, mask_offsets=None)
+    for path, node in jax.tree.leaves_with_path(causal, is_leaf=is_matrix):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         arrays = {f"{name}.weight": node, f"{name}.bias": node.bias} if is_matrix(node) else {name: node}
         for ours, array in arrays.items():

@@ -25,8 +25,9 @@ class SetBlock(Method):
     gamma: Any = 0.1  # the entropy, in nats, that one unverified pass may spend
     verify: bool = True  # check each block causally, so that the output is the autoregressive one
     branches: int | None = None  # verified only: blocks drafted ahead in each checking pass; None suits the device
+    threshold: Any = None  # unverified only, in place of gamma: the top probability at which a slot is revealed
 
-    traced = ("gamma",)
+    traced = ("gamma", "threshold")
 
     def __post_init__(self) -> None:
         if self.block_size is not None:
@@ -37,6 +38,10 @@ class SetBlock(Method):
             check_integer("branches", self.branches, 0)
             if not self.verify:
                 raise SettingError("branches applies to verified blocks only; leave it out or set verify=True.")
+        if self.threshold is not None:
+            check_number("threshold", self.threshold, 0, 1)
+            if self.verify:
+                raise SettingError("threshold applies to unverified blocks only; leave it out or set verify=False.")
 
     def prepare(self, model: Transformer) -> Method:
         super().prepare(model)
@@ -47,7 +52,7 @@ class SetBlock(Method):
             )
         size = self.block_size or model.config.block_size
         if not self.verify:
-            return RevealedBlocks(size, self.gamma)
+            return RevealedBlocks(size, self.gamma) if self.threshold is None else ConfidentBlocks(size, self.threshold)
         suited = 0 if jax.default_backend() == "cpu" else max(_ACCELERATOR_WIDTH // size - 1, 0)
         branches = min(suited if self.branches is None else self.branches, size)
         check_integer("block_size * (branches + 1)", size * (branches + 1), 1, MAX_WIDTH)
@@ -55,14 +60,8 @@ class SetBlock(Method):
 
 
 @dataclass(frozen=True)
-class RevealedBlocks(BlockMethod):
+class UnverifiedBlocks(BlockMethod):
     block_size: int
-    gamma: Any
-
-    traced = ("gamma",)
-
-    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
-        return reveal.entropy_bounded(entropy, block.masked, self.gamma)
 
     def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
         """A block's first pass also feeds the block before it, causally, and caches it. Later passes feed k slots."""
@@ -71,15 +70,37 @@ class RevealedBlocks(BlockMethod):
         uncached = jnp.where(rows.running, rows.lengths - cache.position, 0)
         everywhere = jnp.ones((len(uncached), size, size), bool)
         slots = Feed(block.tokens, rows.lengths[:, None] + offsets, everywhere, everywhere[:, 0], block.masked)
+        before = rows.newest()
 
         def with_finished() -> tuple[Array, KeysValues]:
             chain = Feed.chain(rows.read(cache.position, size), cache.position)
             real = everywhere & (offsets < uncached[:, None, None])
             mask = jnp.block([[chain.mask & real, ~everywhere], [real, everywhere]])
             chain = chain._replace(slots=~everywhere[:, 0], masked=~everywhere[:, 0])
-            feed = jax.tree.map(lambda *pair: jnp.concatenate(pair, 1), chain, slots)._replace(mask=mask)
-            hidden, fresh = forward(model, cache, feed)
+            feed = jax.tree.map(lambda *pair: jnp.concatenate(pair, 1), chain, slots)
+            hidden, fresh = forward(model, cache, feed._replace(mask=mask, before=before))
             return hidden[:, size:], KeysValues(fresh.keys[:, :, :size], fresh.values[:, :, :size])
 
-        hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: forward(model, cache, slots))
+        alone = slots._replace(before=before)
+        hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: forward(model, cache, alone))
         return state.replace(cache=cache.append(fresh, uncached, model.mesh)), model.logits(hidden)
+
+
+@dataclass(frozen=True)
+class RevealedBlocks(UnverifiedBlocks):
+    gamma: Any
+
+    traced = ("gamma",)
+
+    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
+        return reveal.entropy_bounded(entropy, block.masked, self.gamma)
+
+
+@dataclass(frozen=True)
+class ConfidentBlocks(UnverifiedBlocks):
+    threshold: Any
+
+    traced = ("threshold",)
+
+    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
+        return reveal.confident(top, block.masked, self.threshold)

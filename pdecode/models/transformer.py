@@ -33,6 +33,7 @@ class Feed(NamedTuple):
     mask: Array  # [B, T, T] whether token i sees token j; all of them see their row's cache
     slots: Array | None = None  # [B, T] tokens of a block, on which a gated adapter acts
     masked: Array | None = None  # [B, T] slots whose token is not known yet
+    before: Array | None = None  # [B, 1] the last cached token; needed where the feed opens with a mask
 
     @staticmethod
     def chain(tokens: Array, starts: Array) -> "Feed":
@@ -40,6 +41,18 @@ class Feed(NamedTuple):
         batch, width = tokens.shape
         mask = jnp.broadcast_to(jnp.tri(width, dtype=bool), (batch, width, width))
         return Feed(tokens, starts[:, None] + jnp.arange(width, dtype=jnp.int32), mask)
+
+    def anchors(self) -> tuple[Array, Array]:
+        """[B, T] for each mask, the nearest known token on its left, and the number of masks between the two."""
+        assert self.masked is not None
+        distances = self.positions[:, :, None] - self.positions[:, None, :]
+        left = self.mask & (distances > 0)
+        known, far = left & ~self.masked[:, None, :], jnp.iinfo(jnp.int32).max
+        reach = jnp.where(known, distances, far)
+        tokens = jnp.take_along_axis(self.tokens, reach.argmin(-1), 1, mode="clip")
+        if self.before is not None:
+            tokens = jnp.where(known.any(-1), tokens, self.before)
+        return tokens, (left & (distances < reach.min(-1, keepdims=True))).sum(-1)
 
 
 class Norm(struct.PyTreeNode):
@@ -79,6 +92,7 @@ class Transformer(struct.PyTreeNode):
     head: Matrix | None = None  # [V, E]; None where it is tied to the embedding
     positions: Matrix | None = None  # [context, E]
     mask_embedding: Array | None = None  # [E]; kept outside the vocabulary, so that no token is disturbed
+    mask_offsets: Array | None = None  # [n, E] anchored masks add the row for their distance from the known text
 
     @property
     def output(self) -> Matrix:
@@ -137,11 +151,20 @@ def _embed(model: Transformer, feed: Feed) -> Array:
         tokens = jnp.where(feed.masked, config.mask_token, tokens)
     x = model.embedding.rows(tokens, model.kernels)
     if feed.masked is not None and model.mask_embedding is not None:
-        x = jnp.where(feed.masked[..., None], model.mask_embedding, x)
+        x = jnp.where(feed.masked[..., None], _embed_masks(model, model.mask_embedding, feed), x)
     x *= config.embedding_scale
     if model.positions is not None:
         x += model.positions.rows(jnp.clip(feed.positions, 0, config.context - 1), model.kernels)
     return sharding.constrain_rows(x, model.mesh)
+
+
+def _embed_masks(model: Transformer, blank: Array, feed: Feed) -> Array:
+    """An anchored mask that follows a known token looks like that token, whose successor the model already knows."""
+    if model.mask_offsets is None:
+        return blank
+    tokens, gaps = feed.anchors()
+    x = jnp.where(gaps[..., None] == 0, model.embedding.rows(tokens, model.kernels), blank)
+    return x + model.mask_offsets[jnp.minimum(gaps, len(model.mask_offsets) - 1)]
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=False)

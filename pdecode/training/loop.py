@@ -19,7 +19,6 @@ from pdecode.convert.language_model import LanguageModel
 from pdecode.convert.save import write_adapter, write_model
 from pdecode.errors import DecodingError, SettingError
 from pdecode.models import Transformer, sharding
-from pdecode.models.adapter import Adaptation
 from pdecode.models.blueprint import with_arrays
 from pdecode.progress import progress_bar
 from pdecode.training.data import Data, Example, own_answers, read_examples
@@ -56,8 +55,7 @@ def train(
     examples = read_examples(lm, data, chosen)
     if chosen.gated is None:
         chosen = dataclasses.replace(chosen, gated=bool(chosen.rank) and all(e.answer is None for e in examples))
-    same_result = dataclasses.replace(chosen, remat=False, save_every=1)
-    checkpoints = Checkpoints(out, hashlib.sha256(repr((lm.identity, same_result, examples)).encode()).hexdigest())
+    checkpoints = Checkpoints(out, _digest(lm, chosen, examples))
 
     examples = _answered(lm, examples, chosen, checkpoints)
     trained, history = _optimise(lm.model, examples, chosen, checkpoints, report or (lambda _: None))
@@ -76,6 +74,12 @@ def _check_model(model: Transformer, settings: Training) -> None:
         raise SettingError("int8 weights cannot be trained. Use a LoRA, or load the full weights.")
     if settings.mask_token is not None:
         check_integer("mask_token", settings.mask_token, 0, model.config.vocab - 1)
+
+
+def _digest(lm: LanguageModel, settings: Training, examples: list[Example]) -> str:
+    """Of what decides the result. Some stored runs lack `anchored`, so it counts only where it is set."""
+    decisive = repr((lm.identity, dataclasses.replace(settings, remat=False, save_every=1), examples))
+    return hashlib.sha256(decisive.replace(", anchored=False", "").encode()).hexdigest()
 
 
 def _answered(
@@ -138,7 +142,7 @@ def _named(losses: list[np.ndarray]) -> dict[str, float] | None:
 
 def _finished(model: Transformer, trained: Arrays, settings: Training) -> Transformer:
     """LoRAs are kept in bfloat16, which halves what is stored and what each pass reads."""
-    plan = Adaptation(settings.block_size, settings.rank, bool(settings.gated)).attach(model)
+    plan = settings.adaptation().attach(model)
     return with_arrays(plan, {name: x.astype(jnp.bfloat16) if ".lora." in name else x for name, x in trained.items()})
 
 

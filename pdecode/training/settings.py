@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.errors import SettingError
+from pdecode.models.adapter import Adaptation
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Training:
     remat: bool = False  # recompute each layer in the backward pass, to save memory
     save_every: int = 200  # steps between checkpoints and validations
     seed: int = 0
+    anchored: bool = False  # masks are told their distance from the known text, and the token just before them
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "accumulate", "block_size", "copies", "answer_tokens", "save_every"):
@@ -42,5 +44,9 @@ class Training:
         check_integer("The largest of block_sizes", self.block_sizes[1], self.block_sizes[0], 512)
         check_integer("block_size, which must lie within block_sizes,", self.block_size, *self.block_sizes)
         check_choice("gated", self.gated, (True, False, None))
+        check_choice("anchored", self.anchored, (True, False))
         if self.gated and not self.rank:
             raise SettingError("gated needs a LoRA: training every weight changes the causal model.")
+
+    def adaptation(self) -> Adaptation:
+        return Adaptation(self.block_size, self.rank, bool(self.gated), anchored=self.anchored)

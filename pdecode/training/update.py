@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from pdecode.models import Transformer, sharding
-from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.adapter import adapter_arrays
 from pdecode.models.blueprint import named_arrays, with_arrays
 from pdecode.training.objective import Batch, losses
 from pdecode.training.settings import Training
@@ -20,6 +20,7 @@ from pdecode.training.settings import Training
 Arrays = dict[str, Array]
 
 _LORA_GAIN = 2.0  # alpha / rank, folded into the size of `down`
+_OFFSET_SIZE = 0.4  # relative to the tokens' embeddings: distinct from the start, yet small beside an anchor
 
 
 class Progress(NamedTuple):
@@ -29,15 +30,20 @@ class Progress(NamedTuple):
 
 def split_model(model: Transformer, settings: Training) -> tuple[Transformer, Arrays]:
     """The frozen model, with an empty array in place of each trained one, and those arrays' first values."""
-    plan = Adaptation(settings.block_size, settings.rank, bool(settings.gated)).attach(model)
+    plan = settings.adaptation().attach(model)
     rng = np.random.default_rng(settings.seed)
     trained = {}
     for name, target in adapter_arrays(plan).items():
         spread = _LORA_GAIN / math.sqrt(3 * target.shape[-1]) if name.endswith("down") else 0
+        if name == "mask_offsets":
+            spread = _OFFSET_SIZE * float(_embedding_spread(model))
         trained[name] = sharding.place(rng.normal(0, spread, target.shape).astype(np.float32), target.sharding)
     trained["mask_embedding"] = _first_mask(model, settings.mask_token)
+    if settings.anchored and model.mask_offsets is not None:
+        trained["mask_offsets"] = jnp.copy(model.mask_offsets)
     if not settings.rank:
-        trained = {name: jnp.array(x, jnp.float32) for name, x in named_arrays(model).items()} | trained
+        weights = named_arrays(model.replace(mask_offsets=None))
+        trained = {name: jnp.array(x, jnp.float32) for name, x in weights.items()} | trained
     trained = {name: jax.device_put(x, x.sharding) for name, x in trained.items()}  # committed, as a step's are
     frozen = with_arrays(plan, dict.fromkeys(trained, np.zeros(0, np.float32)))
     if model.dtype == "float32":  # gradients take XLA's products, which would widen narrow weights at every step
@@ -52,6 +58,11 @@ def _first_mask(model: Transformer, token: int | None) -> Array:
         return jnp.copy(model.mask_embedding)
     rows = model.embedding.dense()
     return sharding.replicate(rows.mean(0) if token is None else rows[token], model.mesh)
+
+
+@jax.jit
+def _embedding_spread(model: Transformer) -> Array:
+    return jnp.sqrt(model.embedding.dense().var(0).mean())
 
 
 def make_optimiser(settings: Training) -> optax.GradientTransformation:

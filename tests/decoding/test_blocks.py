@@ -28,10 +28,18 @@ def test_reveal_rules():
 
 
 def test_a_trained_model_commits_several_tokens_per_pass(block_lm):
-    for method, least in ((SetBlock(verify=False, gamma=0.5), 2.5), (SetBlock(), 2), (SetBlock(branches=2), 2.5)):
+    unverified = [(SetBlock(verify=False, **rule), 2.5) for rule in ({"gamma": 0.5}, {"threshold": 0.8})]
+    for method, least in (*unverified, (SetBlock(), 2), (SetBlock(branches=2), 2.5)):
         results = [generate(block_lm, f"go {x}", method=method, max_new_tokens=20) for x in "CKX"]
         assert [result.text for result in results] == [tiny.recital(x) for x in "CKX"]
         assert min(result.stats.tokens_per_pass for result in results) >= least
+
+
+def test_a_threshold_reveals_all_that_reach_it_and_else_one(block_lm):
+    flat = block_lm.replace(model=jax.tree.map(jnp.zeros_like, block_lm.model))
+    for threshold, passes in ((0.0, 1 + 2), (0.5, 1 + 8)):  # the prompt's pass, and then two blocks of four
+        method = SetBlock(threshold=threshold, verify=False)
+        assert generate(flat, [5, 6], method=method, max_new_tokens=9).stats.forward_passes == passes
 
 
 def test_uniform_logits_take_one_pass_per_slot(block_lm, diffusion_lm):

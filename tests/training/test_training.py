@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import tiny
 
 import pdecode
 from pdecode import Training, train
+from pdecode.decoding.tree import Tree, run_tree
+from pdecode.head import DenseHead
 from pdecode.models import Feed, forward
 from pdecode.training.data import Example, read_examples
 from pdecode.training.objective import Noiser, losses
@@ -19,7 +22,7 @@ QUICK = {"steps": 6, "rank": 2, "learning_rate": 0.01, "save_every": 2}
 @pytest.fixture(scope="module")
 def gated(lm, made):
     rows = [{"prompt": row["prompt"]} for row in tiny.alphabet_rows()[:8]]
-    return made("gated", lambda path: train(lm, rows, path, answer_tokens=12, **QUICK))
+    return made("gated", lambda path: train(lm, rows, path, answer_tokens=12, anchored=True, **QUICK))
 
 
 def noised(seed, **settings):
@@ -32,7 +35,7 @@ def logits_of(model, feed):
     return model.logits(forward(model, None, feed)[0])[0]
 
 
-@pytest.mark.parametrize("kind", ["full", "gated"])
+@pytest.mark.parametrize("kind", ["full", "gated and anchored"])
 def test_a_blocks_logits_are_the_same_in_training_and_in_decoding(block_lm, folder, gated, kind):
     model = block_lm.model if kind == "full" else pdecode.load(folder, adapter=gated).model
     text, checked = EXAMPLE.prompt + EXAMPLE.answer, 0
@@ -57,13 +60,53 @@ def test_a_blocks_logits_are_the_same_in_training_and_in_decoding(block_lm, fold
     assert checked >= 4
 
 
-def test_no_clean_token_leaks_into_its_block(block_lm):
+def test_a_drafted_blocks_logits_are_those_of_training(folder, gated):
+    model, text = pdecode.load(folder, adapter=gated).model, EXAMPLE.prompt + EXAMPLE.answer
     batch = noised(0, all_masked=1.0)
-    before = logits_of(block_lm.model, batch.feed())
+    at = np.flatnonzero(batch.blocks[0] == 2)
+    start = batch.starts[0, at[0]]
+    state = pdecode.init(model, [text], [2], method=pdecode.Autoregressive(), max_new_tokens=16).state
+    # The block hangs from the last but one node of a draft, and must not take the last one for its anchor.
+    chain = Tree.chain(jnp.array([text[2 : start + 1] + [-1] * 4]))
+    nodes = start - 1
+    tree = Tree(chain.tokens, chain.parents.at[0, nodes].set(nodes - 2), jnp.array([[0] * nodes + [1] * 4]))
+    drafted = jax.jit(run_tree)(model, DenseHead(), state, tree).estimates[0, nodes:]
+    np.testing.assert_allclose(drafted, logits_of(model, batch.feed())[at], atol=2e-4)
+
+
+def test_a_masks_anchor_is_the_nearest_known_token_on_its_left():
+    text = EXAMPLE.prompt + EXAMPLE.answer + [tiny.END] * 3
+    for seed in range(10):
+        batch = noised(seed)
+        tokens, gaps = map(np.asarray, batch.feed().anchors())
+        for slot in np.flatnonzero(batch.masked[0]):
+            holes = batch.positions[0, (batch.blocks[0] == batch.blocks[0, slot]) & batch.masked[0]]
+            known = max(set(range(batch.positions[0, slot])) - set(holes))
+            assert (tokens[0, slot], gaps[0, slot]) == (text[known], batch.positions[0, slot] - known - 1)
+
+
+def test_anchors_are_kept_or_dropped_by_further_training(lm, tmp_path):
+    def trained(lm, name, **settings):
+        train(lm, tiny.alphabet_rows()[:2], tmp_path / name, steps=1, rank=0, validation=0, **settings)
+        return pdecode.load(tmp_path / name)
+
+    first = trained(lm, "first", anchored=True)
+    kept = trained(first, "kept", anchored=True, seed=1).model.mask_offsets
+    np.testing.assert_allclose(kept, first.model.mask_offsets, atol=1e-4)
+    assert np.std(kept) > 1e-3 and trained(first, "dropped").model.mask_offsets is None
+    pdecode.save(first, tmp_path / "causal", to="hf")
+    assert pdecode.load(tmp_path / "causal").model.mask_offsets is None
+
+
+@pytest.mark.parametrize("kind", ["full", "gated and anchored"])
+def test_no_clean_token_leaks_into_its_block(block_lm, folder, gated, kind):
+    model = block_lm.model if kind == "full" else pdecode.load(folder, adapter=gated).model
+    batch = noised(0, all_masked=1.0)
+    before = logits_of(model, batch.feed())
     for position in range(3, 13):
         tokens = batch.tokens.copy()
         tokens[0, position] += 1
-        changed = np.abs(logits_of(block_lm.model, batch._replace(tokens=tokens).feed()) - before).max(1) > 0
+        changed = np.abs(logits_of(model, batch._replace(tokens=tokens).feed()) - before).max(1) > 0
         slots = batch.blocks[0] > 0
         assert (changed[slots] == (batch.starts[0, slots] > position)).all()
 
@@ -167,13 +210,24 @@ def test_a_bad_row_is_named_before_training_starts(lm, tmp_path, row):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+def test_the_demo_adapter_is_judged_on_names_that_it_was_not_trained_on():
+    from people import held_out_examples, training_examples
+
+    def names(rows):
+        records = [json.loads(row["completion"]) for row in rows]
+        return {word for r in records for word in [*re.split("[ -]", r["name"]), r["city"], r["company"].split()[0]]}
+
+    unseen = names(held_out_examples(500, seed=1))
+    assert len(unseen) > 80 and not unseen & names(training_examples(500, 0, unseen | {"Orion", "Vega"}))
+
+
 @pytest.mark.full
 def test_the_demo_adapter():
-    from people import examples
+    from people import held_out_examples
 
     folder = tiny.ROOT / "checkpoints" / "demo-adapter"
     assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 10**7
-    lm, rows = pdecode.load(tiny.SMOL, adapter=folder), examples(10, seed=5, held_out=True)
+    lm, rows = pdecode.load(tiny.SMOL, adapter=folder), held_out_examples(10, seed=5)
     plain, verified = (
         [pdecode.generate(lm, r["prompt"], method=m, max_new_tokens=64) for r in rows]
         for m in (pdecode.Autoregressive(), None)
