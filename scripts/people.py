@@ -212,7 +212,7 @@ def held_out_examples(count: int, seed: int) -> list[Row]:
 
 
 def training_examples(count: int, seed: int, vocabulary: Collection[str]) -> list[Row]:
-    """Hardly a name comes twice, or the masks would learn the names and not how to copy them.
+    """Names come from thousands of words, or the masks would learn the names and not how to copy them.
 
     Most are capitalised words of the model's `vocabulary`, or are made up in their style.
     """
