@@ -71,7 +71,8 @@ def test_plain_lines_globs_and_templates(tmp_path):
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": "b"},\n]', "one object"),
         ("a.jsonl", b'{"question": "a"}', "it has 'question'"),
         ("a.jsonl", b"", "no rows"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot be read"),
+        # The bytes are in the test's id, on which parallel workers must agree.
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "cannot be read"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.parquet", b"PAR1 and no more", "Parquet"),
     ],
