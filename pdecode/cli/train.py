@@ -25,7 +25,7 @@ def train(
         Option("--gated/--no-gated", help="Leave the causal model untouched. The default for bare prompts."),
     ] = None,
     block_size: Annotated[int | None, Option(help="The block that set-block will use.  [default: 8]")] = None,
-    anchored: Annotated[bool, Option("--anchored", help="Tell masks what is before them; learns sooner.")] = False,
+    anchored: Annotated[bool, Option("--anchored", help="Tell each mask about the text on its left.")] = False,
     all_masked: Annotated[float | None, Option(help="The share of fully masked copies.  [default: 0]")] = None,
     copies: Annotated[int | None, Option(help="Noised copies of each answer.  [default: 1]")] = None,
     mask_token: Annotated[int | None, Option(help="A token whose embedding the mask starts from.")] = None,
