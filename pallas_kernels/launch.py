@@ -1,5 +1,6 @@
 """What every kernel shares: precision, padding, and how it is launched on its platform."""
 
+import importlib.util
 from typing import Any
 
 import jax
@@ -44,9 +45,16 @@ def triton_options(interpret: Interpret) -> dict[str, Any]:
     return {"compiler_params": triton.CompilerParams(num_warps=4, num_stages=2)}
 
 
-def triton_runs_here() -> bool:
-    """False on NVIDIA cards older than Ampere. Without a GPU it is true, so that programs can be lowered for one."""
+def on_older_gpu() -> bool:
+    """Whether the default device is a GPU other than an NVIDIA card from Ampere on."""
     if jax.default_backend() != "gpu":
-        return True
+        return False
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    return capability.replace(".", "").isdigit() and float(capability) >= 8
+    return not capability.replace(".", "").isdigit() or float(capability) < 8
+
+
+def triton_lacks() -> str | None:
+    """What the GPU kernels need and do not have. They need no GPU, since programs can be lowered without one."""
+    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
+        return f"Pallas's Triton back end, which JAX {jax.__version__} lacks; install 'jax<0.12.2'"
+    return "an NVIDIA card of the Ampere generation or newer" if on_older_gpu() else None

@@ -3,9 +3,12 @@
 import contextlib
 
 import jax
+import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 PLATFORMS = {"tpu": ("tpu", "tpu_custom_call"), "gpu": ("cuda", "triton")}
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+LOWERABLE = ["tpu", pytest.param("gpu", marks=pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton"))]
 
 
 def memory_checked(run, capfd):

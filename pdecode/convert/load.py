@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from pallas_kernels.launch import triton_runs_here
+from pallas_kernels.launch import on_older_gpu
 from pdecode.checks import check_choice
 from pdecode.convert import folders
 from pdecode.convert.families import Family, family_of, read_config
@@ -88,7 +88,7 @@ def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any) -> Storage
     check_choice("weights", weights, ("auto", "int8"))
     backends.check_backend(kernels)
     if dtype == "auto":
-        dtype = "bfloat16" if jax.default_backend() != "cpu" and triton_runs_here() else "float32"
+        dtype = "float32" if jax.default_backend() == "cpu" or on_older_gpu() else "bfloat16"
     return Storage(dtype, "int8" if weights == "int8" else dtype, kernels, mesh)
 
 

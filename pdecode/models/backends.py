@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels.launch import triton_runs_here
+from pallas_kernels.launch import triton_lacks
 from pdecode import native
 from pdecode.checks import check_choice
 from pdecode.errors import SettingError
@@ -33,14 +33,14 @@ def check_backend(backend: str) -> None:
         )
     if backend == "native" and not native.available():
         raise SettingError(f"kernels='native' cannot be used: {native.status().detail}.")
-    if backend == "gpu" and not triton_runs_here():
-        raise SettingError("kernels='gpu' needs an NVIDIA card of the Ampere generation or newer.")
+    if backend == "gpu" and (lacking := triton_lacks()):
+        raise SettingError(f"kernels='gpu' needs {lacking}.")
 
 
 def _resolve(backend: str) -> str:
     if backend != "auto":
         return backend
-    usable = {"cpu": "native" if native.available() else "", "tpu": "tpu", "gpu": "gpu" if triton_runs_here() else ""}
+    usable = {"cpu": "native" if native.available() else "", "tpu": "tpu", "gpu": "" if triton_lacks() else "gpu"}
     return usable.get(jax.default_backend()) or "xla"
 
 
@@ -56,7 +56,7 @@ def dispatch(backend: str, plain: Callable, **offered: Callable | None) -> Calla
         usable = {
             "cpu": offered.get("native") if native.available() else None,
             "tpu": offered.get("tpu"),
-            "cuda": offered.get("gpu") if triton_runs_here() else None,
+            "cuda": None if triton_lacks() else offered.get("gpu"),
         }
         branches = {platform: kernel for platform, kernel in usable.items() if kernel}
         fast: Callable = functools.partial(lax.platform_dependent, default=plain, **branches)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_checks import PLATFORMS, lowered, memory_checked
+from kernel_checks import LOWERABLE, PLATFORMS, lowered, memory_checked
 
 from pallas_kernels.attention import Inputs, Store, gpu, reference, tiles, tpu
 from pdecode import native
@@ -102,7 +102,7 @@ def shapes(tokens, heads, key_heads, dim, dtype, batch=2):
 
 @pytest.mark.parametrize("tokens", [1, 30, 512])
 @pytest.mark.parametrize("model", [(32, 8, 128, jnp.bfloat16), (9, 3, 64, jnp.float32)], ids=["llama-8b", "smollm2"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", LOWERABLE)
 def test_lowers_and_fits_on_chip(name, model, tokens):
     inputs = shapes(tokens, *model)
     assert PLATFORMS[name][1] in lowered(lambda x: KERNELS[name].attend(x, 1024), name, inputs)

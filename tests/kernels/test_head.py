@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_checks import PLATFORMS, lowered, memory_checked
+from kernel_checks import LOWERABLE, PLATFORMS, lowered, memory_checked
 
 from pallas_kernels.head import gpu, reference, tpu
 
@@ -56,7 +56,7 @@ def test_memory(name, case, capfd):
 @pytest.mark.parametrize(
     "vocab, width, dtype", [(128_256, 4096, "bfloat16"), (49_152, 576, "float32"), (50_257, 768, "float32")]
 )
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", LOWERABLE)
 def test_lowers(name, vocab, width, dtype):
     array, kernels = jax.ShapeDtypeStruct, KERNELS[name]
     x, scales = array((2, width), dtype), array((vocab,), "float32")

@@ -1,15 +1,19 @@
 """The model really calls each platform's kernels, and only those."""
 
+import dataclasses
 import functools
+import sys
+import types
 
 import jax
 import numpy as np
 import oracle
 import pytest
-from kernel_checks import PLATFORMS, lowered, mesh_on
+from kernel_checks import HAS_TRITON, LOWERABLE, PLATFORMS, lowered, mesh_on
 
 import pdecode
 from pdecode.bench.steps import shape_config
+from pdecode.convert.load import choose_storage
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
 
 PROMPT = list(range(10, 50))
@@ -24,13 +28,17 @@ def test_a_whole_decode_gives_the_reference_tokens(folder, kernels):
     assert result.stats.head_fallback_rate == 0
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_no_platform_pays_for_another(lm, platform):
+def lowered_decode(model, platform):
     def run(model, tokens):
         head = pdecode.certified_head(model)
         return pdecode.decode(model, tokens, np.array([4]), method=pdecode.Jacobi(3), head=head, max_new_tokens=8)
 
-    text = lowered(run, platform, lm.model, np.ones((1, 4), np.int32))
+    return lowered(run, platform, model, np.ones((1, 4), np.int32))
+
+
+@pytest.mark.parametrize("platform", LOWERABLE)
+def test_no_platform_pays_for_another(lm, platform):
+    text = lowered_decode(lm.model, platform)
     assert all(name in text for name in ("block_masked_attention", "sketch_product", "chosen_rows"))
     assert [marker in text for _, marker in PLATFORMS.values()] == [name == platform for name in PLATFORMS]
     assert "@pdecode_" not in text
@@ -43,11 +51,33 @@ def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
     model = blueprint(shape_config(shape), Storage("bfloat16", "bfloat16", mesh=mesh))
     run = functools.partial(pdecode.decode, method=pdecode.Recycling(16), max_new_tokens=1024)
     array = jax.ShapeDtypeStruct
-    assert PLATFORMS[platform][1] in lowered(
-        run, platform, model, array((8, 3072), "int32"), array((8,), "int32"), mesh=mesh
-    )
+    text = lowered(run, platform, model, array((8, 3072), "int32"), array((8,), "int32"), mesh=mesh)
+    assert (PLATFORMS[platform][1] in text) == (platform == "tpu" or HAS_TRITON)
     parameters = {"llama-3.1-8b": 8.03e9, "llama-3.1-70b": 70.55e9}[shape]
     assert bytes_per_device(model) == pytest.approx(2 * parameters / 8, rel=0.01)
+
+
+def pretend_gpu(monkeypatch, capability):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=capability)])
+
+
+@pytest.mark.parametrize("capability, dtype", [("9.0", "bfloat16"), ("7.5", "float32"), ("gfx90a", "float32")])
+def test_the_card_decides_the_kernels_and_the_type(monkeypatch, capability, dtype):
+    pretend_gpu(monkeypatch, capability)
+    assert choose_storage("auto", "auto", "auto", None).dtype == dtype
+    assert pdecode.kernels()["attention"] == ("pallas-gpu" if dtype == "bfloat16" and HAS_TRITON else "xla")
+
+
+def test_a_jax_without_triton_takes_plain_jax_on_a_gpu(lm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    untraced = lm.model.replace(config=dataclasses.replace(lm.model.config, norm_eps=3e-5))
+    assert "triton" not in lowered_decode(untraced, "gpu")
+    pretend_gpu(monkeypatch, "9.0")
+    assert set(pdecode.kernels().values()) == {"xla"}
+    assert choose_storage("auto", "auto", "auto", None).dtype == "bfloat16"
+    with pytest.raises(pdecode.SettingError, match=r"Triton back end.*jax<0\.12\.2"):
+        pdecode.kernels("gpu")
 
 
 def test_a_named_kernel_runs_or_fails(folder):
