@@ -12,7 +12,7 @@ import pdecode
 from pdecode import SetBlock
 from pdecode.bench.methods import Entrant, compare
 
-GAMMAS, THRESHOLD = (0.0, 0.01, 0.1, 1.5), 0.95
+GAMMAS, ORDERED_GAMMAS, THRESHOLD = (0.0, 0.01, 0.1, 1.5), (0.1, 0.3, 1.5), 0.95
 
 
 def parses(text: str) -> bool:
@@ -38,7 +38,10 @@ def main() -> None:
         "autoregressive": (pdecode.Autoregressive(), None),
         "recycling, width 8": (pdecode.Recycling(8), None),
         "verified": (SetBlock(args.block_size), None),
+        "verified, schema": (SetBlock(args.block_size), schema),
         **{f"gamma {gamma:g}": (unverified(gamma), None) for gamma in GAMMAS},
+        **{f"in order, gamma {gamma:g}": (unverified(gamma, in_order=True), None) for gamma in ORDERED_GAMMAS},
+        "in order, gamma 0.3, schema": (unverified(0.3, in_order=True), schema),
         f"threshold {THRESHOLD}": (unverified(threshold=THRESHOLD), None),
         f"threshold {THRESHOLD}, schema": (unverified(threshold=THRESHOLD), schema),
     }

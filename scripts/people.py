@@ -4,7 +4,7 @@ import json
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 Row = dict[str, str]
 
@@ -211,10 +211,11 @@ def held_out_examples(count: int, seed: int) -> list[Row]:
     return _rows(count, rng, True, fields)
 
 
-def training_examples(count: int, seed: int, vocabulary: Collection[str]) -> list[Row]:
+def training_examples(count: int, seed: int, vocabulary: Mapping[str, int]) -> list[Row]:
     """Names come from thousands of words, or the masks would learn the names and not how to copy them.
 
-    Most are capitalised words of the model's `vocabulary`, or are made up in their style.
+    Most are capitalised words of the model's `vocabulary`, or are made up in their style. It maps each word that is one
+    token after a space to its number of tokens after a quote. Those that fall apart most are hardest, and drawn most.
     """
     rng = random.Random(seed)
     reserved = {word for items in _LISTS for item in _share(items, True) for word in item.split()}
@@ -233,7 +234,7 @@ def training_examples(count: int, seed: int, vocabulary: Collection[str]) -> lis
 
     def pick(listed: list[str], ordinary: float = 0.05) -> str:
         source = rng.choices([_share(listed, False), words, proper, []], [0.2, ordinary, 0.45, 0.3])[0]
-        return rng.choice(source) if source else made_up()
+        return rng.choices(source, [vocabulary.get(word, 2) ** 2 for word in source])[0] if source else made_up()
 
     def fields() -> tuple[str, ...]:
         name = pick(_FIRST) + " " + pick(_LAST) + (rng.choice(" -") + pick(_LAST) if rng.random() < 0.04 else "")

@@ -16,8 +16,9 @@ def without_system_prompt(row: Row) -> dict[str, list[Row]]:
 
 if __name__ == "__main__":
     lm = pdecode.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    words = {token[1:] for token in lm.tokenizer.get_vocab() if token.startswith("Ġ")}
-    rows = training_examples(STEPS + VALIDATION, seed=0, vocabulary=words)
+    words = (token[1:] for token in lm.tokenizer.get_vocab() if token.startswith("Ġ"))
+    pieces = {word: len(lm.tokenizer.tokenize(word)) for word in words}
+    rows = training_examples(STEPS + VALIDATION, seed=0, vocabulary=pieces)
     pdecode.train(
         lm,
         # Most rows drop the template's own system prompt, and noised blocks take its room.
@@ -29,6 +30,6 @@ if __name__ == "__main__":
         anchored=True,
         block_size=8,
         block_sizes=(6, 10),
-        all_masked=0.4,
+        all_masked=0.5,
         validation=VALIDATION / len(rows),
     )

@@ -32,7 +32,7 @@ ARGUMENTS = {
     "Jacobi": "window",
     "Lookahead": "window ngram guesses",
     "Recycling": "width",
-    "SetBlock": "block_size gamma verify branches threshold",
+    "SetBlock": "block_size gamma verify branches threshold in_order",
     "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
     "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty",
     "Skeleton": "router max_points point_tokens constrain_outline outline_prompt point_prompt",

@@ -64,9 +64,17 @@ def check_manifest(stored: Any, output: str) -> None:
         raise DataError(f"{output} has format version {stored.get('version')!r}. Upgrade pdecode to read it.")
 
 
+def _without_unused_rules(settings: dict[str, Any]) -> dict[str, Any]:
+    """A method's setting that is off equals one that is absent, so that a method can gain settings."""
+    if not isinstance(method := settings.get("method"), dict):
+        return settings
+    return settings | {"method": {name: x for name, x in method.items() if x is not None and x is not False}}
+
+
 def check_same_job(stored: dict[str, Any], settings: dict[str, Any], seed: int | None, output: str) -> None:
     check_manifest(stored, output)
-    changed = [name for name, value in stored["settings"].items() if settings.get(name) != value]
+    before, now = (_without_unused_rules(each) for each in (stored["settings"], settings))
+    changed = [name for name, value in before.items() if now.get(name) != value]
     changed += ["seed"] if seed not in (None, stored["seed"]) else []
     if changed:
         raise DataError(

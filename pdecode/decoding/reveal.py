@@ -26,9 +26,24 @@ def entropy_bounded(entropy: Array, masked: Array, gamma: Array | float) -> Arra
     return masked & (spent <= gamma)
 
 
+def entropy_bounded_run(entropy: Array, masked: Array, gamma: Array | float) -> Array:
+    """The longest run from the first mask with sum(H) - H(first) <= gamma, which implies the bound above."""
+    first = _first(masked)
+    return first | (masked & (jnp.where(masked & ~first, entropy, 0).cumsum(1) <= gamma))
+
+
 def confident(top: Array, masked: Array, threshold: Array | float) -> Array:
     """Every slot whose top probability reaches the threshold, and always the best (arXiv 2505.22618)."""
     return masked & ((top >= threshold) | (ranks(-top, masked) == 0))
+
+
+def confident_run(top: Array, masked: Array, threshold: Array | float) -> Array:
+    """The masks before the first whose top probability is under the threshold, and always the first mask."""
+    return _first(masked) | (masked & ((masked & (top < threshold)).cumsum(1) == 0))
+
+
+def _first(masked: Array) -> Array:
+    return masked & (masked.cumsum(1) == 1)
 
 
 def scheduled(top: Array, masked: Array, steps_left: Array) -> Array:

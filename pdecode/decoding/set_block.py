@@ -26,6 +26,7 @@ class SetBlock(Method):
     verify: bool = True  # check each block causally, so that the output is the autoregressive one
     branches: int | None = None  # verified only: blocks drafted ahead in each checking pass; None suits the device
     threshold: Any = None  # unverified only, in place of gamma: the top probability at which a slot is revealed
+    in_order: bool = False  # unverified only: reveal an unbroken run from the first mask, not the surest slots
 
     traced = ("gamma", "threshold")
 
@@ -33,15 +34,17 @@ class SetBlock(Method):
         if self.block_size is not None:
             check_integer("block_size", self.block_size, 1, MAX_WIDTH // 2)
         check_number("gamma", self.gamma, 0)
-        check_choice("verify", self.verify, (True, False))
+        for name in ("verify", "in_order"):
+            check_choice(name, getattr(self, name), (True, False))
         if self.branches is not None:
             check_integer("branches", self.branches, 0)
             if not self.verify:
                 raise SettingError("branches applies to verified blocks only; leave it out or set verify=True.")
         if self.threshold is not None:
             check_number("threshold", self.threshold, 0, 1)
-            if self.verify:
-                raise SettingError("threshold applies to unverified blocks only; leave it out or set verify=False.")
+        if self.verify and (self.in_order or self.threshold is not None):
+            name = "in_order" if self.in_order else "threshold"
+            raise SettingError(f"{name} applies to unverified blocks only; leave it out or set verify=False.")
 
     def prepare(self, model: Transformer) -> Method:
         super().prepare(model)
@@ -52,7 +55,7 @@ class SetBlock(Method):
             )
         size = self.block_size or model.config.block_size
         if not self.verify:
-            return RevealedBlocks(size, self.gamma) if self.threshold is None else ConfidentBlocks(size, self.threshold)
+            return UnverifiedBlocks(size, self.gamma if self.threshold is None else None, self.threshold, self.in_order)
         suited = 0 if jax.default_backend() == "cpu" else max(_ACCELERATOR_WIDTH // size - 1, 0)
         branches = min(suited if self.branches is None else self.branches, size)
         check_integer("block_size * (branches + 1)", size * (branches + 1), 1, MAX_WIDTH)
@@ -62,6 +65,17 @@ class SetBlock(Method):
 @dataclass(frozen=True)
 class UnverifiedBlocks(BlockMethod):
     block_size: int
+    gamma: Any  # None where there is a threshold
+    threshold: Any
+    in_order: bool
+
+    traced = ("gamma", "threshold")
+
+    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
+        if self.threshold is None:
+            rule = reveal.entropy_bounded_run if self.in_order else reveal.entropy_bounded
+            return rule(entropy, block.masked, self.gamma)
+        return (reveal.confident_run if self.in_order else reveal.confident)(top, block.masked, self.threshold)
 
     def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
         """A block's first pass also feeds the block before it, causally, and caches it. Later passes feed k slots."""
@@ -84,23 +98,3 @@ class UnverifiedBlocks(BlockMethod):
         alone = slots._replace(before=before)
         hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: forward(model, cache, alone))
         return state.replace(cache=cache.append(fresh, uncached, model.mesh)), model.logits(hidden)
-
-
-@dataclass(frozen=True)
-class RevealedBlocks(UnverifiedBlocks):
-    gamma: Any
-
-    traced = ("gamma",)
-
-    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
-        return reveal.entropy_bounded(entropy, block.masked, self.gamma)
-
-
-@dataclass(frozen=True)
-class ConfidentBlocks(UnverifiedBlocks):
-    threshold: Any
-
-    traced = ("threshold",)
-
-    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
-        return reveal.confident(top, block.masked, self.threshold)

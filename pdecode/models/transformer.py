@@ -128,8 +128,9 @@ class _Settings(NamedTuple):
 def forward(model: Transformer, cache: Cache | None, feed: Feed, remat: bool = False) -> tuple[Array, KeysValues]:
     """One pass. Returns the final hidden states [B, T, E], and the keys and values that `Cache.append` takes."""
     config = model.config
-    x = _embed(model, feed)
-    rotations = {r: rope.rotation(r, config.head_size, feed.positions) for r in dict.fromkeys(config.ropes) if r}
+    positions = _encoded_positions(model, feed)
+    x = _embed(model, feed, positions)
+    rotations = {r: rope.rotation(r, config.head_size, positions) for r in dict.fromkeys(config.ropes) if r}
     stores = () if cache is None else cache.stores()
     run = jax.checkpoint(_layer, static_argnums=0) if remat else _layer
     keys, values = [], []
@@ -145,7 +146,12 @@ def forward(model: Transformer, cache: Cache | None, feed: Feed, remat: bool = F
     return model.final_norm(x, config).astype(model.dtype), KeysValues(jnp.stack(keys), jnp.stack(values))
 
 
-def _embed(model: Transformer, feed: Feed) -> Array:
+def _encoded_positions(model: Transformer, feed: Feed) -> Array:
+    """An anchored mask stands one place early, where the causal model would predict its token from."""
+    return feed.positions if feed.masked is None or model.mask_offsets is None else feed.positions - feed.masked
+
+
+def _embed(model: Transformer, feed: Feed, positions: Array) -> Array:
     config, tokens = model.config, feed.tokens
     if feed.masked is not None and config.mask_token is not None:
         tokens = jnp.where(feed.masked, config.mask_token, tokens)
@@ -154,7 +160,7 @@ def _embed(model: Transformer, feed: Feed) -> Array:
         x = jnp.where(feed.masked[..., None], _embed_masks(model, model.mask_embedding, feed), x)
     x *= config.embedding_scale
     if model.positions is not None:
-        x += model.positions.rows(jnp.clip(feed.positions, 0, config.context - 1), model.kernels)
+        x += model.positions.rows(jnp.clip(positions, 0, config.context - 1), model.kernels)
     return sharding.constrain_rows(x, model.mesh)
 
 

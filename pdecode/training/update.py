@@ -34,9 +34,9 @@ def split_model(model: Transformer, settings: Training) -> tuple[Transformer, Ar
     rng = np.random.default_rng(settings.seed)
     trained = {}
     for name, target in adapter_arrays(plan).items():
-        spread = _LORA_GAIN / math.sqrt(3 * target.shape[-1]) if name.endswith("down") else 0
-        if name == "mask_offsets":
-            spread = _OFFSET_SIZE * float(_embedding_spread(model))
+        spread: Any = _LORA_GAIN / math.sqrt(3 * target.shape[-1]) if name.endswith("down") else 0
+        if name == "mask_offsets":  # the first starts at zero, so that its mask starts as a copy of the anchor
+            spread = _OFFSET_SIZE * float(_embedding_spread(model)) * (np.arange(target.shape[0]) > 0)[:, None]
         trained[name] = sharding.place(rng.normal(0, spread, target.shape).astype(np.float32), target.sharding)
     trained["mask_embedding"] = _first_mask(model, settings.mask_token)
     if settings.anchored and model.mask_offsets is not None:

@@ -127,6 +127,22 @@ def test_only_the_same_job_resumes(lm, block_lm, source, tmp_path, name, expecte
     assert outcomes(output) == expected
 
 
+def test_a_job_resumes_only_under_its_own_reveal_rule(block_lm, source, tmp_path):
+    def run(**rule):
+        method = pdecode.SetBlock(4, verify=False, **rule)
+        return run_batch(block_lm, source, tmp_path / "out.jsonl", limit=1, **OPTIONS | {"method": method})
+
+    run(gamma=0.0)
+    path = tmp_path / "out.jsonl.manifest.json"
+    stored = json.loads(path.read_text())
+    stored["settings"]["method"] = {"block_size": 4, "gamma": 0.0}  # some manifests name no other rule
+    path.write_text(json.dumps(stored))
+    assert run(gamma=0.0).written == 0
+    for rule in ({"gamma": 0.0, "in_order": True}, {"threshold": 0.0}, {"gamma": 0.1}):
+        with pytest.raises(DataError, match="another method"):
+            run(**rule)
+
+
 def test_other_files_are_not_overwritten(lm, source):
     for output in (source, source.parent):
         with pytest.raises(DataError, match="no manifest"):

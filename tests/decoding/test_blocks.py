@@ -27,8 +27,31 @@ def test_reveal_rules():
     np.testing.assert_allclose(reveal.certainty(jnp.array([0.0, -jnp.inf, 0.0])), [np.log(2), 0.5], rtol=1e-6)
 
 
+def test_runs_in_order_against_a_plain_loop():
+    rng = np.random.default_rng(0)
+    entropy, top, masked = rng.random((200, 6)) ** 3, rng.random((200, 6)) ** 0.1, rng.random((200, 6)) < 0.7
+    by_entropy = np.asarray(reveal.entropy_bounded_run(entropy, masked, 0.3))
+    by_top = np.asarray(reveal.confident_run(top, masked, 0.9))
+    for row, holes in enumerate(map(np.flatnonzero, masked)):
+        runs = [holes[:1]] + [holes[:n] for n in range(2, 7) if entropy[row, holes[1:n]].sum() <= 0.3]
+        assert np.flatnonzero(by_entropy[row]).tolist() == runs[-1].tolist()
+        runs = [holes[:1]] + [holes[:n] for n in range(2, 7) if (top[row, holes[:n]] >= 0.9).all()]
+        assert np.flatnonzero(by_top[row]).tolist() == runs[-1].tolist()
+
+
+@pytest.mark.parametrize("rule", [{"gamma": 0.0}, {"threshold": 0.999}])
+def test_in_order_commits_from_left_to_right(block_lm, rule):
+    def ordered(in_order):
+        method = SetBlock(verify=False, in_order=in_order, **rule)
+        results = [generate(block_lm, x, method=method, max_new_tokens=20, stop_tokens=[]) for x in ("go C", "7 + ?")]
+        return all(result.commits == sorted(result.commits) for result in results)
+
+    assert ordered(True) and not ordered(False)
+
+
 def test_a_trained_model_commits_several_tokens_per_pass(block_lm):
-    unverified = [(SetBlock(verify=False, **rule), 2.5) for rule in ({"gamma": 0.5}, {"threshold": 0.8})]
+    rules = ({"gamma": 0.5}, {"threshold": 0.8}, {"gamma": 0.5, "in_order": True})
+    unverified = [(SetBlock(verify=False, **rule), 2.5) for rule in rules]
     for method, least in (*unverified, (SetBlock(), 2), (SetBlock(branches=2), 2.5)):
         results = [generate(block_lm, f"go {x}", method=method, max_new_tokens=20) for x in "CKX"]
         assert [result.text for result in results] == [tiny.recital(x) for x in "CKX"]

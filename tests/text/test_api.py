@@ -77,6 +77,8 @@ def test_bad_input_is_named_before_any_work(lm, prompt, options, error, cause):
         lambda: pdecode.Recycling(10**6),
         lambda: pdecode.SetBlock(gamma=-1),
         lambda: pdecode.SetBlock(threshold=0.9),
+        lambda: pdecode.SetBlock(in_order=True),
+        lambda: pdecode.SetBlock(in_order="no", verify=False),
         lambda: pdecode.SetBlock(threshold=1.5, verify=False),
         lambda: pdecode.MaskedDiffusion(gamma=1, steps=2),
     ],

@@ -12,8 +12,10 @@ from pdecode import Training, train
 from pdecode.decoding.tree import Tree, run_tree
 from pdecode.head import DenseHead
 from pdecode.models import Feed, forward
+from pdecode.models.blueprint import with_arrays
 from pdecode.training.data import Example, read_examples
 from pdecode.training.objective import Noiser, losses
+from pdecode.training.update import split_model
 
 EXAMPLE = Example([9, 8, 7], [40, 41, 42, 43, 44, 45, 46, 47, 48, tiny.END])
 QUICK = {"steps": 6, "rank": 2, "learning_rate": 0.01, "save_every": 2}
@@ -83,6 +85,17 @@ def test_a_masks_anchor_is_the_nearest_known_token_on_its_left():
             holes = batch.positions[0, (batch.blocks[0] == batch.blocks[0, slot]) & batch.masked[0]]
             known = max(set(range(batch.positions[0, slot])) - set(holes))
             assert (tokens[0, slot], gaps[0, slot]) == (text[known], batch.positions[0, slot] - known - 1)
+
+
+def test_an_untrained_anchored_mask_reads_as_its_anchor_in_the_anchors_place(lm):
+    model = with_arrays(*split_model(lm.model, Training(anchored=True)))
+    text = EXAMPLE.prompt + EXAMPLE.answer[:4]
+    repeated = Feed.chain(jnp.array([[*text, text[-1]]]), jnp.array([0]))
+    last = repeated.positions == len(text)
+    masked = repeated._replace(tokens=jnp.array([[*text, 0]]), slots=last, masked=last)
+    expected = logits_of(lm.model, repeated._replace(positions=jnp.array([[*range(len(text)), len(text) - 1]])))
+    np.testing.assert_allclose(logits_of(model, masked), expected, atol=2e-4)
+    assert np.abs(logits_of(lm.model, repeated) - expected).max() > 1e-2
 
 
 def test_anchors_are_kept_or_dropped_by_further_training(lm, tmp_path):
@@ -218,7 +231,9 @@ def test_the_demo_adapter_is_judged_on_names_that_it_was_not_trained_on():
         return {word for r in records for word in [*re.split("[ -]", r["name"]), r["city"], r["company"].split()[0]]}
 
     unseen = names(held_out_examples(500, seed=1))
-    assert len(unseen) > 80 and not unseen & names(training_examples(500, 0, unseen | {"Orion", "Vega"}))
+    assert len(unseen) > 80 and not unseen & names(
+        training_examples(500, 0, dict.fromkeys(unseen | {"Orion", "Vega"}, 2))
+    )
 
 
 @pytest.mark.full
@@ -228,10 +243,12 @@ def test_the_demo_adapter():
     folder = tiny.ROOT / "checkpoints" / "demo-adapter"
     assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 10**7
     lm, rows = pdecode.load(tiny.SMOL, adapter=folder), held_out_examples(10, seed=5)
-    plain, verified = (
+    plain, verified, unverified = (
         [pdecode.generate(lm, r["prompt"], method=m, max_new_tokens=64) for r in rows]
-        for m in (pdecode.Autoregressive(), None)
+        for m in (pdecode.Autoregressive(), None, pdecode.SetBlock(gamma=0.3, verify=False, in_order=True))
     )
     assert [r.tokens for r in verified] == [r.tokens for r in plain]
     assert sum(r.text == row["completion"] for r, row in zip(plain, rows)) >= 8
     assert np.mean([r.stats.tokens_per_pass for r in verified]) >= 2.5
+    assert sum(ours.text == theirs.text for ours, theirs in zip(unverified, plain)) >= 8
+    assert np.mean([r.stats.tokens_per_pass for r in unverified]) >= 3
