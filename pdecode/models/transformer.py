@@ -147,7 +147,7 @@ def forward(model: Transformer, cache: Cache | None, feed: Feed, remat: bool = F
 
 
 def _encoded_positions(model: Transformer, feed: Feed) -> Array:
-    """An anchored mask stands one place early, where the causal model would predict its token from."""
+    """An anchored mask stands one place early, at the position from which the causal model predicts its token."""
     return feed.positions if feed.masked is None or model.mask_offsets is None else feed.positions - feed.masked
 
 
