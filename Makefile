@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+COMPILER = $(VENV)-compile
+PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 TESTS ?= -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-long lint
+.PHONY: demo test test-full test-long test-compile test-device lint
 
 demo: $(VENV)/.installed
 	$(BIN)/pdecode generate "Explain in a few sentences why the sea has tides." --max-new-tokens 128
@@ -17,6 +19,17 @@ test-full: $(VENV)/.installed-dev
 test-long: $(VENV)/.installed
 	$(BIN)/python -m pytest -q $(TESTS) --dist load -m long
 
+test-compile: $(COMPILER)/.installed
+	$(COMPILER)/bin/python -m pytest -q -n 2 --dist loadgroup --confcutdir tests/compile tests/compile
+
+# A Python whose JAX sees an accelerator is used as it is, so that nothing is downloaded. Otherwise it is $(VENV)'s.
+test-device:
+	@python=$(PYTHON); \
+	if ! $$python -c 'import jax; exit(jax.devices()[0].platform == "cpu")' 2>/dev/null; then \
+	  $(MAKE) -s $(VENV)/.installed || exit; python=$(BIN)/python; \
+	fi; \
+	$$python -m pytest -q --confcutdir tests/on_device tests/on_device
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,6 +39,11 @@ lint: $(VENV)/.installed-dev
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[test]"
+	touch $@
+
+$(COMPILER)/.installed: pyproject.toml
+	$(PYTHON_312) -m venv $(COMPILER)
+	$(COMPILER)/bin/pip install -q -e . "jax[cuda13]==0.11.2" pytest pytest-xdist
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

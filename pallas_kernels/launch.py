@@ -3,7 +3,6 @@
 import importlib.util
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,10 +29,10 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def pad_to(x: Array, axis: int, multiple: int, mode: str = "constant") -> Array:
+def pad_to(x: Array, axis: int, multiple: int, mode: str = "constant", **fill: float) -> Array:
     padding = [(0, 0)] * x.ndim
     padding[axis] = (0, -x.shape[axis] % multiple)
-    return jnp.pad(x, padding, mode) if padding[axis][1] else x
+    return jnp.pad(x, padding, mode, **fill) if padding[axis][1] else x
 
 
 def triton_options(interpret: Interpret) -> dict[str, Any]:
@@ -45,16 +44,6 @@ def triton_options(interpret: Interpret) -> dict[str, Any]:
     return {"compiler_params": triton.CompilerParams(num_warps=4, num_stages=2)}
 
 
-def on_older_gpu() -> bool:
-    """Whether the default device is a GPU other than an NVIDIA card from Ampere on."""
-    if jax.default_backend() != "gpu":
-        return False
-    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    return not capability.replace(".", "").isdigit() or float(capability) < 8
-
-
-def triton_lacks() -> str | None:
-    """What the GPU kernels need and do not have. They need no GPU, since programs can be lowered without one."""
-    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
-        return f"Pallas's Triton back end, which JAX {jax.__version__} lacks; install 'jax<0.12.2'"
-    return "an NVIDIA card of the Ampere generation or newer" if on_older_gpu() else None
+def has_triton() -> bool:
+    """Whether this JAX has the back end that the GPU kernels are written for."""
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None

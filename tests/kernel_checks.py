@@ -30,6 +30,13 @@ def mesh_on(platform, sizes, names):
     return jax.sharding.AbstractMesh(sizes, names, kinds, abstract_device=device)
 
 
+def absent(platform, kind, data=1, model=1):
+    """A mesh of devices that are not here."""
+    device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
+    kinds = (jax.sharding.AxisType.Auto,) * 2
+    return jax.sharding.AbstractMesh((data, model), ("data", "model"), kinds, abstract_device=device)
+
+
 def lowered(function, platform, *shapes, mesh=None):
     """The program's text for a platform that is not here."""
     mesh = mesh or mesh_on(platform, (1,), ("x",))

@@ -70,7 +70,7 @@ FLAGS = {
     "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
     "copies mask-token max-length answer-tokens validation remat save-every seed anchored",
     "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json",
-    "info": "model context batch-size dtype weights mesh kernels json",
+    "info": "model context batch-size dtype weights mesh kernels json device device-memory",
 }
 
 

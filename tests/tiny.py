@@ -1,5 +1,6 @@
 """Tiny checkpoints with seeded random weights, in each family's own file format, written without pdecode."""
 
+import dataclasses
 import json
 import string
 from pathlib import Path
@@ -162,6 +163,11 @@ def make_tokenizer(thinking=False):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=SPECIAL[0], eos_token=SPECIAL[2], chat_template=template
     )
+
+
+def on_device(lm, **changes):
+    """The model, told that its device is otherwise: `wide=True` runs an accelerator's forms on this CPU."""
+    return lm.replace(model=lm.model.replace(target=dataclasses.replace(lm.model.device, **changes)))
 
 
 def recital(letter, count=14):

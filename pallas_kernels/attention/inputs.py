@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
 
     def starts(self) -> list[Array]:
         """For each store, [B] the position of its first slot."""
-        starts = [jnp.zeros(len(self.queries), jnp.int32)]
+        starts = [jnp.zeros(len(self.mask), jnp.int32)]
         for store in self.stores:
             starts.append(starts[-1] + store.lengths)
         return starts[:-1]

@@ -17,8 +17,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.attention.inputs import Inputs
 from pallas_kernels.attention.softmax import Partial
-from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, ROW, START, Sizes, cut, join, repeat_for_group
-from pallas_kernels.launch import Interpret, round_up
+from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, ROW, START, Plan, Sizes, cut, stored_arrays
+from pallas_kernels.launch import Interpret, pad_to, round_up
 
 _TILE_QUERIES = 512
 
@@ -31,17 +31,34 @@ def block_sizes(inputs: Inputs) -> Sizes:
     return Sizes(group, per_head, 128, stored)
 
 
-def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = False) -> Array:
-    """Returns [B, T, H, D]."""
+def plan(inputs: Inputs, window: int | None) -> Plan:
+    """A tile's rows go head after head. `seen` becomes, for each block of new keys, the latest one that is seen."""
     sizes = block_sizes(inputs)
     tiles = cut(inputs, window, sizes)
-    batch, key_heads, count, height, dim = tiles.queries.shape
+    latest = lax.cummax(jnp.where(tiles.seen > 0, jnp.arange(tiles.seen.shape[2], dtype=jnp.int32), -1), axis=2)
+    mask = tiles.mask.reshape(len(latest), -1, tiles.mask.shape[3])
+    return tiles._replace(horizon=jnp.tile(tiles.horizon, sizes.group)[..., None], mask=mask, seen=latest)
+
+
+def _as_tiles(inputs: Inputs, sizes: Sizes) -> tuple[Array, Array, Array]:
+    """Queries [B, K, tiles, group * tokens, D], and keys and values [B, K, blocks * new, D]."""
+    batch, _, key_heads, dim = inputs.keys.shape
+    queries = pad_to(inputs.queries, 1, sizes.tokens).reshape(batch, -1, sizes.tokens, key_heads, sizes.group, dim)
+    queries = queries.transpose(0, 3, 1, 4, 2, 5).reshape(batch, key_heads, -1, sizes.group * sizes.tokens, dim)
+    keys, values = (pad_to(x.swapaxes(1, 2), 2, sizes.new) for x in (inputs.keys, inputs.seen_values()))
+    return queries, keys, values
+
+
+def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = False, tiles: Plan | None = None) -> Array:
+    """Returns [B, T, H, D]. `tiles` is `plan(inputs, window)`, for callers that have it."""
+    sizes = block_sizes(inputs)
+    tiles = plan(inputs, window) if tiles is None else tiles
+    (queries, keys, values), stored = _as_tiles(inputs, sizes), stored_arrays(inputs, sizes)
+    batch, key_heads, count, height, dim = queries.shape
     stores, new_blocks = tiles.spans.shape[2], tiles.seen.shape[2]
     steps = [0]  # the grid step at which each store begins, then the new keys
-    for keys in tiles.stored[::2]:
-        steps.append(steps[-1] + keys.shape[3] // sizes.stored)
-    # For each block of new keys, the latest one that is seen. Tables are flat because scalar memory pads each axis.
-    latest = lax.cummax(jnp.where(tiles.seen > 0, jnp.arange(new_blocks, dtype=jnp.int32), -1), axis=2)
+    for array in stored[::2]:
+        steps.append(steps[-1] + array.shape[3] // sizes.stored)
 
     def span(spans: Any, row: Array, tile: Array, store: int, field: int) -> Array:
         return spans[((row * count + tile) * stores + store) * FIELDS + field]
@@ -83,7 +100,8 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
 
         @pl.when((step >= steps[-1]) & (latest_seen(latest, row, tile, step) == step - steps[-1]))
         def add_new() -> None:
-            keep(running().add(queries[...], keys[...], values[...], repeat_for_group(mask[...], sizes.group)))
+            visible = jnp.broadcast_to(mask[...][None], (sizes.group, *mask.shape)).reshape(height, -1) != 0
+            keep(running().add(queries[...], keys[...], values[...], visible))
 
         @pl.when(step == steps[-1] + new_blocks - 1)
         def finish() -> None:
@@ -98,13 +116,13 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         new_spec,
         pl.BlockSpec((None, sizes.tokens, sizes.new), lambda b, h, t, *rest: (b, t, new_block(b, h, t, *rest)[2])),
     ]
-    for index in range(len(tiles.stored)):
+    for index in range(len(stored)):
         in_specs.append(
             pl.BlockSpec((None, None, None, sizes.stored, dim), functools.partial(stored_block, index // 2))
         )
     result = pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct(tiles.queries.shape, tiles.queries.dtype),
+        out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(batch, key_heads, count, steps[-1] + new_blocks),
@@ -116,7 +134,8 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         interpret=interpret,
         name="block_masked_attention",
     )(
-        *(table.ravel() for table in (inputs.layer, tiles.spans, latest)),
-        *(tiles.queries, tiles.horizon, tiles.keys, tiles.values, tiles.mask, *tiles.stored),
+        *(table.ravel() for table in (inputs.layer, tiles.spans, tiles.seen)),  # scalar memory would pad each axis
+        *(queries, tiles.horizon, keys, values, tiles.mask, *stored),
     )
-    return join(result, inputs, sizes)
+    result = result.reshape(batch, key_heads, count, sizes.group, sizes.tokens, dim).transpose(0, 2, 4, 1, 3, 5)
+    return result.reshape(batch, -1, *inputs.queries.shape[2:])[:, : inputs.queries.shape[1]]

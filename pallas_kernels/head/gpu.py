@@ -66,7 +66,8 @@ def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array, interpret: I
             at = pl.ds(index * step, step)
             return total + x[row, at].astype(jnp.float32) * weight[ids[row, slot], at].astype(jnp.float32)
 
-        steps = jnp.where(slot < counts[row], width // step, 0)
+        # Not `where`: Pallas gives a choice between two Python integers the type of its condition.
+        steps = (slot < counts[row]).astype(jnp.int32) * (width // step)
         out[...] = lax.fori_loop(0, steps, add, jnp.zeros(step, jnp.float32)).sum(keepdims=True)
 
     return pl.pallas_call(

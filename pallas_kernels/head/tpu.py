@@ -13,6 +13,7 @@ from pallas_kernels.launch import Interpret, pad_to, round_up
 
 _BLOCK_WEIGHTS = 2**19  # widened to float32, a block takes 2 MiB
 _INPUT_ROWS = 64
+_SCALAR_IDS = 2**16  # a quarter of scalar memory
 
 
 def sketch_product(x: Array, codes: Array, scales: Array, interpret: Interpret = False) -> Array:
@@ -44,6 +45,11 @@ def sketch_product(x: Array, codes: Array, scales: Array, interpret: Interpret =
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array, interpret: Interpret = False) -> Array:
     """Fetches, for each id, the smallest slab of rows that the memory layout allows: 8 of float32, 16 of bfloat16."""
     batch, slots = ids.shape
+    if batch > 1 and ids.size > _SCALAR_IDS:
+        size = max(_SCALAR_IDS // slots, 1)
+        groups = [pad_to(array, 0, size).reshape(-1, size, *array.shape[1:]) for array in (x, ids, counts)]
+        products = lax.map(lambda group: chosen_rows(group[0], weight, group[1], group[2], interpret), groups)
+        return products.reshape(-1, slots)[:batch]
     width = x.shape[1]
     slab = 32 // weight.dtype.itemsize
 
@@ -70,7 +76,7 @@ def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array, interpret: I
         out_shape=jax.ShapeDtypeStruct((batch, 1, slots), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(batch, slots),
+            grid=(batch, jnp.maximum(counts.max(), 1)),  # most of the slots are usually empty
             in_specs=[pl.BlockSpec((None, 1, width), lambda b, *_: (b, 0, 0)), pl.BlockSpec((slab, width), slab_of)],
             out_specs=pl.BlockSpec((None, 1, slots), lambda b, *_: (b, 0, 0)),
         ),

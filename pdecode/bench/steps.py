@@ -13,7 +13,9 @@ from jax import Array, lax
 
 from pdecode.convert.families import read_config
 from pdecode.decoding.loop import bucket
+from pdecode.devices import Device
 from pdecode.models import Cache, Config, Feed, Transformer, forward
+from pdecode.models.backends import Backend
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import multiply
 from pdecode.models.memory import cache_bytes
@@ -34,6 +36,7 @@ SHAPES = {
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128_256, False),
     "llama-3.1-70b": ("llama", 80, 8192, 28672, 64, 8, 128_256, False),
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 49_152, True),
+    "tiny": ("qwen3", 1, 32, 32, 2, 1, 64, False),
 }
 _PASSES = 8
 _PROBE_BYTES = 2**29
@@ -56,7 +59,8 @@ def best_seconds(run: Callable[[], Any], repeats: int = 5) -> float:
 def bandwidth_probe() -> Callable[[], float]:
     """Returns a function that measures bytes per second: the better of a plain sum and a one-row product."""
     block = jax.device_put(np.ones((_PROBE_BYTES // 4 // 2048, 2048), np.float32))
-    readers = (jax.jit(jnp.sum), jax.jit(lambda block: multiply(jnp.ones((1, 2048)), [block], None, "auto")))
+    backend = Backend("auto", Device.default())
+    readers = (jax.jit(jnp.sum), jax.jit(lambda block: multiply(jnp.ones((1, 2048)), [block], None, backend)))
     return lambda: _PROBE_BYTES / min(best_seconds(functools.partial(reader, block), 2) for reader in readers)
 
 
@@ -78,12 +82,13 @@ def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Arr
 
 def time_steps(model: Transformer, widths: Sequence[int], contexts: Sequence[int]) -> Iterator[dict[str, Any]]:
     """Each of the platform's kernels against plain XLA; on a GPU, with and without command buffers (CUDA graphs)."""
+    model = model.located()
     graphs: dict[str, Any] = {"default": {}}
-    if jax.default_backend() == "gpu":
+    if model.device.platform == "gpu":
         graphs = {"on": {}, "off": {"xla_gpu_enable_command_buffer": ""}}
     bandwidth = bandwidth_probe()()
     models = {"auto": model, "xla": model.replace(kernels="xla")}
-    if jax.default_backend() == "cpu":  # as `load` does for plain XLA, which is very slow on narrow weights
+    if model.device.platform == "cpu":  # as `load` does for plain XLA, which is very slow on narrow weights
         models["xla"] = jax.tree.map(lambda x: x.astype(model.dtype) if x.dtype == jnp.bfloat16 else x, models["xla"])
 
     for context, width, kernels, buffers in itertools.product(contexts, widths, models, graphs):
@@ -95,6 +100,6 @@ def time_steps(model: Transformer, widths: Sequence[int], contexts: Sequence[int
             carry[:] = run(model, *carry)
             return carry
 
-        floor = (bytes_per_pass(model) + cache_bytes(model.config, model.dtype, 1, context)) / bandwidth
+        floor = (bytes_per_pass(model) + cache_bytes(model, 1, context)) / bandwidth
         settings = {"context": context, "width": width, "kernels": kernels, "command_buffers": buffers}
         yield {**settings, "milliseconds": 1e3 * best_seconds(passes, 3) / _PASSES, "floor_milliseconds": 1e3 * floor}

@@ -1,7 +1,9 @@
 """`pdecode info`."""
 
+import dataclasses
 import json
 import platform
+import re
 from collections import Counter
 from importlib import metadata
 from typing import Annotated, Any
@@ -10,6 +12,9 @@ from typer import Option
 
 import pdecode
 from pdecode.cli import flags
+from pdecode.errors import SettingError
+
+_UNITS = {"b": 1, "mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
 
 
 def info(
@@ -23,28 +28,54 @@ def info(
     mesh: flags.Mesh = None,
     kernels: flags.Kernels = "auto",
     as_json: flags.Json = False,
+    device: Annotated[
+        str | None, Option(help="Plan for a device that need not be here, such as v5e, v6e, t4, a100 or h100.")
+    ] = None,
+    device_memory: Annotated[str | None, Option(help="What each device can hold, as in 24GB or 16GiB.")] = None,
 ) -> None:
     """Show the devices, the versions, the kernels that will run, and the memory that a model needs."""
     import jax
 
     from pdecode import native
     from pdecode.cli.display import show
-    from pdecode.convert.load import memory_needed
-    from pdecode.models.memory import device_memory
+    from pdecode.convert.load import choose_storage, memory_needed
+    from pdecode.devices import Device
+    from pdecode.models.backends import Backend
+    from pdecode.models.memory import amount
+    from pdecode.models.sharding import abstract_mesh
 
+    target = Device.default() if device is None else Device.named(device)
+    target = target if device_memory is None else dataclasses.replace(target, memory=_parse_bytes(device_memory))
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "transformers", "llguidance")}
-    facts: dict[str, dict[str, Any]] = {
+    cpu_kernels = native.status().detail if target.platform == "cpu" else "the device is not a CPU"
+    facts: dict[str, Any] = {
         "versions": {"pdecode": pdecode.__version__, "python": platform.python_version(), **libraries},
-        "devices": dict(Counter(device.device_kind for device in jax.devices())),
-        "kernels": {**pdecode.kernels(kernels), "native": native.status().detail},
-        "memory": {"available": device_memory()},
+        "devices": dict(Counter(present.device_kind for present in jax.devices())),
+        "target": {"name": target.name, "platform": target.platform},
+        "kernels": {**Backend(kernels, target).summary(), "native": cpu_kernels},
+        "memory": {"available": target.memory},
     }
+    largest = {}
     if model is not None:
-        needed = memory_needed(model, batch_size, context, dtype, mesh, weights=weights, kernels=kernels)
-        facts["memory"] |= {**needed, "fits": sum(needed.values()) <= (device_memory() or float("inf"))}
+        storage = choose_storage(dtype, weights, kernels, abstract_mesh(mesh), target)
+        parts, largest["largest_batch"] = memory_needed(model, batch_size, context, storage)
+        total = sum(parts.values())
+        facts["target"]["dtype"] = storage.dtype
+        facts["memory"] |= {**parts, "total": total, "fits": total <= (target.memory or total)}
     if as_json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps({**facts, "memory": facts["memory"] | largest, **largest}, indent=2))
         return
-    memory = {name: f"{x / 1e9:.2f} GB" if type(x) is int else x for name, x in facts.pop("memory").items()}
+    memory = {name: amount(x) if type(x) is int else x for name, x in facts.pop("memory").items()}
     for title, entries in {**facts, "memory per device": memory}.items():
         show(f"{title}: {', '.join(f'{name} {value}' for name, value in entries.items())}", end="\n")
+    if largest.get("largest_batch") is not None:
+        show(f"largest batch at {context} tokens: {largest['largest_batch']}", end="\n")
+
+
+def _parse_bytes(text: str) -> int:
+    """A bare number is gigabytes, or bytes from a million on."""
+    parts = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?)\s*([mg]i?b|b|)\s*", text.lower())
+    size = parts and int(float(parts[1]) * _UNITS[parts[2] or ("gb" if float(parts[1]) < 1e6 else "b")])
+    if not size:
+        raise SettingError(f"--device-memory must be a size above 0, such as 24GB or 16GiB, not {text!r}.")
+    return size

@@ -16,6 +16,7 @@ from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.convert import folders
 from pdecode.convert.folders import Location
 from pdecode.convert.language_model import LanguageModel
+from pdecode.devices import tracing
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.head import CertifiedHead, DenseHead, Head
 from pdecode.head.bounds import Bound, Clusters, Sketch
@@ -72,7 +73,7 @@ def certified_head(
         if index is not None:
             _store(index, bound, built, np.asarray(stamp))
     head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))
-    if measure and not traced and model.config.causal and (ratio := _speed_ratio(model, head)) <= 1:
+    if measure and not traced and not tracing() and model.config.causal and (ratio := _speed_ratio(model, head)) <= 1:
         message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
         warnings.warn(message, stacklevel=2)
     return head
@@ -104,14 +105,16 @@ def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Arra
     zero = jnp.zeros(1, jnp.int32)
     sampler = Sampler(jnp.zeros((1, 2), jnp.uint32), zero, **settings)
     draw = Draw(sampler, zero, jnp.zeros((1, model.config.vocab), jnp.int8), jnp.zeros((1, 0), jnp.int32))
+    draw = draw.replace(wide=model.device.wide)
 
     def token(h: jax.Array) -> jax.Array:
-        return head.pick(model, h, head.scan(model, h[None])[0], draw, jnp.ones(1, bool))[0].token[0]
+        return head.pick(model, h, head.scan(model, h[None])[0], draw, lambda _: jnp.ones(1, bool))[0].token[0]
 
     return jax.lax.map(token, hidden[:, None])
 
 
 def _speed_ratio(model: Transformer, head: CertifiedHead) -> float:
+    model = model.located()
     tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab
     hidden = jax.jit(lambda model: forward(model, None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
     best = [math.inf, math.inf]

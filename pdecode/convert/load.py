@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
-from pallas_kernels.launch import on_older_gpu
+from pallas_kernels.launch import round_up
 from pdecode.checks import check_choice
 from pdecode.convert import folders
 from pdecode.convert.families import Family, family_of, read_config
@@ -18,13 +17,17 @@ from pdecode.convert.hub import find_folder, read_json
 from pdecode.convert.language_model import LanguageModel, identity, sample
 from pdecode.convert.tensors import Tensor, list_tensors
 from pdecode.convert.weights import fill, match_tensors, read_source
-from pdecode.decoding.loop import bucket
+from pdecode.decoding.footprint import Footprint
+from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.recycling import Recycling
+from pdecode.devices import Device
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.models import Config, Transformer, backends
+from pdecode.models import Config, Transformer
 from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, with_arrays
-from pdecode.models.memory import cache_bytes, check_fits
-from pdecode.models.sharding import make_mesh, mesh_shape
+from pdecode.models.memory import check_fits
+from pdecode.models.sharding import axis_size, make_mesh
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
@@ -64,32 +67,32 @@ def load(
     return lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
 
 
-def memory_needed(
-    name: Location, rows: int, context: int, dtype: Any, mesh: str | None, *, weights: str, kernels: str
-) -> dict[str, int]:
-    """Bytes on each device, from the config alone. The mesh need not exist here."""
-    abstract = None if mesh is None else AbstractMesh(mesh_shape(mesh), ("data", "model"))
-    storage = choose_storage(dtype, weights, kernels, abstract)
-    hf = read_json(find_folder(name, weights=False) / "config.json")
+def memory_needed(name: Location, rows: int, context: int, storage: Storage) -> tuple[dict[str, int], int | None]:
+    """The bytes on each device for `generate_batch`, and the largest batch that fits. No weights are read."""
+    folder = find_folder(name, weights=False)
+    hf = read_json(folder / "config.json")
     config = read_config(hf, {})
     if context > config.context:
         raise SettingError(f"The context of {context} tokens is past the model's, {config.context}.")
-    plan = blueprint(config, for_checkpoint(storage, declared_type(hf)))
-    return {
-        "weights": bytes_per_device(plan),
-        "cache": cache_bytes(config, storage.dtype, rows, bucket(context), abstract),
-    }
+    if folders.kind_of(folder):
+        plan = _stored_plan(folder, config, storage)[0]
+    else:
+        plan = blueprint(config, for_checkpoint(storage, declared_type(hf)))
+    decoder = Decoder.assemble(plan, Recycling() if config.causal else None, None, rows)
+    footprint, shape = Footprint.of(decoder), Shape.fitting(decoder.method, 1, context - 1)
+    rows = rows if rows == 1 else round_up(rows, axis_size(storage.mesh, "data"))
+    return footprint.parts(rows, shape), footprint.largest_batch(shape)
 
 
-def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any) -> Storage:
+def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any, target: Device | None = None) -> Storage:
     if not isinstance(dtype, str):
         dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
     check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
     check_choice("weights", weights, ("auto", "int8"))
-    backends.check_backend(kernels)
-    if dtype == "auto":
-        dtype = "float32" if jax.default_backend() == "cpu" or on_older_gpu() else "bfloat16"
-    return Storage(dtype, "int8" if weights == "int8" else dtype, kernels, mesh)
+    device = target or Device.of_mesh(mesh)
+    Backend(kernels, device).check()
+    dtype = device.dtype if dtype == "auto" else dtype
+    return Storage(dtype, "int8" if weights == "int8" else dtype, kernels, mesh, target)
 
 
 def declared_type(hf: dict[str, Any]) -> str:
@@ -111,13 +114,13 @@ def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
 
 def for_checkpoint(storage: Storage, stored: str) -> Storage:
     """The CPU kernel widens bfloat16 in registers, so there the weights stay narrow at no loss."""
-    narrow = stored == "bfloat16" and backends.kernels(storage.kernels)["matmul"] == "native"
+    narrow = stored == "bfloat16" and "native" in Backend(storage.kernels, storage.device).candidates
     return dataclasses.replace(storage, weights="bfloat16") if narrow and storage.weights == "float32" else storage
 
 
 def check_room(plan: Transformer) -> None:
     remedy = "Use weights='int8', a mesh with a larger model axis, or a smaller model."
-    check_fits(bytes_per_device(plan), "This model's weights need", remedy)
+    check_fits(plan.device, {"weights": bytes_per_device(plan)}, "This model's weights need", remedy)
 
 
 def _from_hugging_face(folder: Path, family: Family, config: Config, storage: Storage) -> tuple[Transformer, str]:
@@ -140,12 +143,18 @@ def _fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> tuple[Transfo
     return fill(plan, read_and_sample), identity(samples)
 
 
-def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
+def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str, str]:
+    """Of a pdecode folder: the model without its values, the type of the stored matrices, and their identity."""
     with folders.reading(folder, "model") as manifest:
-        stored, source = manifest["weights"], manifest["identity"]
+        stored = manifest["weights"]
         storage = dataclasses.replace(storage, weights="int8") if stored == "int8" else for_checkpoint(storage, stored)
         plan = blueprint(dataclasses.replace(config, tied=manifest["tied"]), storage)
         plan = Adaptation(**manifest["adaptation"]).attach(plan) if manifest["adaptation"] else plan
+        return plan, stored, manifest["identity"]
+
+
+def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
+    plan, stored, source = _stored_plan(folder, config, storage)
     targets = named_arrays(plan)
     if storage.weights == "int8" and stored != "int8":
         return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])

@@ -56,11 +56,7 @@ class BlockMethod(Method):
         """Each slot draws with the noise of its own position. `allowed` [B, k, words] narrows the choice."""
         rows, block = state.rows, state.scratch
         batch, size, vocab = logits.shape
-        draw = jax.tree.map(lambda x: jnp.repeat(x, size, 0), rows.draw())
-        draw = draw.replace(
-            position=(rows.produced[:, None] + jnp.arange(size)).ravel(),
-            allowed=None if allowed is None else allowed.reshape(batch * size, -1),
-        )
+        draw = rows.draw().ahead(jnp.broadcast_to(jnp.arange(size), (batch, size)), allowed)
         tokens, logprobs, finite = (x.reshape(batch, size) for x in draw.pick(logits.reshape(-1, vocab)))
         for banned in rows.banned.T:
             logits = jnp.where(jnp.arange(vocab) == banned[:, None, None], -jnp.inf, logits)

@@ -56,6 +56,7 @@ class Decoder(struct.PyTreeNode):
         check_type("method", method, Method, "pdecode.Lookahead()")
         if not isinstance(head, DenseHead | None):
             check_type("head", head, CertifiedHead, "pdecode.certified_head(lm)")
+        model = model.located()
         method = (choose_method(model, batch) if method is None else method).prepare(model)
         if isinstance(head, CertifiedHead):
             if isinstance(method, BlockMethod):
@@ -69,11 +70,11 @@ class Decoder(struct.PyTreeNode):
 
     def begin(self, prompts: Prompts, cache: Cache, memory: Any, outputs: int, allowed: Array | None = None) -> State:
         """Starts rows whose `cache` may already hold the beginning of their prompts."""
-        state = State(cache, Rows.start(self.model.config, prompts, outputs), memory=memory)
+        state = State(cache, Rows.start(self.model, prompts, outputs), memory=memory)
         return self.sharded(self.method.begin(self.model, self.head, self.sharded(state), allowed))
 
     def step(self, state: State) -> State:
-        return self.sharded(self.method.step(self.model, self.head, state))
+        return self.sharded(self.method.step(self.model, self.head, self.sharded(state)))
 
     def run(self, state: State, passes: Array | int = 2**30, until_any_ends: Array | bool = False) -> State:
         """Steps on the device until every row has ended, or one has, or `passes` are spent."""

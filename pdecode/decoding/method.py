@@ -7,7 +7,8 @@ from jax import Array
 
 from pdecode.decoding.prefill import prefill
 from pdecode.decoding.state import Rows, State
-from pdecode.decoding.tree import Pass, Tree, Verdict, extend, run_tree, verify
+from pdecode.decoding.tree import Pass, Tree, Verdict, run_tree
+from pdecode.decoding.verifier import extend, verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
 from pdecode.models import Config, Transformer

@@ -13,18 +13,13 @@ from pdecode.models import Cache, Feed, Transformer, forward
 Reader = Callable[[Any, Array, Array, Array], Any]
 
 
-def chunk_size(batch: int) -> int:
-    """Wide enough to be bound by arithmetic and no wider, since the last chunk's padding is paid for."""
-    return max(32 // batch, 8) if jax.default_backend() == "cpu" else max(512 // batch, 64)
-
-
 def prefill(model: Transformer, cache: Cache, rows: Rows, read: Reader, notes: Any) -> tuple[Cache, Array, Any]:
     """Caches each running row's text from where its cache ends. Returns the cache and the last hidden states [B, E].
 
     Each chunk also updates `notes = read(notes, starts, counts, hidden)`.
     """
     batch, capacity = rows.text.shape
-    size = min(chunk_size(batch), capacity)
+    size = min(model.device.chunk_size(batch), capacity)
 
     def missing(cache: Cache) -> Array:
         return jnp.where(rows.running, rows.lengths - cache.position, 0)

@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array, lax
 
 from pdecode.checks import check_integer, check_type
+from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.method import Method
 from pdecode.decoding.state import Prompts, State, Status
@@ -77,6 +78,8 @@ def init(
     sampling, (batch, width) = sampling or Sampling(), tokens.shape
     decoder = Decoder.assemble(model, method, head, batch)
     shape = Shape.fitting(decoder.method, width, max_new_tokens)
+    if decoder.model.device.certain:
+        Footprint.of(decoder, together=True).check(batch, shape)
 
     def per_row(name: str, value: Any, dtype: Any) -> Array:
         if np.shape(value) not in ((), (batch,)):
@@ -98,13 +101,14 @@ def init(
 
 def step(model: Transformer, state: DecodeState) -> DecodeState:
     """One pass. Rows that have ended stay as they are. Jit it with the state donated, so that the cache is reused."""
-    return state.replace(state=_step(Decoder(model, state.head, state.method), state.state))
+    return state.replace(state=_step(Decoder(model.located(), state.head, state.method), state.state))
 
 
 def decode(model: Transformer, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
     """Decodes to the end in one loop on the device. The options are those of `init`."""
     started = init(model, tokens, lengths, key, **options)
-    return _trim(_finish(Decoder(model, started.head, started.method), started.state)[0], started.max_new_tokens)
+    decoder = Decoder(model.located(), started.head, started.method)
+    return _trim(_finish(decoder, started.state)[0], started.max_new_tokens)
 
 
 def score(model: Transformer, tokens: Any, lengths: Any) -> Array:
@@ -114,7 +118,7 @@ def score(model: Transformer, tokens: Any, lengths: Any) -> Array:
     tokens, lengths = _check_tokens(tokens, lengths)
     if tokens.shape[1] > model.config.context:
         raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {model.config.context}.")
-    return _score(model, tokens, lengths)
+    return _score(model.located(), tokens, lengths)
 
 
 def _check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:

@@ -16,8 +16,6 @@ from pdecode.decoding.verified_blocks import VerifiedBlocks
 from pdecode.errors import SettingError
 from pdecode.models import Feed, KeysValues, Transformer, forward
 
-_ACCELERATOR_WIDTH = 128  # tokens in a pass that an accelerator runs about as fast as one
-
 
 @dataclass(frozen=True)
 class SetBlock(Method):
@@ -56,7 +54,7 @@ class SetBlock(Method):
         size = self.block_size or model.config.block_size
         if not self.verify:
             return UnverifiedBlocks(size, self.gamma if self.threshold is None else None, self.threshold, self.in_order)
-        suited = 0 if jax.default_backend() == "cpu" else max(_ACCELERATOR_WIDTH // size - 1, 0)
+        suited = max(model.device.free_width // size - 1, 0)
         branches = min(suited if self.branches is None else self.branches, size)
         check_integer("block_size * (branches + 1)", size * (branches + 1), 1, MAX_WIDTH)
         return VerifiedBlocks(size, branches)

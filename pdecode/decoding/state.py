@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from pdecode.head import Tally
-from pdecode.models import Cache, Config
+from pdecode.models import Cache, Transformer
 from pdecode.sampling import Draw, Sampler
 from pdecode.sampling.draw import IN_OUTPUT, IN_PROMPT
 
@@ -48,10 +48,11 @@ class Rows(struct.PyTreeNode):
     logprobs: Array  # [B, outputs]
     commits: Array  # [B, outputs] the pass that settled each token, from 1
     tally: Tally
+    wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
 
     @staticmethod
-    def start(config: Config, prompts: Prompts, outputs: int) -> "Rows":
-        batch, capacity = prompts.text.shape
+    def start(model: Transformer, prompts: Prompts, outputs: int) -> "Rows":
+        config, (batch, capacity) = model.config, prompts.text.shape
         in_prompt = jnp.arange(capacity) < prompts.lengths[:, None]
         text = jnp.where(in_prompt, prompts.text, 0)
         limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.context - prompts.lengths)
@@ -75,6 +76,7 @@ class Rows(struct.PyTreeNode):
             logprobs=jnp.zeros((batch, outputs), jnp.float32),
             commits=jnp.zeros((batch, outputs), jnp.int32),
             tally=Tally.zeros(batch),
+            wide=model.device.wide,
         )
 
     @property
@@ -94,7 +96,7 @@ class Rows(struct.PyTreeNode):
         return self.read(self.lengths - count, count)
 
     def draw(self, allowed: Array | None = None) -> Draw:
-        return Draw(self.sampler, self.produced, self.seen, self.banned, allowed)
+        return Draw(self.sampler, self.produced, self.seen, self.banned, allowed, self.wide)
 
     def is_stop(self, tokens: Array) -> Array:
         return (tokens[:, :, None] == self.stop_tokens[:, None, :]).any(-1)

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pdecode.models import sharding
 from pdecode.sampling import noise, ranking
 
 ORDERS = 3
 SUCCESSORS = 8
 _SLOTS = 2**16
-_ID_BITS = 20  # an entry is a token id under an 11-bit probability, so that racing writes cannot tear the two apart
+_ID_BITS = 20  # an entry is a token id under an 11-bit probability
 _LEVELS = 2**11 - 1
 _SHARPNESS = 1.5  # the model's own choice is its favourite more often than the probabilities say
 _NEW_SHARE = (0.2, 0.4, 0.6)  # of an entry that a new prediction replaces; short contexts are better averaged
@@ -18,20 +19,20 @@ _NEW_SHARE = (0.2, 0.4, 0.6)  # of an entry that a new prediction replaces; shor
 
 class Successors(struct.PyTreeNode):
     tags: Array  # [ORDERS * slots] the hash of the context that holds each slot
-    entries: Array  # [ORDERS * slots, SUCCESSORS]
+    entries: Array  # [ORDERS * slots * SUCCESSORS] flat, since a TPU would pad so short a last axis sixteenfold
 
     @staticmethod
     def empty() -> "Successors":
-        return Successors(jnp.zeros(ORDERS * _SLOTS, jnp.uint32), jnp.zeros((ORDERS * _SLOTS, SUCCESSORS), jnp.int32))
+        return Successors(jnp.zeros(ORDERS * _SLOTS, jnp.uint32), jnp.zeros(ORDERS * _SLOTS * SUCCESSORS, jnp.int32))
 
     def lookup(self, contexts: Array) -> tuple[Array, Array]:
         """Tokens and probabilities [..., ORDERS, SUCCESSORS] after `contexts` [..., ORDERS], newest token first."""
         slots, tags = _address(contexts)
-        entries = jnp.where((self.tags[slots] == tags)[..., None], self.entries[slots], 0)
+        entries = jnp.where((self.tags[slots] == tags)[..., None], self.entries[_places(slots)], 0)
         return entries & (2**_ID_BITS - 1), (entries >> _ID_BITS) / _LEVELS
 
     def learn(self, contexts: Array, predictions: tuple[Array, Array], valid: Array) -> "Successors":
-        """Takes in what `likeliest` found after each of the `valid` contexts."""
+        """Takes in what `likeliest` found after each of the `valid` contexts. Of those that share a slot, the last."""
         logits, tokens = predictions
         old_tokens, old = self.lookup(contexts)
         share = jnp.where(old.any(-1), jnp.array(_NEW_SHARE), 1)[..., None]
@@ -40,9 +41,13 @@ class Successors(struct.PyTreeNode):
         chances, at = lax.top_k(pooled(tokens, jnp.concatenate([new, (1 - share) * old], -1)), SUCCESSORS)
         levels = jnp.minimum(jnp.ceil(chances * _LEVELS), _LEVELS).astype(jnp.int32)
         entries = levels << _ID_BITS | jnp.take_along_axis(tokens, at, -1, mode="clip") % 2**_ID_BITS
-        slots, tags = _address(contexts)
-        slots = jnp.where(valid[..., None], slots, len(self.tags))
-        return Successors(self.tags.at[slots].set(tags, mode="drop"), self.entries.at[slots].set(entries, mode="drop"))
+        # Every device keeps the whole tables, so it needs every row's writes.
+        slots, tags, entries, valid = sharding.replicate(
+            (*_address(contexts), entries, valid), sharding.mesh_of(logits)
+        )
+        slots = _last_writers(slots, valid[..., None], len(self.tags))
+        entries = self.entries.at[_places(slots)].set(entries, mode="drop")
+        return Successors(self.tags.at[slots].set(tags, mode="drop"), entries)
 
 
 def likeliest(estimates: Array) -> tuple[Array, Array]:
@@ -56,6 +61,17 @@ def pooled(tokens: Array, weights: Array) -> Array:
     same = tokens[..., :, None] == tokens[..., None, :]
     repeated = (same & jnp.tri(tokens.shape[-1], k=-1, dtype=bool)).any(-1)
     return jnp.where(repeated, 0, jnp.where(same, weights[..., None, :], 0).sum(-1))
+
+
+def _places(slots: Array) -> Array:
+    return slots[..., None] * SUCCESSORS + jnp.arange(SUCCESSORS)
+
+
+def _last_writers(slots: Array, valid: Array, size: int) -> Array:
+    """`slots`, with `size` for all but the last valid one of each value: an accelerator's writes to one place race."""
+    slots, turns = jnp.where(valid, slots, size), jnp.arange(slots.size).reshape(slots.shape)
+    last = jnp.zeros(size, turns.dtype).at[slots].max(turns, mode="drop")
+    return jnp.where(last.at[slots].get(mode="clip") == turns, slots, size)
 
 
 def _address(contexts: Array) -> tuple[Array, Array]:

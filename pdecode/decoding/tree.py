@@ -1,17 +1,15 @@
-"""Draft trees and the one verifier.
+"""Draft trees, and their pass through the model.
 
 Node 0 is the newest token of the text, which is not cached yet. A node sits `depth` positions after it and sees the
-cache and its ancestors. The verifier takes the model's token at a node and descends to the children that hold it, so
-what a drafter proposes can change only the speed.
+cache and its ancestors.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from pdecode.decoding.state import Rows, State, Status
+from pdecode.decoding.state import Rows, State
 from pdecode.head import Head
 from pdecode.models import Feed, KeysValues, Transformer, forward
 
@@ -65,45 +63,3 @@ def run_tree(model: Transformer, head: Head, state: State, tree: Tree) -> Pass:
     tokens = jnp.clip(tree.tokens, 0, model.config.vocab - 1)
     hidden, fresh = forward(model, state.cache, Feed(tokens, positions, mask, slots, slots))
     return Pass(tree, lineage, hidden, head.scan(model, hidden), fresh)
-
-
-def extend(
-    model: Transformer, head: Head, rows: Rows, hidden: Array, estimates: Array, allowed: Array | None, live: Array
-) -> tuple[Rows, Array]:
-    """Commits the model's token after one node [B, ...] of each `live` row, and returns it."""
-    pick, tally = head.pick(model, hidden, estimates, rows.draw(allowed), live)
-    rows = rows.fail(live & ~pick.finite, Status.NON_FINITE)
-    rows = rows.replace(tally=jax.tree.map(lambda total, x: total + jnp.where(live, x, 0), rows.tally, tally))
-    return rows.commit(pick.token[:, None], 1 * live, pick.logprob[:, None], rows.passes[:, None]), pick.token
-
-
-def verify(model: Transformer, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
-    """Commits the longest path that the model agrees with. `allowed` [B, T, words] is a constraint's mask per node."""
-    tree, before = seen.tree, state.rows
-    batch, width = tree.tokens.shape
-    nodes = jnp.arange(width)
-    drafts = (nodes > 0) if tree.blocks is None else (nodes > 0) & (tree.blocks == 0)
-
-    # Siblings may hold the same token. All that match stay in the frontier, so that the longest path wins.
-    def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
-        rows, frontier, node, live = walk
-
-        def at_node(x: Array) -> Array:
-            return jnp.take_along_axis(x, node[:, None, None], 1, mode="clip")[:, 0]
-
-        mask = None if allowed is None else at_node(allowed)
-        rows, token = extend(model, head, rows, at_node(seen.hidden), at_node(seen.estimates), mask, live)
-        frontier = (
-            drafts & jnp.take_along_axis(frontier, tree.parents, 1, mode="clip") & (tree.tokens == token[:, None])
-        )
-        live &= rows.running & frontier.any(1)
-        return rows, frontier, jnp.where(live, frontier.argmax(1).astype(jnp.int32), node), live
-
-    with jax.named_scope("verify"):
-        walk = (before.count_pass(), jnp.tile(nodes == 0, (batch, 1)), jnp.zeros(batch, jnp.int32), before.running)
-        rows, _, last, _ = descend(walk) if width == 1 else lax.while_loop(lambda walk: walk[3].any(), descend, walk)
-
-    on_path = jnp.take_along_axis(seen.lineage, last[:, None, None], 1, mode="clip")
-    path = (on_path & (seen.lineage.sum(-1)[:, None, :] == nodes[:, None] + 1)).argmax(-1)
-    cache = state.cache.append(seen.fresh.take(path), rows.lengths - before.lengths, model.mesh)
-    return state.replace(cache=cache, rows=rows), Verdict(tree, seen.estimates, seen.hidden, last, before)

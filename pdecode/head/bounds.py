@@ -6,6 +6,7 @@ from jax import Array
 
 from pallas_kernels.launch import dot_transposed
 from pdecode.head.products import sketch_product
+from pdecode.models.backends import Backend
 
 _UNDERFLOW = 1e-30  # more than all the products of a row can lose by being flushed to zero
 
@@ -36,7 +37,7 @@ class Sketch(struct.PyTreeNode):
     def shape(self) -> tuple[int, int]:
         return len(self.codes), len(self.mean)
 
-    def centres(self, hidden: Array, backend: str) -> Array:
+    def centres(self, hidden: Array, backend: Backend) -> Array:
         products = sketch_product((hidden * self.columns).astype(hidden.dtype), self.codes, self.scales, backend)
         return products + (hidden * self.mean).sum(-1, keepdims=True)
 
@@ -55,7 +56,7 @@ class Clusters(struct.PyTreeNode):
     def shape(self) -> tuple[int, int]:
         return len(self.members), self.means.shape[1]
 
-    def centres(self, hidden: Array, backend: str) -> Array:
+    def centres(self, hidden: Array, backend: Backend) -> Array:
         return dot_transposed(hidden.astype(jnp.float32), self.means)[..., self.members]
 
     def errors(self, hidden: Array) -> Array:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pallas_kernels.launch import pad_to
 from pdecode.head.bounds import Bound
-from pdecode.head.dense import Tally
+from pdecode.head.dense import Tally, Used
 from pdecode.head.index import fingerprint
 from pdecode.head.products import exact_logits
 from pdecode.models import Transformer
@@ -41,7 +42,7 @@ class CertifiedHead(struct.PyTreeNode):
 
     def scan(self, model: Transformer, hidden: Array) -> Array:
         with jax.named_scope("head_bounds"):
-            return self.bound.centres(hidden, model.kernels)
+            return model.by_token(self.bound.centres(hidden, model.backend))
 
     def bounds(self, model: Transformer, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
         """[B, V] twice: values that each logit of `hidden` [B, E] lies between."""
@@ -53,7 +54,9 @@ class CertifiedHead(struct.PyTreeNode):
     def top_k(self, model: Transformer, hidden: Array, k: int) -> Shortlist:
         """The k largest logits. Where `certified`, every other token's is lower or equal."""
         low, high = self.bounds(model, hidden)
-        shortlist = self._score(model, hidden, high, high >= self._kth_floor(low, jnp.full(len(hidden), k)))
+        shortlist = self._score(
+            model, hidden, high, high >= self._kth_floor(low, jnp.full(len(hidden), k), model.device.wide)
+        )
         logits, at = lax.top_k(shortlist.logits, k)
         return shortlist._replace(ids=jnp.take_along_axis(shortlist.ids, at, 1), logits=logits)
 
@@ -65,14 +68,14 @@ class CertifiedHead(struct.PyTreeNode):
         spare = self.epsilon * jnp.exp((low - peak) / temperature).sum(-1) / 2
         levels = jnp.minimum(scaled, 0)
         weights = jnp.exp(levels)
-        wanted = levels >= ranking.cutoff(levels, weights, weights.sum(-1) - spare, spare > 0)
+        wanted = levels >= ranking.cutoff(levels, weights, weights.sum(-1) - spare, spare > 0, model.device.wide)
         shortlist = self._score(model, hidden, high, wanted)
         inside = jax.nn.logsumexp((shortlist.logits - peak) / temperature, -1)
         outside = jax.nn.logsumexp(jnp.where(wanted, -jnp.inf, scaled), -1)
         small = jax.nn.sigmoid(outside - inside) * _MASS_ROUNDING <= self.epsilon
         return shortlist._replace(certified=shortlist.certified & small)
 
-    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, live: Array) -> tuple[Pick, Tally]:
+    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         def greedy() -> tuple[Array, Shortlist]:
             low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
             shortlist = self._score(model, hidden, high, high >= low.max(-1, keepdims=True))
@@ -90,14 +93,15 @@ class CertifiedHead(struct.PyTreeNode):
         def fall_back() -> Pick:
             return Pick(*(jnp.where(proved, a, b) for a, b in zip(certain, draw.pick(model.logits(hidden)))))
 
-        pick = lax.cond((live & ~proved).any(), fall_back, lambda: certain)
+        # The first unproved node on the true path is on the path that these tokens give too.
+        pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)
         return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab)
 
     def _score(self, model: Transformer, hidden: Array, high: Array, wanted: Array) -> Shortlist:
         """Exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
         ids, counts = ranking.compact(wanted & (high > -jnp.inf), self.budget)
         fits = (counts > 0) & (counts <= self.budget)
-        logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.kernels))
+        logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.backend))
         return Shortlist(ids, jnp.where(jnp.arange(self.budget) < counts[:, None], logits, -jnp.inf), fits, counts)
 
     def _sample(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
@@ -109,7 +113,7 @@ class CertifiedHead(struct.PyTreeNode):
         closed = (sampler.top_k > 0) | ~sampler.random
         cut = ~closed & ((sampler.top_p < 1) | (sampler.min_p > 0))
         rank = jnp.where(cut, self.budget // 2, jnp.where(sampler.random, jnp.maximum(sampler.top_k, 1), 1))
-        wanted = high >= self._kth_floor(jnp.where(cut[:, None], high, low), rank)
+        wanted = high >= self._kth_floor(jnp.where(cut[:, None], high, low), rank, draw.wide)
         noisy_low, noisy_high = ((x - low.max(-1, keepdims=True)) / sampler.divisor + noise for x in (low, high))
         wanted |= ~closed[:, None] & (noisy_high >= noisy_low.max(-1, keepdims=True))
         shortlist = self._score(model, hidden, high, wanted)
@@ -132,11 +136,14 @@ class CertifiedHead(struct.PyTreeNode):
         negligible = most < self.epsilon * (weights.sum(-1) + most)
         return slot, shortlist._replace(certified=shortlist.certified & (closed | (kept & unbeaten) | negligible))
 
-    def _kth_floor(self, values: Array, k: Array) -> Array:
+    def _kth_floor(self, values: Array, k: Array, wide: bool) -> Array:
         """[B, 1] a level that at least k of each row's values reach: the k-th largest of the maxima of groups."""
         size = min(max(values.shape[1] // (2 * self.budget), 1), _LARGEST_GROUP)
-        groups = ranking.in_blocks(values, size).reshape(len(values), size, -1)
-        maxima = groups.max(1)  # the groups are strided, since likely tokens have neighbouring ids
+
+        def of_groups(part: Array) -> Array:  # which are strided, since likely tokens have neighbouring ids
+            return pad_to(part, 1, size, constant_values=-jnp.inf).reshape(len(part), size, -1).max(1)
+
+        maxima = ranking.on_shards(of_groups, values, stays_split=True)
         depths = maxima - maxima.max(-1, keepdims=True)
-        reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0)
+        reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0, wide)
         return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]

@@ -1,5 +1,6 @@
 """The ordinary head, which scores every token. It also shows the interface: scan a whole pass, then pick on a path."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax import Array
 
 from pdecode.models import Transformer
 from pdecode.sampling import Draw, Pick
+
+Used = Callable[[Array], Array]  # given a token for each row [B], the rows [B] whose answers will be used
 
 
 class Tally(NamedTuple):
@@ -27,8 +30,8 @@ class DenseHead(struct.PyTreeNode):
         """[B, T, V] estimates of the logits, good enough to rank drafts by. This head's are exact."""
         return model.logits(hidden)
 
-    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, live: Array) -> tuple[Pick, Tally]:
-        """The token after one node of each row. Only the `live` rows' answers are used."""
+    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
+        """The token after each of B nodes."""
         return draw.pick(estimates), Tally.zeros(len(hidden))
 
     def fits(self, model: Transformer) -> Array:

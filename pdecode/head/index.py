@@ -22,35 +22,67 @@ _INT4_CLIPS = (1.0, 0.85, 0.7, 0.55)  # with 15 levels, clipping a row's largest
 
 
 def _chunks(model: Transformer, progress: Progress = iter) -> Iterator[Array]:
-    vocab, width = model.output.weight.shape
-    size = max(_CHUNK_WEIGHTS // width, 1)
-    for start in progress(range(0, vocab, size)):
+    """The head's rows, an equal part of each shard at a time, so that no row leaves its device. See `_join`."""
+    model, (vocab, width) = model.located(), model.output.weight.shape
+    shards = sharding.axis_size(model.mesh, "model") if _split(model) else 1
+    size, held = max(_CHUNK_WEIGHTS // width, 1), vocab // shards
+    for start in progress(range(0, held, size)):
         # Waiting keeps the chunks from queueing up in memory.
-        yield jax.block_until_ready(_rows(model.output, start, min(size, vocab - start), model.dtype))
+        yield jax.block_until_ready(_chunk(model.replace(layers=()), start, min(size, held - start)))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _rows(matrix: Matrix, start: int, count: int, dtype: str) -> Array:
+def _join(model: Transformer, parts: Sequence[Array]) -> Array:
+    """What was computed for each row of `_chunks`, in the order of the tokens."""
+    mesh, split = _split(model), sharding.P("model")
+    return sharding.per_shard(jnp.concatenate, mesh, (split,), split)(list(parts))
+
+
+def _split(model: Transformer) -> sharding.AnyMesh | None:
+    """The mesh, if the head's rows are split over it."""
+    mesh = model.mesh
+    return mesh if sharding.axis_for(mesh, "model", model.config.vocab) and not sharding.is_foreign(mesh) else None
+
+
+def _on_shards(function: Callable[[Matrix], Array], model: Transformer, out_spec: sharding.P) -> Array:
+    matrix = model.output.replace(bias=None, lora=None)
+    return sharding.per_shard(function, _split(model), (sharding.P("model"),), out_spec)(matrix)
+
+
+def _rows(model: Transformer, matrix: Matrix, ids: Array) -> Array:
     """Rows as the dense head multiplies them: wide weights are rounded to the arithmetic's type."""
-    rows = matrix.rows(start + jnp.arange(count))
-    return lax.reduce_precision(rows, 8, 7) if dtype == "bfloat16" and matrix.scale is None else rows
+    rows = matrix.rows(ids, model.backend)
+    return lax.reduce_precision(rows, 8, 7) if model.dtype == "bfloat16" and matrix.scale is None else rows
 
 
-@jax.jit
-def _digest(rows: Array, first: int) -> Array:
-    bits = lax.bitcast_convert_type(rows, jnp.uint32)
-    places = lax.broadcasted_iota(jnp.uint32, rows.shape, 1)
-    keys = jnp.zeros((len(rows), 2), jnp.uint32)
-    mixed = hashed(keys, first + jnp.arange(len(rows)), bits + places * jnp.uint32(0x9E3779B1))
-    return jnp.stack([mixed.sum(), (mixed * (2 * places + 1) ^ mixed >> 15).sum()])
+@functools.partial(jax.jit, static_argnums=2)
+def _chunk(model: Transformer, start: int, count: int) -> Array:
+    return _on_shards(lambda matrix: _rows(model, matrix, start + jnp.arange(count)), model, sharding.P("model"))
 
 
 def fingerprint(model: Transformer) -> Array:
     """[2] uint32: a hash of the head's values, whatever their type or sharding. It can be traced."""
-    total, first = jnp.zeros(2, jnp.uint32), 0
-    for rows in _chunks(model):
-        total, first = total + _digest(rows, first), first + len(rows)
-    return total
+    return _fingerprint(model.located().replace(layers=()))
+
+
+@jax.jit
+def _fingerprint(model: Transformer) -> Array:
+    def of_shard(matrix: Matrix) -> Array:
+        held, width = matrix.weight.shape
+        first = lax.axis_index("model") * held if held < model.config.vocab else 0
+        size = min(max(_CHUNK_WEIGHTS // width, 1), held)
+
+        def add(index: Array, total: Array) -> Array:
+            ids = index * size + jnp.arange(size)
+            bits = lax.bitcast_convert_type(_rows(model, matrix, jnp.minimum(ids, held - 1)), jnp.uint32)
+            places = lax.broadcasted_iota(jnp.uint32, bits.shape, 1)
+            mixed = hashed(jnp.zeros((size, 2), jnp.uint32), first + ids, bits + places * jnp.uint32(0x9E3779B1))
+            mixed = jnp.where(ids[:, None] < held, mixed, 0)
+            return total + jnp.stack([mixed.sum(), (mixed * (2 * places + 1) ^ mixed >> 15).sum()])
+
+        total = lax.fori_loop(0, -(-held // size), add, jnp.zeros(2, jnp.uint32))
+        return lax.psum(total, "model") if held < model.config.vocab else total
+
+    return _on_shards(of_shard, model, sharding.P())
 
 
 def build_sketch(model: Transformer, bits: int, progress: Progress) -> Sketch:
@@ -60,7 +92,7 @@ def build_sketch(model: Transformer, bits: int, progress: Progress) -> Sketch:
     exponents = jnp.round(jnp.log2(jnp.maximum(spread, 1e-20) / jnp.maximum(jnp.median(spread), 1e-20)))
     columns = lax.bitcast_convert_type((jnp.clip(exponents, -4, 8).astype(jnp.int32) + 127) << 23, jnp.float32)
     parts = [_sketch_rows(rows, mean, columns, bits) for rows in _chunks(model, progress)]
-    codes, scales, radii, slack = map(jnp.concatenate, zip(*parts))
+    codes, scales, radii, slack = (_join(model, part) for part in zip(*parts))
     return Sketch(codes, scales, mean, columns, radii, slack)
 
 
@@ -92,7 +124,7 @@ def build_clusters(model: Transformer, progress: Progress) -> Clusters:
     matrix = model.output
     vocab, width = matrix.weight.shape
     count = max(round(_CLUSTER_SHARE * vocab), 1)
-    means = matrix.rows(jnp.arange(count) * (vocab // count))
+    means = matrix.rows(jnp.arange(count) * (vocab // count), model.backend)
     for _ in progress(range(_LLOYD_ROUNDS)):
         sums, sizes = jnp.zeros((count, width)), jnp.zeros((count, 1))
         for rows in _chunks(model):
@@ -106,7 +138,7 @@ def build_clusters(model: Transformer, progress: Progress) -> Clusters:
         centres = means[parts[-1]]
         slack = rounding(width) * (length(rows) + length(centres))
         radii = radii.at[parts[-1]].max(length(rows - centres) + slack)
-    return Clusters(means, jnp.concatenate(parts), radii)
+    return Clusters(means, _join(model, parts), radii)
 
 
 @jax.jit

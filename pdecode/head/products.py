@@ -9,10 +9,10 @@ from jax import Array, lax
 from pallas_kernels.head import gpu, reference, tpu
 from pdecode import native
 from pdecode.models import Matrix, sharding
-from pdecode.models.backends import dispatch, interprets
+from pdecode.models.backends import Backend, dispatch
 
 
-def sketch_product(x: Array, codes: Array, scales: Array, backend: str) -> Array:
+def sketch_product(x: Array, codes: Array, scales: Array, backend: Backend) -> Array:
     """[B, ..., V] for x [B, ..., E]."""
     mesh = sharding.mesh_of(codes)
     vocab = sharding.axis_for(mesh, "model", len(codes))
@@ -29,12 +29,12 @@ def sketch_product(x: Array, codes: Array, scales: Array, backend: str) -> Array
         backend,
         on_shards(reference.sketch_product),
         native=on_shards(lambda x, codes, scales: native.matmul(x, [codes])[0] * scales),
-        tpu=on_shards(tpu.sketch_product, interpret=interprets(backend)),
-        gpu=on_shards(gpu.sketch_product, interpret=interprets(backend)) if gpu.supports(local, x.shape[-1]) else None,
+        tpu=on_shards(tpu.sketch_product, interpret=backend.interprets),
+        gpu=on_shards(gpu.sketch_product, interpret=backend.interprets) if gpu.supports(local, x.shape[-1]) else None,
     )(x, codes, scales)
 
 
-def exact_logits(x: Array, matrix: Matrix, ids: Array, counts: Array, backend: str) -> Array:
+def exact_logits(x: Array, matrix: Matrix, ids: Array, counts: Array, backend: Backend) -> Array:
     """[B, R] the logits of the first `counts` [B] of `ids`, before any cap. Each shard scores its own rows."""
     mesh = sharding.mesh_of(matrix.weight)
     vocab, width = spec = sharding.weight_spec(mesh, matrix.axes, matrix.weight.shape)
@@ -56,8 +56,8 @@ def exact_logits(x: Array, matrix: Matrix, ids: Array, counts: Array, backend: s
         backend,
         on_shards(reference.chosen_rows),
         native=on_shards(native.chosen_rows) if same and matrix.weight.dtype != jnp.float16 else None,
-        tpu=on_shards(functools.partial(tpu.chosen_rows, interpret=interprets(backend))) if same else None,
-        gpu=on_shards(functools.partial(gpu.chosen_rows, interpret=interprets(backend))) if same else None,
+        tpu=on_shards(functools.partial(tpu.chosen_rows, interpret=backend.interprets)) if same else None,
+        gpu=on_shards(functools.partial(gpu.chosen_rows, interpret=backend.interprets)) if same else None,
     )(x, matrix.weight, ids, counts)
     logits = logits if matrix.scale is None else logits * matrix.scale[ids]
     return logits if matrix.bias is None else logits + matrix.bias[ids]

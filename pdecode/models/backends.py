@@ -2,75 +2,72 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels.launch import triton_lacks
-from pdecode import native
 from pdecode.checks import check_choice
+from pdecode.devices import Device
 from pdecode.errors import SettingError
 
 BACKENDS = ("auto", "xla", "native", "tpu", "gpu", "tpu-interpret", "gpu-interpret")
+_PLATFORMS = {"native": "cpu", "tpu": "tpu", "gpu": "cuda"}  # as JAX names them when it lowers
+
+
+class Backend(NamedTuple):
+    """The kernels that the user asked for, and the device that they are for."""
+
+    asked: str
+    device: Device
+
+    def check(self) -> None:
+        check_choice("kernels", self.asked, BACKENDS)
+        if self.asked in _PLATFORMS and (lacking := self.device.lacks(self.asked)):
+            raise SettingError(f"kernels={self.asked!r} needs {lacking}.")
+
+    @property
+    def candidates(self) -> list[str]:
+        """The kernels that may run: at most one, unless the device is uncertain."""
+        if self.asked == "auto":
+            return [name for name in _PLATFORMS if not self.device.lacks(name)]
+        return [] if self.asked == "xla" else [self.asked.removesuffix("-interpret")]
+
+    @property
+    def interprets(self) -> bool:
+        return self.asked.endswith("-interpret")
+
+    def summary(self) -> dict[str, str]:
+        self.check()
+        chosen = next(iter(self.candidates), "xla") if self.asked == "auto" else self.asked
+        own = chosen if chosen in ("native", "xla") else f"pallas-{chosen}"
+        return {"matmul": "native" if chosen == "native" else "xla", "attention": own, "head": own}
 
 
 def kernels(backend: str = "auto") -> dict[str, str]:
     """Which implementation of each operation runs on the default device: "native", "pallas-..." or "xla"."""
-    check_backend(backend)
-    chosen = _resolve(backend)
-    own = chosen if chosen in ("native", "xla") else f"pallas-{chosen}"
-    return {"matmul": "native" if chosen == "native" else "xla", "attention": own, "head": own}
+    return Backend(backend, Device.default()).summary()
 
 
-def check_backend(backend: str) -> None:
-    check_choice("kernels", backend, BACKENDS)
-    platform = {"native": "cpu", "tpu": "tpu", "gpu": "gpu"}.get(backend, jax.default_backend())
-    if platform != jax.default_backend():
-        raise SettingError(
-            f"kernels={backend!r} needs a {platform.upper()}; this is a {jax.default_backend().upper()}."
-        )
-    if backend == "native" and not native.available():
-        raise SettingError(f"kernels='native' cannot be used: {native.status().detail}.")
-    if backend == "gpu" and (lacking := triton_lacks()):
-        raise SettingError(f"kernels='gpu' needs {lacking}.")
-
-
-def _resolve(backend: str) -> str:
-    if backend != "auto":
-        return backend
-    usable = {"cpu": "native" if native.available() else "", "tpu": "tpu", "gpu": "" if triton_lacks() else "gpu"}
-    return usable.get(jax.default_backend()) or "xla"
-
-
-def dispatch(backend: str, plain: Callable, **offered: Callable | None) -> Callable:
+def dispatch(backend: Backend, plain: Callable, **offered: Callable | None) -> Callable:
     """The operation for `backend`, given its `native`, `tpu` and `gpu` kernels.
 
     A kernel that is left out does not exist, and the plain form stands in. One that is None cannot take these
-    operands, which only "auto" forgives. With "auto" the choice is made at lowering, so no platform pays for another's
-    kernel. Gradients always take the plain form.
+    operands, which only "auto" forgives. With "auto", a kernel is lowered only for its own platform, so the program
+    is right wherever it ends up. Gradients always take the plain form.
     """
-    name = backend.removesuffix("-interpret")
-    if backend == "auto":
-        usable = {
-            "cpu": offered.get("native") if native.available() else None,
-            "tpu": offered.get("tpu"),
-            "cuda": None if triton_lacks() else offered.get("gpu"),
-        }
-        branches = {platform: kernel for platform, kernel in usable.items() if kernel}
+    chosen = {name: offered[name] for name in backend.candidates if name in offered}
+    if backend.asked == "auto":
+        branches = {_PLATFORMS[name]: kernel for name, kernel in chosen.items() if kernel}
         fast: Callable = functools.partial(lax.platform_dependent, default=plain, **branches)
         return _with_gradient_of(plain, fast) if branches else plain
-    if name not in offered:
+    if not chosen:
         return plain
-    kernel = offered[name]
+    [kernel] = chosen.values()
     if kernel is None:
-        raise SettingError(f"kernels={backend!r} cannot run this model's shapes, type or mesh; use 'auto'.")
+        raise SettingError(f"kernels={backend.asked!r} cannot run this model's shapes, type or mesh; use 'auto'.")
     return _with_gradient_of(plain, kernel)
-
-
-def interprets(backend: str) -> bool:
-    return backend.endswith("-interpret")
 
 
 def _with_gradient_of(plain: Callable, fast: Callable) -> Callable:

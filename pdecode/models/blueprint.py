@@ -1,5 +1,6 @@
 """A model without its values. The one description gives names, shapes, shardings and restore targets."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pdecode.devices import Device
 from pdecode.models import sharding
 from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix, quantize
@@ -25,6 +27,11 @@ class Storage:
     weights: str = "float32"  # of the matrices: float32, bfloat16 or int8
     kernels: str = "auto"
     mesh: sharding.AnyMesh | None = None
+    target: Device | None = None  # None: the mesh's devices, or JAX's default one
+
+    @property
+    def device(self) -> Device:
+        return self.target or Device.of_mesh(self.mesh)
 
 
 def blueprint(config: Config, storage: Storage) -> Transformer:
@@ -67,6 +74,7 @@ def blueprint(config: Config, storage: Storage) -> Transformer:
         config=config,
         dtype=storage.dtype,
         kernels=storage.kernels,
+        target=storage.target,
     )
 
 
@@ -88,18 +96,24 @@ def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _random_matrix(key: Array, shape: tuple[int, int], dtype: Any) -> tuple[Array, Array | None]:
+    """One program, so that no float32 copies pile up beside a model that nearly fills the device."""
+    weight = jax.random.normal(key, shape) / math.sqrt(shape[1])
+    return quantize(weight) if dtype == jnp.int8 else (weight.astype(dtype), None)
+
+
 def random_model(config: Config, storage: Storage, seed: int = 0) -> Transformer:
     """Random weights of ordinary size, made on the device, for benchmarks that cannot download."""
     plan = blueprint(config, storage)
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, Any] = {}
     for index, (name, target) in enumerate(named_arrays(plan).items()):
         if target.ndim == 2:
-            weight = jax.random.normal(jax.random.fold_in(jax.random.key(seed), index), target.shape)
-            weight /= math.sqrt(target.shape[1])
-            if storage.weights == "int8":
-                weight, scale = quantize(weight)
-                arrays[name.removesuffix("weight") + "scale"] = scale
-            arrays[name] = jax.device_put(weight.astype(target.dtype), target.sharding)
+            arrays[name], scale = _random_matrix(
+                jax.random.fold_in(jax.random.key(seed), index), target.shape, target.dtype
+            )
+            arrays[name] = jax.device_put(arrays[name], target.sharding)
+            arrays[name.removesuffix("weight") + "scale"] = scale
         else:
             neutral = jnp.full(target.shape, 1 - config.norm_offset if name.endswith("weight") else 0, jnp.float32)
             arrays[name] = jax.device_put(arrays.get(name, neutral), target.sharding)

@@ -36,7 +36,7 @@ class Config:
     gated_mlp: bool = True
     layer_norm: bool = False  # subtract the mean and add a bias; otherwise RMS norm
     norm_offset: float = 0.0  # added to every stored norm weight
-    head_norms: bool = False  # normalise each query and key head
+    head_norms: bool = False  # an RMS norm on each query and key head
     output_norms: bool = False  # normalise what attention and the MLP add to the residual stream
     learned_positions: bool = False
     qkv_bias: bool = False

@@ -1,6 +1,7 @@
 """A weight matrix, and the one place where the model multiplies."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pallas_kernels.embedding import tpu
 from pallas_kernels.launch import dot_transposed
 from pdecode import native
 from pdecode.models import sharding
-from pdecode.models.backends import dispatch
+from pdecode.models.backends import Backend, dispatch
 
 
 class Lora(struct.PyTreeNode):
@@ -28,25 +30,33 @@ class Matrix(struct.PyTreeNode):
     bias: Array | None = None  # [out]
     lora: Lora | None = None
 
-    def rows(self, ids: Array, backend: str = "auto") -> Array:
+    def rows(self, ids: Array, backend: Backend) -> Array:
         """[B, ..., in] float32 for `ids` [B, ...]."""
 
-        def plain(weight: Array, ids: Array) -> Array:
+        def gather(weight: Array, ids: Array) -> Array:
             return weight[ids].astype(jnp.float32)
 
-        def on_cpu(weight: Array, ids: Array) -> Array:
-            # XLA's CPU back end would widen the whole matrix before it gathered from bfloat16.
+        def on_shards(take_rows: Callable) -> Callable:
+            """Each shard gives the rows that it holds. For a single id, XLA would gather the whole matrix."""
+
             def on_shard(weight: Array, ids: Array) -> Array:
-                rows = native.take_rows(weight, ids - lax.axis_index(outputs) * len(weight) if outputs else ids)
-                return lax.psum(rows, outputs) if outputs else rows
+                if not outputs:
+                    return take_rows(weight, ids)
+                ids -= lax.axis_index(outputs) * len(weight)
+                held = (ids >= 0) & (ids < len(weight))
+                return lax.psum(jnp.where(held[..., None], take_rows(weight, jnp.where(held, ids, 0)), 0), outputs)
 
-            outputs, inputs = spec = sharding.weight_spec(mesh, self.axes, weight.shape)
+            outputs, inputs = spec = sharding.weight_spec(mesh, self.axes, self.weight.shape)
             out_spec = sharding.row_spec(mesh, (*ids.shape, 0), inputs)
-            return sharding.per_shard(on_shard, mesh, (spec, sharding.row_spec(mesh, ids.shape)), out_spec)(weight, ids)
+            return sharding.per_shard(on_shard, mesh, (spec, sharding.row_spec(mesh, ids.shape)), out_spec)
 
-        mesh = sharding.mesh_of(self.weight)
-        narrow = self.weight.dtype == jnp.bfloat16 and not sharding.is_foreign(mesh)
-        rows = (dispatch(backend, plain, native=on_cpu) if narrow else plain)(self.weight, ids)
+        mesh, offered = sharding.mesh_of(self.weight), {}
+        if self.weight.dtype == jnp.bfloat16:  # XLA's CPU back end would widen the whole matrix before it gathered
+            offered["native"] = on_shards(native.take_rows)
+        elif self.weight.dtype == jnp.int8 and ids.size <= tpu.MAX_ROWS:
+            offered["tpu"] = on_shards(functools.partial(tpu.take_rows, interpret=backend.interprets))
+        take = gather if sharding.is_foreign(mesh) else dispatch(backend, on_shards(gather), **offered)
+        rows = take(self.weight, ids)
         return rows if self.scale is None else rows * self.scale[ids][..., None]
 
     def dense(self) -> Array:
@@ -66,7 +76,7 @@ def quantize(weight: Any) -> tuple[Any, Any]:
     return xp.round(wide / scale[:, None]).astype(xp.int8), scale
 
 
-def project(x: Array, matrices: Sequence[Matrix], backend: str, adapted: Array | bool = True) -> list[Array]:
+def project(x: Array, matrices: Sequence[Matrix], backend: Backend, adapted: Array | bool = True) -> list[Array]:
     """`x` [..., in] through each matrix, as float32. `adapted` [...] says which tokens get the LoRAs."""
     results = multiply(x, [matrix.weight for matrix in matrices], matrices[0].axes, backend)
     for index, matrix in enumerate(matrices):
@@ -83,7 +93,7 @@ def project(x: Array, matrices: Sequence[Matrix], backend: str, adapted: Array |
     return results
 
 
-def multiply(x: Array, weights: Sequence[Array], axes: tuple[str, str] | None, backend: str) -> list[Array]:
+def multiply(x: Array, weights: Sequence[Array], axes: tuple[str, str] | None, backend: Backend) -> list[Array]:
     """`x @ w.T` in float32 for each of `weights`, which are sharded as `axes` says, or replicated."""
 
     def plain(x: Array, weights: list[Array]) -> list[Array]:

@@ -37,6 +37,11 @@ def make_mesh(mesh: Mesh | str | None, devices: Sequence[Any] | None = None) -> 
     return jax.make_mesh(shape, _AXES, (AxisType.Auto,) * 2, devices=devices[: math.prod(shape)])
 
 
+def abstract_mesh(text: str | None) -> AbstractMesh | None:
+    """A mesh such as `"data=2,model=4"` whose devices need not exist."""
+    return None if text is None else AbstractMesh(mesh_shape(text), _AXES)
+
+
 def mesh_shape(text: str) -> tuple[int, ...]:
     parts = [re.fullmatch(r"\s*(data|model)\s*=\s*([1-9]\d*)\s*", part) for part in str(text).split(",")]
     sizes = {part[1]: int(part[2]) for part in parts if part}

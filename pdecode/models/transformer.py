@@ -12,8 +12,9 @@ from flax import struct
 from jax import Array, lax
 
 from pallas_kernels.attention import Inputs, Store
-from pdecode.models import rope, sharding
-from pdecode.models.attention import attend
+from pdecode.devices import Device
+from pdecode.models import attention, rope, sharding
+from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache, KeysValues
 from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix, project
@@ -61,8 +62,15 @@ class Norm(struct.PyTreeNode):
 
     def __call__(self, x: Array, config: Config) -> Array:
         x = x - x.mean(-1, keepdims=True) if config.layer_norm else x
-        x = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps) * (self.weight + config.norm_offset)
+        return self.stretch(x * _inverse_rms(x, config), config)
+
+    def stretch(self, x: Array, config: Config) -> Array:
+        x *= self.weight + config.norm_offset
         return x if self.bias is None else x + self.bias
+
+
+def _inverse_rms(x: Array, config: Config) -> Array:
+    return lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps)
 
 
 class Layer(struct.PyTreeNode):
@@ -93,6 +101,7 @@ class Transformer(struct.PyTreeNode):
     positions: Matrix | None = None  # [context, E]
     mask_embedding: Array | None = None  # [E]; kept outside the vocabulary, so that no token is disturbed
     mask_offsets: Array | None = None  # [n, E] anchored masks add the row for their distance from the known text
+    target: Device | None = struct.field(pytree_node=False, default=None)  # None: wherever the weights are
 
     @property
     def output(self) -> Matrix:
@@ -102,10 +111,27 @@ class Transformer(struct.PyTreeNode):
     def mesh(self) -> sharding.AnyMesh | None:
         return sharding.mesh_of(self.embedding.weight)
 
+    @property
+    def device(self) -> Device:
+        return self.target or Device.holding(self.embedding.weight)
+
+    @property
+    def backend(self) -> Backend:
+        return Backend(self.kernels, self.device)
+
+    def located(self) -> "Transformer":
+        """The model with its device written down, for programs in which the traced weights would no longer tell."""
+        return self.replace(target=self.device)
+
     def logits(self, hidden: Array) -> Array:
         """[..., V] float32."""
         with jax.named_scope("head"):
-            return self.cap(project(hidden, [self.output], self.kernels)[0])
+            return self.by_token(self.cap(project(hidden, [self.output], self.backend)[0]))
+
+    def by_token(self, values: Array) -> Array:
+        """Splits `values` [B, ..., V] as the head is split. Left to itself, XLA may gather the head instead."""
+        vocab = sharding.axis_for(self.mesh, "model", self.config.vocab)
+        return sharding.constrain(values, self.mesh, sharding.row_spec(self.mesh, values.shape, vocab))
 
     def cap(self, logits: Array) -> Array:
         cap = self.config.logit_cap
@@ -120,30 +146,41 @@ class _Settings(NamedTuple):
 
     config: Config
     dtype: str
-    kernels: str
+    backend: Backend
     gated: bool
     window: int | None
 
 
 def forward(model: Transformer, cache: Cache | None, feed: Feed, remat: bool = False) -> tuple[Array, KeysValues]:
     """One pass. Returns the final hidden states [B, T, E], and the keys and values that `Cache.append` takes."""
-    config = model.config
+    model, config = model.located(), model.config
     positions = _encoded_positions(model, feed)
     x = _embed(model, feed, positions)
     rotations = {r: rope.rotation(r, config.head_size, positions) for r in dict.fromkeys(config.ropes) if r}
     stores = () if cache is None else cache.stores()
+    plans = _attention_plans(model, feed, stores)
     run = jax.checkpoint(_layer, static_argnums=0) if remat else _layer
     keys, values = [], []
     for index, (layer, window, layer_rope) in enumerate(zip(model.layers, config.windows, config.ropes)):
-        settings = _Settings(config, model.dtype, model.kernels, model.gated, window)
+        settings = _Settings(config, model.dtype, model.backend, model.gated, window)
         rotation = rotations[layer_rope] if layer_rope else None
-        x, key, value = run(settings, layer, jnp.int32(index), x, feed, rotation, stores)
+        x, key, value = run(settings, layer, jnp.int32(index), x, feed, rotation, plans[window], stores)
         keys.append(key)
         values.append(value)
     # Writing the cache must depend on the last read of it, or XLA copies it. Barriers are dropped too early to help.
     after_reads = (0 * x[:, :, :1, None]).astype(model.dtype)
     keys[-1], values[-1] = keys[-1] + after_reads, values[-1] + after_reads
     return model.final_norm(x, config).astype(model.dtype), KeysValues(jnp.stack(keys), jnp.stack(values))
+
+
+def _attention_plans(model: Transformer, feed: Feed, stores: tuple[Store, ...]) -> dict[int | None, attention.Plans]:
+    def shape(heads: int) -> Any:
+        return jax.ShapeDtypeStruct((*feed.tokens.shape, heads, config.head_size), model.dtype)
+
+    config = model.config
+    queries, keys = shape(config.heads), shape(config.key_heads)
+    inputs = Inputs(queries, keys, keys, feed.mask, feed.positions, jnp.int32(0), stores)
+    return {w: attention.plan(inputs, w, model.backend, model.mesh) for w in dict.fromkeys(config.windows)}
 
 
 def _encoded_positions(model: Transformer, feed: Feed) -> Array:
@@ -155,12 +192,12 @@ def _embed(model: Transformer, feed: Feed, positions: Array) -> Array:
     config, tokens = model.config, feed.tokens
     if feed.masked is not None and config.mask_token is not None:
         tokens = jnp.where(feed.masked, config.mask_token, tokens)
-    x = model.embedding.rows(tokens, model.kernels)
+    x = model.embedding.rows(tokens, model.backend)
     if feed.masked is not None and model.mask_embedding is not None:
         x = jnp.where(feed.masked[..., None], _embed_masks(model, model.mask_embedding, feed), x)
     x *= config.embedding_scale
     if model.positions is not None:
-        x += model.positions.rows(jnp.clip(positions, 0, config.context - 1), model.kernels)
+        x += model.positions.rows(jnp.clip(positions, 0, config.context - 1), model.backend)
     return sharding.constrain_rows(x, model.mesh)
 
 
@@ -169,8 +206,16 @@ def _embed_masks(model: Transformer, blank: Array, feed: Feed) -> Array:
     if model.mask_offsets is None:
         return blank
     tokens, gaps = feed.anchors()
-    x = jnp.where(gaps[..., None] == 0, model.embedding.rows(tokens, model.kernels), blank)
+    x = jnp.where(gaps[..., None] == 0, model.embedding.rows(tokens, model.backend), blank)
     return x + model.mask_offsets[jnp.minimum(gaps, len(model.mask_offsets) - 1)]
+
+
+def _norm_heads(query: Array, key: Array, query_norm: Norm, key_norm: Norm, config: Config) -> tuple[Array, Array]:
+    """One reduction serves both, which saves a launch. Each key stands beside its queries, and so in their shard."""
+    heads = jnp.concatenate([query.reshape(*key.shape[:3], -1, config.head_size), key[:, :, :, None]], 3)
+    factors = _inverse_rms(heads, config)
+    query *= factors[:, :, :, :-1].reshape(*query.shape[:3], 1)
+    return query_norm.stretch(query, config), key_norm.stretch(key * factors[:, :, :, -1], config)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=False)
@@ -181,13 +226,14 @@ def _layer(
     x: Array,
     feed: Feed,
     rotation: rope.Rotation | None,
+    plans: attention.Plans,
     stores: tuple[Store, ...],
 ) -> tuple[Array, Array, Array]:
     config, mesh = settings.config, sharding.mesh_of(layer.query.weight)
     adapted = (False if feed.slots is None else feed.slots) if settings.gated else True
 
     def through(x: Array, *matrices: Matrix) -> list[Array]:
-        return project(x.astype(settings.dtype), matrices, settings.kernels, adapted)
+        return project(x.astype(settings.dtype), matrices, settings.backend, adapted)
 
     def norm(norm: Norm | None, x: Array) -> Array:
         return x if norm is None else norm(x, config)
@@ -195,12 +241,16 @@ def _layer(
     with jax.named_scope("attention"):
         projected = through(layer.attention_norm(x, config), layer.query, layer.key, layer.value)
         query, key, value = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
-        query, key = norm(layer.query_norm, query) * config.query_scale, norm(layer.key_norm, key)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            query, key = _norm_heads(query, key, layer.query_norm, layer.key_norm, config)
+        query *= config.query_scale
         if rotation is not None:
             query, key = rotation.apply(query) * rotation.query_scale, rotation.apply(key)
         query, key, value = (y.astype(settings.dtype) for y in (query, key, value))
+        # Otherwise XLA makes them again for the cache, and keeps every layer's float32 products until then.
+        key, value = lax.optimization_barrier((key, value))
         inputs = Inputs(query, key, value, feed.mask, feed.positions, index, stores)
-        mixed = attend(inputs, settings.window, settings.kernels, mesh).reshape(*x.shape[:2], -1)
+        mixed = attention.attend(inputs, plans, settings.window, settings.backend, mesh).reshape(*x.shape[:2], -1)
         x = sharding.constrain_rows(x + norm(layer.attention_output_norm, through(mixed, layer.output)[0]), mesh)
 
     with jax.named_scope("mlp"):

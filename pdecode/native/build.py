@@ -50,8 +50,6 @@ def status() -> Status:
     check_choice("PDECODE_CPU_KERNEL", wanted, ("auto", "off", *_INSTRUCTIONS))
     if wanted == "off":
         return Status(False, "PDECODE_CPU_KERNEL is off")
-    if wanted == "auto" and jax.default_backend() != "cpu":
-        return Status(False, "the default device is not a CPU")
     try:
         instructions = _instructions(wanted)
         library = _library(instructions)

@@ -63,13 +63,27 @@ class Draw(struct.PyTreeNode):
     seen: Array  # [B, V] 0, IN_PROMPT or IN_OUTPUT
     banned: Array  # [B, n] ids, or -1
     allowed: Array | None = None  # [B, ceil(V / 32)] a constraint's bitmask
+    wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
+
+    def ahead(self, offsets: Array, allowed: Array | None, drafts: Array | None = None) -> "Draw":
+        """A draw [B * n] for each of the `offsets` [B, n] from this one, with its own `allowed` [B, n, words].
+
+        `drafts` [B, n, m] are the tokens that each follows and `seen` lacks; an id past the vocabulary is none.
+        """
+        batch, size = offsets.shape
+        draw = jax.tree.map(lambda x: jnp.repeat(x, size, 0), self.replace(allowed=None))
+        if drafts is not None:
+            at = drafts.reshape(batch * size, -1)
+            draw = draw.replace(seen=jnp.put_along_axis(draw.seen, at, IN_OUTPUT, 1, inplace=False, mode="drop"))
+        allowed = None if allowed is None else allowed.reshape(batch * size, -1)
+        return draw.replace(position=draw.position + offsets.ravel(), allowed=allowed)
 
     def every_id(self) -> Array:
         return lax.broadcasted_iota(jnp.int32, self.seen.shape, 1)
 
     def adjust(self, logits: Array, ids: Array | None = None) -> Array:
         """Penalties and bans, on the whole vocabulary or on `ids`. It never swaps two values of a token's logit."""
-        seen = self.seen if ids is None else jnp.take_along_axis(self.seen, ids, 1, mode="clip")
+        seen = self.seen if ids is None else ranking.take(self.seen, ids)
         ids = self.every_id() if ids is None else ids
         penalty = self.sampler.repetition_penalty[:, None]
         logits = jnp.where(seen > 0, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -90,10 +104,10 @@ class Draw(struct.PyTreeNode):
         `outside` is the weight of tokens that `scaled` leaves out.
         """
         sampler = self.sampler
-        by_count = ranking.cutoff(scaled, 1.0, sampler.top_k, sampler.random & (sampler.top_k > 0))
+        by_count = ranking.cutoff(scaled, 1.0, sampler.top_k, sampler.random & (sampler.top_k > 0), self.wide)
         weights = jnp.where(scaled >= by_count, jnp.exp(scaled), 0)
         target = sampler.top_p * (weights.sum(-1) + outside)
-        by_mass = ranking.cutoff(scaled, weights, target, sampler.random & (sampler.top_p < 1))
+        by_mass = ranking.cutoff(scaled, weights, target, sampler.random & (sampler.top_p < 1), self.wide)
         return jnp.maximum(jnp.maximum(by_count, by_mass), jnp.log(sampler.min_p)[:, None])
 
     def pick(self, logits: Array) -> Pick:
@@ -113,10 +127,10 @@ class Draw(struct.PyTreeNode):
         raw = sampler.logprobs == Logprobs.RAW
         logprob = lax.cond(raw.any(), lambda: log_probability(logits, token), lambda: jnp.zeros_like(warped))
         logprob = jnp.where(raw, logprob, jnp.where(sampler.logprobs == Logprobs.WARPED, warped, 0))
-        chosen = jnp.take_along_axis(adjusted, token[:, None], 1, mode="clip")[:, 0]
+        chosen = ranking.take(adjusted, token[:, None])[:, 0]
         total = jnp.where(logits == -jnp.inf, 0, logits).sum(-1)  # a single -inf is just a token that cannot occur
         return Pick(token, logprob, jnp.isfinite(total) & (chosen > -jnp.inf))
 
 
 def log_probability(logits: Array, tokens: Array) -> Array:
-    return jnp.take_along_axis(logits, tokens[..., None], -1, mode="clip")[..., 0] - jax.nn.logsumexp(logits, -1)
+    return ranking.take(logits, tokens[..., None])[..., 0] - jax.nn.logsumexp(logits, -1)

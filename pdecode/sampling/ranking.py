@@ -1,67 +1,152 @@
-"""Searches over the vocabulary that never sort it.
+"""Searches over the vocabulary that never sort it, and never move it between devices.
 
 XLA's `argmax` and `top_k` look at one element at a time on a CPU, while its plain maximum is vectorised. So these
-find the best blocks by their maxima and look closely only inside those.
+find the best blocks by their maxima and look closely only inside those. Where the vocabulary is split over devices,
+each searches its own part, and only what it found is exchanged.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.launch import pad_to
+from pdecode.models import sharding
+
 _BLOCK = 128
+_INFINITY = 0x7F800000  # as the bits of a float32
+_WIDE_DIGIT = 4  # bits of a cut-off that one wide step settles
 
 
-def in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:
+def shards_of(values: Array) -> int:
+    """Into how many parts a last axis of this size is split."""
+    mesh = sharding.mesh_of(values)
+    split = not sharding.is_foreign(mesh) and sharding.axis_for(mesh, "model", values.shape[-1])
+    return sharding.axis_size(mesh, "model") if split else 1
+
+
+def on_shards(function: Callable, values: Array, *others: Array, stays_split: bool = False) -> Any:
+    """Runs `function` on each part of the last axis of `values` [B, ..., V]. `others` and results have its row axis."""
+    if shards_of(values) == 1:
+        return function(values, *others)
+    mesh = sharding.mesh_of(values)
+    split = sharding.row_spec(mesh, values.shape, "model")
+    rows = sharding.P(split[0])
+    in_specs = (split, *[rows] * len(others))
+    return sharding.per_shard(function, mesh, in_specs, split if stays_split else rows)(values, *others)
+
+
+def take(values: Array, ids: Array) -> Array:
+    """[B, ..., n] the `values` [B, ..., V] at `ids`. To fetch one from another device, XLA would gather them all."""
+
+    def from_its_shard(part: Array, ids: Array) -> Array:
+        ids -= lax.axis_index("model") * part.shape[-1]
+        found = jnp.take_along_axis(part, ids, -1, mode="clip")
+        return lax.psum(jnp.where((ids >= 0) & (ids < part.shape[-1]), found, 0), "model")
+
+    if shards_of(values) == 1:
+        return jnp.take_along_axis(values, ids, -1, mode="clip")
+    return on_shards(from_its_shard, values, ids)
+
+
+def _in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:
     """[..., n] as [..., blocks, size]."""
-    padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % size)]
-    return jnp.pad(values, padding, constant_values=fill).reshape(*values.shape[:-1], -1, size)
+    return pad_to(values, -1, size, constant_values=fill).reshape(*values.shape[:-1], -1, size)
 
 
 def argmax(values: Array) -> Array:
-    """Along the last axis; of equal values, the first."""
+    """Along the last axis of [B, ..., V]; of equal values, the first."""
+    if shards_of(values) == 1:
+        return _argmax(values)
+    best, ids = _of_all_shards(lambda part: (part.max(-1, keepdims=True), _argmax(part)[..., None]), values)
+    return jnp.take_along_axis(ids, best.argmax(-1)[..., None], -1, mode="clip")[..., 0]
+
+
+def top_k(values: Array, k: int) -> tuple[Array, Array]:
+    """The k largest values along the last axis of [B, ..., V], and their indices."""
+    if shards_of(values) == 1:
+        return _top_k(values, k)
+    best, ids = _of_all_shards(lambda part: _top_k(part, min(k, part.shape[-1])), values)
+    top, at = lax.top_k(best, k)
+    return top, jnp.take_along_axis(ids, at, -1, mode="clip")
+
+
+def _of_all_shards(search: Callable[[Array], tuple[Array, Array]], values: Array) -> tuple[Array, Array]:
+    """The values and indices [..., n] that `search` finds in each shard, side by side. They travel as one message."""
+
+    def exchange(part: Array) -> tuple[Array, Array]:
+        best, at = search(part)
+        found = jnp.stack([lax.bitcast_convert_type(best, jnp.int32), at + lax.axis_index("model") * part.shape[-1]])
+        best, ids = lax.all_gather(found, "model", axis=part.ndim, tiled=True)
+        return lax.bitcast_convert_type(best, jnp.float32), ids
+
+    return on_shards(exchange, values.astype(jnp.float32))
+
+
+def _argmax(values: Array) -> Array:
     if values.shape[-1] <= 4 * _BLOCK:
         return values.argmax(-1).astype(jnp.int32)
-    blocks = in_blocks(values, _BLOCK)
+    blocks = _in_blocks(values, _BLOCK)
     best = blocks.max(-1).argmax(-1)
     inside = jnp.take_along_axis(blocks, best[..., None, None], -2, mode="clip")[..., 0, :].argmax(-1)
     return (best * _BLOCK + inside).astype(jnp.int32)
 
 
-def top_k(values: Array, k: int) -> tuple[Array, Array]:
-    """The k largest values along the last axis, and their indices."""
+def _top_k(values: Array, k: int) -> tuple[Array, Array]:
     if values.shape[-1] <= 2 * k * _BLOCK:
         return lax.top_k(values, k)
-    blocks = in_blocks(values, _BLOCK)
+    blocks = _in_blocks(values, _BLOCK)
     best = lax.top_k(blocks.max(-1), k)[1]
     top, at = lax.top_k(jnp.take_along_axis(blocks, best[..., None], -2, mode="clip").reshape(*best.shape[:-1], -1), k)
     return top, jnp.take_along_axis(best, at // _BLOCK, -1, mode="clip") * _BLOCK + at % _BLOCK
 
 
-def cutoff(values: Array, weights: Array | float, target: Array, wanted: Array) -> Array:
+def cutoff(values: Array, weights: Array | float, target: Array, wanted: Array, wide: bool) -> Array:
     """[B, 1] the highest level such that the `values` [B, n] at or above it weigh at least `target` [B].
 
-    Values are at most 0. The level is -inf where they weigh too little, and for rows that are not `wanted`. It is
-    found by bisecting the bits of the float, which costs nothing if no row is wanted.
+    Values are at most 0. The level is -inf where they weigh too little, and for rows that are not `wanted`. The bits
+    of the float are settled from the top: one in each step or, if `wide`, four. It costs nothing if no row is wanted.
     """
-    depths = lax.bitcast_convert_type(jnp.abs(values), jnp.int32)
-    infinite = jnp.full(len(values), 0x7F800000, jnp.int32)
+    bits = _WIDE_DIGIT if wide else 1
+    steps = -(-31 // bits)
+    unknown = jnp.full(len(values), _INFINITY, jnp.uint32)
 
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        enough = jnp.where(depths <= middle[:, None], weights, 0.0).sum(-1) >= target
-        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
+    def search() -> Array:
+        depths = lax.bitcast_convert_type(jnp.abs(values), jnp.uint32)
 
-    depth = lax.fori_loop(0, 31 * wanted.any(), halve, (jnp.zeros_like(infinite), infinite))[1]
-    return -lax.bitcast_convert_type(jnp.where(wanted, depth, infinite), jnp.float32)[:, None]
+        def add_digit(step: Array, known: Array) -> Array:
+            shift = ((steps - 1 - step) * bits).astype(jnp.uint32)
+            deepest = known[:, None] + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift) - 1  # with each digit
+            reached = jnp.where(depths[:, None] <= deepest[..., None], jnp.atleast_2d(weights)[:, None], 0.0).sum(-1)
+            return known + ((~(reached >= target[:, None])).sum(-1, dtype=jnp.uint32) << shift)
+
+        depth = lax.fori_loop(0, steps, add_digit, jnp.zeros_like(unknown))
+        return jnp.where(wanted, jnp.minimum(depth, _INFINITY), unknown)
+
+    return -lax.bitcast_convert_type(lax.cond(wanted.any(), search, lambda: unknown), jnp.float32)[:, None]
 
 
 def compact(chosen: Array, slots: int) -> tuple[Array, Array]:
     """The first `slots` indices [B, slots] where `chosen` [B, n] holds, in order, and how many there are in all."""
+
+    def after_earlier_shards(part: Array) -> tuple[Array, Array]:
+        shard, counts = lax.axis_index("model"), lax.all_gather(part.sum(-1, keepdims=True, dtype=jnp.int32), "model")
+        ranks = jnp.arange(slots) - (jnp.cumsum(counts, 0) - counts)[shard]
+        ids = _locate(part, jnp.maximum(ranks, 0))[0] + shard * part.shape[1]
+        return lax.psum(jnp.where((ranks >= 0) & (ranks < counts[shard]), ids, 0), "model"), counts.sum(0)[:, 0]
+
+    if shards_of(chosen) > 1:
+        return on_shards(after_earlier_shards, chosen)
+    return _locate(chosen, jnp.broadcast_to(jnp.arange(slots), (len(chosen), slots)))
+
+
+def _locate(chosen: Array, rank: Array) -> tuple[Array, Array]:
+    """The index of the chosen entry with each `rank` [B, slots], and how many are chosen."""
     bits = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)
-    words = jnp.where(in_blocks(chosen, 32, False), bits, 0).sum(-1)
+    words = jnp.where(_in_blocks(chosen, 32, False), bits, 0).sum(-1)
     sizes = lax.population_count(words).astype(jnp.int32)
     ends = jnp.cumsum(sizes, -1)
-    rank = jnp.broadcast_to(jnp.arange(slots), (len(chosen), slots))
 
     # Two binary searches: for the word that holds each rank, then for the bit.
     word = jnp.zeros_like(rank)

@@ -18,8 +18,8 @@ from pdecode.text.options import Options
 from pdecode.text.prompts import Prompt, as_messages
 from pdecode.text.requests import Request, make_request
 from pdecode.text.results import Result
-from pdecode.text.reuse import PromptCache, common_length
-from pdecode.text.schedule import Scheduler
+from pdecode.text.reuse import PromptCache
+from pdecode.text.schedule import Scheduler, shared_length
 from pdecode.text.slot import Event
 
 Question = tuple[Request, list[dict[str, Any]]]  # the request for a normal answer, and its conversation
@@ -141,7 +141,7 @@ def _expand(scheduler: Scheduler, points: list[list[Request]], examples: PromptC
     """Stores what each question's points share once, and decodes all the points against it."""
     if not points:
         return
-    shared = [min(common_length(own[0].tokens, request.tokens[:-1]) for request in own) for own in points]
+    shared = [shared_length(own) for own in points]
     with timed() as lap:
         texts = [dataclasses.replace(own[0], tokens=own[0].tokens[:length]) for own, length in zip(points, shared)]
         prefix = scheduler.read_prefix(texts, examples)

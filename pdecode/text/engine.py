@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from pdecode.convert.language_model import LanguageModel
+from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.state import Status
 from pdecode.errors import PdecodeError
 from pdecode.models import Cache, Prefix, sharding
-from pdecode.models.memory import cache_bytes, check_fits
 from pdecode.text import guided, programs
 from pdecode.text.clock import Lap, timed
 from pdecode.text.programs import Fixed, Report
@@ -47,9 +47,7 @@ class Engine:
         self._slots: list[Slot | None] = [None] * setup.slots
         self._state: Any = None
         self._memory_key = (type(decoder.method), model.config.vocab, model.mesh)
-        self.cache_bytes = cache_bytes(model.config, model.dtype, setup.slots, self.shape.cache, model.mesh)
-        what = f"The weights and a cache for {setup.slots} rows of {self.shape.cache} tokens need"
-        check_fits(lm.weight_bytes + self.cache_bytes, what, "Lower the batch size or max_new_tokens.")
+        Footprint.of(decoder, setup.together, lm.weight_bytes).check(setup.slots, self.shape)
 
     def run(self) -> Iterator[tuple[Any, Event]]:
         """Yields each request's tag with its pieces, if it streams, and then with its result or its error."""

@@ -86,7 +86,7 @@ def extract(cache: Cache, row: int) -> Prefix:
 @functools.partial(jax.jit, donate_argnums=2)
 def read(model: Transformer, prompts: Prompts, cache: Cache) -> Cache:
     """Prefill alone, for a shared prefix. Its texts are not split over `data`, since any row may read any of them."""
-    cache = prefill(model, cache, Rows.start(model.config, prompts, 1), lambda *_: (), ())[0]
+    cache = prefill(model, cache, Rows.start(model, prompts, 1), lambda *_: (), ())[0]
     spec = sharding.P(None, None, cache.spec(model.mesh)[2])
     return cache.replace(**{n: sharding.constrain(getattr(cache, n), model.mesh, spec) for n in ("keys", "values")})
 
@@ -108,28 +108,17 @@ def halt(fixed: Fixed, state: State, rows: Array) -> State:
     return fixed.finish(state.replace(rows=state.rows.fail(rows, Status.STOP)))[0]
 
 
-def _by_row(function: Any, *states: State) -> State:
-    """Maps `function(axis, *arrays)` over everything that has a row axis, which the cache's arrays have second."""
-    parts = [(state.cache, state.rows, state.scratch) for state in states]
-    cache = jax.tree.map(lambda x, *rest: function(int(x.ndim > 1), x, *rest), *(part[0] for part in parts))
-    return State(cache, *jax.tree.map(functools.partial(function, 0), *(part[1:] for part in parts)))
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def vacant(fixed: Fixed, like: State, slots: int) -> State:
     """A state of `slots` rows that have all ended."""
-    state = _by_row(lambda axis, x: jnp.zeros((*x.shape[:axis], slots, *x.shape[axis + 1 :]), x.dtype), like)
-    rows = state.rows.replace(status=jnp.full(slots, Status.STOP, jnp.int32))
-    return fixed.decoder.sharded(state.replace(rows=rows))
+    rows, scratch = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype), (like.rows, like.scratch))
+    cache = fixed.decoder.model.empty_cache(slots, like.cache.keys.shape[3])
+    return fixed.decoder.sharded(State(cache, rows.replace(status=jnp.full(slots, Status.STOP, jnp.int32)), scratch))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
 def insert(fixed: Fixed, state: State, new: State, slots: Array) -> tuple[State, Report]:
     """Moves row i of `new` to `slots[i]`; a slot past the end drops it. Neither state holds a memory."""
-
-    def move(axis: int, into: Array, source: Array) -> Array:
-        if len(slots) == 1:
-            return lax.dynamic_update_slice_in_dim(into, source, slots[0], axis)
-        return into.at[(slice(None),) * axis + (slots,)].set(source, mode="drop")
-
-    return fixed.finish(_by_row(move, state, new))
+    own = (state.rows, state.scratch), (new.rows, new.scratch)
+    rows, scratch = jax.tree.map(lambda into, source: into.at[slots].set(source, mode="drop"), *own)
+    return fixed.finish(State(state.cache.insert(new.cache, slots, fixed.decoder.model.mesh), rows, scratch))

@@ -22,7 +22,7 @@ class PromptCache:
 
     def __init__(self, entries: int = 4) -> None:
         check_integer("entries", entries, 1)
-        self._capacity = entries
+        self.entries = entries
         self._entries: list[_Entry] = []  # least recently used first
         self._model: Transformer | None = None
 
@@ -45,7 +45,7 @@ class PromptCache:
 
     def add(self, tokens: list[int], stored: Prefix) -> None:
         kept = [entry for entry in self._entries if common_length(entry.tokens, tokens) < len(entry.tokens)]
-        self._entries = [*kept, _Entry(np.array(tokens), stored)][-self._capacity :]
+        self._entries = [*kept, _Entry(np.array(tokens), stored)][-self.entries :]
 
 
 class DraftMemory:

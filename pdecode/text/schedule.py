@@ -1,6 +1,7 @@
 """Plans the engines for a list of requests: how many slots, which rows share them, and what prefix they share."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode.convert.language_model import LanguageModel
+from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
 from pdecode.errors import CheckpointError
 from pdecode.head import CertifiedHead
 from pdecode.models import Prefix, sharding
-from pdecode.models.memory import cache_bytes, device_memory
+from pdecode.models.memory import cache_bytes
 from pdecode.text import programs
 from pdecode.text.clock import Lap, timed
 from pdecode.text.engine import Engine, Setup, with_times
@@ -24,7 +26,11 @@ from pdecode.text.reuse import DraftMemory, PromptCache, common_length
 from pdecode.text.slot import Event
 
 _SHORTEST_PREFIX = 16  # tokens worth sharing
-_CACHE_SHARE = 0.25  # of a device's memory, past which long rows run in fewer slots
+
+
+def shared_length(requests: Sequence[Request]) -> int:
+    """Of the beginning that all have. Each keeps its last token, which gives the first logits."""
+    return min(common_length(requests[0].tokens, request.tokens[:-1]) for request in requests)
 
 
 @dataclasses.dataclass
@@ -58,7 +64,7 @@ class Scheduler:
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[Any, Event]]:
         for group, slots in self._groups(requests):
             prefix, lap = None, Lap()
-            shared = min(common_length(group[0].tokens, request.tokens[:-1]) for request in group)
+            shared = shared_length(group)
             if (
                 len(group) > 1
                 and shared >= _SHORTEST_PREFIX
@@ -78,7 +84,7 @@ class Scheduler:
 
     def read_prefix(self, texts: Sequence[Request], cache: PromptCache) -> Prefix:
         """Prefills the `tokens` of each request, starting from what `cache` holds of them."""
-        model, rows = self.lm.model, power_of_two(len(texts))
+        model, rows = self.lm.model.located(), power_of_two(len(texts))
         capacity = bucket(max(len(text.tokens) for text in texts))
         stored = programs.new_cache(model, capacity, *np.zeros((2, rows), np.int32))
         for row, text in enumerate(texts):
@@ -92,14 +98,28 @@ class Scheduler:
 
     def _groups(self, requests: Sequence[Request]) -> Iterator[tuple[list[Request], int]]:
         """Rows so long that a full batch of them would not fit run apart, in fewer slots."""
-        model = self.lm.model
-        budget = _CACHE_SHARE * (device_memory() or np.inf)
+        if len(requests) < 2:
+            yield from (([request], 1) for request in requests)
+            return
+        decoder = self.decoder(1)
+        model, footprint = decoder.model, Footprint.of(decoder, weights=self.lm.weight_bytes)
+        # Beside the batch lie the prompt cache's texts, or a shared prefix and its copy for the next window.
+        shared = bucket(shared_length(requests))
+        entries = self.options.cache and self.options.cache.entries
+
+        @functools.cache
+        def slots_that_fit(shape: Shape) -> int:
+            kept = cache_bytes(model, 1, entries * shape.cache if entries else 2 * shared)
+            largest = footprint.largest_batch(shape, kept)
+            slots = self.batch_size if largest is None else max(min(self.batch_size, largest), 1)
+            while slots > 1 and cache_bytes(model, slots, shape.cache) > model.device.cache_allowance:
+                slots //= 2
+            return slots
+
         groups: dict[int, list[Request]] = {}
         for request in requests:
-            slots, capacity = self.batch_size, bucket(len(request.tokens) + request.limit)
-            while slots > 1 and cache_bytes(model.config, model.dtype, slots, capacity, model.mesh) > budget:
-                slots //= 2
-            groups.setdefault(slots, []).append(request)
+            shape = Shape.fitting(decoder.method, len(request.tokens), request.limit)
+            groups.setdefault(slots_that_fit(shape), []).append(request)
         for slots, group in sorted(groups.items(), reverse=True):
             whole = slots if slots == 1 else round_up(slots, sharding.axis_size(model.mesh, "data"))
             yield group, min(self.slots_for(len(group)), whole)

@@ -9,6 +9,7 @@ import time
 
 import jax
 import pytest
+import tiny
 
 import pdecode
 from pdecode import DataError, Sampling, read_records, run_batch
@@ -179,12 +180,12 @@ def test_a_job_whose_rows_all_fail_stops(lm, tmp_path):
         run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
 
 
-def test_one_long_row_runs_in_fewer_slots(lm, monkeypatch):
-    monkeypatch.setattr(schedule, "device_memory", lambda: 4 * memory.cache_bytes(lm.model.config, "float32", 8, 128))
+def test_one_long_row_runs_in_fewer_slots(lm):
+    lm = tiny.on_device(lm, memory=4 * memory.cache_bytes(lm.model, 8, 128))
     requests = [
         pdecode.text.requests.make_request(lm, [5] * n, pdecode.Options(max_new_tokens=8), n) for n in [9] * 20 + [900]
     ]
-    groups = schedule.Scheduler(lm, pdecode.Options(), 8)._groups(requests)
+    groups = schedule.Scheduler(lm, pdecode.Options(method=pdecode.Autoregressive()), 8)._groups(requests)
     assert [(len(rows), slots) for rows, slots in groups] == [(20, 8), (1, 1)]
 
 

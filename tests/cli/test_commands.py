@@ -64,6 +64,9 @@ def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_the_text(capsys, 
         (["generate", "a", "--grammar", "missing.lark"], "does not exist"),
         (["generate", "a", "--regex", "a", "--skeleton", "always"], "cannot be combined"),
         (["generate", "a", "--mesh", "model=64"], "64 devices"),
+        (["info", "--device", "abacus"], "'v5e'"),
+        (["info", "--device-memory", "lots"], "--device-memory"),
+        (["info", "--device", "t4", "--kernels", "tpu"], "needs a TPU"),
         (["batch", "missing.jsonl", "out.jsonl"], "No file matches"),
         (["train", "missing.jsonl", "--out", "out", "--steps", 0], "steps"),
     ],
@@ -107,7 +110,6 @@ def test_bench(run, tmp_path):
 
 
 def test_bench_on_random_weights(run, monkeypatch):
-    monkeypatch.setitem(steps.SHAPES, "tiny", ("qwen3", 1, 32, 32, 2, 1, 64, False))
     monkeypatch.setattr(steps, "_PROBE_BYTES", 2**20)
     rows = json.loads(run("bench", "--shape", "tiny", "--width", 2, "--context", 9, "--json")[1])["rows"]
     assert [(row["kernels"], row["width"], row["context"]) for row in rows] == [("auto", 2, 9), ("xla", 2, 9)]
@@ -118,6 +120,35 @@ def test_info(run):
     facts = json.loads(run("info", "--json", "--context", 128, "--batch-size", 2, "--mesh", "data=2,model=64")[1])
     assert facts["memory"]["cache"] == 2 * 2 * 2 * 128 * 16 * 4 and facts["memory"]["fits"]
     assert facts["kernels"]["matmul"] == pdecode.kernels()["matmul"]
+
+
+def test_info_plans_for_a_device_that_is_absent(run, tmp_path):
+    qwen = dict(zip(steps._SIZES, steps.SHAPES["qwen3-8b"])) | {"max_position_embeddings": 40_960}
+    (tmp_path / "config.json").write_text(json.dumps(qwen))
+
+    def plan(*flags):
+        return json.loads(run("info", "--json", "--context", 4096, *flags, model=tmp_path)[1])
+
+    row = 2 * 36 * 8 * 4096 * 128 * 2
+    facts = plan("--device", "v5e", "--weights", "int8", "--batch-size", 8)
+    assert (facts["kernels"]["attention"], facts["target"]["dtype"]) == ("pallas-tpu", "bfloat16")
+    assert facts["memory"]["weights"] == pytest.approx(8.19e9, rel=0.002) and facts["memory"]["cache"] == 8 * row
+    assert facts["memory"]["fits"] and 7e6 < facts["memory"]["tables"] < 9e6
+    assert plan("--device", "v5e", "--batch-size", 8)["memory"]["fits"] is False
+    assert plan("--device", "t4")["largest_batch"] == 0
+    for flags, step in (
+        (["--device", "v5e", "--weights", "int8"], 1),
+        (["--device", "H100"], 1),
+        (["--device", "a100", "--device-memory", "24GiB"], 1),
+        (["--device", "v6e", "--mesh", "data=2,model=4"], 2),
+    ):
+        largest = plan(*flags)["largest_batch"]
+        full, over = (plan(*flags, "--batch-size", rows)["memory"] for rows in (largest, largest + 1))
+        assert full["fits"] and not over["fits"] and largest % step == 0
+        assert 0 < full["available"] - full["weights"] - full["cache"] < 3 * row
+    sizes = [plan("--device-memory", size)["memory"]["available"] for size in ("24", "24 GB", "1.5GiB", "24000000000")]
+    assert sizes == [24e9, 24e9, 1.5 * 2**30, 24e9]
+    assert "largest batch at 4096 tokens: " in run("info", "--device", "l4", model=tmp_path)[1]
 
 
 def test_help_and_import_load_nothing_heavy():

@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 
 import pdecode
 from pdecode import CheckpointError, load
-from pdecode.models import memory
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -101,13 +100,12 @@ def test_code_in_a_checkpoint_is_never_run(tmp_path):
     assert load(tmp_path).tokenizer.encode("a") and not (tmp_path / "ran").exists()
 
 
-def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypatch, lm):
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, lm):
     (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["llama"] | {"vocab_size": 10**12}))
     with pytest.raises(pdecode.SettingError, match="GB on each device"):
         load(tmp_path)
-    monkeypatch.setattr(memory, "device_memory", lambda: lm.weight_bytes + 1000)
     with pytest.raises(pdecode.SettingError, match="cache for 1 rows"):
-        pdecode.generate(lm, "a")
+        pdecode.generate(tiny.on_device(lm, memory=lm.weight_bytes + 1000), "a")
 
 
 def test_orbax_round_trip_on_any_mesh(lm, folder, tmp_path):

@@ -144,12 +144,13 @@ def test_only_masked_slots_go_through_the_head():
 
 
 def test_a_diffusion_model_learns_its_task_and_infills(tmp_path):
-    lm = pdecode.load(tiny.write(tmp_path, "llada"))
-    texts = np.array([lm.tokenizer.encode(x + tiny.recital(x, 9)) + [tiny.END] * 7 for x in string.ascii_uppercase])
-    optimiser = optax.adam(5e-3)
+    """It is trained until it is sure, and on given tails too, so that no processor's rounding decides a token."""
+    lm, steps = pdecode.load(tiny.write(tmp_path, "llada")), 500
+    ended = np.array([lm.tokenizer.encode(x + tiny.recital(x, 9)) + [tiny.END] * 7 for x in string.ascii_uppercase])
+    optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(5e-3, steps)))
 
     @jax.jit
-    def learn(model, state, masked):
+    def learn(model, state, texts, masked):
         def loss(model):
             return -(log_probability(canvas_logits(model, jnp.where(masked, tiny.MASK, texts)), texts) * masked).mean()
 
@@ -157,12 +158,14 @@ def test_a_diffusion_model_learns_its_task_and_infills(tmp_path):
         return optax.apply_updates(model, updates), state
 
     model, state, rng = lm.model, optimiser.init(lm.model), np.random.default_rng(0)
-    for _ in range(200):
-        model, state = learn(model, state, (rng.random(texts.shape) < 1.2 * rng.random((26, 1))) & (np.arange(18) > 1))
-    lm = lm.replace(model=model)
-    for letter in "AMT":
-        result = generate(lm, letter, raw=True, method=MaskedDiffusion(4), max_new_tokens=16)
+    for _ in range(steps):
+        given = (rng.random((26, 1)) < 0.3) & (ended == tiny.END)
+        masked = (rng.random(ended.shape) < 1.2 * rng.random((26, 1))) & (np.arange(18) > 1) & ~given
+        model, state = learn(model, state, np.where(given, lm.tokenizer.encode("?")[-1], ended), masked)
+    lm, options = lm.replace(model=model), {"raw": True, "method": MaskedDiffusion(4), "logprobs": True}
+    for letter in string.ascii_uppercase:
+        result = generate(lm, letter, max_new_tokens=16, **options)
         assert (result.text, result.finish_reason) == (tiny.recital(letter, 9), "stop")
-        assert result.stats.forward_passes < len(result.tokens)
-    filled = generate(lm, "A", raw=True, method=MaskedDiffusion(4), infill="B[MASK][MASK]E[MASK]GHIJ" + "?" * 7)
-    assert (filled.text, filled.finish_reason) == ("BCDEFGHIJ???????", "stop")
+        assert result.stats.forward_passes < len(result.tokens) and min(result.logprobs) > np.log(0.6)
+    filled = generate(lm, "A", infill="B[MASK][MASK]E[MASK]GHIJ" + "?" * 7, **options)
+    assert (filled.text, filled.finish_reason) == ("BCDEFGHIJ???????", "stop") and min(filled.logprobs) > np.log(0.6)

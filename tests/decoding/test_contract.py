@@ -49,10 +49,12 @@ PROMPTS = ["go C", "KLMNOPQRSTUV, from K", [40], "W", [tiny.END, 0, 50, tiny.END
 LIMIT = 20
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=[*METHODS, "wide recycling", "wide verified branches", "wide a user's drafter"])
 def subject(request, block_lm, diffusion_lm):
-    method = METHODS[request.param]
-    return (block_lm if method.causal else diffusion_lm), method
+    """A wide subject runs an accelerator's forms."""
+    method = METHODS[request.param.removeprefix("wide ")]
+    lm = block_lm if method.causal else diffusion_lm
+    return (tiny.on_device(lm, wide=True) if request.param.startswith("wide") else lm), method
 
 
 def run(subject, prompt, **options):

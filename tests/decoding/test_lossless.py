@@ -76,7 +76,8 @@ def test_init_and_step_make_a_loop_and_leave_their_inputs(lm):
     assert decoded.tokens[0].tolist() == oracle.greedy([5, 6, 7], 9) and decoded.lengths.tolist() == [9, 4]
 
 
-def test_of_equal_siblings_the_longest_path_wins(lm):
+@pytest.mark.parametrize("wide", [False, True])
+def test_of_equal_siblings_the_longest_path_wins(lm, wide):
     a, b, c, d, _ = answer = oracle.greedy([5, 6], 5)
 
     @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def test_of_equal_siblings_the_longest_path_wins(lm):
         def propose(self, state):
             return Tree(jnp.array([[a, b, c + 1, b, c, d + 1]]), jnp.array([[0, 0, 1, 0, 3, 4]]))
 
-    result = generate(lm, [5, 6], method=Twins(), max_new_tokens=4)
+    result = generate(tiny.on_device(lm, wide=wide), [5, 6], method=Twins(), max_new_tokens=4)
     assert (result.tokens, result.commits) == (answer[:4], [1, 2, 2, 2])
 
 
@@ -117,14 +118,13 @@ def test_drafters_save_passes_on_a_loop(lm, method):
     assert result.tokens == [0] * 30 and result.stats.forward_passes <= 14
 
 
-def test_the_automatic_choice_follows_the_cost_of_a_pass(lm, block_lm, diffusion_lm, monkeypatch):
+def test_the_automatic_choice_follows_the_cost_of_a_pass(lm, block_lm, diffusion_lm):
     assert choice.choose_method(diffusion_lm.model, 1) == pdecode.MaskedDiffusion()
     assert choice.choose_method(block_lm.model, 1) == pdecode.SetBlock(verify=True)
     widths = {}
     for ridge, batch in ((1.0, 1), (8.0, 1), (8.0, 16), (120.0, 1), (120.0, 16)):
-        monkeypatch.setattr(choice, "_ridge", lambda model, ridge=ridge: ridge)
-        widths[ridge, batch] = getattr(choice.choose_method(lm.model, batch), "width", 1)
-        monkeypatch.undo()
+        model = tiny.on_device(lm, ridge=ridge / 2).model  # its weights have four bytes
+        widths[ridge, batch] = getattr(choice.choose_method(model, batch), "width", 1)
     assert widths[1, 1] == widths[8, 16] == 1 < widths[8, 1] < widths[120, 1]
     assert 1 < widths[120, 16] < widths[120, 1]
 

@@ -7,6 +7,7 @@ from scipy import stats
 
 import pdecode
 from pdecode import Sampling
+from pdecode.models.sharding import make_mesh
 from pdecode.sampling import noise, ranking
 
 DRAWS = 1500
@@ -62,18 +63,36 @@ def test_rows_of_different_jobs_get_different_seeds():
     assert len(seeds) == 2500 and max(seeds) < 2**53 and noise.row_seed(9, 0) == 9
 
 
-@pytest.mark.parametrize("size", [7, 600, 5001])
-def test_searches_agree_with_sorting(size):
+@pytest.mark.parametrize(
+    "size, mesh", [(7, None), (600, None), (5001, None), (12, "model=4"), (5004, "data=2,model=4")]
+)
+def test_searches_agree_with_sorting(size, mesh):
     rng = np.random.default_rng(size)
     values = np.float32(rng.normal(size=(4, size)).round(1))  # with ties
-    np.testing.assert_array_equal(jax.jit(ranking.argmax)(values), values.argmax(1))
+    if mesh:
+        values = jax.device_put(values, jax.NamedSharding(make_mesh(mesh), jax.P("data", "model")))
+        assert ranking.shards_of(values) == 4
+    np.testing.assert_array_equal(jax.jit(ranking.argmax)(values), np.asarray(values).argmax(1))
     top, at = jax.jit(ranking.top_k, static_argnums=1)(values, 5)
-    np.testing.assert_array_equal(top, -np.sort(-values)[:, :5])
-    np.testing.assert_array_equal(np.take_along_axis(values, np.asarray(at), 1), top)
+    np.testing.assert_array_equal(top, -np.sort(-np.asarray(values))[:, :5])
+    np.testing.assert_array_equal(np.take_along_axis(np.asarray(values), np.asarray(at), 1), top)
+    np.testing.assert_array_equal(jax.jit(ranking.take)(values, at), top)
     chosen = values > np.array([[-9], [1.5], [2.5], [9]])
-    ids, counts = jax.jit(ranking.compact, static_argnums=1)(chosen, 50)
-    for row, wanted in enumerate(map(np.flatnonzero, chosen)):
+    ids, counts = jax.device_get(jax.jit(ranking.compact, static_argnums=1)(chosen, 50))
+    for row, wanted in enumerate(map(np.flatnonzero, np.asarray(chosen))):
         assert counts[row] == len(wanted) and ids[row, : len(wanted)].tolist() == wanted[:50].tolist()
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_cutoff_is_the_level_that_sorting_finds(wide):
+    rng = np.random.default_rng(0)
+    values = -np.float32(rng.lognormal(0, 20, (40, 30)))  # of every exponent
+    values[:, :3], values[:, 3], values[:, 4] = values[:, 5:8], 0, -np.inf
+    weights, target, wanted = rng.integers(0, 4, values.shape), rng.integers(1, 60, 40), np.arange(40) != 7
+    levels = ranking.cutoff(values, np.float32(weights), np.float32(target), wanted, wide)[:, 0]
+    for row, level in enumerate(levels.tolist()):
+        enough = [x for x in values[row] if wanted[row] and weights[row, values[row] >= x].sum() >= target[row]]
+        assert level == max(enough, default=-np.inf)
 
 
 @pytest.mark.parametrize(

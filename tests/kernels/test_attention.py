@@ -16,6 +16,7 @@ CASES = {  # tokens, layout, cache lengths, prefix lengths, window
     "one token": (1, "chain", [0, 131, 256], None, None),
     "tree on a prefix": (13, "tree", [5, 0, 140], [130, 7, 0], None),
     "window over all three": (9, "tree", [3, 200, 0], [150, 20, 4], 11),
+    "two tokens": (2, "chain", [0, 131, 256], [1, 64, 0], None),
     "block": (6, "block", [128, 1, 77], None, 40),
     "long chain, no cache": (150, "chain", None, None, 70),
 }
@@ -107,7 +108,7 @@ def test_lowers_and_fits_on_chip(name, model, tokens):
     inputs = shapes(tokens, *model)
     assert PLATFORMS[name][1] in lowered(lambda x: KERNELS[name].attend(x, 1024), name, inputs)
     sizes, (*_, dim, dtype) = KERNELS[name].block_sizes(inputs), model
-    height, item = sizes.group * sizes.tokens, jnp.dtype(dtype).itemsize
+    height, item = max(sizes.group * sizes.tokens, 16), jnp.dtype(dtype).itemsize
     if name == "gpu":  # shared memory: the queries, two stages of keys and values, and the weights
         assert item * (height * dim + 4 * sizes.stored * dim + height * sizes.stored) <= 99 * 1024
     else:  # vector memory, in lanes of 128: double-buffered blocks, scratch, and four score-sized temporaries
@@ -117,6 +118,7 @@ def test_lowers_and_fits_on_chip(name, model, tokens):
 
 def test_gpu_splits_keys_only_at_decode_widths():
     assert gpu.key_splits(shapes(1, 32, 8, 128, jnp.bfloat16, batch=1)) == 16
+    assert gpu.key_splits(shapes(1, 32, 8, 128, jnp.bfloat16, batch=3)) == 8
     assert gpu.key_splits(shapes(512, 32, 8, 128, jnp.bfloat16, batch=1)) == 1
 
 

@@ -53,6 +53,12 @@ def test_memory(name, case, capfd):
     np.testing.assert_allclose(memory_checked(run, capfd), expected, atol=1e-3)
 
 
+def test_the_tpu_takes_more_ids_than_its_scalar_memory_holds(monkeypatch):
+    monkeypatch.setattr(tpu, "_SCALAR_IDS", 10)
+    _, operands, expected = CASES["float32 rows"]
+    np.testing.assert_allclose(tpu.chosen_rows(*map(jnp.asarray, operands), interpret=True), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     "vocab, width, dtype", [(128_256, 4096, "bfloat16"), (49_152, 576, "float32"), (50_257, 768, "float32")]
 )

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import sys
-import types
 
 import jax
 import numpy as np
@@ -14,6 +13,8 @@ from kernel_checks import HAS_TRITON, LOWERABLE, PLATFORMS, lowered, mesh_on
 import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.convert.load import choose_storage
+from pdecode.devices import Device
+from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
 
 PROMPT = list(range(10, 50))
@@ -57,27 +58,15 @@ def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
     assert bytes_per_device(model) == pytest.approx(2 * parameters / 8, rel=0.01)
 
 
-def pretend_gpu(monkeypatch, capability):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=capability)])
-
-
-@pytest.mark.parametrize("capability, dtype", [("9.0", "bfloat16"), ("7.5", "float32"), ("gfx90a", "float32")])
-def test_the_card_decides_the_kernels_and_the_type(monkeypatch, capability, dtype):
-    pretend_gpu(monkeypatch, capability)
-    assert choose_storage("auto", "auto", "auto", None).dtype == dtype
-    assert pdecode.kernels()["attention"] == ("pallas-gpu" if dtype == "bfloat16" and HAS_TRITON else "xla")
-
-
 def test_a_jax_without_triton_takes_plain_jax_on_a_gpu(lm, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     untraced = lm.model.replace(config=dataclasses.replace(lm.model.config, norm_eps=3e-5))
     assert "triton" not in lowered_decode(untraced, "gpu")
-    pretend_gpu(monkeypatch, "9.0")
-    assert set(pdecode.kernels().values()) == {"xla"}
-    assert choose_storage("auto", "auto", "auto", None).dtype == "bfloat16"
+    card = Device.named("h100")
+    assert set(Backend("auto", card).summary().values()) == {"xla"}
+    assert choose_storage("auto", "auto", "auto", None, card).dtype == "bfloat16"
     with pytest.raises(pdecode.SettingError, match=r"Triton back end.*jax<0\.12\.2"):
-        pdecode.kernels("gpu")
+        Backend("gpu", card).check()
 
 
 def test_a_named_kernel_runs_or_fails(folder):

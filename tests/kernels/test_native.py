@@ -12,6 +12,8 @@ import tiny
 
 import pdecode
 from pdecode import native
+from pdecode.devices import Device
+from pdecode.models.backends import Backend
 from pdecode.models.matrix import multiply
 
 pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().detail)
@@ -47,7 +49,7 @@ def test_gradients_and_vmap_work_through_it():
     x, weight = jnp.arange(12.0).reshape(2, 6), jnp.arange(18.0).reshape(3, 6)
 
     def total(x, weight):
-        return multiply(x, [weight], None, "native")[0].sum()
+        return multiply(x, [weight], None, Backend("native", Device.default()))[0].sum()
 
     dx, dw = jax.grad(total, (0, 1))(x, weight)
     np.testing.assert_array_equal(dx, np.tile(weight.sum(0), (2, 1)))

@@ -70,7 +70,7 @@ def test_nothing_large_is_gathered(tmp_path, mesh):
 
 
 @pytest.mark.parametrize(
-    "kernels, mesh", [("auto", "model=4"), ("tpu-interpret", "model=2"), ("gpu-interpret", "data=2")]
+    "kernels, mesh", [("auto", "model=4"), ("tpu-interpret", "data=2,model=2"), ("gpu-interpret", "data=2")]
 )
 def test_heads_and_a_vocabulary_that_do_not_divide(tmp_path, kernels, mesh):
     folder = tiny.write(tmp_path, "gpt2", tokenizer=False)  # 3 heads, 323 tokens

@@ -1,0 +1,103 @@
+"""The one verifier: it takes the model's token at a node, and descends to the children that hold it.
+
+So what a drafter proposes can change only the speed. Siblings may hold the same token; the longest path wins. The walk
+has two forms with one result: a CPU picks tokens only along the path, and an accelerator picks at every node at once.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pdecode.decoding.state import Rows, State, Status
+from pdecode.decoding.tree import Pass, Tree, Verdict
+from pdecode.head import Head, Tally
+from pdecode.models import Transformer
+
+
+def verify(model: Transformer, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
+    """Commits the longest path that the model agrees with. `allowed` [B, T, words] is a constraint's mask per node."""
+    before, width = state.rows, seen.tree.tokens.shape[1]
+    with jax.named_scope("verify"):
+        walk = _walk_at_once if before.wide and width > 1 else _walk_in_turn
+        rows, last = walk(model, head, before.count_pass(), seen, allowed)
+    offsets = jnp.where(_at(seen.lineage, last), _depths(seen), width)
+    cache = state.cache.append(seen.fresh, rows.lengths - before.lengths, model.mesh, offsets)
+    return state.replace(cache=cache, rows=rows), Verdict(seen.tree, seen.estimates, seen.hidden, last, before)
+
+
+def extend(
+    model: Transformer, head: Head, rows: Rows, hidden: Array, estimates: Array, allowed: Array | None, live: Array
+) -> tuple[Rows, Array]:
+    """Commits the model's token after one node [B, ...] of each `live` row, and returns it."""
+    pick, tally = head.pick(model, hidden, estimates, rows.draw(allowed), lambda _: live)
+    rows = _count(rows.fail(live & ~pick.finite, Status.NON_FINITE), tally, live[:, None])
+    return rows.commit(pick.token[:, None], 1 * live, pick.logprob[:, None], rows.passes[:, None]), pick.token
+
+
+def _walk_in_turn(model: Transformer, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
+    batch, width = seen.tree.tokens.shape
+
+    def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
+        rows, frontier, node, live = walk
+        mask = None if allowed is None else _at(allowed, node)
+        rows, token = extend(model, head, rows, _at(seen.hidden, node), _at(seen.estimates, node), mask, live)
+        frontier = _holds(seen.tree, token[:, None]) & jnp.take_along_axis(frontier, seen.tree.parents, 1, mode="clip")
+        live &= rows.running & frontier.any(1)
+        return rows, frontier, jnp.where(live, frontier.argmax(1).astype(jnp.int32), node), live
+
+    walk = (rows, jnp.tile(jnp.arange(width) == 0, (batch, 1)), jnp.zeros(batch, jnp.int32), rows.running)
+    rows, _, last, _ = descend(walk) if width == 1 else lax.while_loop(lambda walk: walk[3].any(), descend, walk)
+    return rows, last
+
+
+def _walk_at_once(model: Transformer, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
+    tree, depths = seen.tree, _depths(seen)
+    batch, width = tree.tokens.shape
+    nodes = jnp.arange(width)
+    drafts = seen.lineage & (nodes > 0)  # [B, T, T] those on the way to each node
+
+    def deepest(tokens: Array) -> Array:
+        """[B] the last accepted node, given the model's token after every node."""
+        right = _holds(tree, jnp.take_along_axis(tokens.reshape(batch, width), tree.parents, 1, mode="clip"))
+        accepted = seen.lineage[:, :, 0] & ~(drafts & ~right[:, None]).any(-1) & rows.running[:, None]
+        return jnp.where(accepted, depths, 0).argmax(1).astype(jnp.int32)
+
+    def used(tokens: Array) -> Array:
+        return (_at(seen.lineage, deepest(tokens)) & rows.running[:, None]).ravel()
+
+    draw = rows.draw().ahead(depths, allowed, jnp.where(drafts, tree.tokens[:, None], model.config.vocab))
+    hidden, estimates = (x.reshape(batch * width, -1) for x in (seen.hidden, seen.estimates))
+    pick, tally = head.pick(model, hidden, estimates, draw, used)
+    last = deepest(pick.token)
+
+    on_path = _at(seen.lineage, last)
+    path = (on_path[:, None] & (depths[:, None] == nodes[:, None])).argmax(-1)  # [B, T] the node at each depth
+    pick, tally = jax.tree.map(
+        lambda x: jnp.take_along_axis(x.reshape(batch, width), path, 1, mode="clip"), (pick, tally)
+    )
+    length = on_path.sum(1)
+    sound = jnp.minimum(jnp.where(pick.finite, width, nodes).min(1), length)
+    after = rows.commit(pick.token, sound, pick.logprob, rows.passes[:, None])
+    after = _count(after, tally, nodes < (after.lengths - rows.lengths)[:, None])
+    return after.fail(sound < length, Status.NON_FINITE), last
+
+
+def _holds(tree: Tree, tokens: Array) -> Array:
+    """[B, T] whether each node is a draft of the token given for it."""
+    holds = (jnp.arange(tree.tokens.shape[1]) > 0) & (tree.tokens == tokens)
+    return holds if tree.blocks is None else holds & (tree.blocks == 0)
+
+
+def _count(rows: Rows, tally: Tally, counted: Array) -> Rows:
+    """Adds what the head did at the nodes that are `counted` [B, n]."""
+    totals = (total + jnp.where(counted, x.reshape(counted.shape), 0).sum(1) for total, x in zip(rows.tally, tally))
+    return rows.replace(tally=Tally(*totals))
+
+
+def _depths(seen: Pass) -> Array:
+    return seen.lineage.sum(-1, dtype=jnp.int32) - 1
+
+
+def _at(values: Array, node: Array) -> Array:
+    """One `node` [B] of `values` [B, T, n]."""
+    return jnp.take_along_axis(values, node[:, None, None], 1, mode="clip")[:, 0]

@@ -1,0 +1,156 @@
+"""What pdecode needs to know of a device, and the choices that follow from it."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from pallas_kernels.launch import has_triton
+from pdecode import native
+from pdecode.checks import check_choice
+from pdecode.devices import cards, probe
+
+_TYPICAL_RIDGES = {"cpu": 4.0, "gpu": 100.0, "tpu": 120.0}
+_ATTAINED = 0.5  # of a card's advertised ratio of arithmetic to bandwidth, in products of few rows; assumed
+_FLOAT32_SLOWDOWN = 8  # of an accelerator's full-precision products
+_PER_TOKEN = 0.015  # attention and drafting for one more token on a CPU, as a share of a one-token pass
+_GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
+_HOST_CACHE_SHARE = 0.25
+_AMPERE = 8.0
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    platform: str  # "cpu", "gpu" or "tpu"
+    memory: int | None  # the bytes that JAX may use
+    # The tokens at which a pass's arithmetic takes as long as reading weights of two bytes. None: measure it.
+    ridge: float | None
+    wide: bool  # whether a few large operations cost less than many small ones, even if they do more work
+    capability: float = 0.0  # CUDA's; 0 for other devices
+    certain: bool = True  # False where the program may yet be compiled for another platform
+
+    @staticmethod
+    def named(name: str) -> "Device":
+        """A device that need not be here: "cpu", or one of `cards.CARDS`."""
+        name = cards.ALIASES.get(name.lower(), name.lower())
+        check_choice("device", name, ("cpu", *cards.CARDS))
+        if name == "cpu":
+            # Hosts of one program must agree, and so cannot each trust their own clock.
+            ridge = None if jax.process_count() == 1 else _TYPICAL_RIDGES["cpu"]
+            return Device("cpu", "cpu", _host_memory(), ridge, wide=False)
+        card = cards.CARDS[name]
+        share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or _GPU_SHARE) if card.platform == "gpu" else 1
+        ridge = _ATTAINED * 1000 * card.arithmetic / card.bandwidth
+        return Device(name, card.platform, int(share * card.gibibytes * 2**30), ridge, True, card.capability)
+
+    @staticmethod
+    def default() -> "Device":
+        """Where JAX puts arrays that are not told where to go."""
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        device = jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+        return _describe(device.platform, device.device_kind)
+
+    @staticmethod
+    def of_mesh(mesh: Mesh | AbstractMesh | None) -> "Device":
+        """The default device, where there is no mesh or it names none."""
+        named = None if mesh is None else mesh.abstract_mesh.abstract_device
+        return Device.default() if named is None else _describe(named.platform, named.device_kind)
+
+    @staticmethod
+    def holding(array: Any) -> "Device":
+        """The device of an array, be it real, traced or a `jax.ShapeDtypeStruct`.
+
+        A traced array names its device only through a mesh. Without one, JAX's default device is the best guess.
+        """
+        real = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+        if real and array.committed:
+            named = next(iter(array.devices()))
+        else:
+            meshes = (jax.typeof(array).sharding.mesh, jax.sharding.get_abstract_mesh())
+            named = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), None)
+        device = _describe(named.platform, named.device_kind) if named else Device.default()
+        # A program that is traced on a CPU, or for no device in particular, may be exported to any.
+        certain = (named is not None and device.platform != "cpu") or (real and not probe.tracing())
+        return device if certain else dataclasses.replace(device, certain=False)
+
+    def lacks(self, kernels: str) -> str | None:
+        """What the "native", "tpu" or "gpu" kernels need and do not find here."""
+        platform = "cpu" if kernels == "native" else kernels
+        if platform != self.platform and (self.certain or platform == "cpu"):
+            return f"a {platform.upper()}; this is a {self.platform.upper()}"
+        if kernels == "native" and not native.available():
+            return f"the CPU kernels, but {native.status().detail}"
+        if kernels == "gpu" and not has_triton():
+            return f"Pallas's Triton back end, which JAX {jax.__version__} lacks; install 'jax<0.12.2'"
+        if kernels == self.platform == "gpu" and self.capability < _AMPERE:
+            return "an NVIDIA card of the Ampere generation or newer"
+        return None
+
+    @property
+    def dtype(self) -> str:
+        """The arithmetic that suits it."""
+        return "bfloat16" if self.platform == "tpu" or self.capability >= _AMPERE else "float32"
+
+    @property
+    def lanes(self) -> int:
+        """The multiple to which an array's last axis is padded in memory."""
+        return 128 if self.platform == "tpu" else 1
+
+    @property
+    def free_width(self) -> int:
+        """The tokens of a pass that it surely runs about as fast as one."""
+        return 1 if self.platform == "cpu" else 128
+
+    @property
+    def cache_allowance(self) -> float:
+        """The bytes that a batch's cache should stay under, even where more would fit: a host has other tenants."""
+        return _HOST_CACHE_SHARE * self.memory if self.memory and self.platform == "cpu" else math.inf
+
+    def chunk_size(self, batch: int) -> int:
+        """Of prefill: just wide enough to be bound by arithmetic, since the last chunk's padding is paid for."""
+        return max(32 // batch, 8) if self.platform == "cpu" else max(512 // batch, 64)
+
+    def pass_cost(self, tokens: int, weights: str, dtype: str, kernel: bool) -> float:
+        """In units of reading the weights: about the larger of that and the arithmetic. `kernel`: the CPU's own."""
+        ridge = probe.cpu_ridge(weights, dtype, kernel) if self.ridge is None else None
+        if ridge is None:
+            slowdown = _FLOAT32_SLOWDOWN if dtype == "float32" and self.platform != "cpu" else 1
+            ridge = (self.ridge or _TYPICAL_RIDGES["cpu"]) * jnp.dtype(weights).itemsize / 2 / slowdown
+        return math.cbrt(1 + (tokens / ridge) ** 3) + _PER_TOKEN * tokens * min(2 * _TYPICAL_RIDGES["cpu"] / ridge, 1)
+
+
+@functools.cache
+def _describe(platform: str, kind: str) -> Device:
+    """A device that is here speaks for itself. One that is absent is looked up by its kind."""
+    platform = "gpu" if platform in ("cuda", "rocm") else platform
+    if name := "cpu" if platform == "cpu" else cards.name_of(kind):
+        device = Device.named(name)
+    else:
+        device = Device(kind, platform, None, _TYPICAL_RIDGES.get(platform, _TYPICAL_RIDGES["gpu"]), wide=True)
+    present = next((local for local in jax.local_devices() if local.device_kind == kind), None)
+    if present is None:
+        return device
+    capability = str(getattr(present, "compute_capability", ""))  # AMD's cards have a name there
+    return dataclasses.replace(
+        device,
+        memory=(present.memory_stats() or {}).get("bytes_limit") or device.memory,
+        capability=float(capability) if capability.replace(".", "").isdigit() else 0.0,
+    )
+
+
+def _host_memory() -> int | None:
+    if not hasattr(os, "sysconf"):
+        return None
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return physical

@@ -1,0 +1,115 @@
+"""Compiles whole decodes for H100s that are not here, with the real compiler."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from hlo import Program
+from jax._src import xla_bridge
+from jax.experimental import topologies
+
+import pdecode
+from pdecode.bench.steps import shape_config
+from pdecode.decoding.footprint import Footprint
+from pdecode.decoding.loop import Decoder, Shape
+from pdecode.models.adapter import Adaptation
+from pdecode.models.blueprint import Storage, blueprint
+
+CONFIG, CONTEXT = shape_config("qwen3-8b"), 4096
+_SIZES = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 84_978_434_048,
+    "memory_bandwidth": 3_352_320_000_000,
+}
+_TARGET = (
+    f"gpu_device_info {{ {' '.join(f'{name}: {size}' for name, size in _SIZES.items())} "
+    "cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES } } "
+    'device_description_str: "NVIDIA H100 80GB HBM3" platform_name: "CUDA" dnn_version_info { major: 9 minor: 12 }'
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    method: object = pdecode.Autoregressive()
+    cards: int = 1  # along `model`
+    data: int = 1
+    batch: int = 1
+    layers: int = 3
+    weights: str = "bfloat16"
+    certified: bool = False
+    wide: bool = True  # False: with the forms that suit a CPU
+
+
+class Compiled(NamedTuple):
+    program: Program
+    temporaries: int  # bytes on each card, the cache included
+    foreseen: dict  # by `Footprint`
+
+    def launches(self, branch):
+        """In one pass. Settings are traced, so `min` is greedy decoding, and `max` has every cut-off and fallback."""
+        return self.program.trip(self.program.loop("jit(_finish)"), branch)
+
+    def cache_copies(self):
+        return self.program.copies("bf16", self.foreseen["cache"] // 2 // 2)
+
+
+def compile_for(mesh, function, *shapes):
+    canonical = xla_bridge.canonicalize_platform  # JAX's own, which looks for a GPU back end that is running
+    with (
+        mock.patch.object(xla_bridge, "canonicalize_platform", lambda x: "cuda" if x == "gpu" else canonical(x)),
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+    ):
+        return jax.jit(function).lower(*shapes).compile()
+
+
+def mesh_of(data, model):
+    jax.devices()  # loads the plug-ins
+    cards = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology=f"1x1x{data * model}").devices
+    return jax.sharding.Mesh(np.reshape(cards, (data, model)), ("data", "model"))
+
+
+@functools.cache
+def compiled(job):
+    mesh = mesh_of(job.data, job.cards)
+    config = dataclasses.replace(CONFIG, windows=CONFIG.windows[: job.layers], ropes=CONFIG.ropes[: job.layers])
+    model = blueprint(config, Storage("bfloat16", job.weights, mesh=mesh))
+    if isinstance(job.method, pdecode.SetBlock):
+        model = Adaptation(8).attach(model)
+    if not job.wide:
+        model = model.replace(target=dataclasses.replace(model.device, wide=False))
+
+    def array(shape, dtype, *axes):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
+
+    head = None
+    if job.certified:
+        head = jax.eval_shape(pdecode.certified_head, model)
+        head = jax.tree.map(lambda x: array(x.shape, x.dtype, *["model"] * (x.shape[:1] == (config.vocab,))), head)
+
+    def run(model, head, sampling, tokens, lengths):
+        options = {"method": job.method, "head": head, "sampling": sampling, "max_new_tokens": CONTEXT // 2}
+        return pdecode.decode(model, tokens, lengths, **options)
+
+    sampling = jax.tree.map(lambda _: array((), "float32"), pdecode.Sampling())
+    prompts = array((job.batch, CONTEXT // 2), "int32"), array((job.batch,), "int32")
+    result = compile_for(mesh, run, model, head, sampling, *prompts)
+    footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
+    foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT, CONTEXT))
+    return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen)

@@ -1,0 +1,86 @@
+"""What the TPU's compiler is known to punish, looked for in whole decodes lowered for a v5e. They are not compiled."""
+
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from kernel_checks import absent, lowered
+
+import pdecode
+from pdecode.bench.steps import shape_config
+from pdecode.decoding import successors
+from pdecode.models import cache, matrix
+from pdecode.models.blueprint import Storage, blueprint
+
+LAYERS, CONTEXT = 3, 4096
+CONFIG = shape_config("qwen3-8b")
+CONFIG = dataclasses.replace(CONFIG, windows=CONFIG.windows[:LAYERS], ropes=CONFIG.ropes[:LAYERS])
+
+
+def program(method, batch=1, chips=1):
+    mesh = absent("tpu", "TPU v5 lite", model=chips)
+    model = blueprint(CONFIG, Storage("bfloat16", "int8", mesh=mesh))
+
+    def run(model, tokens, lengths):
+        sampling = pdecode.Sampling(top_p=0.9)
+        return pdecode.decode(model, tokens, lengths, method=method, sampling=sampling, max_new_tokens=CONTEXT // 2)
+
+    shapes = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((batch, CONTEXT // 2), (batch,)))
+    return lowered(run, "tpu", model, *shapes, mesh=mesh)
+
+
+def dimensions(text):
+    return [tuple(map(int, sizes.split("x")[:-1])) for sizes in re.findall(r"tensor<((?:\d+x)+)\w+>", text)]
+
+
+def cache_writes(text, elements):
+    """The shape and the window's axes of every scatter into an array of this size."""
+    scatters = re.findall(r'"stablehlo.scatter".*?<\{(.*?)\}>.*?\}\) : \((tensor<\w+>)', text, re.S)
+    found = [(dimensions(kind)[0], re.search(r"update_window_dims = \[(.*?)\]", how)) for how, kind in scatters]
+    return {(shape, window and window[1]) for shape, window in found if math.prod(shape) == elements}
+
+
+def moved(text, elements):
+    lines = re.findall(r"stablehlo\.(?:transpose|pad|concatenate|gather)\b.*", text)
+    return [line for line in lines if elements in map(math.prod, dimensions(line))]
+
+
+def short_last_axes(text):
+    """Large arrays that live through a loop, or that a kernel takes, and that padding would more than double."""
+    lines = re.findall(r"stablehlo\.(?:while|custom_call)\b.*", text)
+    return {shape for line in lines for shape in dimensions(line) if math.prod(shape) >= 2**16 and shape[-1] < 64}
+
+
+@pytest.mark.parametrize(
+    "method, batch, chips",
+    [(pdecode.Autoregressive(), 1, 1), (pdecode.Recycling(32), 8, 1), (pdecode.Lookahead(), 1, 4)],
+    ids=["plain", "recycling", "lookahead"],
+)
+def test_the_cache_and_the_embedding_stay_where_they_are(method, batch, chips):
+    text, slots = program(method, batch, chips), LAYERS * batch * CONFIG.key_heads // chips * CONTEXT
+    assert "block_masked_attention" in text and "take_rows" in text
+    assert cache_writes(text, slots * 128) == {((slots, 128), "1")}
+    assert not moved(text, slots * 128) and not moved(text, CONFIG.vocab // chips * CONFIG.width)
+    assert not short_last_axes(text)
+
+
+def test_each_check_sees_its_fault(monkeypatch):
+    def windows_on_both_sides(stored, new, slots):
+        rows = lax.broadcasted_iota(slots.dtype, slots.shape, 0)
+        numbers = lax.ScatterDimensionNumbers((0, 3, 4), (1, 3), (1, 3))
+        return lax.scatter(stored, jnp.stack([rows, slots], -1), new, numbers, mode="drop")
+
+    @dataclasses.dataclass(frozen=True)
+    class Narrow(pdecode.Drafter):
+        def new_memory(self, model):
+            return jnp.zeros((3 * 2**16, successors.SUCCESSORS), jnp.int32)
+
+    monkeypatch.setattr(cache, "_write", windows_on_both_sides)
+    monkeypatch.setattr(matrix.tpu, "MAX_ROWS", 0)
+    text, shape = program(Narrow()), (LAYERS, 1, CONFIG.key_heads, CONTEXT, 128)
+    assert cache_writes(text, math.prod(shape)) == {(shape, "0, 3, 4")}
+    assert moved(text, CONFIG.vocab * CONFIG.width) and short_last_axes(text) == {(196_608, 8)}

@@ -1,0 +1,126 @@
+"""Every method, with this device's kernels and forms, against plain decoding in plain JAX; then the benchmark."""
+
+import dataclasses
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import pdecode
+from pdecode.bench.steps import shape_config
+from pdecode.cli import main
+from pdecode.convert.load import choose_storage
+from pdecode.devices import Device
+from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model, with_arrays
+from pdecode.models.sharding import make_mesh
+from pdecode.skeleton import answer
+
+DEVICE = Device.default()
+SMALL = DEVICE.platform == "cpu"
+LIMIT = 32
+CONFIG = shape_config("tiny")
+if not SMALL:
+    CONFIG = dataclasses.replace(CONFIG, vocab=32_000, width=1024, mlp_width=2048, heads=8, key_heads=2)
+CONFIG = dataclasses.replace(CONFIG, windows=(None, 50), ropes=CONFIG.ropes * 2)
+TOKENS, LENGTHS = np.random.default_rng(0).integers(4, 60, (4, 90)), np.array([90, 1, 33, 64])
+# The last row is rewarded for repeating itself, so that even a random model accepts drafts.
+SAMPLING = pdecode.Sampling(
+    np.array([0, 1, 0.7, 0]),
+    np.array([0, 0, 20, 0]),
+    np.array([1, 0.9, 1, 1]),
+    presence_penalty=np.array([0, 0, 1, -9]),
+)
+
+
+def decoded(model, method, sampling=SAMPLING, **options):
+    options |= {"method": method, "sampling": sampling, "max_new_tokens": LIMIT, "stop_tokens": []}
+    result = jax.device_get(pdecode.decode(model, TOKENS, LENGTHS, 3, **options))
+    assert (result.status == pdecode.Status.LENGTH).all()
+    return result
+
+
+@pytest.fixture(scope="module")
+def model():
+    """In float32, where near ties are rare."""
+    plan = Adaptation(4).attach(random_model(CONFIG, Storage()))
+    return with_arrays(plan, {name: jax.numpy.full(x.shape, 0.01) for name, x in adapter_arrays(plan).items()})
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    return decoded(model.replace(kernels="xla"), pdecode.Autoregressive())
+
+
+@pytest.mark.parametrize(
+    "method",
+    [pdecode.Autoregressive(), pdecode.Jacobi(), pdecode.Lookahead(), pdecode.Recycling(32), pdecode.SetBlock()],
+    ids=lambda method: type(method).__name__,
+)
+def test_lossless_methods(model, plain, method):
+    ours = decoded(model, method)
+    np.testing.assert_array_equal(ours.tokens, plain.tokens)
+    np.testing.assert_allclose(ours.logprobs, plain.logprobs, atol=1e-3)
+    assert ours.forward_passes[3] < LIMIT / 2 or not isinstance(method, pdecode.Recycling)
+
+
+def test_the_certified_head(model, plain):
+    head = pdecode.certified_head(model, measure=False)
+    np.testing.assert_array_equal(decoded(model, pdecode.Recycling(4), head=head).tokens, plain.tokens)
+
+
+@pytest.mark.skipif(jax.local_device_count() < 2, reason="there is one device")
+def test_a_mesh(plain):
+    sharded = random_model(CONFIG, Storage(mesh=make_mesh("model=2")))
+    np.testing.assert_array_equal(decoded(sharded, pdecode.Recycling(8)).tokens, plain.tokens)
+
+
+@pytest.mark.parametrize("causal", [True, False], ids=["unverified blocks", "masked diffusion"])
+def test_lossy_methods_do_not_depend_on_the_kernels(model, causal):
+    """Each pass reveals a run in order, or a whole block, so that no near tie between two slots decides anything."""
+    method = pdecode.SetBlock(verify=False, in_order=True) if causal else pdecode.MaskedDiffusion(4, steps=1)
+    model = model.replace(config=dataclasses.replace(model.config, causal=causal))
+    np.testing.assert_array_equal(decoded(model, method).tokens, decoded(model.replace(kernels="xla"), method).tokens)
+
+
+def test_int8_in_the_devices_own_arithmetic():
+    """Near ties are routine in bfloat16, so the tokens are scored again, in one pass, and not compared."""
+    model = random_model(CONFIG, Storage(DEVICE.dtype, "int8"))
+    ours = decoded(model, pdecode.Recycling(8))
+    text = np.pad(TOKENS, [(0, 0), (0, LIMIT)])
+    at = LENGTHS[:, None] + np.arange(LIMIT)
+    np.put_along_axis(text, at, ours.tokens, 1)
+    scores = np.asarray(pdecode.score(model.replace(kernels="xla"), text, LENGTHS + LIMIT))
+    np.testing.assert_allclose(ours.logprobs, np.take_along_axis(scores, at, 1), atol=0.1)
+
+
+def test_constraints_and_skeletons(tmp_path, monkeypatch):
+    lm = pdecode.load(tiny.write(tmp_path, "llama", head_dim=128), dtype="float32")
+    xla = lm.replace(model=lm.model.replace(kernels="xla"))
+    monkeypatch.setattr(answer, "parse_outline", lambda *_: ["Eggs", "Milk"])  # random weights write no outline
+    skeleton = pdecode.Skeleton("always", 2, 10, False, "List: {question}", "Say more of {question} and {point}")
+    for options in ({"constraint": pdecode.Regex("(true,|10;){9}")}, {"skeleton": skeleton}):
+        options |= {"sampling": pdecode.Sampling(1.0), "seed": 3, "max_new_tokens": 64}
+        ours = pdecode.generate(lm, "Shopping?", method=pdecode.Recycling(4), **options)
+        assert ours.tokens == pdecode.generate(xla, "Shopping?", method=pdecode.Autoregressive(), **options).tokens
+        assert ours.valid or len(ours.points) == 2
+
+
+def test_the_benchmark(monkeypatch, capsys):
+    def fits(shape, weights):
+        plan = blueprint(shape_config(shape), choose_storage("auto", weights, "auto", None))
+        return bytes_per_device(plan) < 0.7 * (DEVICE.memory or 0)
+
+    larger = [] if SMALL else [("qwen3-8b", "auto"), ("qwen3-8b", "int8"), ("smollm2-135m", "auto")]
+    shape, weights = next((pair for pair in larger if fits(*pair)), ("tiny", "auto"))
+    flags = f"--shape {shape} --weights {weights} --width 1 --width 32 --context {128 if SMALL else 4096} --json"
+    monkeypatch.setattr(sys, "argv", ["pdecode", "bench", *flags.split()])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    with capsys.disabled():
+        print(f"\npdecode bench {flags}", *rows, sep="\n")
+    assert {row["width"] for row in rows} == {1, 32} and all(row["milliseconds"] > 0 for row in rows)
