@@ -31,7 +31,7 @@ def bench(
     top_p: flags.TopP = None,
     raw: flags.Raw = False,
     shape: Annotated[
-        str | None, Option(help="Time single passes on random weights instead: qwen3-8b, llama-3.1-8b or smollm2-135m.")
+        str | None, Option(help="Time single passes on random weights: qwen3-8b, llama-3.1-8b, smollm2-135m or tiny.")
     ] = None,
     width: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 1, 4, 16, 64]")] = None,
     context: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 512, 4096]")] = None,

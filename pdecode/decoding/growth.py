@@ -1,5 +1,6 @@
 """Grows one row's tree, as tokens and parents: the `width` nodes whose paths are likeliest to be accepted."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from pdecode.decoding.state import Rows
 from pdecode.decoding.successors import Successors
 
 _ROUNDS = 5
+_EVEN_WIDTH, _EVEN_TEXT = 128, 1024  # where a CPU runs the two forms about equally fast, by scripts/bench_wide.py
 
 
 class _Nodes(NamedTuple):
@@ -35,6 +37,12 @@ def _guess(row: Rows, tables: Successors, node: _Nodes) -> tuple[Array, Array]:
     """The tokens [n] that may follow one node, and the chance that the path to each is accepted."""
     tokens, chances = guesses(row, tables, node.suffixes, node.depths)
     return tokens, node.reached * chances
+
+
+def cheaper_form(rows: Rows, width: int) -> Callable[..., tuple[Array, Array]]:
+    """The serial form searches the whole tree for each node, and the wide one searches the text more often."""
+    large = (width / _EVEN_WIDTH) ** 2 >= max(rows.text.shape[1] / _EVEN_TEXT, 1)
+    return level_by_level if rows.wide or large else node_by_node
 
 
 def node_by_node(row: Rows, recent: Array, tables: Successors, width: int) -> tuple[Array, Array]:

@@ -51,7 +51,7 @@ class Recycling(Drafter):
 
     def propose(self, state: State) -> Tree:
         rows = state.rows
-        grow = functools.partial(growth.level_by_level if rows.wide else growth.node_by_node, width=self.width)
+        grow = functools.partial(growth.cheaper_form(rows, self.width), width=self.width)
         return Tree(*jax.vmap(grow, (0, 0, None))(rows, rows.newest(SUFFIX), state.memory))
 
     def observe(self, state: State, verdict: Verdict) -> State:

@@ -15,6 +15,7 @@ _ID_BITS = 20  # an entry is a token id under an 11-bit probability
 _LEVELS = 2**11 - 1
 _SHARPNESS = 1.5  # the model's own choice is its favourite more often than the probabilities say
 _NEW_SHARE = (0.2, 0.4, 0.6)  # of an entry that a new prediction replaces; short contexts are better averaged
+_FEW_WRITES = 256  # comparing all pairs of so many costs less than clearing an array as long as the tables
 
 
 class Successors(struct.PyTreeNode):
@@ -70,6 +71,8 @@ def _places(slots: Array) -> Array:
 def _last_writers(slots: Array, valid: Array, size: int) -> Array:
     """`slots`, with `size` for all but the last valid one of each value: an accelerator's writes to one place race."""
     slots, turns = jnp.where(valid, slots, size), jnp.arange(slots.size).reshape(slots.shape)
+    if slots.size <= _FEW_WRITES:
+        return jnp.where(jnp.where(slots[..., None] == slots.ravel(), turns.ravel(), 0).max(-1) == turns, slots, size)
     last = jnp.zeros(size, turns.dtype).at[slots].max(turns, mode="drop")
     return jnp.where(last.at[slots].get(mode="clip") == turns, slots, size)
 

@@ -141,10 +141,11 @@ def test_match_lengths_against_a_plain_loop(lm):
     assert match_lengths(row, suffix).tolist() == expected + [0] * 29
 
 
-def test_of_writes_to_one_slot_only_the_last_is_made():
+@pytest.mark.parametrize("rows", [4, 40])
+def test_of_writes_to_one_slot_only_the_last_is_made(rows):
     """A CPU writes in order, so the result alone would not show a race: the slots written must be distinct too."""
     rng = np.random.default_rng(0)
-    slots, valid = rng.integers(0, 9, (4, 10, 3)), rng.random((4, 10, 1)) < 0.8
+    slots, valid = rng.integers(0, 9, (rows, 10, 3)), rng.random((rows, 10, 1)) < 0.8
     kept = np.asarray(successors._last_writers(slots, valid, 9)).ravel()
     last = {slot: turn for turn, slot in enumerate(np.where(valid, slots, 9).ravel()) if slot < 9}
     assert {int(kept[turn]): turn for turn in np.flatnonzero(kept < 9)} == last and (kept < 9).sum() == len(last)
