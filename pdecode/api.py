@@ -7,7 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pdecode.checks import check_integer, check_type
-from pdecode.convert.language_model import LanguageModel
+from pdecode.convert.language_model import LanguageModel, check_loaded
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.sampling.noise import resolve_seed, row_seed, seed_words
 from pdecode.skeleton import Skeleton, check_skeleton, run_skeletons
@@ -72,7 +72,8 @@ def generate_batch(
     if seeds is not None and options.get("seed") is not None:
         raise SettingError("Give seed or seeds, not both.")
     shared, total = shared_options(lm, options), len(prompts) * n
-    if seeds is not None and (not hasattr(seeds, "__len__") or len(seeds) not in (len(prompts), total)):
+    listed = isinstance(seeds, Sequence) or getattr(seeds, "ndim", 0) == 1
+    if seeds is not None and (not listed or len(seeds) not in (len(prompts), total)):
         raise SettingError(f"seeds must be a list with one seed for each of the {len(prompts)} prompts, or per result.")
 
     def job(row: int) -> Job:
@@ -110,8 +111,7 @@ def answer(scheduler: Scheduler, jobs: Sequence[Job], strict: bool = False) -> I
 
 
 def shared_options(lm: LanguageModel, given: dict[str, Any]) -> Options:
-    if not isinstance(lm, LanguageModel):
-        raise SettingError(f"The first argument must be what pdecode.load returns, not {type(lm).__name__}.")
+    check_loaded(lm)
     options = Options.of(**given)
     check_type("skeleton", options.skeleton, Skeleton, "pdecode.Skeleton()")
     seed = resolve_seed(options.seed)

@@ -15,7 +15,8 @@ INT32_MAX = 2**31 - 1
 
 def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        span = f"of at least {low}" if high == INT32_MAX else f"from {low} to {high}"
+        unbounded = high == INT32_MAX and not (isinstance(value, Integral) and int(value) > high)
+        span = f"of at least {low}" if unbounded else f"from {low} to {high}"
         raise SettingError(f"{name} must be an integer {span}, not {value!r}.")
 
 
@@ -23,7 +24,10 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, a
     """Checks a number or an array of them; a traced value passes. `above` excludes `low` itself."""
     if isinstance(value, jax.core.Tracer):
         return
-    values = np.asarray(value)
+    try:
+        values = np.asarray(value)
+    except ValueError:  # lists of unequal lengths
+        values = np.asarray(None)
     if values.dtype.kind in "iuf":
         in_range = (values > low if above else values >= low) & (values <= high)
         if (in_range & (np.abs(values) <= np.finfo(np.float32).max)).all():
@@ -34,7 +38,7 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, a
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if not any(value == choice for choice in choices):
+    if getattr(value, "ndim", 0) or not any(value == choice for choice in choices):
         raise SettingError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 

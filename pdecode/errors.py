@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message names the cause and, where there is one, the remedy."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class PdecodeError(Exception):
     """The base of every error below."""
@@ -27,3 +30,17 @@ class DataError(PdecodeError, ValueError):
 
 class DecodingError(PdecodeError):
     """Decoding started but could not go on."""
+
+
+@contextlib.contextmanager
+def failures_named(kind: type[PdecodeError], what: str, remedy: str = "") -> Iterator[None]:
+    """For calls into stores and readers, which each raise errors of their own, bare Exceptions among them."""
+    try:
+        yield
+    except PdecodeError:
+        raise
+    except FileNotFoundError as error:
+        raise kind(f"{what}: {error.filename or error} does not exist. {remedy}".rstrip()) from error
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+        raise kind(f"{what}: {cause}. {remedy}".rstrip()) from error

@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 import warnings
 from importlib import metadata
 
@@ -93,3 +94,21 @@ def diffusion_lm(diffusion_folder):
 @pytest.fixture(scope="session")
 def smol():
     return pdecode.load(tiny.SMOL, dtype="float32")
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """The URL of an empty bucket, on a local mock."""
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server, name = ThreadedMotoServer("127.0.0.1", 0, verbose=False), uuid.uuid4().hex
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
+    try:
+        fsspec.filesystem("s3").mkdir(name)
+        yield f"s3://{name}"
+    finally:
+        server.stop()

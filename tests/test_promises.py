@@ -23,8 +23,8 @@ ARGUMENTS = {
     "step": "model state",
     "score": "model tokens lengths",
     "certified_head": "lm bound epsilon budget index measure",
-    "train": "lm data out report",
-    "run_batch": "lm source output batch_size template keep limit retry_failed file_format host hosts",
+    "train": "lm data out report encoding",
+    "run_batch": "lm source output batch_size template keep limit retry_failed file_format host hosts encoding",
     "read_records": "output",
     "kernels": "backend",
     "enable_compilation_cache": "",
@@ -46,7 +46,7 @@ ARGUMENTS = {
     "State": "cache rows scratch memory",
     "Decoded": "tokens lengths logprobs status forward_passes commits memory",
     "Options": "method sampling max_new_tokens stop stop_tokens seed head constraint close_in_time skeleton logprobs "
-    "raw system thinking template_args infill cache memory",
+    "raw system thinking template_args infill cache memory date",
     "Training": "steps batch_size accumulate learning_rate warmup rank gated block_size block_sizes all_masked copies "
     "mask_token max_length answer_tokens validation remat save_every seed anchored",
     "TrainingResult": "lm history",
@@ -65,11 +65,12 @@ DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetit
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 FLAGS = {
     "generate": f"{DECODING} json trace infill",
-    "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed",
+    "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed encoding",
     "convert": "to dtype weights adapter mesh",
     "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
-    "copies mask-token max-length answer-tokens validation remat save-every seed anchored",
-    "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json",
+    "copies mask-token max-length answer-tokens validation remat save-every seed anchored encoding",
+    "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json "
+    "encoding",
     "info": "model context batch-size dtype weights mesh kernels json device device-memory",
 }
 
@@ -90,6 +91,7 @@ def test_flags():
 PROMPT, ROWS = [5, 6, 7], [{"prompt": [5, 6]}, {"prompt": [7]}]
 TRAINING = {"steps": 2, "rank": 1, "save_every": 1, "answer_tokens": 4, "validation": 0, "learning_rate": 0.1}
 JOB = {"method": pdecode.Autoregressive(), "sampling": pdecode.Sampling(1.0), "max_new_tokens": 4}
+VERSIONS = pytest.mark.parametrize("version", [1, 2])
 
 
 @pytest.fixture(scope="module")
@@ -97,28 +99,29 @@ def stored():
     return pdecode.load(SAMPLES / "model-1")
 
 
-def test_a_stored_model_index_and_adapter(stored):
-    head = pdecode.certified_head(stored, index=SAMPLES / "index-1", measure=False)
+@VERSIONS
+def test_a_stored_model_index_and_adapter(stored, version):
+    head = pdecode.certified_head(stored, index=SAMPLES / f"index-{version}", measure=False)
     assert pdecode.generate(stored, PROMPT, head=head, seed=0, **JOB).tokens == [7, 12, 3, 3]
-    adapted = pdecode.load(SAMPLES / "model-1", adapter=SAMPLES / "adapter-1")
-    assert pdecode.generate(adapted, PROMPT, method=pdecode.SetBlock(4, verify=False), max_new_tokens=4).tokens == [
-        18,
-        18,
-        18,
-        18,
-    ]
+    adapted = pdecode.load(SAMPLES / "model-1", adapter=SAMPLES / f"adapter-{version}")
+    for lm in (adapted, pdecode.load(SAMPLES / "model-2")):
+        assert (
+            pdecode.generate(lm, PROMPT, method=pdecode.SetBlock(4, verify=False), max_new_tokens=4).tokens == [18] * 4
+        )
 
 
-def test_a_stored_training_run_resumes(stored, tmp_path):
-    shutil.copytree(SAMPLES / "training-1", tmp_path / "out.resume")
+@VERSIONS
+def test_a_stored_training_run_resumes(stored, tmp_path, version):
+    shutil.copytree(SAMPLES / f"training-{version}", tmp_path / "out.resume")
     seen = []
     pdecode.train(stored, ROWS, tmp_path / "out", report=seen.append, **TRAINING)
     assert [(entry["step"], entry["training"]["masked"]) for entry in seen] == [(2, pytest.approx(2.814, abs=1e-3))]
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "parts"])
-def test_a_stored_batch_job_resumes(stored, tmp_path, output):
-    job = shutil.copytree(SAMPLES / "batch-1", tmp_path / "job")
+@VERSIONS
+def test_a_stored_batch_job_resumes(stored, tmp_path, output, version):
+    job = shutil.copytree(SAMPLES / f"batch-{version}", tmp_path / "job")
     summary = pdecode.run_batch(stored, job / "in.jsonl", job / output, batch_size=1, **JOB)
     assert dataclasses.astuple(summary)[:4] == (3, 2, 1, 1)
     assert sorted((r["row"], r["tokens"]) for r in pdecode.read_records(job / output)) == [
@@ -126,3 +129,21 @@ def test_a_stored_batch_job_resumes(stored, tmp_path, output):
         (1, []),
         (2, [23, 0, 23, 20]),
     ]
+    (job / "in.jsonl").write_text((job / "in.jsonl").read_text().replace("null", "[6]"))
+    summary = pdecode.run_batch(stored, job / "in.jsonl", job / output, batch_size=1, retry_failed=True, **JOB)
+    assert dataclasses.astuple(summary)[:4] == (3, 2, 0, 1)
+
+
+def test_work_of_version_1_goes_on_reading_its_tables_as_it_did(tmp_path):
+    """Spaces, line breaks, a bad byte, settings, a spelt token and the end token would all be taken otherwise now."""
+    tiny.make_tokenizer(thinking=True).save_pretrained(tiny.write(tmp_path / "llama", "llama", eos_token_id=0))
+    lm, job = pdecode.load(tmp_path / "llama"), shutil.copytree(SAMPLES / "table-1", tmp_path / "job")
+    for limit in (2, None):  # the first run rewrites the manifest
+        pdecode.run_batch(lm, job / "in.csv", job / "parts", keep=["top_k"], limit=limit, batch_size=1, **JOB)
+    found = sorted((r["row"], r["tokens"]) for r in pdecode.read_records(job / "parts"))
+    assert found == [(0, [32, 67, 199, 264]), (1, []), (2, [241, 210, 251, 153])]
+    assert len({path.suffixes[0] for path in (job / "parts").glob("part-*")}) == 1
+
+    shutil.copytree(SAMPLES / "training-table-1", tmp_path / "out.resume")
+    history = pdecode.train(lm, job / "train.csv", tmp_path / "out", **TRAINING).history
+    assert history[-1]["training"]["masked"] == pytest.approx(6.648, abs=1e-2)

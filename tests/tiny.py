@@ -165,6 +165,41 @@ def make_tokenizer(thinking=False):
     )
 
 
+def make_piece_tokenizer(kind):
+    """With SentencePiece's "▁" for a space: Llama 2's BPE with "byte fallback", or a "unigram" one."""
+    import tokenizers
+    from tokenizers import decoders
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*SPECIAL, "<s>", "<unk>", "▁", *"abcosux<>|é", "▁a", "▁c", "ab"]
+    if kind == "unigram":
+        model = tokenizers.models.Unigram([(piece, -1.0) for piece in [*pieces, "\n", "\ufffd"]], pieces.index("<unk>"))
+        decoder = decoders.Metaspace(prepend_scheme="first")
+    else:
+        vocabulary = {piece: i for i, piece in enumerate([*pieces, *(f"<0x{byte:02X}>" for byte in range(256))])}
+        model = tokenizers.models.BPE(vocabulary, [("▁", "a"), ("▁", "c"), ("a", "b")], byte_fallback=True)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        decoder = decoders.Sequence(steps)
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace("▁", "first", split=False), decoder
+    backend.add_special_tokens([*SPECIAL, "<s>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=SPECIAL[2], chat_template=TEMPLATE)
+
+
+def scripted(lm, tokens):
+    """The Llama, changed so that each of the `tokens`, which must be distinct, is followed by the next."""
+    model = lm.model
+    head = np.zeros(model.head.weight.shape, np.float32)
+    head[tokens[1:]] = np.asarray(model.embedding.weight)[tokens[:-1]]
+    silent = tuple(
+        layer.replace(
+            **{name: x.replace(weight=0 * x.weight) for name in ("output", "down") for x in [getattr(layer, name)]}
+        )
+        for layer in model.layers
+    )
+    return lm.replace(model=model.replace(layers=silent, head=model.head.replace(weight=model.head.weight * 0 + head)))
+
+
 def on_device(lm, **changes):
     """The model, told that its device is otherwise: `wide=True` runs an accelerator's forms on this CPU."""
     return lm.replace(model=lm.model.replace(target=dataclasses.replace(lm.model.device, **changes)))

@@ -34,8 +34,8 @@ class FileSink:
             except filelock.Timeout:
                 raise DataError(f"Another job is writing to {self._path}.") from None
             if not self._path.exists():
-                self.write_note("manifest", None)  # the records were removed, so this is a new job
-                self.write_note("journal-0", None)
+                for note in ("manifest", "rows", "journal-0"):  # the records were removed, so this is a new job
+                    self.write_note(note, None)
             elif self._path.stat().st_size and not self._beside("manifest.json").exists():
                 raise DataError(
                     f"{self._path} exists and has no manifest, so it is not a job to resume. Choose another."
@@ -51,7 +51,7 @@ class FileSink:
 
     def read_note(self, name: str) -> Any:
         path = self._beside(f"{name}.json")
-        return parse(path.read_bytes(), str(path)) if path.exists() else None
+        return parse(path.read_bytes(), str(path)) if path.exists() and self._path.exists() else None
 
     def write_note(self, name: str, content: Any) -> None:
         if content is None:

@@ -1,125 +1,175 @@
-"""A job's input: from rows of files to prompts with their own options."""
+"""A job's input: from rows of files, or of a list, to prompts with their own options."""
 
 import dataclasses
-import functools
 import hashlib
 import json
+import math
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from pdecode.batch import row_settings
+from pdecode.batch.sink import plain
+from pdecode.batch.template import Template, keys_of, lookup
+from pdecode.checks import check_type
 from pdecode.errors import DataError, PromptError, SettingError
-from pdecode.files import Row, expand, read_rows
-from pdecode.files.rows import column_key
-from pdecode.grammar import JsonSchema
+from pdecode.files import Reader, Row, expand
+from pdecode.files.rows import make_row
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import row_seed
 from pdecode.text.options import Options
 from pdecode.text.prompts import Prompt
 from pdecode.text.results import Result
+from pdecode.version_1 import Version1Reader
 
-_FIELD = re.compile(r"\{\{|\}\}|\{([\w -]+)\}")
-_RESERVED = {"id", "row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))}
-_SCHEMAS_KEPT = 32
+Source = str | os.PathLike[str] | Iterable[Any]
+
+ROW_DIGEST_BYTES = 8
+_RESERVED = {"row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))}
+_LIST = "The list"
+
+
+class Survey(NamedTuple):
+    size: int  # in rows
+    digest: str  # of all that was read
+    rows: bytes  # a digest for each row, of the cells that the job uses
+    settings: set[str]  # those that some row gives
 
 
 class Inputs:
+    reader_type, template_type = Reader, Template
+
     def __init__(
-        self, source: str | os.PathLike[str], file_format: str | None, template: str | None, keep: Sequence[str]
+        self,
+        source: Source,
+        file_format: str | None,
+        template: str | None,
+        keep: Sequence[str],
+        encoding: str | None = None,
     ) -> None:
-        self.files, self._format, self._template = expand(source), file_format, template
-        self._keep = [keep] if isinstance(keep, str) else list(keep)
-        if taken := _RESERVED.intersection(self._keep) - {"id"}:
-            raise SettingError(f"The column {min(taken)!r} cannot be kept: records have a field of that name.")
-        self._columns = {column_key(name) for name in _FIELD.findall(template or "") if name}
-        if template is not None and not self._columns:
-            raise SettingError("The template names no column. Write one in braces, as in 'Summarise: {article}'.")
-        self._schema = functools.lru_cache(_SCHEMAS_KEPT)(lambda text: JsonSchema(json.loads(text)))
+        check_type("template", template, str, "'Summarise: {article}'")
+        check_type("encoding", encoding, str, "'cp1252'")
+        named = isinstance(source, str | os.PathLike)
+        self._files, self._listed = (expand(source), []) if named else ([], _listed(source))  # type: ignore[arg-type]
+        self.template = None if template is None else self.template_type(template)
+        self.keep = _kept_names(keep)
+        self._wanted = "a 'prompt' or 'messages' column" if template is None else f"the columns of {template!r:.80}"
+        self._reader = self.reader_type(self._accepts, self._wanted, file_format, encoding)
+        self._row_settings = row_settings.RowSettings()
+        data = {key for name in self.keep for key in keys_of(name)}
+        data |= self.template.columns if self.template else {"prompt", "messages"}
+        self.setting_names = (row_settings.HONOURED | row_settings.REFUSED) - data
+        self._used = {"id", *data, *self.setting_names}
 
     def _accepts(self, names: Collection[str]) -> bool:
-        return self._columns <= set(names) if self._columns else "prompt" in names or "messages" in names
+        return self.template.fits(names) if self.template else "prompt" in names or "messages" in names
 
     def rows(self) -> Iterator[Row]:
-        for file in self.files:
-            yield from read_rows(file, self._accepts, self._wanted(), self._format)
+        yield from self._listed
+        for file in self._files:
+            yield from self._reader.rows(file)
 
-    def _wanted(self) -> str:
-        return f"the template's columns {sorted(self._columns)}" if self._columns else "a 'prompt' or 'messages' column"
-
-    def survey(self) -> tuple[int, str]:
-        """The number of rows, and a digest of them. A file in which no row could work is refused here."""
-        digest, count, usable, first = hashlib.sha256(), 0, False, None
-        unseen = {column_key(name): name for name in self._keep}
+    def survey(self) -> Survey:
+        """Reads every row. An input in which no row could work, or that asks for the impossible, is refused here."""
+        digest, each, usable, first = hashlib.sha256(), bytearray(), False, None
+        unseen, settings = set(self.keep), set[str]()
         for row in self.rows():
-            digest.update(json.dumps(row.values, sort_keys=True, default=str).encode() + b"\n")
-            count, first, usable = count + 1, first or row, usable or self._accepts(row.values)
-            unseen = {key: name for key, name in unseen.items() if key not in row.values}
+            settings.update(own := _given(row, self.setting_names))
+            if refusal := row_settings.refusal(own):
+                raise DataError(f"{row.place}: {refusal}")
+            digest.update(_serialised(row.values) + b"\n")
+            each += hashlib.sha256(_serialised(_given(row, self._used))).digest()[:ROW_DIGEST_BYTES]
+            first, usable = first or row, usable or self._accepts(row.values)
+            unseen = {name for name in unseen if keys_of(name).isdisjoint(row.values)}
         if first is None:
-            raise DataError(f"{self.files[0]} has no rows.")
+            raise DataError(f"{self._files[0] if self._files else _LIST} has no rows.")
         if not usable:
             found = first.problem or f"it has {', '.join(map(repr, first.values))}"
-            raise DataError(f"No row has {self._wanted()}. At {first.place}: {found}.")
+            raise DataError(f"No row has {self._wanted}. At {first.place}: {found}.")
         if unseen:
-            raise DataError(f"No row has the column {min(unseen.values())!r}, which was to be kept.")
-        return count, digest.hexdigest()
+            raise DataError(f"No row has the column {min(unseen)!r}, which was to be kept.")
+        return Survey(len(each) // ROW_DIGEST_BYTES, digest.hexdigest(), bytes(each), settings)
 
     def heading(self, index: int, row: Row) -> dict[str, Any]:
         """The fields that a row's record takes from the input."""
-        given = row.values.get("id")
-        kept = {name: row.values.get(column_key(name)) for name in self._keep}
-        return {**kept, "id": index if given in (None, "") else given, "row": index}
+        kept = {field: lookup(row.values, name) for name, field in self.keep.items()}
+        return {**kept, "id": _given(row, {"id"}).get("id", index), "row": index}
 
     def job(self, index: int, row: Row, shared: Options) -> tuple[Prompt, Options]:
         if row.problem:
             raise DataError(row.problem[0].upper() + row.problem[1:] + ".")
-        values = {key: value for key, value in row.values.items() if value is not None and value != ""}
         assert shared.seed is not None
-        changes: dict[str, Any] = {"seed": row_seed(shared.seed, index)}
-        own = {key: value for key, value in values.items() if key not in self._columns}
-        changes |= {name: _number(name, own[name]) for name in ("seed", "max_new_tokens") if name in own}
-        if sampling := {name: _number(name, own[name]) for name in Sampling.traced if name in own}:
-            changes["sampling"] = (
-                dataclasses.replace(shared.sampling, **sampling) if shared.sampling else Sampling(**sampling)
-            )
-        if schema := [own[name] for name in ("schema", "json_schema") if name in own]:
-            if not isinstance(parsed := _nested("schema", schema[0]), dict | bool):  # text would be taken for a path
-                raise DataError("The row's schema must be a JSON object.")
-            changes["constraint"] = self._schema(json.dumps(parsed))
-        return self._prompt(row.values, values), shared.replace(**changes)
+        seeded = shared.replace(seed=row_seed(shared.seed, index))
+        return self._prompt(row), self._row_settings.apply(_given(row, self.setting_names), seeded)
 
-    def _prompt(self, cells: dict[str, Any], values: dict[str, Any]) -> Prompt:
-        def cell(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return match[0][0]
-            if (value := cells.get(column_key(match[1]))) is None:
-                raise PromptError(f"The row has no value for the template's {match[0]}.")
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-        if self._template is not None:
-            return _FIELD.sub(cell, self._template)
-        if ("prompt" in values) == ("messages" in values):
+    def _prompt(self, row: Row) -> Prompt:
+        if self.template:
+            return self.template.fill(row.values)
+        given = _given(row, {"prompt", "messages"})
+        if len(given) != 1:
             raise PromptError(
-                "The row has both 'prompt' and 'messages'." if "prompt" in values else "The prompt is missing or empty."
+                "The row has both 'prompt' and 'messages'." if given else "The prompt is missing or empty."
             )
-        return values["prompt"] if "prompt" in values else _nested("messages", values["messages"])
+        return given["prompt"] if "prompt" in given else row_settings.nested("messages", given["messages"])
 
 
-def _nested(name: str, value: Any) -> Any:
-    """In a table, a list or an object is written as JSON."""
+class _Version1Template(Template):
+    braces = re.compile(r"\{\{|\}\}|\{([\w -]+)\}")
+
+
+class Version1Inputs(Inputs):
+    """For a job that was begun in that format version. Its rows had fewer settings, and kept ones counted too."""
+
+    reader_type, template_type = Version1Reader, _Version1Template
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        known = frozenset({"seed", "max_new_tokens", "schema", "json_schema", *Sampling.traced})
+        self.setting_names = known - (self.template.columns if self.template else set())
+
+
+def _given(row: Row, names: Collection[str]) -> dict[str, Any]:
+    """Those of the named cells that hold something. pandas writes NaN for nothing."""
+
+    def empty(value: Any) -> bool:
+        return (
+            value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
+        )
+
+    return {name: value for name, value in row.values.items() if name in names and not empty(value)}
+
+
+def _serialised(values: dict[str, Any]) -> bytes:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise DataError(f"The row's {name} is not valid JSON.") from None
+        return json.dumps(values, sort_keys=True, default=plain).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DataError(f"A row cannot be written as JSON: {error}.") from None
 
 
-def _number(name: str, value: Any) -> Any:
-    if isinstance(value, str):
-        text = value.strip()
-        if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text) and name in ("seed", "max_new_tokens", "top_k"):
-            raise DataError(f"The row's {name}, {value!r}, is ambiguous. Write it without separators.")
-        try:
-            value = int(text) if text.lstrip("+-").isdigit() else float(text.replace(",", "."))
-        except ValueError:
-            raise DataError(f"The row's {name}, {value!r}, is not a number.") from None
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+def _kept_names(keep: Any) -> dict[str, str]:
+    """Each column with its field in the records, which is `input_NAME` where records have a NAME of their own."""
+    names = [keep] if isinstance(keep, str) else () if keep is None else keep
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise SettingError(f"keep must be a column's name or a list of them, not {keep!r:.80}.")
+    fields = {}
+    for name in names:
+        field = name
+        while field in _RESERVED or (field != name and field in names):
+            field = f"input_{field}"
+        fields[name] = field
+    return fields
+
+
+def _listed(source: Any) -> list[Row]:
+    """An item is a dict of columns, or a prompt."""
+    if not isinstance(source, Iterable) or isinstance(source, Mapping | bytes) or hasattr(source, "columns"):
+        hint = " For a data frame, pass df.to_dict('records')." if hasattr(source, "columns") else ""
+        raise DataError(
+            f"The input must be a path, a glob, a URL or a list of rows, not {type(source).__name__}.{hint}"
+        )
+    items = list(source)
+    if items and isinstance(items[0], str | os.PathLike) and os.path.isfile(items[0]):
+        raise DataError(f"The list holds prompts, but {items[0]} is a file. Name several files with a glob.")
+    columns = (item if isinstance(item, Mapping) else {"prompt": item} for item in items)
+    return [make_row(_LIST, number, row.items()) for number, row in enumerate(columns, 1)]

@@ -1,13 +1,12 @@
 """`pdecode.run_batch`: decodes every row of an input that its output does not hold yet."""
 
 import contextlib
-import hashlib
 import itertools
-import json
 import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import jax
@@ -17,23 +16,25 @@ from jax.experimental import multihost_utils
 from pdecode.api import DEFAULT_BATCH_SIZE, shared_options
 from pdecode.batch import manifest
 from pdecode.batch.file_sink import FileSink
-from pdecode.batch.inputs import Inputs
+from pdecode.batch.inputs import Inputs, Source, Version1Inputs
 from pdecode.batch.journal import Journal
 from pdecode.batch.parts_sink import PartsSink
 from pdecode.batch.signals import Termination
-from pdecode.batch.sink import Record, Sink, failed
+from pdecode.batch.sink import RESUMES, Record, Sink, failed
 from pdecode.batch.worker import Worker
 from pdecode.checks import check_integer
 from pdecode.convert.language_model import LanguageModel
-from pdecode.errors import DataError, SettingError
+from pdecode.errors import DataError, PdecodeError, SettingError
 from pdecode.progress import progress_bar
 from pdecode.sampling.noise import seed_words
+from pdecode.text.options import Options
 from pdecode.text.schedule import Scheduler
 
 Location = str | os.PathLike[str]
 
 _PENDING, _DONE, _FAILED = range(3)
 _HOPELESS = 64  # failures without one success, after which a job gives up
+_DATE_BYTES = 48
 
 
 @dataclass
@@ -50,7 +51,7 @@ class BatchSummary:
 
 def run_batch(
     lm: LanguageModel,
-    source: Location,
+    source: Source,
     output: Location,
     *,
     batch_size: int = DEFAULT_BATCH_SIZE,
@@ -61,41 +62,49 @@ def run_batch(
     file_format: str | None = None,
     host: int | None = None,
     hosts: int | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> BatchSummary:
-    """Writes one record for each row of `source`, a path, glob or URL. The same call resumes an interrupted job.
+    """Writes one record for each row of `source`: a path, glob or URL, or a list of prompts or of dicts.
 
-    `output` is a local `.jsonl` file, or a folder or URL, which several hosts can share: this is `host` of `hosts`,
-    by default as `jax.distributed` says. `template` builds prompts from columns, `keep` copies columns to the records,
-    and `limit` stops after that many rows. The other options are those of `generate`.
+    The same call resumes an interrupted job. `output` is a local `.jsonl` file, or a folder or URL, which several hosts
+    can share: this is `host` of `hosts`, by default as `jax.distributed` says. `template` builds prompts from columns,
+    `keep` copies columns to the records, and `limit` stops after that many rows. The other options are those of
+    `generate`.
     """
     check_integer("batch_size", batch_size, 1)
     if limit is not None:
         check_integer("limit", limit, 1)
-    shared = shared_options(lm, options)
+    shared, output = shared_options(lm, options), _path(output)
     lockstep = not lm.model.embedding.weight.is_fully_addressable  # one model over all hosts: the first writes
     host, hosts = _share(host, hosts, lockstep)
-    inputs, scheduler = Inputs(source, file_format, template, keep), Scheduler(lm, shared, batch_size)
-    count, digest = inputs.survey()
-    described = {"input": digest, "template": template, "keep": keep}
-    settings = manifest.describe(lm, shared, scheduler.decoder(1).method, described)
-    sink = None if lockstep and jax.process_index() else _sink(os.fspath(output), host, hosts)
-    share, states = range(host, min(count, limit or count), hosts), np.zeros(count, np.uint8)
+    sink = None if lockstep and jax.process_index() else _sink(output, host, hosts)
+    with _output_errors(output):
+        version = manifest.first_version(manifest.read(sink, output) if sink else None)
+    version = int(multihost_utils.broadcast_one_to_all(np.int32(version))) if lockstep else version
+    inputs = (Version1Inputs if version == 1 else Inputs)(source, file_format, template, keep, encoding)
+    scheduler, survey = Scheduler(lm, shared, batch_size), inputs.survey()
+    settings = manifest.describe(lm, shared, scheduler.decoder(1).method, inputs, survey)
+    if hosts > 1 and options.get("seed") is None:
+        shared = shared.replace(seed=manifest.shared_seed(settings, survey))
+    share, states = range(host, min(survey.size, limit or survey.size), hosts), np.zeros(survey.size, np.uint8)
     termination = Termination()
 
     with _output_errors(output), termination.watched(), sink or contextlib.nullcontext():
-        seed = shared.seed or 0
         if sink:
-            # Hosts that start together cannot agree on a drawn seed, so they derive one from the job.
-            derived = int(hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:13], 16)
-            seed = _resume(sink, os.fspath(output), settings, options.get("seed"), derived if hosts > 1 else seed)
+            if stored := manifest.read(sink, output):
+                manifest.check_same_job(stored, settings, options, output)
+                failures = _mark(sink, states)
+                manifest.check_same_input(sink, stored, survey, failures, output)
+            stored = manifest.write(sink, stored, settings, survey, shared)
+            shared = shared.replace(seed=stored["seed"], date=datetime.fromisoformat(stored["date"]))
             if retry_failed:
                 sink.drop_errors(share)
-            _mark(sink, states, os.fspath(output))
+                mine = states[share.start : share.stop : share.step]
+                mine[mine == _FAILED] = _PENDING
         if lockstep:
-            words, states = map(np.asarray, multihost_utils.broadcast_one_to_all((seed_words(seed), states)))
-            seed = int(words[0]) << 32 | int(words[1])
-        scheduler.options = shared.replace(seed=seed)
+            shared, states = _as_the_first_host(shared, states)
+        scheduler.options = shared
 
         mine = states[share.start : share.stop : share.step]
         summary = BatchSummary(len(share), int((mine != _PENDING).sum()), int((mine == _FAILED).sum()))
@@ -104,7 +113,7 @@ def run_batch(
         pending = ((index, row) for index, row in rows if index in share and states[index] == _PENDING)
         try:
             _drive(Worker(scheduler, inputs).windows(pending, journal), sink, summary, termination)
-        except (SystemExit, KeyboardInterrupt, DataError):
+        except (SystemExit, KeyboardInterrupt, PdecodeError):
             _close(journal)
             raise
         _close(journal)
@@ -113,12 +122,17 @@ def run_batch(
 
 def read_records(output: Location) -> Iterator[Record]:
     """The records of a job's output, in the order written. Each has its input's index as `row`."""
-    sink = _sink(os.fspath(output), 0, 1)
+    sink = _sink(output := _path(output), 0, 1)
     with _output_errors(output):
-        if (stored := sink.read_note("manifest")) is None:
+        if manifest.read(sink, output) is None:
             raise DataError(f"{output} has no manifest, so it is not a job's output.")
-        manifest.check_manifest(stored, os.fspath(output))
         yield from sink.records()
+
+
+def _path(output: Any) -> str:
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+        raise SettingError(f"The output must be a .jsonl file, a folder or a URL, not {output!r:.80}.")
+    return os.fspath(output)
 
 
 def _share(host: int | None, hosts: int | None, lockstep: bool) -> tuple[int, int]:
@@ -146,24 +160,23 @@ def _output_errors(output: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(f"{output} cannot be used: {error}. Its records are safe; the same command resumes.") from None
+        raise DataError(f"{output} cannot be used: {error}. {RESUMES}") from None
 
 
-def _resume(sink: Sink, output: str, settings: dict[str, Any], given: int | None, otherwise: int) -> int:
-    """Writes the manifest, or checks the job against the one that is there. Returns the job's seed."""
-    if (stored := sink.read_note("manifest")) is None:
-        sink.write_note(
-            "manifest", stored := manifest.new_manifest(settings, otherwise if given is None else int(given))
-        )
-    manifest.check_same_job(stored, settings, given, output)
-    return stored["seed"]
-
-
-def _mark(sink: Sink, states: np.ndarray, output: str) -> None:
+def _mark(sink: Sink, states: np.ndarray) -> set[int]:
+    """Notes which rows have records, and returns those that failed."""
     for record in sink.records():
-        if record["row"] not in range(len(states)):
-            raise DataError(f"{output} holds a record for row {record['row']}, which the input does not have.")
-        states[record["row"]] = _FAILED if failed(record) else _DONE
+        if record["row"] in range(len(states)):  # otherwise this is another input, which is refused next
+            states[record["row"]] = _FAILED if failed(record) else _DONE
+    return set(np.flatnonzero(states == _FAILED).tolist())
+
+
+def _as_the_first_host(options: Options, states: np.ndarray) -> tuple[Options, np.ndarray]:
+    date = np.frombuffer((options.date or datetime.now()).isoformat().encode().ljust(_DATE_BYTES), np.uint8)
+    told = multihost_utils.broadcast_one_to_all((seed_words(options.seed or 0), date, states))
+    (high, low), date, states = map(np.asarray, told)
+    when = datetime.fromisoformat(date.astype(np.uint8).tobytes().decode().strip())
+    return options.replace(seed=int(high) << 32 | int(low), date=when), states
 
 
 def _close(journal: Journal | None) -> None:

@@ -1,13 +1,18 @@
 """What makes two runs the same job: everything that decides the tokens, and nothing that decides only the speed."""
 
+import base64
 import dataclasses
 import hashlib
 import json
+from collections.abc import Container
+from datetime import datetime
 from typing import Any
 
 import jax
 import numpy as np
 
+from pdecode.batch.inputs import ROW_DIGEST_BYTES, Inputs, Survey
+from pdecode.batch.sink import Sink
 from pdecode.convert.language_model import LanguageModel
 from pdecode.decoding.method import Drafter, Method
 from pdecode.errors import DataError
@@ -17,51 +22,114 @@ from pdecode.sampling import Sampling
 from pdecode.text.options import Options
 
 FORMAT = "batch output"
-VERSION = 1
-_PLAIN = (
-    "max_new_tokens",
-    "stop",
-    "stop_tokens",
-    "close_in_time",
-    "logprobs",
-    "raw",
-    "system",
-    "thinking",
-    "template_args",
-    "infill",
-)
+VERSION = 2
+_PLAIN = "max_new_tokens stop stop_tokens close_in_time logprobs raw system thinking template_args infill".split()
+_PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
+
+Manifest = dict[str, Any]
 
 
-def describe(lm: LanguageModel, options: Options, method: Method, inputs: dict[str, Any]) -> dict[str, Any]:
+def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs, survey: Survey) -> dict[str, Any]:
+    """A manifest is compared on the settings that both runs name, so that settings can be added."""
     adapter = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(adapter_arrays(lm.model))))
-    sampling = options.sampling or Sampling()
+    sampling, config = options.sampling or Sampling(), dataclasses.asdict(lm.model.config)
     skeleton = options.skeleton and {
         name: getattr(value, "__qualname__", value) for name, value in vars(options.skeleton).items()
     }
+    lossy = options.head if isinstance(options.head, CertifiedHead) and options.head.epsilon else None
+    ends = config.pop("end_tokens")
+    del config["block_size"]  # which a lossy method names itself
+    tokenizer, templated = lm.tokenizer, not options.raw or "raw" in survey.settings
+    cut = not {"top_k", "top_p", "min_p"}.isdisjoint(survey.settings)
     settings = {
-        **inputs,
+        "template": inputs.template and inputs.template.text,
+        "keep": list(inputs.keep),
         "model": [lm.identity, adapter.hexdigest()[:32]],
         "dtype": lm.model.dtype,
         "weights": "int8" if lm.model.embedding.scale is not None else "auto",
         "method": "lossless" if isinstance(method, Drafter) else dataclasses.asdict(method),  # type: ignore[call-overload]
-        "epsilon": float(options.head.epsilon) if isinstance(options.head, CertifiedHead) else 0.0,
+        "epsilon": float(lossy.epsilon) if lossy else 0.0,
         **{name: float(getattr(sampling, name)) for name in Sampling.traced},
         **{name: getattr(options, name) for name in _PLAIN},
         "constraint": options.constraint and repr(options.constraint),
         "skeleton": skeleton,
+        **{f"model's {name}": value for name, value in (config | {"gated": lm.model.gated}).items()},
+        "set of end tokens": sorted(set(ends)) if options.stop_tokens is None else None,
+        "tokenizer": None if tokenizer is None else _digest([tokenizer.get_vocab(), tokenizer.encode(_PROBE)]),
+        "chat template": _template_digest(tokenizer) if templated and tokenizer is not None else None,
+        "start rule": getattr(options.constraint, "start", None),
+        "head": lossy and [lossy.budget, [x.shape for x in jax.tree.leaves(lossy.bound)]],
+        **({"temperature under a row's cut-off": float(sampling.updated(top_k=1).temperature)} if cut else {}),
     }
-    return json.loads(json.dumps(settings, default=str))
+    return json.loads(json.dumps(settings, default=lambda value: getattr(value, "__qualname__", str(value))))
 
 
-def new_manifest(settings: dict[str, Any], seed: int) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "seed": seed, "settings": settings}
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def check_manifest(stored: Any, output: str) -> None:
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT or not {"seed", "settings"} <= stored.keys():
+def _template_digest(tokenizer: Any) -> str:
+    return _digest([tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token])
+
+
+def shared_seed(settings: dict[str, Any], survey: Survey) -> int:
+    """Hosts that start together cannot agree on a drawn seed, so they derive one from the job."""
+    return int(_digest([settings, survey.digest])[:13], 16)
+
+
+def read(sink: Sink, output: str) -> Manifest | None:
+    if (stored := sink.read_note("manifest")) is None:
+        return None
+    whole = isinstance(stored, dict) and isinstance(stored.get("settings"), dict) and type(stored.get("seed")) is int
+    if not whole or stored.get("format") != FORMAT:
         raise DataError(f"The manifest of {output} is damaged, or is not pdecode's.")
     if stored.get("version") not in range(1, VERSION + 1):
         raise DataError(f"{output} has format version {stored.get('version')!r}. Upgrade pdecode to read it.")
+    return stored
+
+
+def first_version(stored: Manifest | None) -> int:
+    """The format version under which the job was begun."""
+    return VERSION if stored is None else int(stored.get("begun in version") or stored["version"])
+
+
+def write(sink: Sink, stored: Manifest | None, settings: dict[str, Any], survey: Survey, options: Options) -> Manifest:
+    """Brings the notes up to date, after `check_same_job`. The seed and the date of a job never change."""
+    current = {
+        "format": FORMAT,
+        "version": VERSION,
+        "begun in version": first_version(stored),
+        "seed": options.seed if stored is None else stored["seed"],
+        "date": (stored or {}).get("date") or (options.date or datetime.now()).isoformat(),
+        "settings": {"input": survey.digest, **settings},
+    }
+    if current != stored:
+        sink.write_note("rows", base64.b64encode(survey.rows).decode())
+        sink.write_note("manifest", current)
+    return current
+
+
+def check_same_job(stored: Manifest, settings: dict[str, Any], given: dict[str, Any], output: str) -> None:
+    """Of all but the input. `given` holds the options as the caller gave them."""
+    before, now = (_without_unused_rules(each) for each in (stored["settings"], settings))
+    changed = [name for name, value in before.items() if now.get(name, value) != value]
+    changed += ["seed"] if given.get("seed") not in (None, stored["seed"]) else []
+    changed += ["date"] if given.get("date") and stored.get("date") not in (None, given["date"].isoformat()) else []
+    if changed:
+        raise _another(output, ", ".join(changed))
+
+
+def check_same_input(sink: Sink, stored: Manifest, survey: Survey, failed: Container[int], output: str) -> None:
+    """Only the rows that `failed` may have changed, and cells that the job does not use."""
+    if stored["settings"].get("input") == survey.digest:
+        return
+    if not isinstance(note := sink.read_note("rows"), str):
+        raise _another(output, "input")
+    before, now = (np.frombuffer(x, f"u{ROW_DIGEST_BYTES}") for x in (base64.b64decode(note), survey.rows))
+    if len(before) != len(now):
+        raise _another(output, f"input, of {len(before)} rows and not {len(now)}")
+    if changed := [row for row in np.flatnonzero(before != now).tolist() if row not in failed]:
+        raise _another(output, f"input: row {changed[0]} has changed, and only rows that failed may")
 
 
 def _without_unused_rules(settings: dict[str, Any]) -> dict[str, Any]:
@@ -71,13 +139,8 @@ def _without_unused_rules(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"method": {name: x for name, x in method.items() if x is not None and x is not False}}
 
 
-def check_same_job(stored: dict[str, Any], settings: dict[str, Any], seed: int | None, output: str) -> None:
-    check_manifest(stored, output)
-    before, now = (_without_unused_rules(each) for each in (stored["settings"], settings))
-    changed = [name for name, value in before.items() if now.get(name) != value]
-    changed += ["seed"] if seed not in (None, stored["seed"]) else []
-    if changed:
-        raise DataError(
-            f"{output} belongs to a job with another {', '.join(changed)}. "
-            "Repeat that job's command to resume it, or choose another output."
-        )
+def _another(output: str, what: str) -> DataError:
+    return DataError(
+        f"{output} belongs to a job with another {what}. "
+        "Repeat that job's command to resume it, or choose another output."
+    )

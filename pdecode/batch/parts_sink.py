@@ -1,6 +1,8 @@
 """An output folder or URL: a manifest and immutable parts, which any number of hosts add to.
 
-An error record is an object of its own, so that a retry can remove it without rewriting a part.
+An error record is an object of its own, so that a retry can remove it without rewriting a part. Loaders of data sets
+pass over a folder whose name starts with underscores, so the notes lie in one. Hugging Face's takes only the files that
+name a split, if any do, so parts name one: it cannot join them with error records, whose fields differ.
 """
 
 import io
@@ -13,11 +15,12 @@ from typing import Any
 
 from pdecode.batch import lease
 from pdecode.batch.sink import Record, decode, encode, failed, parse
-from pdecode.batch.store import Store
+from pdecode.batch.store import NOTES, Store
 from pdecode.errors import DataError
 
 PART_SECONDS = 10.0  # the most finished work that a lost host takes with it
 _PART_RECORDS = 2048
+_SPLIT = ".train.jsonl"
 _RECORDS = re.compile(r"part-.+\.jsonl|error-(\d+)\.jsonl")
 
 
@@ -26,15 +29,17 @@ class PartsSink:
         self._store, self._host = Store(location), host
         self._lease = lease.Lease(self._store, host, hosts)
         self._lines: list[bytes] = []
-        self._parts, self._flushed = 0, time.monotonic()
+        self._parts, self._suffix, self._flushed = 0, _SPLIT, time.monotonic()
         self._busy, self._closing = threading.Lock(), threading.Event()
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._failure: Exception | None = None
 
     def __enter__(self) -> "PartsSink":
         names = self._store.names()
-        if "manifest.json" not in names and set(names) - {"leases"}:
+        if set(names) - {NOTES, "leases"} and self.read_note("manifest") is None:
             raise DataError(f"{self._store.location} is not empty and has no manifest, so it is not a job to resume.")
+        unnamed = any(name.startswith("part-") and not name.endswith(_SPLIT) for name in names)
+        self._suffix = ".jsonl" if unnamed else _SPLIT  # format version 1's parts name none, and must not be left out
         self._lease.acquire()
         self._keeper.start()
         return self
@@ -62,19 +67,22 @@ class PartsSink:
         if self._lines:
             self._lease.renew()
             # A write that failed may have landed all the same. The retry has the same name, so no row is doubled.
-            self._store.put(f"part-{self._host:04}-{self._lease.token}-{self._parts:06}.jsonl", b"".join(self._lines))
+            name = f"part-{self._host:04}-{self._lease.token}-{self._parts:06}{self._suffix}"
+            self._store.put(name, b"".join(self._lines))
             self._lines, self._parts = [], self._parts + 1
         self._flushed = time.monotonic()
 
     def read_note(self, name: str) -> Any:
-        content = self._store.get(f"{name}.json")
-        return None if content is None else parse(content, f"{self._store.location}/{name}.json")
+        # Format version 1 kept notes among the parts. In this order, one that another host is moving is still found.
+        found = [(path, self._store.get(path)) for path in (f"{name}.json", f"{NOTES}/{name}.json")]
+        return next((parse(x, f"{self._store.location}/{path}") for path, x in reversed(found) if x is not None), None)
 
     def write_note(self, name: str, content: Any) -> None:
         if content is None:
-            self._store.remove(f"{name}.json")
+            self._store.remove(f"{NOTES}/{name}.json")
         else:
-            self._store.put(f"{name}.json", json.dumps(content, indent=2).encode())
+            self._store.put(f"{NOTES}/{name}.json", json.dumps(content, indent=2).encode())
+        self._store.remove(f"{name}.json")
 
     def records(self) -> Iterator[Record]:
         for name in filter(_RECORDS.fullmatch, self._store.names()):

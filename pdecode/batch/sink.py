@@ -9,6 +9,8 @@ from pdecode.errors import DataError
 
 Record = dict[str, Any]
 
+RESUMES = "Its records are safe; the same command resumes."
+
 
 class Sink(Protocol):
     def __enter__(self) -> Any:
@@ -33,12 +35,17 @@ def failed(record: Record) -> bool:
 def encode(record: Record) -> bytes:
     """One line of strict JSON. Characters that some readers take for line breaks are escaped, as are surrogates."""
     try:
-        line = json.dumps(record, ensure_ascii=False, default=str, allow_nan=False)
+        line = json.dumps(record, ensure_ascii=False, default=plain, allow_nan=False)
     except ValueError:
-        line = json.dumps(_finite(record), ensure_ascii=False, default=str)
+        line = json.dumps(_finite(record), ensure_ascii=False, default=plain)
     for char in "\x85\u2028\u2029":
         line = line.replace(char, f"\\u{ord(char):04x}")
     return line.encode(errors="backslashreplace") + b"\n"
+
+
+def plain(value: Any) -> Any:
+    """What stands in JSON for a value that it has no form for."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _finite(value: Any) -> Any:

@@ -1,46 +1,54 @@
 """A folder or bucket, used only in ways that buckets allow: whole objects, no renames, no locks."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from pdecode.batch.file_sink import replace
-from pdecode.errors import DataError
+from pdecode.batch.sink import RESUMES
+from pdecode.errors import DataError, failures_named
+
+NOTES = "__pdecode__"
 
 
 class Store:
     def __init__(self, location: str) -> None:
         self.location = location
-        try:
+        with failures_named(DataError, f"{location} cannot be opened"):
             self._filesystem, root = fsspec.url_to_fs(location)
-        except (ImportError, ValueError) as error:
-            raise DataError(f"{location} cannot be opened: {error}") from None
         self._root = root.rstrip("/")
 
+    @contextlib.contextmanager
+    def _using(self, *absent: type[Exception]) -> Iterator[None]:
+        with failures_named(DataError, f"{self.location} cannot be used", RESUMES), contextlib.suppress(*absent):
+            yield
+
     def names(self, folder: str = "") -> list[str]:
-        self._filesystem.invalidate_cache()  # other hosts write here too
-        try:
-            paths = self._filesystem.ls(f"{self._root}/{folder}".rstrip("/"), detail=False)
-        except FileNotFoundError:
-            return []
-        return sorted(name for path in paths if not (name := path.rstrip("/").rpartition("/")[2]).startswith("."))
+        """Without hidden files, and the empty objects by which consoles and mounts mark a folder."""
+        own, paths = f"{self._root}/{folder}".rstrip("/"), []
+        with self._using(FileNotFoundError):
+            self._filesystem.invalidate_cache()  # other hosts write here too
+            paths = [path.rstrip("/") for path in self._filesystem.ls(own, detail=False)]
+        names = {path.rpartition("/")[2] for path in paths if path != own}
+        return sorted(name for name in names if not name.startswith(".") and not name.endswith("$folder$"))
 
     def get(self, name: str) -> bytes | None:
-        try:
+        with self._using(FileNotFoundError):
             return self._filesystem.cat_file(f"{self._root}/{name}")
-        except FileNotFoundError:
-            return None
+        return None
 
     def put(self, name: str, content: bytes) -> None:
-        if isinstance(self._filesystem, LocalFileSystem):
-            path = Path(self._root, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            replace(path, [content])
-        else:
-            self._filesystem.pipe_file(f"{self._root}/{name}", content)
+        with self._using():
+            if isinstance(self._filesystem, LocalFileSystem):
+                path = Path(self._root, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                replace(path, [content])
+            else:
+                self._filesystem.pipe_file(f"{self._root}/{name}", content)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with self._using(FileNotFoundError):
             self._filesystem.rm_file(f"{self._root}/{name}")

@@ -8,14 +8,17 @@ import jax
 from pdecode.api import Job, answer
 from pdecode.batch.inputs import Inputs
 from pdecode.batch.journal import Journal
-from pdecode.batch.sink import Record
-from pdecode.errors import PdecodeError
+from pdecode.batch.sink import RESUMES, Record
+from pdecode.errors import DecodingError, PdecodeError
 from pdecode.files import Row
+from pdecode.text.options import Options
 from pdecode.text.results import Result
 from pdecode.text.schedule import Scheduler
 
 _WINDOW_BATCHES = 32  # slots idle only while a window drains
 _WINDOW_CHARACTERS = 50_000_000
+_DEVICE_ERRORS = (MemoryError, jax.errors.JaxRuntimeError)
+_LONGEST_STREAK = 8
 
 Rows = Iterable[tuple[int, Row]]
 
@@ -23,6 +26,7 @@ Rows = Iterable[tuple[int, Row]]
 class Worker:
     def __init__(self, scheduler: Scheduler, inputs: Inputs) -> None:
         self._scheduler, self._inputs = scheduler, inputs
+        self._streak = 0  # of rows that the device failed on, one after another
 
     def windows(self, rows: Rows, journal: Journal | None) -> Iterator[Iterator[Record]]:
         """The records of each window. Rows that may have killed an earlier run are decoded alone."""
@@ -64,16 +68,31 @@ class Worker:
         try:
             for index, event in answer(self._scheduler, jobs):
                 if isinstance(event, Result):
+                    self._streak = 0
                     yield {**self._inputs.heading(index, window.pop(index)), **event.to_dict()}
                 else:
                     yield self._error(index, window.pop(index), event)
-        except (PdecodeError, MemoryError, jax.errors.JaxRuntimeError) as error:  # such as running out of memory
+        except (PdecodeError, *_DEVICE_ERRORS) as error:  # such as running out of memory
             if alone:
+                self._blame_the_row(error)
                 yield from (self._error(index, row, error) for index, row in window.items())
                 return
             rest = list(window.items())
             for half in (rest[: len(rest) // 2], rest[len(rest) // 2 :]):
                 yield from self._records(dict(half))
+
+    def _blame_the_row(self, error: Exception) -> None:
+        """Stops the job instead, if the device fails on the simplest request too, or on row after row."""
+        if isinstance(error, PdecodeError):
+            return
+        self._streak += 1
+        try:
+            list(answer(self._scheduler, [(None, [0], Options(max_new_tokens=2, stop_tokens=(), seed=0))]))
+        except _DEVICE_ERRORS:
+            self._streak = _LONGEST_STREAK + 1
+        if self._streak > _LONGEST_STREAK:
+            cause = str(error).partition("\n")[0]
+            raise DecodingError(f"The device keeps failing, so the job stops: {cause}. {RESUMES}") from error
 
     def _error(self, index: int, row: Row, cause: object) -> Record:
         outcome: Record = {"text": "", "tokens": [], "finish_reason": "error", "stats": None}

@@ -11,7 +11,7 @@ import jax
 from pdecode.api import generate
 from pdecode.convert.language_model import LanguageModel
 from pdecode.errors import DataError
-from pdecode.files import expand, read_rows
+from pdecode.files import Reader, expand
 from pdecode.progress import track
 from pdecode.text.prompts import Prompt
 from pdecode.text.results import Result
@@ -28,12 +28,13 @@ PROMPTS = (
 _LOOP = 12  # tokens whose repetition marks an output as looping
 
 
-def read_prompts(source: str) -> list[Prompt]:
+def read_prompts(source: str, encoding: str | None = None) -> list[Prompt]:
     def accepts(names: Any) -> bool:
         return "prompt" in names or "messages" in names
 
     prompts: dict[str, Prompt] = {}  # a repeated prompt would let a drafter see its answer before it is timed
-    for row in (row for file in expand(source) for row in read_rows(file, accepts, "a 'prompt' column")):
+    reader = Reader(accepts, "a 'prompt' column", encoding=encoding)
+    for row in (row for file in expand(source) for row in reader.rows(file)):
         if not (prompt := row.values.get("prompt") or row.values.get("messages")):
             raise DataError(f"{row.place}: {row.problem or 'the row has no prompt'}.")
         prompts.setdefault(repr(prompt), prompt)

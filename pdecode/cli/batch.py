@@ -14,17 +14,18 @@ SOME_ROWS_FAILED = 3
 
 @takes(model_options, decoding_options)
 def batch(
-    source: Annotated[str, Argument(metavar="INPUT", help="JSONL, CSV, Parquet or plain lines: a path, glob or URL.")],
+    source: Annotated[str, Argument(metavar="INPUT", help="JSON, CSV, Parquet or plain lines: a path, glob or URL.")],
     output: Annotated[str, Argument(help="A .jsonl file; or a folder or URL, which several hosts can share.")],
     batch_size: Annotated[int, Option(help="Rows decoded at once.")] = 16,
     template: Annotated[str | None, Option(help="Builds each prompt from columns: 'Summarise: {article}'.")] = None,
     keep: Annotated[list[str] | None, Option(help="A column to copy to the records. May be repeated.")] = None,
     limit: Annotated[int | None, Option(help="Only the first rows.")] = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows with error records again.")] = False,
-    file_format: Annotated[str | None, Option("--format", help="jsonl, csv, parquet or lines.")] = None,
+    file_format: Annotated[str | None, Option("--format", help="jsonl, json, csv, parquet or lines.")] = None,
     host: Annotated[int | None, Option(help="This host's number, from 0.")] = None,
     hosts: Annotated[int | None, Option(help="How many hosts share the job.")] = None,
     distributed: Annotated[bool, Option("--distributed", help="Find the other hosts with jax.distributed.")] = False,
+    encoding: flags.Encoding = None,
     **given: Any,
 ) -> None:
     """Write one record for each row of a file. The same command resumes. Exits 3 if some rows failed."""
@@ -32,7 +33,9 @@ def batch(
     from pdecode.files import expand
 
     expand(source)
-    lm, options = flags.prepare(given, _join_hosts(given["mesh"]) if distributed else None)
+    found = _find_hosts(given["mesh"]) if distributed else (None, None)
+    host, hosts = found if host is None and hosts is None else (host, hosts)
+    lm, options = flags.prepare(given)
     summary = pdecode.run_batch(
         lm,
         source,
@@ -45,6 +48,7 @@ def batch(
         file_format=file_format,
         host=host,
         hosts=hosts,
+        encoding=encoding,
         **options,
     )
     note(
@@ -55,15 +59,24 @@ def batch(
         raise Exit(SOME_ROWS_FAILED)
 
 
-def _join_hosts(mesh: str | None) -> Any:
-    """A mesh that fits on one host is made on each, so that hosts share rows and never wait for each other."""
+def _find_hosts(mesh: str | None) -> tuple[int, int] | tuple[None, None]:
+    """This host's number, and how many there are, unless they hold one model between them.
+
+    Hosts that each hold their own leave the cluster at once: JAX ends all its members when one is late or dead.
+    """
     import jax
+    from jax.extend.backend import clear_backends
 
-    from pdecode.models.sharding import make_mesh, mesh_shape
+    from pdecode.models.sharding import mesh_shape
 
+    size = 1 if mesh is None else math.prod(mesh_shape(mesh))
     try:
         jax.distributed.initialize()
     except (ValueError, RuntimeError) as error:
         raise pdecode.SettingError(f"--distributed found no cluster ({error}). Use --host and --hosts.") from None
-    local = mesh is not None and math.prod(mesh_shape(mesh)) <= jax.local_device_count()
-    return make_mesh(mesh, jax.local_devices() if local else None)
+    if size > jax.local_device_count():
+        return None, None
+    place = jax.process_index(), jax.process_count()
+    jax.distributed.shutdown()
+    clear_backends()
+    return place

@@ -36,11 +36,13 @@ def bench(
     width: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 1, 4, 16, 64]")] = None,
     context: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 512, 4096]")] = None,
     as_json: flags.Json = False,
+    encoding: flags.Encoding = None,
     **given: Any,
 ) -> None:
     """Time the methods side by side on this model and device."""
     import jax
 
+    from pdecode.bench.methods import PROMPTS, read_prompts
     from pdecode.cli.display import note, show_table
 
     kernels = pdecode.kernels(given["kernels"])
@@ -51,7 +53,8 @@ def bench(
         headings = [name.replace("_", " ") for name in rows[0]]
     else:
         sampling = flags.sampling_of({"temperature": temperature, "top_k": top_k, "top_p": top_p})
-        rows = _methods(prompts, method, head, given, max_new_tokens=max_new_tokens, sampling=sampling, raw=raw, seed=0)
+        texts = PROMPTS if prompts is None else read_prompts(prompts, encoding)
+        rows = _methods(texts, method, head, given, max_new_tokens=max_new_tokens, sampling=sampling, raw=raw, seed=0)
         cells = [{**row, "peak_gigabytes": row["peak_bytes"] / 1e9} for row in rows]
         table = [[row["name"], *(form.format(**row) for form in _COLUMNS.values())] for row in cells]
         headings = ["method", *_COLUMNS]
@@ -61,13 +64,10 @@ def bench(
         show_table(headings, table)
 
 
-def _methods(
-    source: str | None, names: list[str] | None, head: str, given: dict[str, Any], **options: Any
-) -> list[dict]:
-    from pdecode.bench.methods import PROMPTS, Entrant, compare, read_prompts
+def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, Any], **options: Any) -> list[dict]:
+    from pdecode.bench.methods import Entrant, compare
     from pdecode.decoding.method import runnable_methods
 
-    prompts = PROMPTS if source is None else read_prompts(source)
     methods, head_arguments = {name: flags.parse_method(name) for name in names or []}, flags.parse_head(head)
     lm = flags.load_model(given)
     runnable = [name for name, kind in flags.METHODS.items() if kind in runnable_methods(lm.model.config)]

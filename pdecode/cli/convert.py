@@ -20,11 +20,11 @@ def convert(
     """Convert a model to Orbax, with its config and tokenizer; or back to Hugging Face, with a LoRA merged."""
     from pdecode.checks import check_choice
     from pdecode.cli.display import note
-    from pdecode.convert.folders import check_free
     from pdecode.convert.load import stored_type
+    from pdecode.convert.places import folder_at
 
     check_choice("--to", to, ("orbax", "hf"))
-    check_free(folder)
+    folder_at(folder).check_free()
     dtype = stored_type(model) if dtype == "auto" else dtype
     pdecode.save(pdecode.load(model, dtype, mesh, adapter, weights=weights), folder, to=to)
     note(f"Wrote {folder}.")

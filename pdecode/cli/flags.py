@@ -48,13 +48,14 @@ JsonSchema = Annotated[str | None, Option(help="A JSON Schema, as a file or inli
 Grammar = Annotated[str | None, Option(help="A file with a Lark grammar that the output must follow.")]
 Regex = Annotated[str | None, Option(help="A pattern that the whole output must match.")]
 Skeleton = Annotated[str | None, Option(help="always or auto: outline the answer, then expand its points at once.")]
+Encoding = Annotated[str | None, Option(help="Of the input's text, such as cp1252.  [default: UTF-8, or UTF-16]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def load_model(flags: Mapping[str, Any], mesh: Any = None) -> "pdecode.LanguageModel":
+def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
     pdecode.enable_compilation_cache()
     chosen = {name: flags[name] for name in ("dtype", "adapter", "weights", "kernels") if name in flags}
-    return pdecode.load(flags["model"], mesh=mesh or flags.get("mesh"), **chosen)
+    return pdecode.load(flags["model"], mesh=flags.get("mesh"), **chosen)
 
 
 def parse_method(text: str) -> Any:
@@ -81,11 +82,15 @@ def _named(text: str) -> tuple[str, dict[str, Any]]:
     name, _, rest = text.partition(":")
     settings = {}
     for key, _, value in (part.strip().partition("=") for part in rest.split(",") if part.strip()):
-        try:
-            settings[key.replace("-", "_")] = ast.literal_eval(value.capitalize())
-        except (ValueError, SyntaxError):
-            settings[key.replace("-", "_")] = value
+        settings[key.replace("-", "_")] = value.strip("'\"") if key == "index" else _literal(value)
     return name, settings
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.capitalize())
+    except (ValueError, SyntaxError, TypeError, MemoryError):
+        return text
 
 
 def _known(name: str, settings: dict[str, Any], known: list[str]) -> dict[str, Any]:
@@ -99,7 +104,7 @@ def sampling_of(flags: Mapping[str, Any]) -> "pdecode.Sampling | None":
     return pdecode.Sampling(**given) if given else None
 
 
-def prepare(flags: Mapping[str, Any], mesh: Any = None) -> tuple["pdecode.LanguageModel", dict[str, Any]]:
+def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str, Any]]:
     """The model and the options of `generate`. Whatever can be checked without the model is checked first."""
     makers = {
         "json_schema": pdecode.JsonSchema,
@@ -119,7 +124,7 @@ def prepare(flags: Mapping[str, Any], mesh: Any = None) -> tuple["pdecode.Langua
     }
     pdecode.Options(**options)
     head = parse_head(flags["head"])
-    lm = load_model(flags, mesh)
+    lm = load_model(flags)
     return lm, options | {"head": None if head is None else certified(lm, head)}
 
 

@@ -21,11 +21,11 @@ def generate(
 ) -> None:
     """Answer one prompt. The text streams to standard output, and statistics go to standard error."""
     from pdecode.cli import display
-    from pdecode.files.text import read_piped
+    from pdecode.files.text import read_text
 
     if as_json and trace:
         raise pdecode.SettingError("Give --json or --trace, not both.")
-    prompt = read_piped(sys.stdin.buffer, "Standard input") if prompt == "-" else prompt
+    prompt = read_text("Standard input", sys.stdin.buffer) if prompt == "-" else prompt
     if not prompt:
         raise pdecode.PromptError("The prompt is empty.")
     lm, options = flags.prepare({**given, "infill": infill})

@@ -35,6 +35,7 @@ def train(
     remat: Annotated[bool, Option("--remat", help="Recompute layers in the backward pass, to save memory.")] = False,
     save_every: Annotated[int | None, Option(help="Steps between checkpoints.  [default: 200]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    encoding: flags.Encoding = None,
 ) -> None:
     """Teach a model set block decoding. The same command resumes a run that was killed."""
     given = dict(locals())
@@ -51,5 +52,5 @@ def train(
     settings = {name: given[name] for name in pdecode.Training.__dataclass_fields__ if given.get(name) is not None}
     pdecode.Training(**settings)
     expand(data)
-    pdecode.train(flags.load_model(given), data, out, report=report, **settings)
+    pdecode.train(flags.load_model(given), data, out, report=report, encoding=encoding, **settings)
     note(f"Wrote {out}.")

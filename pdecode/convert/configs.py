@@ -36,7 +36,9 @@ _GEMMA_DEFAULTS = {  # published multimodal configs leave out whatever equals th
 def llama(hf: Json) -> Config:
     layers, heads = _size(hf, "num_hidden_layers"), _size(hf, "num_attention_heads")
     head_size = _size(hf, "head_dim", _size(hf, "hidden_size") // heads)
-    context = _size(hf, "max_position_embeddings", 2048)
+    rope = _rope(hf, hf.get("rope_scaling") or hf.get("rope_parameters"), hf.get("rope_theta", 1e4))
+    # Many configs keep the trained length here, and leave it to the factor to say how far positions are stretched.
+    stretched = int(rope.trained_context * rope.factor) if rope.scaling in ("linear", "yarn") else 0
     return Config(
         vocab=_size(hf, "vocab_size"),
         width=_size(hf, "hidden_size"),
@@ -44,9 +46,9 @@ def llama(hf: Json) -> Config:
         key_heads=_size(hf, "num_key_value_heads", heads),
         head_size=head_size,
         mlp_width=_size(hf, "intermediate_size"),
-        context=context,
+        context=max(_size(hf, "max_position_embeddings", 2048), stretched),
         windows=(None,) * layers,
-        ropes=(_rope(hf, hf.get("rope_scaling") or hf.get("rope_parameters"), hf.get("rope_theta", 1e4)),) * layers,
+        ropes=(rope,) * layers,
         query_scale=head_size**-0.5,
         norm_eps=float(hf.get("rms_norm_eps", 1e-6)),
         tied=bool(hf.get("tie_word_embeddings", False)),
@@ -107,7 +109,8 @@ def gpt2(hf: Json) -> Config:
 def gemma3(hf: Json) -> Config:
     hf = {**_GEMMA_DEFAULTS, **hf.get("text_config", hf)}
     _require(hf, attn_logit_softcapping=None, use_bidirectional_attention=False)
-    config = llama({**hf, "rope_parameters": None, "hidden_act": hf.get("hidden_activation", "gelu_pytorch_tanh")})
+    activation = hf.get("hidden_activation", "gelu_pytorch_tanh")
+    config = llama({**hf, "rope_parameters": None, "rope_scaling": None, "hidden_act": activation})
     period = hf.get("sliding_window_pattern", hf.get("_sliding_window_pattern", 6))
     windows = _windows(hf, hf["sliding_window"], [(layer + 1) % period != 0 for layer in range(config.layers)])
     by_kind = hf.get("rope_parameters") or {}

@@ -81,6 +81,7 @@ class Family:
     heads: tuple[str, ...] = ("lm_head",)
     transposed: bool = False  # the layers' matrices are stored [in, out]
     tokenizer: str = "AutoTokenizer"  # a class of transformers, in place of one that ships with the checkpoint
+    own_code: bool = False  # transformers runs it only with code from the checkpoint
 
     def source(self, name: str, prefix: str | None = None, head: str | None = None) -> Source:
         *path, module, kind = name.split(".")
@@ -117,10 +118,16 @@ FAMILIES = {
         ("model.transformer.",),
         ("model.transformer.ff_out",),
         tokenizer="PreTrainedTokenizerFast",
+        own_code=True,
     ),
-    "Dream": Family(configs.dream, _LLAMA, tokenizer="Qwen2Tokenizer"),
+    "Dream": Family(configs.dream, _LLAMA, tokenizer="Qwen2Tokenizer", own_code=True),
     "nemotron_labs_diffusion": Family(
-        configs.nemotron_diffusion, _LLAMA, ("encoder.",), ("diffusion_head",), tokenizer="PreTrainedTokenizerFast"
+        configs.nemotron_diffusion,
+        _LLAMA,
+        ("encoder.",),
+        ("diffusion_head",),
+        tokenizer="PreTrainedTokenizerFast",
+        own_code=True,
     ),
 }
 

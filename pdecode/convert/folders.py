@@ -1,69 +1,27 @@
-"""The folders that pdecode writes: `pdecode.json` beside an Orbax checkpoint. They appear whole or not at all."""
+"""What pdecode's folders hold: `pdecode.json`, with a checksum of itself and of every file, and an Orbax checkpoint."""
 
 import contextlib
+import hashlib
 import json
-import os
-import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+import xxhash
 
 from pdecode.convert.hub import read_json
-from pdecode.errors import CheckpointError
+from pdecode.convert.places import MANIFEST
+from pdecode.errors import CheckpointError, failures_named
 
-FORMAT_VERSION = 1
-MANIFEST = "pdecode.json"
+FORMAT_VERSION = 2
 _ARRAYS = "arrays"
-
-Location = str | os.PathLike[str]
-
-
-def check_free(folder: Location, overwrite: bool = False) -> Path:
-    folder = Path(folder).expanduser().resolve()
-    taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-    if taken and not (overwrite and (folder / MANIFEST).exists()):
-        raise CheckpointError(f"{folder} already exists. Choose another folder, or remove it first.")
-    return folder
-
-
-@contextlib.contextmanager
-def writing(folder: Location, overwrite: bool = False) -> Iterator[Path]:
-    """Yields a staging folder that becomes `folder` if the body succeeds. Every host of a job must call this."""
-    folder = check_free(folder, overwrite)
-    staging, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    leads = jax.process_index() == 0
-    try:
-        _meet()
-        if leads:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
-        _meet()
-        yield staging
-        _meet()
-        if leads:
-            shutil.rmtree(old, ignore_errors=True)
-            if folder.exists():
-                folder.rename(old)
-            staging.rename(folder)
-            shutil.rmtree(old, ignore_errors=True)
-        _meet()
-    except OSError as error:
-        raise CheckpointError(f"{folder} could not be written: {error}.") from None
-    finally:
-        if leads:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def _meet() -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("pdecode folder")
 
 
 def write(staging: Path, kind: str, facts: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    """The manifest covers whatever else `staging` holds by now."""
     import orbax.checkpoint as ocp
 
     with ocp.StandardCheckpointer() as checkpointer:
@@ -71,8 +29,25 @@ def write(staging: Path, kind: str, facts: Mapping[str, Any], arrays: Mapping[st
     if jax.process_index() == 0:
         for marker in (staging / _ARRAYS).glob("commit_success.txt"):
             marker.write_text("")  # Orbax writes the local path here, which should not travel with the folder
-        manifest = {"format": kind, "version": FORMAT_VERSION, **facts}
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+        files = _checksums(staging, [name for name in names if (staging / name).stat().st_size])
+        manifest = json.loads(json.dumps({"format": kind, "version": FORMAT_VERSION, **facts, "files": files}))
+        (staging / MANIFEST).write_text(json.dumps(manifest | {"checksum": _own_checksum(manifest)}, indent=2) + "\n")
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, str | None]:
+    def checksum(name: str) -> str | None:
+        with contextlib.suppress(FileNotFoundError), (folder / name).open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return None
+
+    with failures_named(CheckpointError, f"{folder} cannot be read"), ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(checksum, names)))
+
+
+def _own_checksum(manifest: Mapping[str, Any]) -> str:
+    rest = {name: value for name, value in manifest.items() if name != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(rest, sort_keys=True).encode())
 
 
 def kind_of(folder: Path) -> str | None:
@@ -83,14 +58,26 @@ def kind_of(folder: Path) -> str | None:
 def reading(folder: Path, kind: str) -> Iterator[dict[str, Any]]:
     """Yields the manifest. A field that the body finds missing or malformed is reported as damage."""
     manifest = read_json(folder / MANIFEST)
-    if manifest.get("format") != kind:
-        raise CheckpointError(f"{folder} holds a pdecode {manifest.get('format')}, where a pdecode {kind} is needed.")
     if manifest.get("version") not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(f"{folder} has format version {manifest.get('version')!r}. Upgrade pdecode to read it.")
+    if (manifest["version"] > 1 or "checksum" in manifest) and manifest.get("checksum") != _own_checksum(manifest):
+        raise CheckpointError(f"{folder / MANIFEST} is damaged, or was edited. Restore the folder from a copy.")
+    if manifest.get("format") != kind:
+        raise CheckpointError(f"{folder} holds a pdecode {manifest.get('format')}, where a pdecode {kind} is needed.")
     try:
         yield manifest
     except (KeyError, TypeError) as error:
         raise CheckpointError(f"{folder / MANIFEST} is damaged: {error!r}.") from None
+
+
+def verify(folder: Path, kind: str) -> None:
+    """Refuses a folder whose files are not those that were written. Format version 1 has no checksums."""
+    with reading(folder, kind) as manifest:
+        files = manifest.get("files", {})
+    for name, found in _checksums(folder, list(files)).items():
+        if found != files[name]:
+            fault = f"incomplete: it lacks {name}" if found is None else f"damaged: {name} is not as it was written"
+            raise CheckpointError(f"{folder} is {fault}. Restore the folder from a copy.")
 
 
 def read_arrays(folder: Path, targets: Mapping[str, jax.ShapeDtypeStruct], on_host: bool = False) -> dict[str, Any]:
@@ -107,12 +94,15 @@ def read_arrays(folder: Path, targets: Mapping[str, jax.ShapeDtypeStruct], on_ho
     request = ocp.args.PyTreeRestore(
         dict(targets), restore_args={name: arguments(target) for name, target in targets.items()}, partial_restore=True
     )
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = checkpointer.restore((folder / _ARRAYS).resolve(), request)
-    except Exception as error:  # Orbax reports damaged data as a bare Exception
-        cause = str(error).partition("\n")[0][:200]
-        raise CheckpointError(f"The arrays in {folder} are damaged or incomplete: {cause}") from None
+    alone = all(target.sharding is None or target.sharding.is_fully_addressable for target in targets.values())
+    own = jax.process_index()  # a host that shares no array with the others must not wait for them
+    hosts = ocp.options.MultiprocessingOptions(*((own, {own}) if alone and jax.process_count() > 1 else ()))
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=hosts)
+    with (
+        failures_named(CheckpointError, f"The arrays in {folder} are damaged or incomplete"),
+        ocp.Checkpointer(handler, multiprocessing_options=hosts) as checkpointer,
+    ):
+        arrays = checkpointer.restore((folder / _ARRAYS).resolve(), request)
     if missing := [name for name in targets if not isinstance(arrays.get(name), jax.Array | np.ndarray)]:
         raise CheckpointError(f"{folder} lacks the array {missing[0]}.")
     return arrays

@@ -14,14 +14,14 @@ import numpy as np
 from pallas_kernels.launch import round_up
 from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.convert import folders
-from pdecode.convert.folders import Location
 from pdecode.convert.language_model import LanguageModel
+from pdecode.convert.places import MANIFEST, Folder, Location, folder_at
 from pdecode.devices import tracing
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.head import CertifiedHead, DenseHead, Head
 from pdecode.head.bounds import Bound, Clusters, Sketch
 from pdecode.head.index import build_clusters, build_sketch, fingerprint, shard_bound
-from pdecode.models import Feed, Transformer, forward
+from pdecode.models import Feed, Transformer, forward, model_of
 from pdecode.models.blueprint import named_arrays
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler, Sampling
@@ -48,9 +48,11 @@ def certified_head(
 
     Given `lm.model` with traced weights, it builds the index inside the caller's program.
     """
-    model = lm.model if isinstance(lm, LanguageModel) else lm
+    model = model_of(lm)
     check_choice("bound", bound, _BOUNDS)
     check_number("epsilon", epsilon, 0, 1)
+    if np.ndim(epsilon):
+        raise SettingError("epsilon must be one number.")
     bound, vocab = _BOUNDS[bound], model.config.vocab
     budget = round_up(max(vocab // _BUDGET_SHARE[bound], 1), 128) if budget is None else budget
     check_integer("budget", budget, 1)
@@ -60,18 +62,18 @@ def certified_head(
     if traced and index is not None:
         raise SettingError("An index cannot be read or stored for traced weights. Leave index out.")
 
-    stamp = fingerprint(model)
-    if index is not None and folders.kind_of(Path(index).expanduser()):
-        built = _restore(Path(index).expanduser(), bound, model, np.asarray(stamp))
+    stamp, folder = fingerprint(model), None if index is None else folder_at(index)
+    if folder and MANIFEST in folder.names():
+        built = _restore(folder.fetch(), bound, model, np.asarray(stamp))
     else:
-        if index is not None:
-            folders.check_free(index)
+        if folder:
+            folder.check_free()
         progress: Any = iter if traced else functools.partial(track, description="Building the head's index")
         built = (
             build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
         )
-        if index is not None:
-            _store(index, bound, built, np.asarray(stamp))
+        if folder:
+            _store(folder, bound, built, np.asarray(stamp))
     head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))
     if measure and not traced and not tracing() and model.config.causal and (ratio := _speed_ratio(model, head)) <= 1:
         message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
@@ -79,15 +81,20 @@ def certified_head(
     return head
 
 
-def _store(folder: Location, bound: str, built: Bound, stamp: np.ndarray) -> None:
+def _store(folder: Folder, bound: str, built: Bound, stamp: np.ndarray) -> None:
     arrays = named_arrays(built)
     layout = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
     facts = {"bound": bound, "fingerprint": stamp.tolist(), "arrays": layout}
-    with folders.writing(folder) as staging:
-        folders.write(staging, "head index", facts, arrays)
+    try:
+        with folder.writing() as staging:
+            folders.write(staging, "head index", facts, arrays)
+    except CheckpointError:
+        if MANIFEST not in folder.names():  # otherwise another host of the job was quicker
+            raise
 
 
 def _restore(folder: Path, bound: str, model: Transformer, stamp: np.ndarray) -> Bound:
+    folders.verify(folder, "head index")
     with folders.reading(folder, "head index") as manifest:
         if manifest["fingerprint"] != stamp.tolist():
             raise CheckpointError(f"The index in {folder} is stale: it was built for other weights. Build a new one.")

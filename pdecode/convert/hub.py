@@ -7,18 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pdecode.errors import CheckpointError
+from pdecode.convert.places import folder_at, is_url
+from pdecode.errors import CheckpointError, failures_named
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "*.jinja"]
 _WEIGHTS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))  # best first
 
 
 def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise CheckpointError(f"A model is named by a hub name or a folder, not by {name!r:.80}.")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
+    if is_url(name):
+        return folder_at(name).fetch(weights)
+    with failures_named(CheckpointError, f"{name!r:.80} cannot be opened"):
+        if (path := Path(name).expanduser()).is_dir():
+            return path
     if path.exists():
         raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the weights.")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -32,6 +36,12 @@ def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
         if (folder / single).exists() or any(folder.glob(shards)):
             break
     return folder
+
+
+def code_files(name: str) -> list[Path]:
+    """The Python that comes with a model, to be copied. It is never run."""
+    on_hub = not is_url(name) and not Path(name).is_absolute()
+    return sorted((_download(name, ["*.py"]) if on_hub else folder_at(name).fetch(weights=False)).glob("*.py"))
 
 
 @contextlib.contextmanager
@@ -63,6 +73,8 @@ def _download(name: str, patterns: list[str]) -> Path:
             f"{name!r} is neither a folder nor a model on the hub. Check the spelling; if it is private, log in."
         ) from None
     except (OSError, errors.HfHubHTTPError) as error:
+        if patterns is _SMALL_FILES and hasattr(error, "snapshot_path"):  # offline, in a cache that others filled
+            return _download(name, _DECISIVE_FILES)
         cause = str(error).strip().splitlines()[0]
         raise CheckpointError(
             f"{name!r} is not a folder and could not be downloaded; check the name: {cause}"

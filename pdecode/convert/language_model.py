@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pdecode.checks import check_choice, check_type
+from pdecode.convert.tokenizer import on_the_tokenizers_library
+from pdecode.errors import SettingError
 from pdecode.head.index import fingerprint
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays
@@ -26,8 +29,14 @@ class LanguageModel:
     generation: Mapping[str, Any] = field(repr=False)  # its generation_config.json
     source_identity: str = field(repr=False)  # of the weights as they were read, before any quantisation
 
+    def __post_init__(self) -> None:
+        check_type("model", self.model, Transformer, "lm.model")
+        object.__setattr__(self, "tokenizer", on_the_tokenizers_library(self.tokenizer))
+
     def replace(self, **changes: Any) -> "LanguageModel":
         """A copy with, say, `model=` weights that you trained."""
+        for name in changes:
+            check_choice("What is replaced", name, [part.name for part in dataclasses.fields(self)])
         return dataclasses.replace(self, **changes)
 
     @functools.cached_property
@@ -47,6 +56,11 @@ class LanguageModel:
     @functools.cached_property
     def head_fingerprint(self) -> np.ndarray:
         return np.asarray(fingerprint(self.model))
+
+
+def check_loaded(lm: Any) -> None:
+    if not isinstance(lm, LanguageModel):
+        raise SettingError(f"The first argument must be what pdecode.load returns, not {type(lm).__name__}.")
 
 
 def sample(array: Any) -> Any:

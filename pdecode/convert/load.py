@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 from pallas_kernels.launch import round_up
 from pdecode.checks import check_choice
 from pdecode.convert import folders
+from pdecode.convert.description import restored_plan
 from pdecode.convert.families import Family, family_of, read_config
-from pdecode.convert.folders import Location
 from pdecode.convert.hub import find_folder, read_json
 from pdecode.convert.language_model import LanguageModel, identity, sample
+from pdecode.convert.places import Location, folder_at, is_url
 from pdecode.convert.tensors import Tensor, list_tensors
+from pdecode.convert.tokenizer import load_tokenizer, with_its_end_token
 from pdecode.convert.weights import fill, match_tensors, read_source
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
@@ -23,13 +25,11 @@ from pdecode.decoding.recycling import Recycling
 from pdecode.devices import Device
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.models import Config, Transformer
-from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, with_arrays
 from pdecode.models.memory import check_fits
 from pdecode.models.sharding import axis_size, make_mesh
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 def load(
@@ -51,18 +51,21 @@ def load(
     if adapter is None and folders.kind_of(folder) == "adapter":
         with folders.reading(folder, "adapter") as manifest:
             base = manifest["base"]["name"]
-        return load(base, dtype, mesh, folder, weights=weights, kernels=kernels)
+        return load(base, dtype, mesh, name, weights=weights, kernels=kernels)
     adapter_folder = None if adapter is None else _find_adapter(adapter)
+    if folders.kind_of(folder):
+        folders.verify(find_folder(name), "model")
 
     hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
     config = read_config(hf, generation)
     check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
-    tokenizer = _load_tokenizer(folder, family_of(hf))
+    tokenizer = load_tokenizer(folder, family_of(hf).tokenizer)
+    config = with_its_end_token(config, tokenizer)
     if folders.kind_of(folder):
         model, source = _from_pdecode(folder, config, storage)
     else:
         model, source = _from_hugging_face(find_folder(name), family_of(hf), config, storage)
-    label = str(folder.resolve()) if Path(name).expanduser().is_dir() else str(name)
+    label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else str(name)
     lm = LanguageModel(model, tokenizer, label, hf, generation, source)
     return lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
 
@@ -148,9 +151,7 @@ def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transf
     with folders.reading(folder, "model") as manifest:
         stored = manifest["weights"]
         storage = dataclasses.replace(storage, weights="int8") if stored == "int8" else for_checkpoint(storage, stored)
-        plan = blueprint(dataclasses.replace(config, tied=manifest["tied"]), storage)
-        plan = Adaptation(**manifest["adaptation"]).attach(plan) if manifest["adaptation"] else plan
-        return plan, stored, manifest["identity"]
+        return restored_plan(manifest, config, storage), stored, manifest["identity"]
 
 
 def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
@@ -163,30 +164,18 @@ def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Trans
 
 
 def _find_adapter(name: Location) -> Path:
-    folder = Path(name).expanduser()
+    folder = folder_at(name).fetch()
     if not folder.is_dir():
         raise CheckpointError(f"The adapter folder {folder} does not exist.")
     if folders.kind_of(folder) == "model":
         raise CheckpointError(f"{folder} is a whole model, not an adapter. Load it as the model.")
-    with folders.reading(folder, "adapter"):
-        return folder
+    folders.verify(folder, "adapter")
+    return folder
 
 
 def _with_adapter(lm: LanguageModel, folder: Path) -> LanguageModel:
     with folders.reading(folder, "adapter") as manifest:
-        if manifest["base"]["identity"] != lm.source_identity or lm.model.layers[0].query.lora is not None:
+        if manifest["base"]["identity"] != lm.source_identity or has_lora(lm.model):
             raise CheckpointError(f"The adapter {folder} was trained on {manifest['base']['name']}, not on {lm.name}.")
         plan = Adaptation(**manifest["adaptation"]).attach(lm.model)
     return lm.replace(model=with_arrays(plan, folders.read_arrays(folder, adapter_arrays(plan))))
-
-
-def _load_tokenizer(folder: Path, family: Family) -> Any:
-    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
-        return None
-    import transformers
-
-    try:
-        return getattr(transformers, family.tokenizer).from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {cause}") from None

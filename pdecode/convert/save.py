@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from safetensors.numpy import save_file
 
 from pdecode.checks import check_choice
 from pdecode.convert import folders
+from pdecode.convert.description import changed_settings, describe, matrix_type
 from pdecode.convert.families import Source, family_of
-from pdecode.convert.folders import Location
-from pdecode.convert.language_model import LanguageModel
+from pdecode.convert.hub import code_files
+from pdecode.convert.language_model import LanguageModel, check_loaded
+from pdecode.convert.places import Location, folder_at
 from pdecode.errors import CheckpointError
 from pdecode.models import Matrix, sharding
-from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.blueprint import named_arrays
 from pdecode.models.matrix import is_matrix
 
@@ -25,31 +28,46 @@ _SHARD_BYTES = 2 * 10**9
 
 
 def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: bool = False) -> None:
-    """Stores a model with its config and tokenizer. `overwrite` replaces a folder only if pdecode wrote it.
+    """Stores a model with its config and tokenizer, in a folder or at a URL.
 
-    `to="hf"` writes what transformers loads: a LoRA is merged, and the masks' embeddings are left out.
+    `overwrite` replaces a local folder, and only if pdecode wrote it. `to="hf"` writes what transformers loads: a LoRA
+    is merged, and the masks' embeddings are left out.
     """
+    check_loaded(lm)
     check_choice("to", to, ("orbax", "hf"))
-    if to == "hf" and lm.model.gated:
-        raise CheckpointError("A gated adapter cannot be merged: it leaves the causal model as the base model is.")
-    with folders.writing(folder, overwrite) as staging:
+    if to == "hf":
+        _check_exportable(lm)
+    with folder_at(folder).writing(overwrite) as staging:
         if to == "hf":
             _write_hugging_face(lm, staging)
         else:
             write_model(lm, staging)
 
 
+def _check_exportable(lm: LanguageModel) -> None:
+    if lm.model.gated:
+        raise CheckpointError("A gated adapter cannot be merged: it leaves the causal model as the base model is.")
+    if changed := sorted(changed_settings(lm).keys() - {"end_tokens", "tied", "block_size"}):
+        raise CheckpointError(f"The model's {changed[0]} is not what its config.json says. Use to='orbax'.")
+    describe(lm)
+
+
+def _copy_code(lm: LanguageModel, staging: Path) -> None:
+    """transformers runs some families only with the code that came with the checkpoint."""
+    files, classes = code_files(lm.name), [x for x in (lm.config.get("auto_map") or {}).values() if isinstance(x, str)]
+    needed = {f"{name.partition('.')[0]}.py" for name in classes if "--" not in name}  # those name another repository
+    if not classes or needed - {file.name for file in files}:
+        raise CheckpointError(
+            f"transformers needs the code of a {lm.config['model_type']} model, and {lm.name} lacks it. Use to='orbax'."
+        )
+    for file in files if jax.process_index() == 0 else ():
+        shutil.copyfile(file, staging / file.name)
+
+
 def write_model(lm: LanguageModel, staging: Path, **facts: Any) -> None:
-    adaptation = Adaptation.of(lm.model)
-    facts = {
-        "weights": lm.model.embedding.weight.dtype.name,
-        "tied": lm.model.head is None,
-        "identity": lm.identity,
-        "adaptation": adaptation and dataclasses.asdict(adaptation),
-        **facts,
-    }
-    folders.write(staging, "model", facts, named_arrays(lm.model))
+    facts = describe(lm) | facts
     _write_description(lm, dict(lm.config), staging)
+    folders.write(staging, "model", facts, named_arrays(lm.model))
 
 
 def write_adapter(lm: LanguageModel, staging: Path, **facts: Any) -> None:
@@ -69,11 +87,13 @@ def _write_description(lm: LanguageModel, config: dict[str, Any], staging: Path)
 
 
 def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
+    if family_of(lm.config).own_code:
+        _copy_code(lm, staging)
     config = {key: value for key, value in lm.config.items() if key != "torch_dtype"}
     if config["model_type"] == "gemma3":  # only the text part was loaded
         config = {**config["text_config"], "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    exact = lm.model.embedding.scale is None and lm.model.layers[0].query.lora is None
-    dtype = lm.model.embedding.weight.dtype.name if exact else "float32"  # rounding merged weights would change them
+    narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model)  # rounding would change merged weights
+    dtype = "bfloat16" if narrow else "float32"
     _write_description(lm, {**config, "dtype": dtype, "tie_word_embeddings": lm.model.head is None}, staging)
 
     shards: list[list[str]] = []

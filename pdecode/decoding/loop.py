@@ -51,8 +51,6 @@ class Decoder(struct.PyTreeNode):
     @staticmethod
     def assemble(model: Transformer, method: Any, head: Any, batch: int) -> "Decoder":
         """Fills in the defaults, and refuses what cannot be combined."""
-        if not isinstance(model, Transformer):
-            raise SettingError(f"Expected a model such as `lm.model`, not {type(model).__name__}.")
         check_type("method", method, Method, "pdecode.Lookahead()")
         if not isinstance(head, DenseHead | None):
             check_type("head", head, CertifiedHead, "pdecode.certified_head(lm)")

@@ -80,11 +80,18 @@ class Drafter(Method):
         return state
 
     def step(self, model: Transformer, head: Head, state: State) -> State:
-        with jax.named_scope("propose"):
-            tree = self.propose(state)
-        return self.settle(model, head, state, run_tree(model, head, state, tree))
+        return self.settle(model, head, state, run_tree(model, head, state, checked_draft(self, state)))
 
     def settle(self, model: Transformer, head: Head, state: State, seen: Pass, allowed: Array | None = None) -> State:
         state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
             return self.observe(state, verdict)
+
+
+def checked_draft(drafter: Drafter, state: State) -> Tree:
+    with jax.named_scope("propose"):
+        if not isinstance(tree := drafter.propose(state), Tree):
+            raise SettingError(
+                f"{type(drafter).__name__}.propose must return a pdecode.Tree, not {type(tree).__name__}."
+            )
+        return tree.rooted(state.rows.newest())

@@ -1,12 +1,12 @@
 """The pure interface: `decode`, `score`, and `init` with `step`. All of it works inside the caller's `jax.jit`."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array, lax
 
@@ -15,9 +15,9 @@ from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.method import Method
 from pdecode.decoding.state import Prompts, State, Status
-from pdecode.errors import PromptError, SettingError
+from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.head import CertifiedHead, Head
-from pdecode.models import Feed, Transformer, forward, sharding
+from pdecode.models import Feed, Transformer, forward, model_of, sharding
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.draw import log_probability
 from pdecode.sampling.noise import row_keys
@@ -72,21 +72,26 @@ def init(
     their own, traced, token limits under `max_new_tokens`. `logprobs` is "raw", "warped" or False; it defaults to
     "raw", but to False with a certified head, which has to fall back to give them.
     """
-    tokens, lengths = _check_tokens(tokens, lengths)
+    model, (tokens, lengths) = model_of(model), _check_tokens(tokens, lengths)
     check_integer("max_new_tokens", max_new_tokens, 1)
     check_type("sampling", sampling, Sampling, "pdecode.Sampling(temperature=0.7)")
     sampling, (batch, width) = sampling or Sampling(), tokens.shape
     decoder = Decoder.assemble(model, method, head, batch)
     shape = Shape.fitting(decoder.method, width, max_new_tokens)
+    if not all(hasattr(x, "dtype") or isinstance(x, int | float) for x in jax.tree.leaves(memory)):
+        raise SettingError(f"memory must be the `memory` of an earlier result, not {type(memory).__name__}.")
     if decoder.model.device.certain:
         Footprint.of(decoder, together=True).check(batch, shape)
 
     def per_row(name: str, value: Any, dtype: Any) -> Array:
-        if np.shape(value) not in ((), (batch,)):
-            raise SettingError(f"{name} must be one value or one for each of the {batch} rows, not {np.shape(value)}.")
-        return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
+        with failures_named(SettingError, f"{name} must be numbers"):
+            value = jnp.asarray(value, dtype)
+        if value.shape not in ((), (batch,)):
+            raise SettingError(f"{name} must be one value or one for each of the {batch} rows, not {value.shape}.")
+        return jnp.broadcast_to(value, batch)
 
-    stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
+    with failures_named(SettingError, "stop_tokens must be a list of ids"):
+        stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
     mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
     settings = {name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.traced}
     prompts = Prompts(
@@ -101,19 +106,23 @@ def init(
 
 def step(model: Transformer, state: DecodeState) -> DecodeState:
     """One pass. Rows that have ended stay as they are. Jit it with the state donated, so that the cache is reused."""
-    return state.replace(state=_step(Decoder(model.located(), state.head, state.method), state.state))
+    if not isinstance(state, DecodeState):
+        raise SettingError(f"step takes the state that pdecode.init returns, not {type(state).__name__}.")
+    return state.replace(state=_step(Decoder(model_of(model).located(), state.head, state.method), state.state))
 
 
 def decode(model: Transformer, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
     """Decodes to the end in one loop on the device. The options are those of `init`."""
+    if unknown := options.keys() - inspect.signature(init).parameters.keys():
+        raise SettingError(f"decode has no option {min(unknown)!r}. Its options are those of pdecode.init.")
     started = init(model, tokens, lengths, key, **options)
-    decoder = Decoder(model.located(), started.head, started.method)
+    decoder = Decoder(model_of(model).located(), started.head, started.method)
     return _trim(_finish(decoder, started.state)[0], started.max_new_tokens)
 
 
 def score(model: Transformer, tokens: Any, lengths: Any) -> Array:
     """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`."""
-    if not model.config.causal:
+    if not (model := model_of(model)).config.causal:
         raise SettingError("score needs a causal model: a masked diffusion model has no left-to-right probabilities.")
     tokens, lengths = _check_tokens(tokens, lengths)
     if tokens.shape[1] > model.config.context:
@@ -122,7 +131,8 @@ def score(model: Transformer, tokens: Any, lengths: Any) -> Array:
 
 
 def _check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
-    tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
+    with failures_named(PromptError, "tokens and lengths must be integer arrays, the tokens padded on the right"):
+        tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
     whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (tokens, lengths))
     if not whole or tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
         found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in (tokens, lengths))

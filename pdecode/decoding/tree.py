@@ -6,10 +6,12 @@ cache and its ancestors.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pdecode.decoding.state import Rows, State
+from pdecode.errors import SettingError
 from pdecode.head import Head
 from pdecode.models import Feed, KeysValues, Transformer, forward
 
@@ -23,6 +25,18 @@ class Tree(NamedTuple):
     def chain(tokens: Array) -> "Tree":
         parents = jnp.maximum(jnp.arange(tokens.shape[1], dtype=jnp.int32) - 1, 0)
         return Tree(tokens, jnp.broadcast_to(parents, tokens.shape))
+
+    def rooted(self, newest: Array) -> "Tree":
+        """With `newest` [B, 1] as node 0 and every parent in the tree, so that no mistake can change the output."""
+        shapes = {jnp.shape(x) for x in self if x is not None}
+        if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or shape[0] != len(newest) or not shape[1]:
+            raise SettingError(
+                f"A tree's arrays must all be [{len(newest)} rows, nodes], not {jax.tree.map(jnp.shape, self)}."
+            )
+        root = jnp.arange(shape[1]) == 0
+        parents = jnp.where(root, 0, jnp.clip(self.parents, 0, shape[1] - 1))
+        blocks = None if self.blocks is None else jnp.where(root, 0, self.blocks)
+        return Tree(jnp.where(root, newest, self.tokens), parents, blocks)
 
     def lineage(self) -> Array:
         """[B, T, T] whether node j is node i or one of its ancestors."""

@@ -1,5 +1,6 @@
 """Reads users' files of rows, however they were saved. Nothing here needs JAX."""
 
-from pdecode.files.rows import Row, expand, read_rows
+from pdecode.files.rows import Reader, Row
+from pdecode.files.text import expand
 
-__all__ = ["Row", "expand", "read_rows"]
+__all__ = ["Reader", "Row", "expand"]

@@ -79,7 +79,7 @@ class Grammar(Constraint):
     def __init__(self, grammar: str | os.PathLike[str], start: str = "start") -> None:
         is_path = isinstance(grammar, os.PathLike) or (isinstance(grammar, str) and os.path.isfile(grammar))
         source = _checked(read_text(os.fspath(grammar)) if is_path else grammar)
-        cfg = read_lark(source, start)
+        cfg, self.start = read_lark(source, _checked(start)), start
         super().__init__(source, cfg, _validated(cfg.to_llguidance()))
 
 

@@ -16,13 +16,7 @@ class Thought(NamedTuple):
     opening: int
     closing: int
     opened: bool  # by the prompt; otherwise the first token may open it
-
-    def split(self, tokens: list[int]) -> tuple[list[int], list[int]] | None:
-        """The thought and the answer; None if there is no thought."""
-        if not self.opened and tokens[:1] != [self.opening]:
-            return None
-        end = tokens.index(self.closing) if self.closing in tokens else len(tokens)
-        return tokens[int(not self.opened) : end], tokens[end + 1 :]
+    begun: bool = False  # whether the prompt holds some of its text
 
 
 class Phase(enum.Enum):

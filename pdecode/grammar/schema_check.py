@@ -49,8 +49,7 @@ class CheckedSchema:
             return schema
         if not isinstance(schema, dict):
             raise ConstraintError(f"The schema at {path} must be an object or a boolean.")
-        if depth > MAX_DEPTH:
-            raise ConstraintError(f"The schema is nested more than {MAX_DEPTH} deep.")
+        _check_depth(None, depth)
         walked = {}
         for keyword, value in schema.items():
             if keyword in _ANNOTATIONS or keyword.startswith("x-") or (keyword == "uniqueItems" and value is False):
@@ -79,6 +78,7 @@ class CheckedSchema:
             raise ConstraintError(
                 f"The keyword {keyword!r} at {path} {'is malformed' if known else 'is not supported'}."
             )
+        _check_depth(value, depth - 1)
         if keyword == "$ref" and not str(value).startswith("#"):
             raise ConstraintError(f"The '$ref' at {path} points outside the schema, to {value!r}. Nothing is fetched.")
         if keyword in _COUNTS:
@@ -88,6 +88,13 @@ class CheckedSchema:
                 raise ConstraintError(f"The keyword {keyword!r} at {path} is past the limit of {limit:,}.")
             return int(value)
         return _portable(value) if keyword == "pattern" else value
+
+
+def _check_depth(value: Any, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ConstraintError(f"The schema is nested more than {MAX_DEPTH} deep.")
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_depth(part, depth + 1)
 
 
 def _with_sound_bounds(schema: dict[str, Any]) -> dict[str, Any]:

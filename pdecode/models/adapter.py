@@ -1,13 +1,14 @@
 """What set block training adds to a model: the masks' embeddings, and optionally a LoRA on every projection."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from pdecode.models.blueprint import named_arrays
-from pdecode.models.matrix import Lora, Matrix, map_matrices
+from pdecode.models.matrix import Lora, is_matrix
 from pdecode.models.transformer import Transformer
 
 _OFFSETS = 16  # anchored masks that are further than this from the known text share the last offset
@@ -31,24 +32,34 @@ class Adaptation:
         return Adaptation(model.config.block_size, len(lora.down), model.gated, lora.down.dtype.name, anchored)
 
     def attach(self, model: Transformer) -> Transformer:
-        """The model with a `jax.ShapeDtypeStruct` for each new array. They are small, and so are replicated."""
+        """The model with a `jax.ShapeDtypeStruct` for each new array."""
+        width, shapes = model.config.width, dict[str, tuple[int, int]]()
+        for name, weight in named_arrays({"layers": model.layers}).items():
+            if self.rank and name.endswith(".weight") and weight.ndim == 2:
+                lora = name.removesuffix("weight") + "lora"
+                shapes |= {f"{lora}.down": (self.rank, weight.shape[1]), f"{lora}.up": (weight.shape[0], self.rank)}
+        layout = {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
+        layout["mask_embedding"] = {"shape": (width,), "dtype": "float32"}
+        layout |= {"mask_offsets": {"shape": (_OFFSETS, width), "dtype": "float32"}} if self.anchored else {}
+        config = dataclasses.replace(model.config, block_size=self.block_size)
+        return with_additions(model, layout).replace(config=config, gated=self.gated)
 
-        def array(shape: tuple[int, ...], dtype: str) -> Any:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=model.final_norm.weight.sharding)
 
-        def with_lora(matrix: Matrix) -> Matrix:
-            outputs, inputs = matrix.weight.shape
-            return matrix.replace(
-                lora=Lora(array((self.rank, inputs), self.dtype), array((outputs, self.rank), self.dtype))
-            )
+def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) -> Transformer:
+    """`layout` gives the `shape` and `dtype` of LoRAs and masks by name. They are small, and so are replicated."""
+    everywhere = model.final_norm.weight.sharding
+    arrays: Any = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in layout.items()}
 
-        return model.replace(
-            layers=map_matrices(with_lora, model.layers) if self.rank else model.layers,
-            mask_embedding=array((model.config.width,), "float32"),
-            mask_offsets=array((_OFFSETS, model.config.width), "float32") if self.anchored else None,
-            config=dataclasses.replace(model.config, block_size=self.block_size),
-            gated=self.gated,
-        )
+    def with_lora(path: Any, node: Any) -> Any:
+        lora = jax.tree_util.keystr(path, simple=True, separator=".") + ".lora"
+        return node.replace(lora=Lora(arrays[f"{lora}.down"], arrays[f"{lora}.up"])) if f"{lora}.up" in arrays else node
+
+    model = jax.tree.map_with_path(with_lora, model, is_leaf=is_matrix)
+    return model.replace(mask_embedding=arrays.get("mask_embedding"), mask_offsets=arrays.get("mask_offsets"))
+
+
+def has_lora(model: Transformer) -> bool:
+    return any(".lora." in name for name in named_arrays(model))
 
 
 def adapter_arrays(model: Transformer) -> dict[str, Any]:

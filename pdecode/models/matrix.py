@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -125,7 +124,3 @@ def sharded_product(kernel: Any, x: Array, weights: list[Array], axes: tuple[str
 
 def is_matrix(node: Any) -> bool:
     return isinstance(node, Matrix)
-
-
-def map_matrices(function: Any, tree: Any) -> Any:
-    return jax.tree.map(lambda node: function(node) if is_matrix(node) else node, tree, is_leaf=is_matrix)

@@ -20,8 +20,8 @@ AnyMesh = Mesh | AbstractMesh
 _AXES = ("data", "model")
 
 
-def make_mesh(mesh: Mesh | str | None, devices: Sequence[Any] | None = None) -> Mesh | None:
-    """A user's mesh, or `"data=2,model=4"` over the first of `devices`, as a mesh with both axes, both automatic."""
+def make_mesh(mesh: Mesh | str | None) -> Mesh | None:
+    """A user's mesh, or `"data=2,model=4"`, with both axes, both automatic. One that fits a host stays on it."""
     if mesh is None:
         return None
     if isinstance(mesh, Mesh):
@@ -31,7 +31,7 @@ def make_mesh(mesh: Mesh | str | None, devices: Sequence[Any] | None = None) -> 
         grid = mesh.devices.reshape([mesh.shape.get(name, 1) for name in names])
         return Mesh(grid.transpose([names.index(name) for name in _AXES]), _AXES, axis_types=(AxisType.Auto,) * 2)
     shape = mesh_shape(mesh)
-    devices = jax.devices() if devices is None else devices
+    devices = jax.local_devices() if math.prod(shape) <= jax.local_device_count() else jax.devices()
     if math.prod(shape) > len(devices):
         raise SettingError(f"The mesh {mesh!r} needs {math.prod(shape)} devices, but there are {len(devices)}.")
     return jax.make_mesh(shape, _AXES, (AxisType.Auto,) * 2, devices=devices[: math.prod(shape)])

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from pallas_kernels.attention import Inputs, Store
 from pdecode.devices import Device
+from pdecode.errors import SettingError
 from pdecode.models import attention, rope, sharding
 from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache, KeysValues
@@ -262,3 +263,10 @@ def _layer(
             inner = activation(gate) * up
         x = sharding.constrain_rows(x + norm(layer.mlp_output_norm, through(inner, layer.down)[0]), mesh)
     return x, key, value
+
+
+def model_of(given: Any) -> Transformer:
+    """The model itself, or that of what `pdecode.load` returns."""
+    if not isinstance(model := getattr(given, "model", given), Transformer):
+        raise SettingError(f"Expected what pdecode.load returns, or its `model`, not {type(given).__name__}.")
+    return model

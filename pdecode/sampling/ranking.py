@@ -52,7 +52,8 @@ def take(values: Array, ids: Array) -> Array:
 
 def _in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:
     """[..., n] as [..., blocks, size]."""
-    return pad_to(values, -1, size, constant_values=fill).reshape(*values.shape[:-1], -1, size)
+    padded = pad_to(values, -1, size, constant_values=fill)
+    return padded.reshape(*values.shape[:-1], padded.shape[-1] // size, size)  # spelled out, for arrays that are empty
 
 
 def argmax(values: Array) -> Array:
@@ -98,7 +99,7 @@ def _top_k(values: Array, k: int) -> tuple[Array, Array]:
         return lax.top_k(values, k)
     blocks = _in_blocks(values, _BLOCK)
     best = lax.top_k(blocks.max(-1), k)[1]
-    top, at = lax.top_k(jnp.take_along_axis(blocks, best[..., None], -2, mode="clip").reshape(*best.shape[:-1], -1), k)
+    top, at = lax.top_k(lax.collapse(jnp.take_along_axis(blocks, best[..., None], -2, mode="clip"), best.ndim - 1), k)
     return top, jnp.take_along_axis(best, at // _BLOCK, -1, mode="clip") * _BLOCK + at % _BLOCK
 
 

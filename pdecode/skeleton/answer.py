@@ -13,6 +13,7 @@ from pdecode.skeleton.assembly import Assembly, opening
 from pdecode.skeleton.outline import OPENING, ForcedNumbers, outline_format, parse_outline
 from pdecode.skeleton.settings import Skeleton, fill
 from pdecode.text.clock import Lap, timed
+from pdecode.text.detokeniser import special_spellings
 from pdecode.text.engine import Engine, Setup, with_times
 from pdecode.text.options import Options
 from pdecode.text.prompts import Prompt, as_messages
@@ -126,12 +127,15 @@ def _point_requests(lm: LanguageModel, question: Question, assembly: Assembly, i
     skeleton: Skeleton = question[0].options.skeleton
     outline = "\n".join(f"{number}. {title}" for number, title in enumerate(assembly.titles, 1))
     shared = {"question": question[1][-1]["content"], "points": skeleton.max_points, "outline": outline}
+    specials = special_spellings(lm.tokenizer).values()  # which the joined text does not show
+    special_stops = tuple(stop for stop in question[0].options.stop if any(text in stop for text in specials))
     requests = []
     for number, title in enumerate(assembly.titles, 1):
         turns = fill(skeleton.point_prompt, **shared, number=number, point=title)
         turns.append({"role": "assistant", "content": opening(number, title)})
         limit = min(assembly.point_limit, skeleton.point_tokens)
-        stop = ("\n", f". {number + 1}. ")  # a point ends with its line, or where it runs on into the next
+        # A point ends with its line, or where it runs on into the next.
+        stop = ("\n", f". {number + 1}. ", *special_stops)
         seed = row_seed(question[0].seed, number)
         requests.append(_request(lm, question, turns, (index, number - 1), seed=seed, max_new_tokens=limit, stop=stop))
     return requests

@@ -7,7 +7,8 @@ from pdecode.convert.language_model import LanguageModel
 from pdecode.text.prompts import encode_plain
 from pdecode.text.requests import Request
 from pdecode.text.results import Piece, Point, Result, Stats
-from pdecode.text.transcript import Transcript, visible_text
+from pdecode.text.stops import Stops
+from pdecode.text.transcript import Transcript
 
 _SEPARATOR = "\n"
 
@@ -28,7 +29,7 @@ class Assembly:
         self._texts = headings[: len(self.titles)]
         self._results: dict[int, Result] = {}
         self._previewed: set[int] = set()
-        self._shown = 0
+        self._stops, self._read, self._shown = Stops(question.options.stop), 0, 0  # characters, of the texts in order
 
     @property
     def point_limit(self) -> int:
@@ -48,16 +49,18 @@ class Assembly:
             self._previewed.add(point)
             self._texts[point] += event.text
             yield Piece(point=point, preview=heading + event.text)
-        start, end = 0, len(self._visible())
+        start, end = 0, self._shown + len(self._newly_visible())
         for index, text in enumerate(self._texts):
             if new := text[self._shown - start : max(end - start, 0)] if self._shown >= start else "":
                 self._shown += len(new)
                 yield Piece(new, point=index)
             start += len(text)
 
-    def _visible(self) -> str:
+    def _newly_visible(self) -> str:
         waiting = next((point for point in range(len(self.titles)) if point not in self._results), len(self.titles))
-        return visible_text("".join(self._texts[: waiting + 1]), self.question.options.stop, self.finished)
+        new = "".join(self._texts[: waiting + 1])[self._read :]
+        self._read += len(new)
+        return self._stops.add(new) + (self._stops.flush() if self.finished else "")
 
     def result(self) -> Result:
         expansions = [self._results[point] for point in range(len(self.titles))]
@@ -76,20 +79,24 @@ class Assembly:
 
         whole = "".join(_SEPARATOR * (n > 1) + f"{n}. {point.text}" for n, point in enumerate(points, 1))
         transcript = Transcript(self._lm.tokenizer, dataclasses.replace(self.question, thought=None))
-        stopped = transcript.stop_length(tokens)
+        transcript.read(tokens)
+        transcript.finish()
+        tokens, stops = transcript.tokens, Stops(self.question.options.stop)
         cut = self._dropped or any(point.finish_reason == "length" for point in points)
-        tokens = tokens[:stopped]
         return Result(
-            text=visible_text(whole, self.question.options.stop, True),
+            text=stops.add(whole) + stops.flush(),
             tokens=tokens,
-            finish_reason="length" if cut and stopped is None else "stop",
+            finish_reason="length" if cut and not transcript.stopped else "stop",
             seed=self.question.seed,
             stats=self._stats(expansions, len(tokens)),
             logprobs=logprobs[: len(tokens)] if self.question.options.logprobs else None,
             points=points,
-            notes=[f"max_new_tokens left no room for {self._dropped} more points."] if self._dropped else [],
+            notes=[
+                *self.question.notes,
+                *[f"max_new_tokens left no room for {self._dropped} more points."] * bool(self._dropped),
+            ],
             commits=commits[: len(tokens)],
-            spellings=transcript.spellings(tokens),
+            spellings=transcript.spellings,
         )
 
     def _body(self, expansion: Result) -> list[int]:

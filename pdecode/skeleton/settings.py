@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pdecode.checks import check_choice, check_integer
-from pdecode.errors import SettingError
+from pdecode.errors import SettingError, failures_named
 from pdecode.skeleton.prompts import OUTLINE_PROMPT, POINT_PROMPT, Conversation
 from pdecode.skeleton.router import suits_skeleton
 
@@ -32,9 +32,11 @@ class Skeleton:
         check_integer("point_tokens", self.point_tokens, 1)
         for name in ("outline_prompt", "point_prompt"):
             turns = getattr(self, name)
-            turns = (("user", turns),) if isinstance(turns, str) else tuple(map(tuple, turns))
-            if any(len(turn) != 2 for turn in turns) or not any("{question}" in t[1] for t in turns):
-                raise SettingError(f"{name} must be text, or (role, text) pairs, that name {{question}}.")
+            wanted = f"{name} must be text, or (role, text) pairs, that name {{question}}"
+            with failures_named(SettingError, wanted):
+                turns = (("user", turns),) if isinstance(turns, str) else tuple((role, text) for role, text in turns)
+                if "{question}" not in "\n".join(text for _, text in turns):
+                    raise SettingError(f"{wanted}.")
             object.__setattr__(self, name, turns)
 
     def routes(self, question: str) -> bool:

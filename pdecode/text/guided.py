@@ -10,6 +10,7 @@ from jax import Array
 
 from pdecode.decoding.blocks import BlockMethod, Proposal
 from pdecode.decoding.loop import Decoder
+from pdecode.decoding.method import checked_draft
 from pdecode.decoding.state import State
 from pdecode.decoding.tree import Pass, Tree, run_tree
 from pdecode.grammar import Guide, drafts
@@ -57,7 +58,7 @@ def _tree_step(fixed: Fixed, state: State, guides: dict[int, Guide]) -> tuple[St
 
 @jax.jit
 def _propose(method: Any, state: State) -> Tree:
-    return sharding.replicate(method.propose(state), sharding.mesh_of(state.rows.text))
+    return sharding.replicate(checked_draft(method, state), sharding.mesh_of(state.rows.text))
 
 
 @jax.jit

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from pdecode.checks import check_choice, check_integer, check_type
@@ -34,12 +35,13 @@ class Options:
     infill: str | None = None  # masked diffusion only: the answer, with [MASK] for each token to fill
     cache: PromptCache | None = None
     memory: DraftMemory | None = None
+    date: datetime | None = None  # what a chat template is told that the time is; None: now
 
     def __post_init__(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1)
         if self.seed is not None:
             check_integer("seed", self.seed, 0, 2**64 - 1)
-        stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
+        stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
             raise SettingError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
         object.__setattr__(self, "stop", tuple(stop))
@@ -60,6 +62,7 @@ class Options:
             ("infill", str, "'It is [MASK] [MASK].'"),
             ("cache", PromptCache, "pdecode.PromptCache()"),
             ("memory", DraftMemory, "pdecode.DraftMemory()"),
+            ("date", datetime, "datetime.datetime(2026, 1, 31)"),
         ):
             check_type(name, getattr(self, name), kind, example)
         if self.sampling and any(getattr(getattr(self.sampling, name), "ndim", 0) for name in Sampling.traced):

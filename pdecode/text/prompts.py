@@ -1,20 +1,19 @@
 """From a string, chat messages or ids to the tokens of a prompt."""
 
-import functools
 import itertools
-import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
 from pdecode.convert.language_model import LanguageModel
 from pdecode.errors import PromptError, SettingError
+from pdecode.text.chat import render
+from pdecode.text.controls import Controls, controls_of
 from pdecode.text.options import Options
 
 Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
 
 _CHARACTERS_PER_TOKEN = 64  # no tokenizer averages more, so a longer text is refused without being tokenized
-_PRIVATE_USE = range(0x100000, 0x10FFFE)
 _GAP = "[MASK]"
 
 
@@ -53,10 +52,10 @@ def _checked_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
     return {**message, "content": content}
 
 
-def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[int]:
+def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls: Controls | None = None) -> list[int]:
     context = lm.model.config.context
     if (messages := as_messages(lm, prompt, options)) is not None:
-        tokens = encode_chat(lm, messages, options)
+        tokens = _encode_chat(lm, messages, options, controls or controls_of(lm.tokenizer))
     elif isinstance(prompt, str):
         tokens = _encode_raw(lm, prompt) if prompt else []
     else:
@@ -75,34 +74,10 @@ def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[i
     return tokens
 
 
-def encode_chat(lm: LanguageModel, messages: list[dict[str, Any]], options: Options, closed: bool = False) -> list[int]:
-    """A last assistant message is continued, unless `closed`. Only the template's own text yields special tokens."""
-    tokenizer, special = lm.tokenizer, _special_tokens(lm.tokenizer)
+def _encode_chat(lm: LanguageModel, messages: list[dict[str, Any]], options: Options, controls: Controls) -> list[int]:
     _check_text(lm, "".join(message["content"] for message in messages))
-    spelled = {match for message in messages for match in special.findall(message["content"])}
-    unused = (chr(code) for code in _PRIVATE_USE if all(chr(code) not in message["content"] for message in messages))
-    stand_ins = dict(zip(spelled, unused))
-    hidden = [{**m, "content": special.sub(lambda match: stand_ins[match[0]], m["content"])} for m in messages]
-
-    arguments = dict(options.template_args or {})
-    if options.thinking is not None:
-        if options.thinking and "think" not in str(tokenizer.chat_template):
-            raise SettingError("thinking=True has no effect: this model's chat template has no thinking mode.")
-        arguments["enable_thinking"] = options.thinking
-    continued = messages[-1]["role"] == "assistant" and not closed
-    try:
-        text = tokenizer.apply_chat_template(
-            hidden,
-            tokenize=False,
-            add_generation_prompt=not (continued or closed),
-            continue_final_message=continued,
-            **arguments,
-        )
-    except Exception as error:  # a template may raise whatever it likes
-        raise PromptError(f"The chat template refused the prompt: {error}") from None
-    if not stand_ins:
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    return _encode_around(tokenizer, text, {ord(char): spelling for spelling, char in stand_ins.items()})
+    _check_text(lm, text := render(lm.tokenizer, messages, options, controls))
+    return controls.encode(text)
 
 
 def _encode_raw(lm: LanguageModel, text: str) -> list[int]:
@@ -136,14 +111,6 @@ def _flatten(lists: Iterable[list[int]]) -> list[int]:
     return list(itertools.chain.from_iterable(lists))
 
 
-def _encode_around(tokenizer: Any, text: str, restored: dict[int, str]) -> list[int]:
-    def encode(index: int, piece: str) -> list[int]:
-        plain = index % 2 == 0
-        return tokenizer.encode(piece.translate(restored), add_special_tokens=False, split_special_tokens=plain)
-
-    return _flatten(itertools.starmap(encode, enumerate(_special_tokens(tokenizer).split(text))))
-
-
 def _check_text(lm: LanguageModel, text: str) -> None:
     if lm.tokenizer is None:
         raise PromptError("This checkpoint has no tokenizer, so prompts must be token ids.")
@@ -155,9 +122,3 @@ def _check_text(lm: LanguageModel, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise PromptError(f"The prompt is not valid Unicode: character {error.start} is a lone surrogate.") from None
-
-
-@functools.lru_cache(maxsize=4)
-def _special_tokens(tokenizer: Any) -> re.Pattern[str]:
-    spellings = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return re.compile("(" + ("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)") + ")")

@@ -1,6 +1,5 @@
 """A request: one row's prompt and settings, checked and ready for the device."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,10 @@ from pdecode.errors import SettingError
 from pdecode.grammar import Thought
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.noise import resolve_seed, seed_words
+from pdecode.text.chat import unused_arguments
 from pdecode.text.options import Options
 from pdecode.text.prompts import Prompt, as_messages, encode_infill, encode_prompt
+from pdecode.text.thoughts import closing, find_thought
 
 _STOP_SLOTS = 8  # stop tokens are padded to a multiple of this, so that their number decides no program
 
@@ -33,11 +34,14 @@ class Request:
     template: list[int] | None = None
     prefix_text: int = 0  # of the engine's shared prefix
     prefix_length: int = 0
+    notes: tuple[str, ...] = ()
 
 
 def make_request(lm: LanguageModel, prompt: Prompt, options: Options, tag: Any) -> Request:
     config = lm.model.config
-    tokens = encode_prompt(lm, prompt, options)
+    tokens, messages = encode_prompt(lm, prompt, options), as_messages(lm, prompt, options)
+    if options.thinking is False and messages and messages[-1]["role"] != "assistant":
+        tokens = encode_prompt(lm, tokens + closing(lm.tokenizer, tokens), Options())
     stop_tokens = tuple(config.end_tokens if options.stop_tokens is None else options.stop_tokens)
     if any(token >= config.vocab for token in stop_tokens):
         raise SettingError(f"stop_tokens must be ids below the vocabulary's size of {config.vocab}.")
@@ -47,7 +51,7 @@ def make_request(lm: LanguageModel, prompt: Prompt, options: Options, tag: Any) 
     template = None if options.infill is None else encode_infill(lm, options.infill)
     if template is not None and len(template) > limit:
         raise SettingError(f"infill is {len(template)} tokens long, but max_new_tokens and the context allow {limit}.")
-    messages = as_messages(lm, prompt, options)
+    unused = unused_arguments(lm.tokenizer, options)
     return Request(
         tag=tag,
         tokens=tokens,
@@ -56,26 +60,10 @@ def make_request(lm: LanguageModel, prompt: Prompt, options: Options, tag: Any) 
         stop_tokens=stop_tokens,
         options=options,
         continues=messages is None or messages[-1]["role"] == "assistant",
-        thought=_thought(lm.tokenizer, tokens, options.thinking),
+        thought=find_thought(lm.tokenizer, tokens, options.thinking, chat=messages is not None),
         template=template,
+        notes=(f"The chat template makes no use of {', '.join(unused)}, in template_args.",) if unused else (),
     )
-
-
-def _thought(tokenizer: Any, tokens: list[int], thinking: bool | None) -> Thought | None:
-    marks = _think_tokens(tokenizer)
-    if marks is None:
-        return None
-    tail = tokens[-4:]
-    last = max((at for at, token in enumerate(tail) if token in marks), default=None)
-    if last is not None and not tokenizer.decode(tail[last + 1 :]).strip():
-        return Thought(*marks, opened=True) if tail[last] == marks[0] else None  # the template opened it, or closed it
-    return None if thinking is False else Thought(*marks, opened=False)
-
-
-@functools.lru_cache(maxsize=4)
-def _think_tokens(tokenizer: Any) -> tuple[int, int] | None:
-    added = {} if tokenizer is None else tokenizer.get_added_vocab()
-    return (added["<think>"], added["</think>"]) if {"<think>", "</think>"} <= added.keys() else None
 
 
 def stop_slots(requests: Sequence[Request]) -> int:

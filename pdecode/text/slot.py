@@ -15,6 +15,7 @@ from pdecode.text.clock import Lap
 from pdecode.text.programs import Report
 from pdecode.text.requests import Request
 from pdecode.text.results import Piece, Result, Stats
+from pdecode.text.thoughts import think_tokens
 from pdecode.text.transcript import Transcript
 
 Event = Piece | Result | PdecodeError
@@ -38,6 +39,7 @@ class Slot:
         self.outcome: Result | PdecodeError | None = None
         self._lm, self._method, self._streams = lm, method, streams
         self._transcript = Transcript(lm.tokenizer, request)
+        self._tokens: list[int] = []
 
     @property
     def watches(self) -> bool:
@@ -49,33 +51,37 @@ class Slot:
         status = Status(report.status[row])
         if status == Status.RUNNING and not self.watches and self.guide is None:
             return
-        tokens = report.tokens[row, : report.produced[row]].tolist()
+        transcript, limit = self._transcript, self.request.limit
+        self._tokens += report.tokens[row, len(self._tokens) : report.produced[row]].tolist()
         try:
             if self.guide is not None:
-                self.guide.follow(tokens)
+                self.guide.follow(self._tokens)
                 status = Status.STOP if status == Status.RUNNING and self.guide.exhausted else status
-            if (length := self._transcript.stop_length(tokens)) is not None:
-                tokens, status = tokens[:length], Status.STOP
+            if self.guide is None or not self.request.options.close_in_time:
+                transcript.read(self._tokens[len(transcript.tokens) :])
+            elif self._streams and status == Status.RUNNING:  # closing the text in time may take tokens back
+                transcript.read(self._tokens[len(transcript.tokens) : self.guide.safe_length(limit)])
+            if transcript.stopped:
+                self._tokens, status = transcript.tokens, Status.STOP
             if status == Status.NON_FINITE:
                 if self.guide is not None:
                     self.guide.check_alive()
                 raise DecodingError(
-                    f"The model's logits were not finite (NaN or infinity) at new token {len(tokens)}. "
+                    f"The model's logits were not finite (NaN or infinity) at new token {len(self._tokens)}. "
                     "Its weights may be damaged; in bfloat16, try dtype='float32'."
                 )
             if status != Status.RUNNING:
-                self.outcome = self._result(tokens, status, report, row)
-                tokens = self.outcome.tokens
-            elif self._streams and self.guide is not None and self.request.options.close_in_time:
-                tokens = tokens[: self.guide.safe_length(self.request.limit)]
+                self.outcome = self._result(self._tokens, status, report, row)
         except PdecodeError as error:
             self.outcome = error
             return
-        if self._streams and (piece := self._transcript.advance(tokens, self.outcome is not None)) != Piece():
+        if self._streams and (piece := transcript.news()) != Piece():
             yield piece
 
     def _result(self, tokens: list[int], status: Status, report: Report, row: int) -> Result:
-        request, options, notes = self.request, self.request.options, []
+        request, options, notes = self.request, self.request.options, list(self.request.notes)
+        if options.thinking is False and (marks := think_tokens(self._lm.tokenizer)) and marks[0] in tokens:
+            notes.append("The model opened a thought in spite of thinking=False, and it stands in the text.")
         reason = "stop" if status == Status.STOP or request.template is not None else "length"
         if reason == "length" and request.limit < options.max_new_tokens:
             notes.append(f"The model's context of {self._lm.model.config.context} tokens ended the output.")
@@ -99,12 +105,23 @@ class Slot:
             head_fallback_rate=fallbacks / (certified + fallbacks) if certified + fallbacks else None,
             method=self._method,
         )
-        reasoning, text = self._transcript.final(tokens)
+        transcript = self._transcript
+        transcript.read(tokens[len(transcript.tokens) :])
+        transcript.finish()
         return Result(
-            *(text, tokens, reason, request.seed, stats, reasoning, valid, logprobs if mode else None),
+            *(
+                transcript.text,
+                tokens,
+                reason,
+                request.seed,
+                stats,
+                transcript.reasoning,
+                valid,
+                logprobs if mode else None,
+            ),
             notes=notes,
             commits=report.commits[row, :decoded].tolist() + [0] * len(closing),
-            spellings=self._transcript.spellings(tokens),
+            spellings=transcript.spellings,
         )
 
     def _score(self, tokens: list[int], count: int, mode: Logprobs) -> list[float]:

@@ -1,88 +1,93 @@
-"""Turns one row's growing list of tokens into text: the thought, stop strings, and what a stream may show."""
+"""Turns one row's tokens into its thought and its answer, as they come."""
 
-import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
+from pdecode.text.detokeniser import Detokeniser, special_spellings
 from pdecode.text.requests import Request
 from pdecode.text.results import Piece
-
-_BROKEN = "\ufffd"  # what half a character decodes to
-_CONTEXT = 8  # tokens before one that can change how it is spelled
-
-
-def _stop_at(text: str, stops: Sequence[str]) -> int | None:
-    return min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
-
-
-def visible_text(text: str, stops: Sequence[str], finished: bool) -> str:
-    """The text before any stop string. Until it is finished, half a character or the start of a stop string waits."""
-    if (at := _stop_at(text, stops)) is not None or finished:
-        return text[:at]
-    text = text.rstrip(_BROKEN)
-    held = max((n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
-    return text[: len(text) - held]
+from pdecode.text.stops import Stops
 
 
 class Transcript:
+    """Each token is read once and alone, so a stream, a result and a stop agree under every method."""
+
     def __init__(self, tokenizer: Any, request: Request) -> None:
-        self._tokenizer, self._request = tokenizer, request
-        self._shown = Piece()
-        # Some tokenizers drop a space at the start of a text, so a continuation is decoded behind another token.
-        exact = request.continues or request.options.constraint is not None
-        self._anchor = tokenizer.encode("a", add_special_tokens=False) if tokenizer is not None and exact else []
-        self._anchor_length = len(self._decode(self._anchor))
+        self.tokens: list[int] = []
+        self.spellings: list[str] = []  # the text that each token adds; a split character goes to its last token
+        self._tokenizer, self._request, self._stops = tokenizer, request, Stops(request.options.stop)
+        self._exact = request.continues or request.options.constraint is not None
+        self._answer: list[str] = []
+        self._thought: list[str] | None = None
+        self._thinking = self._trimming = False
+        self._spaces = ""  # that may turn out to end the thought
+        self._shown = (0, 0)
+        self._speller: Any = None if tokenizer is None else Detokeniser(tokenizer, self._exact)
+        specials = special_spellings(tokenizer).items() if request.options.stop else ()
+        self._named = {token: text for token, text in specials if any(text in stop for stop in request.options.stop)}
+        if request.thought and request.thought.opened:
+            self._open(request.thought.begun)
 
-    def _decode(self, tokens: list[int]) -> str:
-        if self._tokenizer is None:
-            return ""
-        return self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True)
+    @property
+    def stopped(self) -> bool:
+        return self._stops.found
 
-    def _spell(self, tokens: list[int]) -> str:
-        return self._decode(self._anchor + tokens)[self._anchor_length :]
+    @property
+    def text(self) -> str:
+        return "".join(self._answer)
 
-    def read(self, tokens: list[int]) -> tuple[str | None, str]:
-        """The thought and the answer, before any stop string is applied."""
-        request = self._request
-        tokens = tokens[:-1] if tokens and tokens[-1] in request.stop_tokens else tokens
-        span = request.thought.split(tokens) if request.thought else None
-        if span is None:
-            return None, self._spell(tokens)
-        thought, answer = self._decode(span[0]).strip(), self._spell(span[1])
-        return thought, answer if request.options.constraint else answer.lstrip()
+    @property
+    def reasoning(self) -> str | None:
+        return None if self._thought is None else "".join(self._thought)
 
-    def stop_length(self, tokens: list[int]) -> int | None:
-        """How many tokens it takes for a stop string to appear, so that the cut is the same for every method."""
+    def read(self, tokens: Iterable[int]) -> None:
+        """Takes the next tokens, up to the one that completes a stop string."""
+        for token in tokens:
+            if self.stopped:
+                return
+            self.spellings.append(self._read(token) if self._speller else "")
+            self.tokens.append(token)
 
-        def stops(count: int) -> bool:
-            return _stop_at(self.read(tokens[:count])[1], self._request.options.stop) is not None
+    def finish(self) -> None:
+        if self._speller and (rest := self._add(self._speller.flush())):
+            self.spellings[-1] += rest
+        self._answer.append(self._stops.flush())
 
-        if not self._request.options.stop or not stops(len(tokens)):
-            return None
-        return bisect.bisect_left(range(len(tokens)), True, key=stops)
+    def news(self) -> Piece:
+        """What has become certain since the last call."""
+        thought, (answered, thought_out) = self._thought or [], self._shown
+        self._shown = len(self._answer), len(thought)
+        return Piece("".join(self._answer[answered:]), "".join(thought[thought_out:]))
 
-    def final(self, tokens: list[int]) -> tuple[str | None, str]:
-        thought, text = self.read(tokens)
-        return thought, visible_text(text, self._request.options.stop, True)
+    def _read(self, token: int) -> str:
+        marks = self._request.thought
+        if marks and token == marks.opening and not self.tokens and not marks.opened:
+            self._open(False)
+            return self._tokenizer.backend_tokenizer.decode([token])
+        if marks and token == marks.closing and self._thinking:
+            rest = self._add(self._speller.flush())
+            self._thinking, self._trimming = False, self._request.options.constraint is None
+            self._speller = Detokeniser(self._tokenizer, self._exact)
+            return rest + self._tokenizer.backend_tokenizer.decode([token])
+        if token in self._named and not self._thinking:
+            rest = self._add(self._speller.flush())
+            self._answer.append(self._stops.add(self._named[token], visible=False))
+            return rest
+        return "" if token in self._request.stop_tokens else self._add(self._speller.push(token))
 
-    def advance(self, tokens: list[int], finished: bool) -> Piece:
-        """What is new since the last call."""
-        thought, text = self.read(tokens)
-        thought = thought if finished else (thought or "").rstrip(_BROKEN).rstrip()
-        text = visible_text(text, self._request.options.stop, finished)
-        piece = Piece(text[len(self._shown.text) :], (thought or "")[len(self._shown.reasoning) :])
-        self._shown = Piece(self._shown.text + piece.text, self._shown.reasoning + piece.reasoning)
-        return piece
+    def _open(self, begun: bool) -> None:
+        self._thought, self._thinking, self._trimming = [], True, not begun
+        self._speller = Detokeniser(self._tokenizer, begun)
 
-    def spellings(self, tokens: list[int]) -> list[str]:
-        """The text that each token adds. A character that is split over tokens goes to the last of them."""
-        spellings, done = [], 0
-        for end in range(1, len(tokens) + 1):
-            start = max(done - _CONTEXT, 0)
-            text = self._spell(tokens[start:end])
-            if text.endswith(_BROKEN) and end < len(tokens) and end - done < _CONTEXT:
-                spellings.append("")
-            else:
-                spellings.append(text[len(self._spell(tokens[start:done])) :])
-                done = end
-        return spellings
+    def _add(self, spelling: str) -> str:
+        """A thought is shown without the space around it, and the answer without the space after a thought."""
+        text = spelling.lstrip() if self._trimming else spelling
+        self._trimming &= not text
+        if not self._thinking or self._thought is None:
+            self._answer.append(self._stops.add(text))
+        elif words := text.rstrip():
+            self._thought.append(self._spaces + words)
+            self._spaces = text[len(words) :]
+        else:
+            self._spaces += text
+        return spelling

@@ -1,17 +1,22 @@
 """Reads and checks the examples before any training starts."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pdecode.api import generate_batch
+from pdecode.convert.families import read_config
+from pdecode.convert.folders import FORMAT_VERSION
 from pdecode.convert.language_model import LanguageModel
 from pdecode.errors import DataError, PdecodeError, PromptError
-from pdecode.files import Row, expand, read_rows
+from pdecode.files import Reader, Row, expand
 from pdecode.progress import track
+from pdecode.text.controls import Controls
 from pdecode.text.options import Options
 from pdecode.text.prompts import as_messages, encode_plain, encode_prompt, is_messages
 from pdecode.training.settings import Training
+from pdecode.version_1 import Version1Reader
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -24,14 +29,21 @@ class Example(NamedTuple):
     answer: list[int] | None  # None: the model's own is wanted
 
 
-def read_examples(lm: LanguageModel, data: Data, settings: Training) -> list[Example]:
-    examples = []
+def read_examples(
+    lm: LanguageModel, data: Data, settings: Training, encoding: str | None = None, version: int = FORMAT_VERSION
+) -> list[Example]:
+    """A run that was begun in format `version` 1 must find the examples that it had."""
+    examples, reader, controls = [], Reader(_accepts, _KINDS, encoding=encoding), None
+    if version == 1:
+        config = dataclasses.replace(lm.model.config, end_tokens=read_config(lm.config, lm.generation).end_tokens)
+        lm, reader = lm.replace(model=lm.model.replace(config=config)), Version1Reader(_accepts, _KINDS)
+        controls = None if lm.tokenizer is None else Controls(lm.tokenizer, only_special=True)
     longest = min(settings.max_length, lm.model.config.context)
-    for row in _rows(data):
+    for row in _rows(data, reader):
         try:
             if row.problem:
                 raise PromptError(row.problem + ".")
-            example = _example(lm, row.values)
+            example = _example(lm, row.values, controls)
             length = len(example.prompt) + (1 if example.answer is None else len(example.answer))
             if length > longest:
                 raise PromptError(f"It has {length} tokens, but max_length and the model's context allow {longest}.")
@@ -43,21 +55,22 @@ def read_examples(lm: LanguageModel, data: Data, settings: Training) -> list[Exa
     return examples
 
 
-def _rows(data: Data) -> Iterator[Row]:
-    def accepts(names: Collection[str]) -> bool:
-        return bool({"text", "prompt", "messages"} & set(names))
-
+def _rows(data: Data, reader: Reader) -> Iterator[Row]:
     if isinstance(data, str | os.PathLike):
-        for file in expand(data):
-            yield from read_rows(file, accepts, _KINDS)
-        return
-    for number, values in enumerate(data, 1):
-        yield (
-            Row("data", number, dict(values)) if isinstance(values, Mapping) else Row("data", number, {}, "not a dict")
-        )
+        return (row for file in expand(data) for row in reader.rows(file))
+    if not isinstance(data, Iterable):
+        raise DataError(f"The data must be a path, a glob, a URL or a list of dicts, not {type(data).__name__}.")
+    return (
+        Row("data", number, dict(values)) if isinstance(values, Mapping) else Row("data", number, {}, "not a dict")
+        for number, values in enumerate(data, 1)
+    )
 
 
-def _example(lm: LanguageModel, values: Mapping[str, Any]) -> Example:
+def _accepts(names: Collection[str]) -> bool:
+    return bool({"text", "prompt", "messages"} & set(names))
+
+
+def _example(lm: LanguageModel, values: Mapping[str, Any], controls: Controls | None) -> Example:
     kinds = [kind for kind in ("text", "prompt", "messages") if values.get(kind) is not None]
     if len(kinds) != 1:
         raise PromptError(f"A row needs exactly one of {_KINDS}.")
@@ -73,7 +86,7 @@ def _example(lm: LanguageModel, values: Mapping[str, Any]) -> Example:
         messages = as_messages(lm, prompt, Options())
         if messages and messages[-1]["role"] == "assistant":
             prompt, completion = messages[:-1], messages[-1]["content"]
-    tokens = encode_prompt(lm, prompt, Options())
+    tokens = encode_prompt(lm, prompt, Options(), controls)
     if completion is None:
         return Example(tokens, None)
     if not completion or not isinstance(completion, str | list):

@@ -5,7 +5,6 @@ import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdecode.checks import check_integer
-from pdecode.convert import folders
-from pdecode.convert.folders import Location
-from pdecode.convert.language_model import LanguageModel
+from pdecode.convert.language_model import LanguageModel, check_loaded
+from pdecode.convert.places import Folder, Location, folder_at
 from pdecode.convert.save import write_adapter, write_model
 from pdecode.errors import DecodingError, SettingError
 from pdecode.models import Transformer, sharding
+from pdecode.models.adapter import has_lora
 from pdecode.models.blueprint import with_arrays
 from pdecode.progress import progress_bar
 from pdecode.training.data import Data, Example, own_answers, read_examples
@@ -40,7 +39,13 @@ class TrainingResult:
 
 
 def train(
-    lm: LanguageModel, data: Data, out: Location, *, report: Callable[[Record], None] | None = None, **settings: Any
+    lm: LanguageModel,
+    data: Data,
+    out: Location,
+    *,
+    report: Callable[[Record], None] | None = None,
+    encoding: str | None = None,
+    **settings: Any,
 ) -> TrainingResult:
     """Trains on a file of rows, or a list of dicts, and writes an adapter to `out`; with `rank=0`, a whole model.
 
@@ -50,17 +55,21 @@ def train(
     if unknown := settings.keys() - {field.name for field in dataclasses.fields(Training)}:
         raise SettingError(f"There is no training setting {min(unknown)!r}; see pdecode.Training.")
     chosen = Training(**settings)
+    check_loaded(lm)
     _check_model(lm.model, chosen)
-    out = folders.check_free(out)
-    examples = read_examples(lm, data, chosen)
+    if report is not None and not callable(report):
+        raise SettingError(f"report must be a function, such as print, not {report!r:.80}.")
+    (folder := folder_at(out)).check_free()
+    checkpoints = Checkpoints(folder)
+    examples = read_examples(lm, data, chosen, encoding, checkpoints.first_version)
     if chosen.gated is None:
         chosen = dataclasses.replace(chosen, gated=bool(chosen.rank) and all(e.answer is None for e in examples))
-    checkpoints = Checkpoints(out, _digest(lm, chosen, examples))
+    checkpoints.run = _digest(lm, chosen, examples)
 
     examples = _answered(lm, examples, chosen, checkpoints)
     trained, history = _optimise(lm.model, examples, chosen, checkpoints, report or (lambda _: None))
     result = TrainingResult(lm.replace(model=_finished(lm.model, trained, chosen)), history)
-    _write(result, chosen, out)
+    _write(result, chosen, folder)
     checkpoints.clear()
     return result
 
@@ -68,7 +77,7 @@ def train(
 def _check_model(model: Transformer, settings: Training) -> None:
     if not model.config.causal:
         raise SettingError("Set block training needs a causal model; this one already decodes by masked diffusion.")
-    if model.layers[0].query.lora is not None:
+    if has_lora(model):
         raise SettingError("This model already has an adapter. Train from the base model.")
     if model.embedding.scale is not None and not settings.rank:
         raise SettingError("int8 weights cannot be trained. Use a LoRA, or load the full weights.")
@@ -146,7 +155,7 @@ def _finished(model: Transformer, trained: Arrays, settings: Training) -> Transf
     return with_arrays(plan, {name: x.astype(jnp.bfloat16) if ".lora." in name else x for name, x in trained.items()})
 
 
-def _write(result: TrainingResult, settings: Training, out: Path) -> None:
+def _write(result: TrainingResult, settings: Training, out: Folder) -> None:
     write = write_adapter if settings.rank else write_model
-    with folders.writing(out) as staging:
+    with out.writing() as staging:
         write(result.lm, staging, training={"settings": dataclasses.asdict(settings), "history": result.history})

@@ -1,6 +1,5 @@
 """The checkpoints of a run in progress. They lie beside the output folder, and go when that is written."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,61 +7,72 @@ import jax
 import numpy as np
 
 from pdecode.convert import folders
+from pdecode.convert.places import Folder, folder_at
 from pdecode.errors import CheckpointError
 from pdecode.models.blueprint import named_arrays, with_arrays
 from pdecode.training.update import Progress
 
+_KINDS = {"answers": "training answers", "step": "training checkpoint"}
+
 
 class Checkpoints:
-    def __init__(self, out: Path, run: str) -> None:
-        """`run` is a digest of the model, the data and the settings."""
-        self._folder, self._run = out.with_name(out.name + ".resume"), run
+    def __init__(self, out: Folder) -> None:
+        self._folder = folder_at(f"{out}.resume")
+        self.run = ""  # a digest of the model, the data and the settings, once they are known
+        self.first_version = folders.FORMAT_VERSION  # the format version under which the run was begun
+        for name in self._names()[-1:]:
+            with folders.reading(self._at(name).fetch(weights=False), _kind(name)) as manifest:
+                self.first_version = manifest.get("begun in version", manifest["version"])
 
-    def _facts(self, folder: Path, kind: str) -> dict[str, Any]:
-        with folders.reading(folder, kind) as manifest:
-            if manifest["run"] != self._run:
+    def _at(self, name: str) -> Folder:
+        return folder_at(f"{self._folder}/{name}")
+
+    def _names(self, start: str | tuple[str, ...] = ("answers", "step-")) -> list[str]:
+        return [name for name in self._folder.names() if name.startswith(start)]
+
+    def _read(self, name: str) -> tuple[Path, dict[str, Any]]:
+        folders.verify(folder := self._at(name).fetch(), _kind(name))
+        with folders.reading(folder, _kind(name)) as manifest:
+            if manifest["run"] != self.run:
                 raise CheckpointError(
                     f"{self._folder} belongs to a run with another model, data or settings. "
                     "Repeat that run's command to resume it, or remove the folder."
                 )
-            return manifest
+            return folder, manifest
 
-    def _steps(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*"))
+    def _write(self, name: str, facts: dict[str, Any], arrays: dict[str, Any]) -> None:
+        with self._at(name).writing() as staging:
+            folders.write(
+                staging, _kind(name), {"run": self.run, "begun in version": self.first_version, **facts}, arrays
+            )
 
     def restore(self, progress: Progress) -> tuple[Progress, list[dict[str, Any]]]:
         """The newest state and its history; or `progress` and none."""
-        if not self._steps():
+        if not (steps := self._names("step-")):
             return progress, []
-        history = self._facts(self._steps()[-1], "training checkpoint")["history"]
+        folder, manifest = self._read(steps[-1])
         targets = {
             n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in named_arrays(progress).items()
         }
-        return with_arrays(progress, folders.read_arrays(self._steps()[-1], targets)), history
+        return with_arrays(progress, folders.read_arrays(folder, targets)), manifest["history"]
 
     def save(self, progress: Progress, history: list[dict[str, Any]]) -> None:
-        with folders.writing(self._folder / f"step-{history[-1]['step']:09}") as staging:
-            folders.write(
-                staging, "training checkpoint", {"run": self._run, "history": history}, named_arrays(progress)
-            )
-        for old in self._steps()[:-1]:
-            self._remove(old)
+        self._write(f"step-{history[-1]['step']:09}", {"history": history}, named_arrays(progress))
+        for old in self._names("step-")[:-1]:
+            self._at(old).remove()
 
     def answers(self) -> list[list[int]] | None:
-        folder = self._folder / "answers"
-        return self._facts(folder, "training answers")["answers"] if folder.exists() else None
+        return self._read("answers")[1]["answers"] if self._names("answers") else None
 
     def save_answers(self, answers: list[list[int]]) -> None:
-        with folders.writing(self._folder / "answers") as staging:
-            facts = {"run": self._run, "answers": answers}
-            folders.write(staging, "training answers", facts, {"lengths": np.array([*map(len, answers)])})
+        self._write("answers", {"answers": answers}, {"lengths": np.array([*map(len, answers)])})
 
     def clear(self) -> None:
-        for folder in [*self._steps(), self._folder / "answers"]:
-            self._remove(folder)
-        if self._folder.is_dir() and not any(self._folder.iterdir()):
-            self._remove(self._folder)
+        for name in self._names():
+            self._at(name).remove()
+        if not self._folder.names():
+            self._folder.remove()
 
-    def _remove(self, folder: Path) -> None:
-        if jax.process_index() == 0:
-            shutil.rmtree(folder, ignore_errors=True)
+
+def _kind(name: str) -> str:
+    return _KINDS[name.partition("-")[0]]

@@ -5,11 +5,16 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
+import subprocess
+import sys
 import time
 
+import fsspec
 import jax
 import pytest
 import tiny
+from fsspec.implementations.memory import MemoryFileSystem
 
 import pdecode
 from pdecode import DataError, Sampling, read_records, run_batch
@@ -190,23 +195,8 @@ def test_one_long_row_runs_in_fewer_slots(lm):
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.full)])
-def bucket(request, tmp_path, monkeypatch):
-    if request.param == "folder":
-        yield str(tmp_path / "parts")
-        return
-    import fsspec
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
-    try:
-        fsspec.filesystem("s3").mkdir("jobs")
-        yield "s3://jobs/run"
-    finally:
-        server.stop()
+def bucket(request, tmp_path):
+    return str(tmp_path / "parts") if request.param == "folder" else request.getfixturevalue("s3") + "/run"
 
 
 def test_a_rows_schema_never_names_a_file(lm, tmp_path):
@@ -217,8 +207,6 @@ def test_a_rows_schema_never_names_a_file(lm, tmp_path):
 
 
 def test_hosts_share_an_output_and_resume_in_another_number(lm, source, bucket, expected):
-    import fsspec
-
     remote = f"{bucket}-input.jsonl"
     with fsspec.open(remote, "wb") as file:
         file.write(source.read_bytes())
@@ -280,3 +268,102 @@ def test_sigterm_flushes_first(lm, source, tmp_path, expected, monkeypatch):
     with pytest.raises(SystemExit, match="143"):
         run_batch(lm, source, tmp_path / "parts", **OPTIONS)
     assert outcomes(tmp_path / "parts") == [expected[row] for row in sorted(written)] and len(written) == 3
+
+
+def test_a_device_that_keeps_failing_stops_the_job_and_blames_no_row(lm, tmp_path, monkeypatch):
+    calls, prompts = [], [f"row {n}" for n in range(64)]
+
+    def broken(*_):
+        calls.append(1)
+        raise jax.errors.JaxRuntimeError("INTERNAL: the device is gone")
+
+    monkeypatch.setattr(worker, "answer", broken)
+    with pytest.raises(pdecode.DecodingError, match=r"keeps failing.*the device is gone"):
+        run_batch(lm, prompts, tmp_path / "out.jsonl", **OPTIONS)
+    assert len(calls) == 8 and outcomes(tmp_path / "out.jsonl") == []  # 64 rows, 32, ... 1, and the simplest request
+
+
+def test_a_stores_own_errors_become_one_message(lm, source, monkeypatch):
+    class HttpError(Exception):
+        pass
+
+    def refuse(*_, **__):
+        raise HttpError("403 Forbidden\nand a page of HTML")
+
+    for method, arguments in (("ls", (source, "memory://out")), ("isfile", ("memory://in.jsonl", "memory://out"))):
+        with monkeypatch.context() as patch, pytest.raises(DataError, match=r"memory://.*: 403 Forbidden\.") as raised:
+            patch.setattr(MemoryFileSystem, method, refuse)
+            run_batch(lm, *arguments, **OPTIONS)
+        assert "HTML" not in str(raised.value)
+
+
+@pytest.mark.full
+def test_a_bucket_with_folder_markers(lm, source, s3, expected):
+    filesystem, name = fsspec.filesystem("s3"), s3.removeprefix("s3://")
+    filesystem.pipe_file(f"{name}/in/a.jsonl", source.read_bytes())
+    for key in (
+        "in/",
+        "in/sub/",
+        "in/old_$folder$",
+        "out/",
+        "out/leases/",
+        "out/__pdecode__/",
+        "out/__pdecode__/leases/",
+    ):
+        filesystem.call_s3("put_object", Bucket=name, Key=key, Body=b"")
+    for limit in (2, None):
+        run_batch(lm, f"{s3}/in/*", f"{s3}/out/", limit=limit, **OPTIONS)
+    assert outcomes(f"{s3}/out") == expected
+
+
+@pytest.mark.full
+def test_hugging_faces_datasets_load_a_folder(lm, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    import datasets
+
+    for limit in (2, None):
+        run_batch(lm, [*PROMPTS, ""], tmp_path / "out", limit=limit, **OPTIONS)
+    loaded = datasets.load_dataset("json", data_dir=str(tmp_path / "out"), cache_dir=str(tmp_path / "cache"))["train"]
+    good = {r["row"]: r["text"] for r in read_records(tmp_path / "out") if r["finish_reason"] != "error"}
+    assert dict(zip(loaded["row"], loaded["text"])) == good and len(good) == len(PROMPTS)
+
+
+HOST = """
+import functools, os, sys, time, jax
+address, host, flag = sys.argv[1:4]
+local_only = dict(coordinator_bind_address=address, cluster_detection_method="deactivate")
+options = dict(local_only, heartbeat_timeout_seconds=5, shutdown_timeout_seconds=30)
+jax.distributed.initialize = functools.partial(jax.distributed.initialize, address, 2, int(host), **options)
+from pdecode.batch import job
+from pdecode.cli import app
+drive = job._drive
+
+def late_or_dead(*arguments):
+    if host == "0":
+        os._exit(9)
+    while not os.path.exists(flag):
+        time.sleep(0.1)
+    drive(*arguments)
+
+job._drive = late_or_dead
+app(sys.argv[4:])
+"""
+
+
+@pytest.mark.full
+def test_a_host_outlives_the_first_host_of_its_cluster(lm, source, tmp_path, expected):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    pdecode.save(lm, tmp_path / "model")
+    flags = "--distributed --mesh model=2 --method jacobi:window=2 --temperature 1 --seed 1 --max-new-tokens 8"
+    command = [tmp_path / "go", "batch", source, tmp_path / "out", "--model", tmp_path / "model", *flags.split()]
+    first, second = (subprocess.Popen([sys.executable, "-c", HOST, address, host, *command]) for host in "01")
+    try:
+        assert first.wait(300) == 9
+        time.sleep(10)  # twice as long as a cluster would stand a silent member
+        (tmp_path / "go").touch()
+        assert second.wait(300) == 0
+    finally:
+        first.kill()
+        second.kill()
+    assert outcomes(tmp_path / "out") == expected[1::2]

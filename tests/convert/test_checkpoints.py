@@ -1,3 +1,4 @@
+import fnmatch
 import json
 import shutil
 import sys
@@ -145,7 +146,13 @@ def test_folders_appear_whole_and_damage_is_named(lm, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama3", "gpt2", "llada"])
 def test_export_gives_back_the_tensors(tmp_path, family):
-    pdecode.save(load(tiny.write(tmp_path / "in", family, tokenizer=False)), tmp_path / "out", to="hf")
+    lm = load(tiny.write(tmp_path / "in", family, tokenizer=False, auto_map={"AutoModel": "own.Model"}))
+    if family == "llada":
+        with pytest.raises(CheckpointError, match="needs the code"):
+            pdecode.save(lm, tmp_path / "out", to="hf")
+    (tmp_path / "in" / "own.py").write_text("raise SystemExit")
+    pdecode.save(lm, tmp_path / "out", to="hf")
+    assert (tmp_path / "out" / "own.py").exists() == (family == "llada")
     written = load_file(tmp_path / "out" / "model.safetensors")
     np.testing.assert_equal({name.removeprefix("transformer."): x for name, x in written.items()}, tiny.weights(family))
 
@@ -174,3 +181,27 @@ def test_bin_files_without_pytorch(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(CheckpointError, match="needs PyTorch"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("lacking", ["LICENSE.txt", "chat_template.jinja"])
+def test_offline_in_a_cache_that_transformers_filled(folder, lm, monkeypatch, lacking):
+    import huggingface_hub
+
+    def offline(name, allow_patterns, **_):
+        if any(fnmatch.fnmatch(lacking, pattern) for pattern in allow_patterns):
+            raise huggingface_hub.errors.IncompleteSnapshotError(f"The snapshot lacks {lacking}.", str(folder))
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    if lacking == "LICENSE.txt":
+        assert_same(load("someone/model"), lm)
+    else:
+        with pytest.raises(CheckpointError, match=lacking):
+            load("someone/model")
+
+
+@pytest.mark.parametrize("scaling", [{"type": "yarn", "original_max_position_embeddings": 32}, {"type": "linear"}])
+def test_stretched_positions_lengthen_the_context(tmp_path, scaling):
+    changes = {"max_position_embeddings": 32, "rope_scaling": scaling | {"factor": 4.0}}
+    lm = load(tiny.write(tmp_path, "llama", tokenizer=False, **changes))
+    assert lm.model.config.context == 128 and np.isfinite(pdecode.score(lm, [tiny.PROBE], [40])).all()

@@ -102,7 +102,7 @@ def test_a_cutoff_is_the_level_that_sorting_finds(wide):
         {"temperature": np.nan},
         {"temperature": "hot"},
         {"top_k": 1.5},
-        {"top_k": -1},
+        {"top_k": -2},
         {"top_p": 0},
         {"top_p": 1.1},
         {"min_p": 2},

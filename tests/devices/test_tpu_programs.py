@@ -79,6 +79,9 @@ def test_each_check_sees_its_fault(monkeypatch):
         def new_memory(self, model):
             return jnp.zeros((3 * 2**16, successors.SUCCESSORS), jnp.int32)
 
+        def observe(self, state, verdict):
+            return state.replace(memory=state.memory.at[state.rows.newest()].add(1))
+
     monkeypatch.setattr(cache, "_write", windows_on_both_sides)
     monkeypatch.setattr(matrix.tpu, "MAX_ROWS", 0)
     text, shape = program(Narrow()), (LAYERS, 1, CONFIG.key_heads, CONTEXT, 128)

@@ -128,6 +128,8 @@ for text in methods:
 pdecode.run_batch(models[0], scratch + "/in.txt", scratch + "/together.jsonl", **options)
 local = pdecode.load(blocks)
 pdecode.run_batch(local, scratch + "/in.txt", scratch + "/shares", **options)
+if host == "1":  # alone, on its own devices
+    pdecode.generate(pdecode.load(blocks, mesh="model=2"), "K", max_new_tokens=2)
 print(json.dumps([tokens, pdecode.generate(models[0], "K", max_new_tokens=2).seed]))
 """
 

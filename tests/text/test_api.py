@@ -12,8 +12,6 @@ import pdecode
 from pdecode import Options, PromptError, SettingError, generate, generate_batch
 from pdecode.text import trace
 from pdecode.text.prompts import encode_prompt
-from pdecode.text.requests import make_request
-from pdecode.text.transcript import Transcript
 
 FAST = {"method": pdecode.Recycling(6), "max_new_tokens": 12}
 
@@ -128,31 +126,6 @@ def test_a_chat_turn_prefills_only_what_is_new(lm, block_lm):
         assert (result.tokens, result.stats.cached_tokens) == (generate(lm, turn, **FAST).tokens, cached)
     with pytest.raises(SettingError, match="another model"):
         generate(block_lm, prompt, cache=cache)
-
-
-def shown(lm, text, prompt="a", **options):
-    """What a stream shows after each token of a given output."""
-    transcript = Transcript(lm.tokenizer, make_request(lm, prompt, Options(**options), 0))
-    tokens = lm.tokenizer.encode(text, add_special_tokens=False)
-    return [transcript.advance(tokens[:n], n == len(tokens)) for n in range(1, len(tokens) + 1)], transcript.final(
-        tokens
-    )
-
-
-def test_a_stream_shows_neither_half_a_character_nor_the_start_of_a_stop(lm):
-    pieces, _ = shown(lm, "x😀ABxABC", stop="ABC")
-    assert [piece.text for piece in pieces] == ["x", "", "", "", "😀", "", "", "ABx", "", "", ""]
-
-
-def test_thoughts(lm):
-    thinker = lm.replace(tokenizer=tiny.make_tokenizer(thinking=True))
-    for text, options in (("<think>\nA STOP\n</think>\n\nB STOP", {}), ("A STOP</think>B STOP", {"thinking": True})):
-        pieces, final = shown(thinker, text, stop=" STOP", **options)
-        assert final == ("".join(p.reasoning for p in pieces), "".join(p.text for p in pieces)) == ("A STOP", "B")
-    assert shown(thinker, "B")[1] == (None, "B")
-    options = {"constraint": pdecode.Regex("[xy]{3}"), "thinking": True, "method": FAST["method"], "max_new_tokens": 20}
-    result = generate(thinker, "a", **options)
-    assert result.reasoning and len(result.text) == 3 and set(result.text) <= set("xy") and result.valid
 
 
 def test_results_are_plain_data(lm):

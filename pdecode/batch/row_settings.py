@@ -1,0 +1,108 @@
+"""The columns by which a row changes the job's options. Each is honoured, or refused by name."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pdecode.errors import DataError, PdecodeError
+from pdecode.grammar import JsonSchema, Regex
+from pdecode.sampling import Sampling
+from pdecode.text.options import Options
+
+_CONSTRAINTS_KEPT = 32
+_WHOLE = ("seed", "max_new_tokens", "top_k")
+_ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "json_schema": "schema"}
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+AS_DATA = "If the column is data, name it with --keep (keep=)."
+
+
+def nested(name: str, value: Any) -> Any:
+    """In a table, a list or an object is written as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise DataError(f"The row's {name} is not valid JSON.") from None
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        text = value.strip()
+        if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text) and name in _WHOLE:
+            raise DataError(f"The row's {name}, {value!r}, is ambiguous. Write it without separators.")
+        try:
+            value = int(text) if text.lstrip("+-").isdigit() else float(text.replace(",", "."))
+        except ValueError:
+            raise DataError(f"The row's {name}, {value!r}, is not a number.") from None
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
+def _flag(_: str, value: Any) -> Any:
+    return _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def _strings(name: str, value: Any) -> Any:
+    return nested(name, value) if isinstance(value, str) and re.fullmatch(r"""\[\s*(["'].*)?\]""", value) else value
+
+
+def _schema(name: str, value: Any) -> str:
+    if not isinstance(parsed := nested(name, value), dict | bool):  # text would be taken for a path
+        raise DataError("The row's schema must be a JSON object.")
+    return json.dumps(parsed, default=str)
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("seed", "max_new_tokens", *Sampling.traced), _number),
+    **dict.fromkeys(("raw", "thinking", "logprobs", "close_in_time"), _flag),
+    **dict.fromkeys(("stop_tokens", "template_args"), nested),
+    **dict.fromkeys(("system", "regex"), lambda _, value: value),
+    "stop": _strings,
+    "schema": _schema,
+}
+HONOURED = frozenset({*_READERS, *_ALIASES})
+# Settings of a whole job, or of other engines, each with a pattern for the values that would ask for something.
+_REFUSED = {
+    **dict.fromkeys(("n", "best_of"), r"(?!1(\.0)?$)"),
+    **dict.fromkeys(("frequency_penalty", "top_logprobs", "min_tokens", "min_new_tokens"), r"(?!0(\.0)?$)"),
+    **dict.fromkeys(("sampling", "constraint", "grammar", "infill", "stop_token_ids"), ""),
+    **dict.fromkeys(("logit_bias", "response_format", "tools", "tool_choice"), r"(?!\{\}|\[\])"),
+    "method": "(?i)(autoregressive|jacobi|lookahead|recycling|set.?block|masked.?diffusion)\\b",
+    "head": "certified(:|$)",
+    "skeleton": "(?i)(always|auto|true)$",
+}
+REFUSED = frozenset(_REFUSED)
+
+
+def refusal(settings: Mapping[str, Any]) -> str | None:
+    asked = [
+        name for name in sorted(REFUSED & settings.keys()) if re.match(_REFUSED[name], str(settings[name]).strip())
+    ]
+    return f"{asked[0]!r} cannot be set for one row. Remove it. {AS_DATA}" if asked else None
+
+
+class RowSettings:
+    def __init__(self) -> None:
+        makers: dict[str, Any] = {"schema": lambda text: JsonSchema(json.loads(text)), "regex": Regex}
+        self._constraint = functools.lru_cache(_CONSTRAINTS_KEPT)(lambda kind, text: makers[kind](text))
+
+    def apply(self, settings: Mapping[str, Any], options: Options) -> Options:
+        try:
+            return self._apply(settings, options)
+        except PdecodeError as error:
+            raise type(error)(f"{error} {AS_DATA}") from None
+
+    def _apply(self, settings: Mapping[str, Any], options: Options) -> Options:
+        changes: dict[str, Any] = {}
+        for column in sorted(HONOURED & settings.keys()):
+            name = _ALIASES.get(column, column)
+            if changes.setdefault(name, value := _READERS[name](name, settings[column])) != value:
+                raise DataError(f"The row gives {name} twice, also as {column}, with different values.")
+        if sampling := {name: changes.pop(name) for name in Sampling.traced if name in changes}:
+            changes["sampling"] = (options.sampling or Sampling()).updated(**sampling)
+        for kind in ("schema", "regex"):
+            if kind in changes and "constraint" in changes:
+                raise DataError("The row has both a schema and a regex.")
+            if kind in changes:
+                changes["constraint"] = self._constraint(kind, str(changes.pop(kind)))
+        return options.replace(**changes)

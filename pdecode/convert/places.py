@@ -1,0 +1,179 @@
+"""Where a folder is: on this machine, or at a URL, which is written and read through a local copy."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import fsspec
+import jax
+from jax.experimental import multihost_utils
+
+from pdecode.errors import CheckpointError, failures_named
+from pdecode.paths import cache_folder
+
+Location = str | os.PathLike[str]
+
+MANIFEST = "pdecode.json"
+_URL = re.compile(r"([a-z][a-z0-9+]+):/{1,2}(.*)", re.S)  # pathlib leaves one slash of the two
+_UNFINISHED = ".unfinished"
+_SMALL = re.compile(r"[^/]+\.(json|jinja|txt|model|py)|additional_chat_templates/[^/]+")
+_WEIGHTS = re.compile(r"arrays(/[^/.][^/]*)+|model[^/]*\.safetensors|pytorch_model[^/]*\.bin")
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def names(self) -> list[str]:
+        """Of what it holds; none if it does not exist."""
+        with failures_named(CheckpointError, f"{self} cannot be used as a folder"):
+            return sorted(path.name for path in self._path.iterdir()) if self._path.exists() else []
+
+    def check_free(self, overwrite: bool = False) -> None:
+        if (self._path.is_file() or self.names()) and not (overwrite and (self._path / MANIFEST).exists()):
+            raise CheckpointError(f"{self} already exists. Choose another folder, or remove it first.")
+
+    def fetch(self, weights: bool = True) -> Path:
+        return self._path
+
+    def remove(self) -> None:
+        if jax.process_index() == 0:
+            shutil.rmtree(self._path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def writing(self, overwrite: bool = False) -> Iterator[Path]:
+        """Yields a staging folder that becomes this one if the body succeeds. Every host of a job must call this."""
+        folder, leads = self._path, jax.process_index() == 0
+        staging, old, lock = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old", "lock"))
+        with failures_named(CheckpointError, f"{self} could not be written"), contextlib.ExitStack() as held:
+            if leads:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(filelock.FileLock(lock))
+                held.callback(lock.unlink, missing_ok=True)
+            self.check_free(overwrite)
+            _meet()
+            if leads:
+                held.callback(shutil.rmtree, staging, ignore_errors=True)
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir()
+            _meet()
+            yield staging
+            _meet()
+            if leads:
+                shutil.rmtree(old, ignore_errors=True)
+                if folder.exists():
+                    folder.rename(old)
+                staging.rename(folder)
+                shutil.rmtree(old, ignore_errors=True)
+            _meet()
+
+
+def _meet() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("pdecode folder")
+
+
+class RemoteFolder:
+    """A bucket has no renames, so a mark stands in the folder until all its files are there."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+        self._copies = cache_folder() / "downloads" / _digest(self._url)
+        with self._using("opened"):
+            self._filesystem, self._root = fsspec.url_to_fs(self._url)
+
+    def __str__(self) -> str:
+        return self._url
+
+    def _using(self, verb: str) -> contextlib.AbstractContextManager[None]:
+        return failures_named(CheckpointError, f"{self} could not be {verb}")
+
+    def _files(self) -> dict[str, dict]:
+        with self._using("listed"):
+            self._filesystem.invalidate_cache()
+            found = self._filesystem.find(self._root, detail=True)
+        files = {path.removeprefix(self._root + "/"): facts for path, facts in found.items()}
+        return {name: x for name, x in files.items() if name and not name.endswith(("/", "$folder$"))}
+
+    def names(self) -> list[str]:
+        """Folders that were left unfinished do not count."""
+        files = self._files()
+        names = {name.partition("/")[0] for name in files}
+        return [] if _UNFINISHED in files else sorted(name for name in names if f"{name}/{_UNFINISHED}" not in files)
+
+    def check_free(self, overwrite: bool = False) -> None:
+        if jax.process_count() > 1:
+            raise CheckpointError(f"Several hosts cannot store {self} together. Give a folder that they all mount.")
+        if self.names():
+            raise CheckpointError(f"{self} already exists, and cannot be replaced in one step. Choose another URL.")
+
+    def fetch(self, weights: bool = True) -> Path:
+        """A copy in pdecode's cache, which is kept until the files at the URL change."""
+        files = self._files()
+        if not files or _UNFINISHED in files:
+            raise CheckpointError(f"{self} does not exist, or was not written to the end.")
+        stamps = [(name, files[name].get("size"), self._stamp(name)) for name in sorted(files)]
+        copy = self._copies / _digest(repr(stamps))
+        wanted = [name for name in files if _SMALL.fullmatch(name) or (weights and _WEIGHTS.fullmatch(name))]
+        with self._using("downloaded"):
+            copy.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self._copies.with_suffix(".lock")):
+                for stale in set(self._copies.iterdir()) - {copy}:
+                    shutil.rmtree(stale, ignore_errors=True)
+                for name in wanted:
+                    if not (copy / name).exists():
+                        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                        self._filesystem.get_file(f"{self._root}/{name}", str(copy / _UNFINISHED))
+                        (copy / _UNFINISHED).replace(copy / name)
+        return copy
+
+    def _stamp(self, name: str) -> str:
+        with self._using("listed"):
+            return self._filesystem.ukey(f"{self._root}/{name}")
+
+    def remove(self) -> None:
+        shutil.rmtree(self._copies, ignore_errors=True)
+        with self._using("removed"):
+            for name in sorted(self._files(), key=lambda name: name == _UNFINISHED):
+                self._filesystem.rm_file(f"{self._root}/{name}")
+
+    @contextlib.contextmanager
+    def writing(self, overwrite: bool = False) -> Iterator[Path]:
+        self.check_free()
+        with self._using("written"), tempfile.TemporaryDirectory() as scratch:
+            self.remove()
+            self._filesystem.pipe_file(f"{self._root}/{_UNFINISHED}", b"")
+            yield (staging := Path(scratch))
+            for path in sorted(path for path in staging.rglob("*") if path.is_file()):
+                self._filesystem.put_file(str(path), f"{self._root}/{path.relative_to(staging).as_posix()}")
+            self._filesystem.rm_file(f"{self._root}/{_UNFINISHED}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+Folder = LocalFolder | RemoteFolder
+
+
+def is_url(location: Location) -> bool:
+    return bool(_URL.fullmatch(os.fspath(location)))
+
+
+def folder_at(location: Location) -> Folder:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location).strip() or "\0" in os.fspath(location):
+        raise CheckpointError(f"A folder is named by a path or a URL, not by {location!r:.80}.")
+    if not (url := _URL.fullmatch(os.fspath(location))):
+        return LocalFolder(Path(location).expanduser().resolve())
+    if url[1] in ("http", "https"):
+        raise CheckpointError(f"{location} is a web address. Give a hub name, a folder, or the URL of a bucket.")
+    return LocalFolder(Path("/", url[2]).resolve()) if url[1] == "file" else RemoteFolder(f"{url[1]}://{url[2]}")

@@ -1,0 +1,65 @@
+"""Renders a conversation with the model's chat template."""
+
+import functools
+import json
+import string
+from datetime import datetime
+from typing import Any
+
+import jinja2
+
+from pdecode.errors import PromptError, SettingError, failures_named
+from pdecode.text.controls import Controls
+from pdecode.text.options import Options
+from pdecode.text.thoughts import MARKS
+
+_DATE_CODES = [*(f"%{letter}" for letter in string.ascii_letters), *(f"%-{letter}" for letter in "dmHIMSj")]
+
+
+def render(tokenizer: Any, messages: list[dict[str, Any]], options: Options, controls: Controls) -> str:
+    """A last assistant message is continued. Only the template, and an assistant's thought, spell control tokens."""
+    if options.thinking and "think" not in str(tokenizer.chat_template):
+        raise SettingError("thinking=True has no effect: this model's chat template has no thinking mode.")
+    continued = messages[-1]["role"] == "assistant"
+    with failures_named(PromptError, "The chat template refused the prompt"):
+        hidden = [controls.hide(message) for message in messages]
+        for message, copy in zip(messages, hidden):
+            if message["role"] == "assistant":
+                copy["content"] = controls.hide(message["content"], keep=MARKS)
+        # A plain string among the arguments is the user's own piece of the template; tools and documents are text.
+        given = (options.template_args or {}).items()
+        arguments = {name: value if isinstance(value, str) else controls.hide(value) for name, value in given}
+        arguments |= {} if options.thinking is None else {"enable_thinking": options.thinking}
+        if options.date and "strftime_now" in _names_in(template := _template(tokenizer, options)):
+            arguments["chat_template"] = _stopped_clock(options.date) + template
+        return tokenizer.apply_chat_template(
+            hidden, tokenize=False, add_generation_prompt=not continued, continue_final_message=continued, **arguments
+        )
+
+
+def unused_arguments(tokenizer: Any, options: Options) -> list[str]:
+    """The `template_args` that the chat template never names."""
+    if not options.template_args:
+        return []
+    return sorted(options.template_args.keys() - _names_in(_template(tokenizer, options)) - {"chat_template"})
+
+
+def _template(tokenizer: Any, options: Options) -> str:
+    given = options.template_args or {}
+    return tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))
+
+
+@functools.lru_cache(maxsize=4)
+def _names_in(template: str) -> set[str]:
+    return {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+
+
+@functools.lru_cache(maxsize=4)
+def _stopped_clock(date: datetime) -> str:
+    """A macro that hides transformers' own `strftime_now`. A function cannot be passed: arguments become plain data."""
+    fields = json.dumps([(code, date.strftime(code)) for code in _DATE_CODES], ensure_ascii=False)
+    return (
+        "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set held = namespace(text=part) %}"
+        f"{{% for code, value in {fields} %}}{{% set held.text = held.text.replace(code, value) %}}{{% endfor %}}"
+        "{{ held.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+    )

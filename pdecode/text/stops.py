@@ -1,0 +1,35 @@
+"""Ends a growing text before the first stop string."""
+
+from collections.abc import Sequence
+
+
+class Stops:
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self.found = strings, False
+        self._longest = max(map(len, strings), default=0)
+        self._held = ""  # the end of the text, as far as it could begin a stop string
+        self._seen: list[bool] = []  # for each of its characters, whether it is shown
+
+    def add(self, text: str, visible: bool = True) -> str:
+        """What can be shown now. Text that is not `visible`, such as a special token's, can only be matched."""
+        if self.found:
+            return ""
+        held = self._held = self._held + text
+        self._seen += [visible] * len(text)
+        if starts := [at for string in self._strings if (at := held.find(string)) >= 0]:
+            self.found = True
+            return self._release(min(starts))
+        begun = (
+            at
+            for at in range(max(len(held) - self._longest, 0), len(held))
+            if any(string.startswith(held[at:]) for string in self._strings)
+        )
+        return self._release(next(begun, len(held)))
+
+    def flush(self) -> str:
+        return "" if self.found else self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        text = "".join(char for char, seen in zip(self._held[:count], self._seen) if seen)
+        self._held, self._seen = self._held[count:], self._seen[count:]
+        return text

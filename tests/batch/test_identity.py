@@ -1,0 +1,134 @@
+"""What a row may set, and what makes two runs one job."""
+
+import dataclasses
+import datetime
+import json
+
+import pandas
+import pytest
+import tiny
+
+import pdecode
+from pdecode import DataError, Sampling, generate, read_records, run_batch
+from pdecode.batch import manifest
+
+METHOD = pdecode.Jacobi(2)
+OPTIONS = {"method": METHOD, "max_new_tokens": 8, "batch_size": 2, "seed": 1}
+
+
+def records(output):
+    return sorted(read_records(output), key=lambda record: record["row"])
+
+
+def templated(lm, template):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = template
+    return lm.replace(tokenizer=tokenizer)
+
+
+def configured(lm, **changes):
+    return lm.replace(model=lm.model.replace(config=dataclasses.replace(lm.model.config, **changes)))
+
+
+def test_a_rows_settings_are_honoured(lm, tmp_path):
+    plain = generate(lm, "a", method=METHOD, max_new_tokens=8)
+    stop = next(text for text in plain.spellings[2:] if text.strip("\ufffd"))
+    cases = [
+        ({"system": "Be brief."}, {"system": "Be brief."}),
+        ({"stop": stop}, {"stop": stop}),
+        ({"stop": json.dumps(["never", stop])}, {"stop": stop}),
+        ({"max_tokens": "3", "n": 1, "method": "POST"}, {"max_new_tokens": 3}),
+        ({"raw": "TRUE"}, {"raw": True}),
+        ({"stop_tokens": plain.tokens[1:2]}, {"stop_tokens": plain.tokens[1:2]}),
+    ]
+    run_batch(lm, [{"prompt": "a", **row} for row, _ in cases], tmp_path / "out", **OPTIONS)
+    for record, (_, options) in zip(records(tmp_path / "out"), cases, strict=True):
+        alone = generate(lm, "a", **{"method": METHOD, "max_new_tokens": 8, **options})
+        assert (record["tokens"], record["text"]) == (alone.tokens, alone.text) and alone.tokens != plain.tokens
+
+
+@pytest.mark.parametrize("setting", [{"n": 2}, {"logit_bias": {"5": 1}}, {"method": "lookahead"}, {"tools": [{}]}])
+def test_other_settings_are_refused_unless_they_are_data(lm, tmp_path, setting):
+    with pytest.raises(DataError, match=f"{min(setting)!r} cannot be set.*--keep"):
+        run_batch(lm, [{"prompt": "a", **setting}], tmp_path / "out", **OPTIONS)
+    run_batch(lm, [{"prompt": "a", **setting}], tmp_path / "out", keep=[*setting], **OPTIONS)
+    assert records(tmp_path / "out")[0].items() >= setting.items()
+
+
+def test_a_kept_column_is_data_whatever_its_name(lm, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,temperature,text,input_text,seed\nCairo,35,hot,dry,sesame\n")
+    run_batch(lm, tmp_path / "in.csv", tmp_path / "out", keep=["temperature", "text", "input_text", "seed"], **OPTIONS)
+    [record], greedy = records(tmp_path / "out"), generate(lm, "Cairo", method=METHOD, max_new_tokens=8)
+    kept = {"temperature": "35", "input_input_text": "hot", "input_text": "dry", "input_seed": "sesame"}
+    assert record.items() >= (kept | {"text": greedy.text, "seed": 1}).items()
+
+
+@pytest.mark.parametrize("given, temperature", [({}, 1.0), ({"temperature": 0}, 0.0)])
+def test_a_rows_cut_off_samples_unless_the_job_says_greedy(lm, tmp_path, given, temperature):
+    sampling = Sampling(repetition_penalty=1.1, **given)
+    run_batch(lm, [{"prompt": "a", "top_p": 0.95}], tmp_path / "out", sampling=sampling, **OPTIONS)
+    meant = Sampling(temperature, top_p=0.95, repetition_penalty=1.1)
+    assert (
+        records(tmp_path / "out")[0]["tokens"]
+        == generate(lm, "a", sampling=meant, method=METHOD, max_new_tokens=8, seed=1).tokens
+    )
+
+
+def test_a_list_of_prompts_or_rows(lm, tmp_path):
+    frame = pandas.DataFrame([{"prompt": "b", "top_k": 1}, {"prompt": "c"}])
+    run_batch(lm, iter(["a", [5, 6], *frame.to_dict("records")]), tmp_path / "out", **OPTIONS)
+    expected = pdecode.generate_batch(lm, ["a", [5, 6], "b", "c"], **OPTIONS)
+    assert [record["tokens"] for record in records(tmp_path / "out")] == [result.tokens for result in expected]
+    for source, cause in ((frame, "to_dict"), ([__file__], "glob"), (None, "NoneType"), ([], "no rows")):
+        with pytest.raises(DataError, match=cause):
+            run_batch(lm, source, tmp_path / "other", **OPTIONS)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "parts"])
+def test_a_mended_row_is_retried_and_the_rest_stay(lm, tmp_path, name):
+    output, rows = tmp_path / name, [{"prompt": "a"}, {"prompt": "b", "top_p": 7}, {"prompt": "c"}]
+    assert run_batch(lm, rows, output, **OPTIONS).failed == 1
+    first, _, last = records(output)
+    mended = [rows[0], {"prompt": "d", "unused": 1}, rows[2] | {"unused": 2}]
+    for other, cause in (([{"prompt": "x"}, *mended[1:]], "row 0 has changed"), (mended[:2], "of 3 rows and not 2")):
+        with pytest.raises(DataError, match=cause):
+            run_batch(lm, other, output, retry_failed=True, **OPTIONS)
+    assert dataclasses.astuple(run_batch(lm, mended, output, retry_failed=True, **OPTIONS))[:4] == (3, 2, 0, 1)
+    assert records(output)[::2] == [first, last]
+    assert records(output)[1]["tokens"] == generate(lm, "d", method=METHOD, max_new_tokens=8).tokens
+    assert run_batch(lm, mended, output, **OPTIONS).written == 0
+    with pytest.raises(DataError, match="row 1 has changed"):
+        run_batch(lm, rows, output, **OPTIONS)
+
+
+def test_all_that_shapes_the_output_belongs_to_the_job(lm, tmp_path):
+    run_batch(lm, ["a", "b"], tmp_path / "out.jsonl", limit=1, **OPTIONS)
+    ropes = tuple(dataclasses.replace(rope, theta=5.0) for rope in lm.model.config.ropes)
+    for other, cause in (
+        (templated(lm, tiny.TEMPLATE + " "), "chat template"),
+        (configured(lm, ropes=ropes), "model's ropes"),
+        (configured(lm, end_tokens=(2, 9)), "set of end tokens"),
+        (lm.replace(tokenizer=tiny.make_piece_tokenizer("unigram")), "tokenizer"),
+    ):
+        with pytest.raises(DataError, match=f"another {cause}"):
+            run_batch(other, ["a", "b"], tmp_path / "out.jsonl", **OPTIONS)
+    pdecode.save(lm, tmp_path / "moved")
+    assert run_batch(pdecode.load(tmp_path / "moved"), ["a", "b"], tmp_path / "out.jsonl", **OPTIONS).written == 1
+    run_batch(lm, ["a", "b"], tmp_path / "raw.jsonl", limit=1, raw=True, **OPTIONS)
+    assert run_batch(templated(lm, "unused"), ["a", "b"], tmp_path / "raw.jsonl", raw=True, **OPTIONS).written == 1
+
+
+def test_a_job_keeps_its_first_date(lm, tmp_path, monkeypatch):
+    dated, first = templated(lm, tiny.TEMPLATE + "{{ strftime_now('%d %b %Y') }}"), datetime.datetime(2001, 2, 3)
+
+    class Earlier(datetime.datetime):
+        now = staticmethod(lambda: first)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "datetime", Earlier)
+        run_batch(dated, ["a", "a"], tmp_path / "out", limit=1, **OPTIONS)
+    run_batch(dated, ["a", "a"], tmp_path / "out", **OPTIONS)
+    then, now = (
+        generate(x, "a", method=METHOD, max_new_tokens=8) for x in (templated(lm, tiny.TEMPLATE + "03 Feb 2001"), dated)
+    )
+    assert [record["tokens"] for record in records(tmp_path / "out")] == [then.tokens] * 2 != [now.tokens] * 2
