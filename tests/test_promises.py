@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import shutil
 
 import pytest
@@ -138,6 +139,10 @@ def test_work_of_version_1_goes_on_reading_its_tables_as_it_did(tmp_path):
     """Spaces, line breaks, a bad byte, settings, a spelt token and the end token would all be taken otherwise now."""
     tiny.make_tokenizer(thinking=True).save_pretrained(tiny.write(tmp_path / "llama", "llama", eos_token_id=0))
     lm, job = pdecode.load(tmp_path / "llama"), shutil.copytree(SAMPLES / "table-1", tmp_path / "job")
+    manifest = job / "parts" / "manifest.json"
+    stored = json.loads(manifest.read_text())
+    stored["settings"]["keep"] = "top_k"  # as that version stored a name that was given alone
+    manifest.write_text(json.dumps(stored))
     for limit in (2, None):  # the first run rewrites the manifest
         pdecode.run_batch(lm, job / "in.csv", job / "parts", keep=["top_k"], limit=limit, batch_size=1, **JOB)
     found = sorted((r["row"], r["tokens"]) for r in pdecode.read_records(job / "parts"))

@@ -24,13 +24,12 @@ from pdecode.batch.sink import RESUMES, Record, Sink, failed
 from pdecode.batch.worker import Worker
 from pdecode.checks import check_integer
 from pdecode.convert.language_model import LanguageModel
+from pdecode.convert.places import Location
 from pdecode.errors import DataError, PdecodeError, SettingError
 from pdecode.progress import progress_bar
 from pdecode.sampling.noise import seed_words
 from pdecode.text.options import Options
 from pdecode.text.schedule import Scheduler
-
-Location = str | os.PathLike[str]
 
 _PENDING, _DONE, _FAILED = range(3)
 _HOPELESS = 64  # failures without one success, after which a job gives up

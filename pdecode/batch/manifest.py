@@ -111,7 +111,7 @@ def write(sink: Sink, stored: Manifest | None, settings: dict[str, Any], survey:
 
 def check_same_job(stored: Manifest, settings: dict[str, Any], given: dict[str, Any], output: str) -> None:
     """Of all but the input. `given` holds the options as the caller gave them."""
-    before, now = (_without_unused_rules(each) for each in (stored["settings"], settings))
+    before, now = (_comparable(each) for each in (stored["settings"], settings))
     changed = [name for name, value in before.items() if now.get(name, value) != value]
     changed += ["seed"] if given.get("seed") not in (None, stored["seed"]) else []
     changed += ["date"] if given.get("date") and stored.get("date") not in (None, given["date"].isoformat()) else []
@@ -132,11 +132,12 @@ def check_same_input(sink: Sink, stored: Manifest, survey: Survey, failed: Conta
         raise _another(output, f"input: row {changed[0]} has changed, and only rows that failed may")
 
 
-def _without_unused_rules(settings: dict[str, Any]) -> dict[str, Any]:
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """A method's setting that is off equals one that is absent, so that a method can gain settings."""
-    if not isinstance(method := settings.get("method"), dict):
-        return settings
-    return settings | {"method": {name: x for name, x in method.items() if x is not None and x is not False}}
+    if isinstance(method := settings.get("method"), dict):
+        method = {name: x for name, x in method.items() if x is not None and x is not False}
+    keep = settings.get("keep") or []  # format version 1 stored it as it was given
+    return settings | {"method": method, "keep": sorted({keep} if isinstance(keep, str) else {*keep})}
 
 
 def _another(output: str, what: str) -> DataError:

@@ -53,15 +53,15 @@ def load(
             base = manifest["base"]["name"]
         return load(base, dtype, mesh, name, weights=weights, kernels=kernels)
     adapter_folder = None if adapter is None else _find_adapter(adapter)
-    if folders.kind_of(folder):
-        folders.verify(find_folder(name), "model")
 
     hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
     config = read_config(hf, generation)
     check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
+    if own := folders.kind_of(folder):
+        folders.verify(folder := find_folder(name), "model")
     tokenizer = load_tokenizer(folder, family_of(hf).tokenizer)
     config = with_its_end_token(config, tokenizer)
-    if folders.kind_of(folder):
+    if own:
         model, source = _from_pdecode(folder, config, storage)
     else:
         model, source = _from_hugging_face(find_folder(name), family_of(hf), config, storage)

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -57,7 +57,8 @@ class LocalFolder:
         with failures_named(CheckpointError, f"{self} could not be written"), contextlib.ExitStack() as held:
             if leads:
                 folder.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(lock))
+                with contextlib.suppress(NotImplementedError):  # some clusters' file systems have no locks
+                    held.enter_context(filelock.FileLock(lock))
                 held.callback(lock.unlink, missing_ok=True)
             self.check_free(overwrite)
             _meet()
@@ -83,7 +84,7 @@ def _meet() -> None:
 
 
 class RemoteFolder:
-    """A bucket has no renames, so a mark stands in the folder until all its files are there."""
+    """A bucket has no renames, so a list of the files to come stands in the folder until they are all there."""
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
@@ -110,10 +111,18 @@ class RemoteFolder:
         names = {name.partition("/")[0] for name in files}
         return [] if _UNFINISHED in files else sorted(name for name in names if f"{name}/{_UNFINISHED}" not in files)
 
+    def _leftovers(self) -> list[str]:
+        """The files of an upload that broke off, and last the list of them."""
+        if _UNFINISHED not in (files := self._files()):
+            return []
+        with self._using("read"):
+            listed = self._filesystem.cat_file(f"{self._root}/{_UNFINISHED}").decode().splitlines()
+        return [*(name for name in listed if name in files), _UNFINISHED]
+
     def check_free(self, overwrite: bool = False) -> None:
         if jax.process_count() > 1:
             raise CheckpointError(f"Several hosts cannot store {self} together. Give a folder that they all mount.")
-        if self.names():
+        if self._files().keys() - self._leftovers():
             raise CheckpointError(f"{self} already exists, and cannot be replaced in one step. Choose another URL.")
 
     def fetch(self, weights: bool = True) -> Path:
@@ -142,19 +151,23 @@ class RemoteFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self._copies, ignore_errors=True)
+        self._remove(self._files())
+
+    def _remove(self, names: Iterable[str]) -> None:
         with self._using("removed"):
-            for name in sorted(self._files(), key=lambda name: name == _UNFINISHED):
+            for name in names:
                 self._filesystem.rm_file(f"{self._root}/{name}")
 
     @contextlib.contextmanager
     def writing(self, overwrite: bool = False) -> Iterator[Path]:
         self.check_free()
         with self._using("written"), tempfile.TemporaryDirectory() as scratch:
-            self.remove()
-            self._filesystem.pipe_file(f"{self._root}/{_UNFINISHED}", b"")
+            self._remove(self._leftovers())
             yield (staging := Path(scratch))
-            for path in sorted(path for path in staging.rglob("*") if path.is_file()):
-                self._filesystem.put_file(str(path), f"{self._root}/{path.relative_to(staging).as_posix()}")
+            names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+            self._filesystem.pipe_file(f"{self._root}/{_UNFINISHED}", "\n".join(names).encode())
+            for name in names:
+                self._filesystem.put_file(str(staging / name), f"{self._root}/{name}")
             self._filesystem.rm_file(f"{self._root}/{_UNFINISHED}")
 
 

@@ -144,7 +144,12 @@ def test_an_upload_that_breaks_off_leaves_no_model(lm, tmp_path, monkeypatch):
         pdecode.save(lm, url, to="hf")
     with pytest.raises(CheckpointError, match="not written to the end"):
         load(url)
+    (memory := MemoryFileSystem()).pipe_file(f"{url}/mine.json", b"{}")
+    with pytest.raises(CheckpointError, match="already exists"):
+        pdecode.save(lm, url)
+    memory.rm_file(f"{url}/mine.json")
     pdecode.save(lm, url)
+    assert not memory.exists(f"{url}/model.safetensors")
     assert_same(load(url).model, lm.model)
     for other, cause in (("nowhere://bucket/x", "Protocol not known"), ("http://127.0.0.1/x", "web address")):
         with pytest.raises(CheckpointError, match=cause):
