@@ -2,18 +2,14 @@
 
 from pdecode.api import generate, generate_batch, stream
 from pdecode.batch import BatchSummary, read_records, run_batch
-from pdecode.convert.heads import certified_head
-from pdecode.convert.language_model import LanguageModel
-from pdecode.convert.load import load
-from pdecode.convert.save import save
-from pdecode.decoding.autoregressive import Autoregressive
-from pdecode.decoding.jacobi import Jacobi
-from pdecode.decoding.lookahead import Lookahead
-from pdecode.decoding.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.method import Drafter
+from pdecode.decoding.methods.autoregressive import Autoregressive
+from pdecode.decoding.methods.jacobi import Jacobi
+from pdecode.decoding.methods.lookahead import Lookahead
+from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
+from pdecode.decoding.methods.recycling import Recycling
+from pdecode.decoding.methods.set_block import SetBlock
 from pdecode.decoding.pure import Decoded, decode, init, score, step
-from pdecode.decoding.recycling import Recycling
-from pdecode.decoding.set_block import SetBlock
 from pdecode.decoding.state import State, Status
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.errors import (
@@ -26,6 +22,10 @@ from pdecode.errors import (
     SettingError,
 )
 from pdecode.grammar import Grammar, JsonSchema, Regex
+from pdecode.loading.heads import certified_head
+from pdecode.loading.language_model import LanguageModel
+from pdecode.loading.load import load
+from pdecode.loading.save import save
 from pdecode.models import Transformer
 from pdecode.models.backends import kernels
 from pdecode.sampling import Sampling

@@ -7,8 +7,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pdecode.checks import check_integer, check_type
-from pdecode.convert.language_model import LanguageModel, check_loaded
 from pdecode.errors import PdecodeError, PromptError, SettingError
+from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.sampling.noise import resolve_seed, row_seed, seed_words
 from pdecode.skeleton import Skeleton, check_skeleton, run_skeletons
 from pdecode.text.options import Options

@@ -14,7 +14,7 @@ import tiny
 
 import pdecode
 from pdecode.cli import main
-from pdecode.convert import hub, load
+from pdecode.loading import hub, load
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 

@@ -23,9 +23,9 @@ from pdecode.batch.signals import Termination
 from pdecode.batch.sink import RESUMES, Record, Sink, failed
 from pdecode.batch.worker import Worker
 from pdecode.checks import check_integer
-from pdecode.convert.language_model import LanguageModel
-from pdecode.convert.places import Location
 from pdecode.errors import DataError, PdecodeError, SettingError
+from pdecode.loading.language_model import LanguageModel
+from pdecode.loading.places import Location
 from pdecode.progress import progress_bar
 from pdecode.sampling.noise import seed_words
 from pdecode.text.options import Options

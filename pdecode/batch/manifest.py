@@ -13,10 +13,10 @@ import numpy as np
 
 from pdecode.batch.inputs import ROW_DIGEST_BYTES, Inputs, Survey
 from pdecode.batch.sink import Sink
-from pdecode.convert.language_model import LanguageModel
 from pdecode.decoding.method import Drafter, Method
 from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
+from pdecode.loading.language_model import LanguageModel
 from pdecode.models.adapter import adapter_arrays
 from pdecode.sampling import Sampling
 from pdecode.text.options import Options

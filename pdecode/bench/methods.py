@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from pdecode.api import generate
-from pdecode.convert.language_model import LanguageModel
 from pdecode.errors import DataError
 from pdecode.files import Reader, expand
+from pdecode.loading.language_model import LanguageModel
 from pdecode.progress import track
 from pdecode.text.prompts import Prompt
 from pdecode.text.results import Result

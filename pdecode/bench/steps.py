@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pdecode.convert.families import read_config
 from pdecode.decoding.loop import bucket
 from pdecode.devices import Device
+from pdecode.loading.families import read_config
 from pdecode.models import Cache, Config, Feed, Transformer, forward
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import bytes_per_device

@@ -85,7 +85,7 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
 def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> list[dict]:
     from pdecode.bench.steps import SHAPES, shape_config, time_steps
     from pdecode.checks import check_choice
-    from pdecode.convert.load import check_room, choose_storage, for_checkpoint
+    from pdecode.loading.load import check_room, choose_storage, for_checkpoint
     from pdecode.models.blueprint import blueprint, random_model
     from pdecode.models.sharding import make_mesh
 

@@ -20,8 +20,8 @@ def convert(
     """Convert a model to Orbax, with its config and tokenizer; or back to Hugging Face, with a LoRA merged."""
     from pdecode.checks import check_choice
     from pdecode.cli.display import note
-    from pdecode.convert.load import stored_type
-    from pdecode.convert.places import folder_at
+    from pdecode.loading.load import stored_type
+    from pdecode.loading.places import folder_at
 
     check_choice("--to", to, ("orbax", "hf"))
     folder_at(folder).check_free()

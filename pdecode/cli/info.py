@@ -38,8 +38,8 @@ def info(
 
     from pdecode import native
     from pdecode.cli.display import show
-    from pdecode.convert.load import choose_storage, memory_needed
     from pdecode.devices import Device
+    from pdecode.loading.load import choose_storage, memory_needed
     from pdecode.models.backends import Backend
     from pdecode.models.memory import amount
     from pdecode.models.sharding import abstract_mesh

@@ -1,1 +1,1 @@
-"""Pure, jittable decoding: the state, the verifier, and one file for each method."""
+"""Pure, jittable decoding: the state, trees, the verifier and the loop."""

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode.checks import check_type
-from pdecode.decoding.blocks import BlockMethod
-from pdecode.decoding.choice import choose_method
 from pdecode.decoding.method import Method
+from pdecode.decoding.methods.blocks import BlockMethod
+from pdecode.decoding.methods.choice import choose_method
 from pdecode.decoding.state import Prompts, Rows, State
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.head import CertifiedHead, DenseHead, Head

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pdecode.convert.language_model import LanguageModel
-from pdecode.decoding.autoregressive import Autoregressive
+from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.errors import PdecodeError, PromptError, SettingError
+from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton.assembly import Assembly, opening
 from pdecode.skeleton.outline import OPENING, ForcedNumbers, outline_format, parse_outline

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from pdecode.convert.language_model import LanguageModel
+from pdecode.loading.language_model import LanguageModel
 from pdecode.text.prompts import encode_plain
 from pdecode.text.requests import Request
 from pdecode.text.results import Piece, Point, Result, Stats

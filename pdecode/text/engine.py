@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdecode.convert.language_model import LanguageModel
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.state import Status
 from pdecode.errors import PdecodeError
+from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Cache, Prefix, sharding
 from pdecode.text import guided, programs
 from pdecode.text.clock import Lap, timed

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from pdecode.decoding.blocks import BlockMethod, Proposal
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import checked_draft
+from pdecode.decoding.methods.blocks import BlockMethod, Proposal
 from pdecode.decoding.state import State
 from pdecode.decoding.tree import Pass, Tree, run_tree
 from pdecode.grammar import Guide, drafts

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from pdecode.convert.language_model import LanguageModel
 from pdecode.errors import PromptError, SettingError
+from pdecode.loading.language_model import LanguageModel
 from pdecode.text.chat import render
 from pdecode.text.controls import Controls, controls_of
 from pdecode.text.options import Options

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pdecode.convert.language_model import LanguageModel
 from pdecode.decoding.loop import Shape
 from pdecode.decoding.state import Prompts
 from pdecode.errors import SettingError
 from pdecode.grammar import Thought
+from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.noise import resolve_seed, seed_words
 from pdecode.text.chat import unused_arguments

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from pallas_kernels.launch import power_of_two, round_up
-from pdecode.convert.language_model import LanguageModel
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
 from pdecode.errors import CheckpointError
 from pdecode.head import CertifiedHead
+from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Prefix, sharding
 from pdecode.models.memory import cache_bytes
 from pdecode.text import programs

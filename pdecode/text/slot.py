@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pdecode.convert.language_model import LanguageModel
 from pdecode.decoding.loop import bucket
 from pdecode.decoding.pure import score
 from pdecode.decoding.state import Status
 from pdecode.errors import DecodingError, PdecodeError
 from pdecode.grammar import Guide
+from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling import Logprobs
 from pdecode.text.clock import Lap
 from pdecode.text.programs import Report

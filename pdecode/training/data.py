@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pdecode.api import generate_batch
-from pdecode.convert.families import read_config
-from pdecode.convert.folders import FORMAT_VERSION
-from pdecode.convert.language_model import LanguageModel
 from pdecode.errors import DataError, PdecodeError, PromptError
 from pdecode.files import Reader, Row, expand
+from pdecode.loading.families import read_config
+from pdecode.loading.folders import FORMAT_VERSION
+from pdecode.loading.language_model import LanguageModel
 from pdecode.progress import track
 from pdecode.text.controls import Controls
 from pdecode.text.options import Options

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdecode.checks import check_integer
-from pdecode.convert.language_model import LanguageModel, check_loaded
-from pdecode.convert.places import Folder, Location, folder_at
-from pdecode.convert.save import write_adapter, write_model
 from pdecode.errors import DecodingError, SettingError
+from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.loading.places import Folder, Location, folder_at
+from pdecode.loading.save import write_adapter, write_model
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import has_lora
 from pdecode.models.blueprint import with_arrays

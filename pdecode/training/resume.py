@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdecode.convert import folders
-from pdecode.convert.places import Folder, folder_at
 from pdecode.errors import CheckpointError
+from pdecode.loading import folders
+from pdecode.loading.places import Folder, folder_at
 from pdecode.models.blueprint import named_arrays, with_arrays
 from pdecode.training.update import Progress
 

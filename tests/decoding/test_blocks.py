@@ -9,7 +9,7 @@ import tiny
 
 import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
-from pdecode.decoding import masked_diffusion, reveal
+from pdecode.decoding.methods import masked_diffusion, reveal
 from pdecode.models import Feed, forward
 from pdecode.sampling.draw import log_probability
 

@@ -11,7 +11,7 @@ import tiny
 
 import pdecode
 from pdecode import Sampling, generate
-from pdecode.decoding import choice
+from pdecode.decoding.methods import choice
 from pdecode.decoding.tree import Tree
 
 PLAIN = pdecode.Autoregressive()

@@ -12,8 +12,8 @@ import tiny
 
 import pdecode
 from pdecode import Sampling, Tree, generate, generate_batch
-from pdecode.decoding import growth, successors
-from pdecode.decoding.guesses import SUFFIX, match_lengths
+from pdecode.decoding.methods import growth, successors
+from pdecode.decoding.methods.guesses import SUFFIX, match_lengths
 
 SAMPLINGS = [
     Sampling(),

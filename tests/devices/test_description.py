@@ -11,9 +11,9 @@ from kernel_checks import HAS_TRITON, absent
 
 import pdecode
 from pdecode.bench.steps import shape_config
-from pdecode.convert import heads
-from pdecode.decoding.choice import choose_method
+from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device, device, probe
+from pdecode.loading import heads
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint
 from pdecode.text import programs, schedule

@@ -12,7 +12,7 @@ from kernel_checks import absent, lowered
 
 import pdecode
 from pdecode.bench.steps import shape_config
-from pdecode.decoding import successors
+from pdecode.decoding.methods import successors
 from pdecode.models import cache, matrix
 from pdecode.models.blueprint import Storage, blueprint
 

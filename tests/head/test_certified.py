@@ -9,7 +9,7 @@ import tiny
 
 import pdecode
 from pdecode import Sampling, certified_head, generate
-from pdecode.convert import heads
+from pdecode.loading import heads
 
 BOUNDS = ["int8", "int4", "clusters"]
 

@@ -12,8 +12,8 @@ from kernel_checks import HAS_TRITON, LOWERABLE, PLATFORMS, lowered, mesh_on
 
 import pdecode
 from pdecode.bench.steps import shape_config
-from pdecode.convert.load import choose_storage
 from pdecode.devices import Device
+from pdecode.loading.load import choose_storage
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
 

@@ -12,8 +12,8 @@ import tiny
 import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.cli import main
-from pdecode.convert.load import choose_storage
 from pdecode.devices import Device
+from pdecode.loading.load import choose_storage
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model, with_arrays
 from pdecode.models.sharding import make_mesh

@@ -1,0 +1,1 @@
+"""A file for each method, and for the parts that only methods use."""

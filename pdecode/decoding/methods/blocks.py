@@ -1,0 +1,80 @@
+"""The base of the methods that fill a block of masks in any order, over several passes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdecode.decoding.method import Method
+from pdecode.decoding.methods import reveal
+from pdecode.decoding.state import Rows, State, Status
+from pdecode.head import Head
+from pdecode.models import Transformer
+
+
+class Block(NamedTuple):
+    """The slots that follow a row's text. Masks are tracked here, never by token id."""
+
+    tokens: Array  # [B, k]
+    masked: Array  # [B, k]
+    logprobs: Array  # [B, k]
+    commits: Array  # [B, k]
+    age: Array  # [B] passes spent on it
+
+
+class Proposal(NamedTuple):
+    tokens: Array  # [B, k] a choice for every masked slot; the revealed slots' own tokens elsewhere
+    logprobs: Array  # [B, k]
+    chosen: Array  # [B, k] the slots that the rule would reveal
+    confidence: Array  # [B, k]
+    finite: Array  # [B]
+
+
+class BlockMethod(Method):
+    block_size: int
+
+    def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
+        """One pass: the state with its cache brought up to date, and logits [B, k, V] for the masked slots."""
+        raise TypeError(f"{type(self).__name__} must define predict.")
+
+    def choose(self, entropy: Array, top: Array, block: Block) -> Array:
+        """[B, k] the slots to reveal."""
+        raise TypeError(f"{type(self).__name__} must define choose.")
+
+    def new_scratch(self, model: Transformer, rows: Rows) -> Block:
+        shape = (len(rows.text), self.block_size)
+        zeros = jnp.zeros(shape, jnp.int32)
+        return Block(zeros, jnp.ones(shape, bool), jnp.zeros(shape, jnp.float32), zeros, zeros[:, 0])
+
+    def step(self, model: Transformer, head: Head, state: State) -> State:
+        state, logits = self.predict(model, state)
+        proposal = self.propose(state, logits)
+        return self.settle(model, state, proposal, state.scratch.masked & ~proposal.chosen)
+
+    def propose(self, state: State, logits: Array, allowed: Array | None = None) -> Proposal:
+        """Each slot draws with the noise of its own position. `allowed` [B, k, words] narrows the choice."""
+        rows, block = state.rows, state.scratch
+        batch, size, vocab = logits.shape
+        draw = rows.draw().ahead(jnp.broadcast_to(jnp.arange(size), (batch, size)), allowed)
+        tokens, logprobs, finite = (x.reshape(batch, size) for x in draw.pick(logits.reshape(-1, vocab)))
+        for banned in rows.banned.T:
+            logits = jnp.where(jnp.arange(vocab) == banned[:, None, None], -jnp.inf, logits)
+        entropy, top = reveal.certainty(logits)
+        tokens = jnp.where(block.masked, tokens, block.tokens)
+        return Proposal(tokens, logprobs, self.choose(entropy, top, block), top, (finite | ~block.masked).all(1))
+
+    def settle(self, model: Transformer, state: State, proposal: Proposal, masked: Array) -> State:
+        """Leaves `masked` [B, k] masked. A block is committed once it is whole, or whole up to the output's end."""
+        rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch
+        logprobs = jnp.where(block.masked, proposal.logprobs, block.logprobs)
+        commits = jnp.where(block.masked, rows.passes[:, None], block.commits)
+        block = Block(proposal.tokens, masked, logprobs, commits, block.age + 1)
+
+        unbroken = jnp.cumsum(masked, 1) == 0
+        known = unbroken.sum(1)
+        ends = (unbroken & rows.is_stop(block.tokens)).any(1)
+        whole = ends | (known >= jnp.minimum(self.block_size, rows.limits - rows.produced))
+        rows = rows.commit(block.tokens, jnp.where(whole, known, 0), block.logprobs, block.commits)
+        block = jax.tree.map(lambda new, old: jnp.where(whole, new.T, old.T).T, self.new_scratch(model, rows), block)
+        return state.replace(rows=rows, scratch=block)

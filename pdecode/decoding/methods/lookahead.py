@@ -1,0 +1,82 @@
+"""Lookahead decoding (arXiv 2402.02057).
+
+A window of Jacobi trajectories runs ahead of the text and leaves n-grams in a pool. The pool's n-grams that start
+with the newest token are verified in the same pass.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pdecode.checks import check_integer
+from pdecode.decoding.method import MAX_WIDTH, Drafter
+from pdecode.decoding.methods.jacobi import random_prompt_tokens
+from pdecode.decoding.state import Rows, State
+from pdecode.decoding.tree import Tree, Verdict
+from pdecode.models import Transformer
+from pdecode.sampling import ranking
+
+_POOL = 2048  # n-grams from the window that are kept, beside the prompt's
+
+
+class Scratch(NamedTuple):
+    grid: Array  # [B, ngram - 1, window], oldest row first
+    pool: Array  # [B, ngram, entries], oldest entry first; an empty one starts with -1
+
+
+@dataclass(frozen=True)
+class Lookahead(Drafter):
+    """A pass is (window + guesses) * (ngram - 1) tokens wide."""
+
+    window: int = 5
+    ngram: int = 4
+    guesses: int = 5
+
+    def __post_init__(self) -> None:
+        check_integer("window", self.window, 1)
+        check_integer("ngram", self.ngram, 2)
+        check_integer("guesses", self.guesses, 1)
+        width = (self.window + self.guesses) * (self.ngram - 1)
+        check_integer("(window + guesses) * (ngram - 1)", width, 2, MAX_WIDTH)
+
+    def new_scratch(self, model: Transformer, rows: Rows) -> Scratch:
+        grid = random_prompt_tokens(rows, (self.ngram - 1) * self.window).reshape(-1, self.ngram - 1, self.window)
+        grams = jnp.stack([jnp.roll(rows.text, -offset, 1) for offset in range(self.ngram)], 1)
+        whole = jnp.arange(rows.text.shape[1]) + self.ngram <= rows.lengths[:, None, None]
+        pool = jnp.pad(jnp.where(whole, grams, -1), [(0, 0), (0, 0), (_POOL, 0)], constant_values=-1)
+        return Scratch(grid, pool)
+
+    def propose(self, state: State) -> Tree:
+        root = state.rows.newest()[:, 0]
+        grid = state.scratch.grid.at[:, 0, 0].set(root)
+        candidates = jax.vmap(self._most_recent)(state.scratch.pool, root)
+        tokens = jnp.concatenate([part.reshape(len(root), -1) for part in (grid, candidates)], 1)
+        return Tree(tokens, jnp.broadcast_to(self._parents(), tokens.shape))
+
+    def observe(self, state: State, verdict: Verdict) -> State:
+        size = (self.ngram - 1) * self.window
+        grid = verdict.tree.tokens[:, :size].reshape(state.scratch.grid.shape)
+        new = ranking.argmax(verdict.estimates[:, size - self.window : size])
+        columns = jnp.concatenate([grid, new[:, None]], 1)
+        pool = jnp.concatenate([state.scratch.pool[:, :, self.window :], columns], 2)
+        return state.replace(scratch=Scratch(columns[:, 1:], pool))
+
+    def _parents(self) -> np.ndarray:
+        nodes = np.arange((self.window + self.guesses) * (self.ngram - 1), dtype=np.int32)
+        size = (self.ngram - 1) * self.window
+        in_grid = np.where(nodes < self.window, np.maximum(nodes - 1, 0), nodes - self.window)
+        in_candidate = np.where((nodes - size) % (self.ngram - 1) == 0, 0, nodes - 1)
+        return np.where(nodes < size, in_grid, in_candidate)
+
+    def _most_recent(self, pool: Array, key: Array) -> Array:
+        """[guesses, ngram - 1] the distinct continuations of `key` that entered the pool last; -1 for none."""
+
+        def take(ages: Array, _: None) -> tuple[Array, Array]:
+            gram = jnp.where(ages.max() >= 0, pool[:, ages.max()], -1)
+            return jnp.where((pool == gram[:, None]).all(0), -1, ages), gram[1:]
+
+        return lax.scan(take, jnp.where(pool[0] == key, jnp.arange(pool.shape[1]), -1), length=self.guesses)[1]

@@ -1,0 +1,66 @@
+"""Recycling: drafts from what the model has already predicted, and from the text itself.
+
+After Token Recycling (arXiv 2408.08696) and suffix matching (arXiv 2411.10666). Every node of every pass, accepted or
+not, leaves its likeliest successors in tables. Those are blended with the token that followed the longest earlier
+occurrence of the current suffix, and the tree grows best first by the chance that a path is accepted.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pdecode.checks import check_integer
+from pdecode.decoding.method import MAX_WIDTH, Drafter
+from pdecode.decoding.methods import growth
+from pdecode.decoding.methods.guesses import SUFFIX
+from pdecode.decoding.methods.successors import ORDERS, Successors, likeliest
+from pdecode.decoding.state import Rows, State
+from pdecode.decoding.tree import Tree, Verdict
+from pdecode.head import Head
+from pdecode.models import Transformer
+
+_PROMPT_TAIL = 64  # tokens to learn from: running the head on a whole long prompt costs more than it saves
+
+
+@dataclass(frozen=True)
+class Recycling(Drafter):
+    width: int = 8  # tokens per pass, the newest included
+
+    def __post_init__(self) -> None:
+        check_integer("width", self.width, 1, MAX_WIDTH)
+
+    def new_memory(self, model: Transformer) -> Successors:
+        return Successors.empty()
+
+    def read_prompt(
+        self, model: Transformer, head: Head, rows: Rows, memory: Successors, chunk: tuple[Array, Array, Array]
+    ) -> Successors:
+        starts, counts, hidden = chunk
+        size = hidden.shape[1]
+        contexts = jnp.stack([rows.read(starts - back, size) for back in range(ORDERS)], -1)
+        valid = (jnp.arange(size) < counts[:, None]) & (rows.lengths - starts < size + _PROMPT_TAIL)[:, None]
+
+        def predict() -> tuple[Array, Array]:
+            return likeliest(head.scan(model, hidden))
+
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(predict))
+        return memory.learn(contexts, lax.cond(valid.any(), predict, lambda: nothing), valid)
+
+    def propose(self, state: State) -> Tree:
+        rows = state.rows
+        grow = functools.partial(growth.cheaper_form(rows, self.width), width=self.width)
+        return Tree(*jax.vmap(grow, (0, 0, None))(rows, rows.newest(SUFFIX), state.memory))
+
+    def observe(self, state: State, verdict: Verdict) -> State:
+        tree, before = verdict.tree, verdict.before
+        is_root = jnp.arange(self.width) == 0
+        history = before.newest(ORDERS)
+        contexts = [tree.tokens]
+        for back in range(1, ORDERS):
+            inherited = jnp.take_along_axis(contexts[-1], tree.parents, 1, mode="clip")
+            contexts.append(jnp.where(is_root, history[:, -1 - back, None], inherited))
+        valid = before.running[:, None] & (tree.tokens >= 0)
+        return state.replace(memory=state.memory.learn(jnp.stack(contexts, -1), likeliest(verdict.estimates), valid))

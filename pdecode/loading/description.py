@@ -1,0 +1,56 @@
+"""What a stored model's manifest says of it, and the model without its values that this gives back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pdecode.errors import CheckpointError
+from pdecode.loading.families import read_config
+from pdecode.loading.language_model import LanguageModel
+from pdecode.models import Config, Rope, Transformer
+from pdecode.models.adapter import Adaptation, adapter_arrays, with_additions
+from pdecode.models.blueprint import Storage, blueprint, named_arrays
+from pdecode.models.matrix import is_matrix
+
+
+def matrix_type(model: Transformer) -> str:
+    """The narrowest that holds all its matrices exactly."""
+    kinds = {x.weight.dtype.name for x in jax.tree.leaves(model, is_leaf=is_matrix) if is_matrix(x)}
+    return "int8" if "int8" in kinds else "bfloat16" if kinds == {"bfloat16"} else "float32"
+
+
+def changed_settings(lm: LanguageModel) -> dict[str, Any]:
+    """Where the model's configuration is no longer what its config.json says."""
+    ours, theirs = (dataclasses.asdict(x) for x in (lm.model.config, read_config(lm.config, lm.generation)))
+    return {name: value for name, value in ours.items() if value != theirs[name]}
+
+
+def describe(lm: LanguageModel) -> dict[str, Any]:
+    """A model that would not come back as it is, is refused."""
+    model, added = lm.model, adapter_arrays(lm.model)
+    facts = {
+        "weights": matrix_type(model),
+        "tied": model.head is None,
+        "settings": changed_settings(lm) | {"end_tokens": model.config.end_tokens},
+        "added": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in added.items()},
+        "gated": model.gated,
+    }
+    plan = restored_plan(facts, read_config(lm.config, lm.generation), Storage(weights=matrix_type(model)))
+    held, planned = ({(n, x.shape, x.dtype == jnp.int8) for n, x in named_arrays(m).items()} for m in (model, plan))
+    if held != planned:
+        name = min(held ^ planned)[0]
+        raise CheckpointError(f"This model cannot be stored: its array {name} is not as its configuration implies.")
+    return facts | {"identity": lm.identity}
+
+
+def restored_plan(facts: Mapping[str, Any], config: Config, storage: Storage) -> Transformer:
+    settings: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in facts.get("settings", {}).items()}
+    if "ropes" in settings:
+        settings["ropes"] = tuple(rope and Rope(**rope) for rope in settings["ropes"])
+    plan = blueprint(dataclasses.replace(config, **settings | {"tied": facts["tied"]}), storage)
+    if "added" in facts:
+        return with_additions(plan, facts["added"]).replace(gated=facts["gated"])
+    return Adaptation(**facts["adaptation"]).attach(plan) if facts["adaptation"] else plan  # format version 1

@@ -1,0 +1,133 @@
+"""`pdecode.certified_head`: builds a head's index, or restores a stored one."""
+
+import functools
+import math
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.launch import round_up
+from pdecode.checks import check_choice, check_integer, check_number
+from pdecode.devices import tracing
+from pdecode.errors import CheckpointError, SettingError
+from pdecode.head import CertifiedHead, DenseHead, Head
+from pdecode.head.bounds import Bound, Clusters, Sketch
+from pdecode.head.index import build_clusters, build_sketch, fingerprint, shard_bound
+from pdecode.loading import folders
+from pdecode.loading.language_model import LanguageModel
+from pdecode.loading.places import MANIFEST, Folder, Location, folder_at
+from pdecode.models import Feed, Transformer, forward, model_of
+from pdecode.models.blueprint import named_arrays
+from pdecode.progress import track
+from pdecode.sampling import Draw, Sampler, Sampling
+
+_BOUNDS = {"int8": "int8", "sketch": "int8", "int4": "int4", "clusters": "clusters", "cluster": "clusters"}
+_BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
+_PROBE_TOKENS = 16
+
+
+def certified_head(
+    lm: LanguageModel | Transformer,
+    bound: str = "int8",
+    epsilon: float = 0.0,
+    *,
+    budget: int | None = None,
+    index: Location | None = None,
+    measure: bool = True,
+) -> CertifiedHead:
+    """An output head that scores few rows, and proves that its token is the dense head's.
+
+    `bound` is the "int8" or "int4" sketch, or the paper's "clusters". With `epsilon` above 0, sampling may lose that
+    much total variation to fall back less often. `index` is a folder: the index is read from it if it exists, and
+    stored there if not. `measure` times this head against the dense one, and warns if it is not faster.
+
+    Given `lm.model` with traced weights, it builds the index inside the caller's program.
+    """
+    model = model_of(lm)
+    check_choice("bound", bound, _BOUNDS)
+    check_number("epsilon", epsilon, 0, 1)
+    if np.ndim(epsilon):
+        raise SettingError("epsilon must be one number.")
+    bound, vocab = _BOUNDS[bound], model.config.vocab
+    budget = round_up(max(vocab // _BUDGET_SHARE[bound], 1), 128) if budget is None else budget
+    check_integer("budget", budget, 1)
+    if bound == "int4" and model.config.width % 2:
+        raise SettingError("The int4 sketch packs pairs of weights, so it needs a model of even width.")
+    traced = isinstance(model.output.weight, jax.core.Tracer)
+    if traced and index is not None:
+        raise SettingError("An index cannot be read or stored for traced weights. Leave index out.")
+
+    stamp, folder = fingerprint(model), None if index is None else folder_at(index)
+    if folder and MANIFEST in folder.names():
+        built = _restore(folder.fetch(), bound, model, np.asarray(stamp))
+    else:
+        if folder:
+            folder.check_free()
+        progress: Any = iter if traced else functools.partial(track, description="Building the head's index")
+        built = (
+            build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
+        )
+        if folder:
+            _store(folder, bound, built, np.asarray(stamp))
+    head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))
+    if measure and not traced and not tracing() and model.config.causal and (ratio := _speed_ratio(model, head)) <= 1:
+        message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
+        warnings.warn(message, stacklevel=2)
+    return head
+
+
+def _store(folder: Folder, bound: str, built: Bound, stamp: np.ndarray) -> None:
+    arrays = named_arrays(built)
+    layout = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
+    facts = {"bound": bound, "fingerprint": stamp.tolist(), "arrays": layout}
+    try:
+        with folder.writing() as staging:
+            folders.write(staging, "head index", facts, arrays)
+    except CheckpointError:
+        if MANIFEST not in folder.names():  # otherwise another host of the job was quicker
+            raise
+
+
+def _restore(folder: Path, bound: str, model: Transformer, stamp: np.ndarray) -> Bound:
+    folders.verify(folder, "head index")
+    with folders.reading(folder, "head index") as manifest:
+        if manifest["fingerprint"] != stamp.tolist():
+            raise CheckpointError(f"The index in {folder} is stale: it was built for other weights. Build a new one.")
+        if manifest["bound"] != bound:
+            raise CheckpointError(f"The index in {folder} holds the {manifest['bound']} bound, not the {bound} one.")
+        everywhere = model.final_norm.weight.sharding
+        targets = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in manifest["arrays"].items()}
+        return (Clusters if bound == "clusters" else Sketch)(**folders.read_arrays(folder, targets))
+
+
+@jax.jit
+def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Array:
+    """The head alone, one token at a time, on hidden states [n, E]."""
+    settings = {name: jnp.full(1, getattr(Sampling(), name), jnp.float32) for name in Sampling.traced}
+    zero = jnp.zeros(1, jnp.int32)
+    sampler = Sampler(jnp.zeros((1, 2), jnp.uint32), zero, **settings)
+    draw = Draw(sampler, zero, jnp.zeros((1, model.config.vocab), jnp.int8), jnp.zeros((1, 0), jnp.int32))
+    draw = draw.replace(wide=model.device.wide)
+
+    def token(h: jax.Array) -> jax.Array:
+        return head.pick(model, h, head.scan(model, h[None])[0], draw, lambda _: jnp.ones(1, bool))[0].token[0]
+
+    return jax.lax.map(token, hidden[:, None])
+
+
+def _speed_ratio(model: Transformer, head: CertifiedHead) -> float:
+    model = model.located()
+    tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab
+    hidden = jax.jit(lambda model: forward(model, None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
+    best = [math.inf, math.inf]
+    for _ in range(4):
+        for which, candidate in enumerate((DenseHead(), head)):
+            start = time.perf_counter()
+            greedy_tokens(model, candidate, hidden).block_until_ready()
+            best[which] = min(best[which], time.perf_counter() - start)
+    return best[0] / best[1]

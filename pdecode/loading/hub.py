@@ -1,0 +1,95 @@
+"""Finds a model's folder, downloading only the files that pdecode reads."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pdecode.errors import CheckpointError, failures_named
+from pdecode.loading.places import folder_at, is_url
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "*.jinja"]
+_WEIGHTS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))  # best first
+
+
+def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        raise CheckpointError(f"A model is named by a hub name or a folder, not by {name!r:.80}.")
+    if is_url(name):
+        return folder_at(name).fetch(weights)
+    with failures_named(CheckpointError, f"{name!r:.80} cannot be opened"):
+        if (path := Path(name).expanduser()).is_dir():
+            return path
+    if path.exists():
+        raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"The folder {path} does not exist.")
+    with _no_progress_bars():
+        folder = _download(name, _SMALL_FILES)
+    for single, shards in _WEIGHTS if weights else ():
+        if (folder / single).exists():
+            break
+        folder = _download(name, [single, shards])
+        if (folder / single).exists() or any(folder.glob(shards)):
+            break
+    return folder
+
+
+def code_files(name: str) -> list[Path]:
+    """The Python that comes with a model, to be copied. It is never run."""
+    on_hub = not is_url(name) and not Path(name).is_absolute()
+    return sorted((_download(name, ["*.py"]) if on_hub else folder_at(name).fetch(weights=False)).glob("*.py"))
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    # The environment variable outranks these switches, and they warn if it is set.
+    switch = not utils.are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    if switch:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if switch:
+            utils.enable_progress_bars()
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        raise CheckpointError(
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(
+            f"{name!r} is neither a folder nor a model on the hub. Check the spelling; if it is private, log in."
+        ) from None
+    except (OSError, errors.HfHubHTTPError) as error:
+        if patterns is _SMALL_FILES and hasattr(error, "snapshot_path"):  # offline, in a cache that others filled
+            return _download(name, _DECISIVE_FILES)
+        cause = str(error).strip().splitlines()[0]
+        raise CheckpointError(
+            f"{name!r} is not a folder and could not be downloaded; check the name: {cause}"
+        ) from None
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # bytes, so that a byte-order mark or UTF-16 is recognised
+    except FileNotFoundError:
+        raise CheckpointError(f"{path.parent} has no {path.name}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} cannot be read: {error}.") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return content

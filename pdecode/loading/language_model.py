@@ -1,0 +1,80 @@
+"""A loaded model with its tokenizer."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pdecode.checks import check_choice, check_type
+from pdecode.errors import SettingError
+from pdecode.head.index import fingerprint
+from pdecode.loading.tokenizer import on_the_tokenizers_library
+from pdecode.models import Transformer, sharding
+from pdecode.models.adapter import adapter_arrays
+from pdecode.models.blueprint import bytes_per_device, named_arrays
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageModel:
+    model: Transformer = field(repr=False)  # an ordinary pytree
+    tokenizer: Any = field(repr=False)  # of transformers; None where the checkpoint has none
+    name: str
+    config: Mapping[str, Any] = field(repr=False)  # the checkpoint's config.json
+    generation: Mapping[str, Any] = field(repr=False)  # its generation_config.json
+    source_identity: str = field(repr=False)  # of the weights as they were read, before any quantisation
+
+    def __post_init__(self) -> None:
+        check_type("model", self.model, Transformer, "lm.model")
+        object.__setattr__(self, "tokenizer", on_the_tokenizers_library(self.tokenizer))
+
+    def replace(self, **changes: Any) -> "LanguageModel":
+        """A copy with, say, `model=` weights that you trained."""
+        for name in changes:
+            check_choice("What is replaced", name, [part.name for part in dataclasses.fields(self)])
+        return dataclasses.replace(self, **changes)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Tells this model's base weights from another's, whatever their type or sharding."""
+        if self.model.embedding.scale is not None:
+            return self.source_identity
+        added = adapter_arrays(self.model)
+        base = {name: x for name, x in named_arrays(self.model).items() if name not in added}
+        return identity(jax.device_get(_samples(base)))
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        """On each device."""
+        return bytes_per_device(self.model)
+
+    @functools.cached_property
+    def head_fingerprint(self) -> np.ndarray:
+        return np.asarray(fingerprint(self.model))
+
+
+def check_loaded(lm: Any) -> None:
+    if not isinstance(lm, LanguageModel):
+        raise SettingError(f"The first argument must be what pdecode.load returns, not {type(lm).__name__}.")
+
+
+def sample(array: Any) -> Any:
+    """The part of an array that enters the identity: a vector whole, and a matrix's middle row."""
+    return array if array.ndim == 1 else array[len(array) // 2]
+
+
+@jax.jit
+def _samples(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: sharding.replicate(sample(x), sharding.mesh_of(x)) for name, x in arrays.items()}
+
+
+def identity(samples: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(samples):
+        digest.update(name.encode() + np.asarray(samples[name], np.float32).astype(jnp.bfloat16).tobytes())
+    return digest.hexdigest()[:32]

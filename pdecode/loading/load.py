@@ -1,0 +1,181 @@
+"""`pdecode.load`: a hub name, a Hugging Face folder or a pdecode folder becomes a model on the devices."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from pallas_kernels.launch import round_up
+from pdecode.checks import check_choice
+from pdecode.decoding.footprint import Footprint
+from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.methods.recycling import Recycling
+from pdecode.devices import Device
+from pdecode.errors import CheckpointError, SettingError
+from pdecode.loading import folders
+from pdecode.loading.description import restored_plan
+from pdecode.loading.families import Family, family_of, read_config
+from pdecode.loading.hub import find_folder, read_json
+from pdecode.loading.language_model import LanguageModel, identity, sample
+from pdecode.loading.places import Location, folder_at, is_url
+from pdecode.loading.tensors import Tensor, list_tensors
+from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
+from pdecode.loading.weights import fill, match_tensors, read_source
+from pdecode.models import Config, Transformer
+from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
+from pdecode.models.backends import Backend
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, with_arrays
+from pdecode.models.memory import check_fits
+from pdecode.models.sharding import axis_size, make_mesh
+
+
+def load(
+    name: Location,
+    dtype: Any = "auto",
+    mesh: Mesh | str | None = None,
+    adapter: Location | None = None,
+    *,
+    weights: str = "auto",
+    kernels: str = "auto",
+) -> LanguageModel:
+    """Loads a model. Code that comes with it is never run.
+
+    `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
+    "int8" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
+    """
+    storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
+    folder = find_folder(name, weights=False)
+    if adapter is None and folders.kind_of(folder) == "adapter":
+        with folders.reading(folder, "adapter") as manifest:
+            base = manifest["base"]["name"]
+        return load(base, dtype, mesh, name, weights=weights, kernels=kernels)
+    adapter_folder = None if adapter is None else _find_adapter(adapter)
+
+    hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
+    config = read_config(hf, generation)
+    check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
+    if own := folders.kind_of(folder):
+        folders.verify(folder := find_folder(name), "model")
+    tokenizer = load_tokenizer(folder, family_of(hf).tokenizer)
+    config = with_its_end_token(config, tokenizer)
+    if own:
+        model, source = _from_pdecode(folder, config, storage)
+    else:
+        model, source = _from_hugging_face(find_folder(name), family_of(hf), config, storage)
+    label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else str(name)
+    lm = LanguageModel(model, tokenizer, label, hf, generation, source)
+    return lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
+
+
+def memory_needed(name: Location, rows: int, context: int, storage: Storage) -> tuple[dict[str, int], int | None]:
+    """The bytes on each device for `generate_batch`, and the largest batch that fits. No weights are read."""
+    folder = find_folder(name, weights=False)
+    hf = read_json(folder / "config.json")
+    config = read_config(hf, {})
+    if context > config.context:
+        raise SettingError(f"The context of {context} tokens is past the model's, {config.context}.")
+    if folders.kind_of(folder):
+        plan = _stored_plan(folder, config, storage)[0]
+    else:
+        plan = blueprint(config, for_checkpoint(storage, declared_type(hf)))
+    decoder = Decoder.assemble(plan, Recycling() if config.causal else None, None, rows)
+    footprint, shape = Footprint.of(decoder), Shape.fitting(decoder.method, 1, context - 1)
+    rows = rows if rows == 1 else round_up(rows, axis_size(storage.mesh, "data"))
+    return footprint.parts(rows, shape), footprint.largest_batch(shape)
+
+
+def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any, target: Device | None = None) -> Storage:
+    if not isinstance(dtype, str):
+        dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
+    check_choice("weights", weights, ("auto", "int8"))
+    device = target or Device.of_mesh(mesh)
+    Backend(kernels, device).check()
+    dtype = device.dtype if dtype == "auto" else dtype
+    return Storage(dtype, "int8" if weights == "int8" else dtype, kernels, mesh, target)
+
+
+def declared_type(hf: dict[str, Any]) -> str:
+    return str(hf.get("dtype") or hf.get("torch_dtype"))
+
+
+def stored_type(name: Location) -> str:
+    """The narrowest arithmetic type that holds a checkpoint's matrices exactly."""
+    folder = find_folder(name, weights=False)
+    if folders.kind_of(folder):
+        return "bfloat16" if read_json(folder / folders.MANIFEST).get("weights") == "bfloat16" else "float32"
+    return _type_of_matrices(list_tensors(find_folder(name)))
+
+
+def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
+    narrow = all(tensor.dtype == "bfloat16" for tensor in tensors.values() if len(tensor.shape) == 2)
+    return "bfloat16" if narrow else "float32"
+
+
+def for_checkpoint(storage: Storage, stored: str) -> Storage:
+    """The CPU kernel widens bfloat16 in registers, so there the weights stay narrow at no loss."""
+    narrow = stored == "bfloat16" and "native" in Backend(storage.kernels, storage.device).candidates
+    return dataclasses.replace(storage, weights="bfloat16") if narrow and storage.weights == "float32" else storage
+
+
+def check_room(plan: Transformer) -> None:
+    remedy = "Use weights='int8', a mesh with a larger model axis, or a smaller model."
+    check_fits(plan.device, {"weights": bytes_per_device(plan)}, "This model's weights need", remedy)
+
+
+def _from_hugging_face(folder: Path, family: Family, config: Config, storage: Storage) -> tuple[Transformer, str]:
+    tensors = list_tensors(folder)
+    config, sources = match_tensors(family, config, tensors)
+    plan = blueprint(config, for_checkpoint(storage, _type_of_matrices(tensors)))
+    return _fill(plan, lambda name: read_source(sources[name], tensors))
+
+
+def _fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> tuple[Transformer, str]:
+    check_room(plan)
+    samples, added = {}, adapter_arrays(plan)
+
+    def read_and_sample(name: str) -> np.ndarray:
+        array = read(name)
+        if name not in added:
+            samples[name] = sample(array).copy()
+        return array
+
+    return fill(plan, read_and_sample), identity(samples)
+
+
+def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str, str]:
+    """Of a pdecode folder: the model without its values, the type of the stored matrices, and their identity."""
+    with folders.reading(folder, "model") as manifest:
+        stored = manifest["weights"]
+        storage = dataclasses.replace(storage, weights="int8") if stored == "int8" else for_checkpoint(storage, stored)
+        return restored_plan(manifest, config, storage), stored, manifest["identity"]
+
+
+def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
+    plan, stored, source = _stored_plan(folder, config, storage)
+    targets = named_arrays(plan)
+    if storage.weights == "int8" and stored != "int8":
+        return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])
+    check_room(plan)
+    return with_arrays(plan, folders.read_arrays(folder, targets)), source
+
+
+def _find_adapter(name: Location) -> Path:
+    folder = folder_at(name).fetch()
+    if not folder.is_dir():
+        raise CheckpointError(f"The adapter folder {folder} does not exist.")
+    if folders.kind_of(folder) == "model":
+        raise CheckpointError(f"{folder} is a whole model, not an adapter. Load it as the model.")
+    folders.verify(folder, "adapter")
+    return folder
+
+
+def _with_adapter(lm: LanguageModel, folder: Path) -> LanguageModel:
+    with folders.reading(folder, "adapter") as manifest:
+        if manifest["base"]["identity"] != lm.source_identity or has_lora(lm.model):
+            raise CheckpointError(f"The adapter {folder} was trained on {manifest['base']['name']}, not on {lm.name}.")
+        plan = Adaptation(**manifest["adaptation"]).attach(lm.model)
+    return lm.replace(model=with_arrays(plan, folders.read_arrays(folder, adapter_arrays(plan))))

@@ -1,0 +1,139 @@
+"""Writes models: as pdecode's Orbax folders, or back to Hugging Face's format."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from pdecode.checks import check_choice
+from pdecode.errors import CheckpointError
+from pdecode.loading import folders
+from pdecode.loading.description import changed_settings, describe, matrix_type
+from pdecode.loading.families import Source, family_of
+from pdecode.loading.hub import code_files
+from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.loading.places import Location, folder_at
+from pdecode.models import Matrix, sharding
+from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
+from pdecode.models.blueprint import named_arrays
+from pdecode.models.matrix import is_matrix
+
+_SHARD_BYTES = 2 * 10**9
+
+
+def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: bool = False) -> None:
+    """Stores a model with its config and tokenizer, in a folder or at a URL.
+
+    `overwrite` replaces a local folder, and only if pdecode wrote it. `to="hf"` writes what transformers loads: a LoRA
+    is merged, and the masks' embeddings are left out.
+    """
+    check_loaded(lm)
+    check_choice("to", to, ("orbax", "hf"))
+    if to == "hf":
+        _check_exportable(lm)
+    with folder_at(folder).writing(overwrite) as staging:
+        if to == "hf":
+            _write_hugging_face(lm, staging)
+        else:
+            write_model(lm, staging)
+
+
+def _check_exportable(lm: LanguageModel) -> None:
+    if lm.model.gated:
+        raise CheckpointError("A gated adapter cannot be merged: it leaves the causal model as the base model is.")
+    if changed := sorted(changed_settings(lm).keys() - {"end_tokens", "tied", "block_size"}):
+        raise CheckpointError(f"The model's {changed[0]} is not what its config.json says. Use to='orbax'.")
+    describe(lm)
+
+
+def _copy_code(lm: LanguageModel, staging: Path) -> None:
+    """transformers runs some families only with the code that came with the checkpoint."""
+    files, classes = code_files(lm.name), [x for x in (lm.config.get("auto_map") or {}).values() if isinstance(x, str)]
+    needed = {f"{name.partition('.')[0]}.py" for name in classes if "--" not in name}  # those name another repository
+    if not classes or needed - {file.name for file in files}:
+        raise CheckpointError(
+            f"transformers needs the code of a {lm.config['model_type']} model, and {lm.name} lacks it. Use to='orbax'."
+        )
+    for file in files if jax.process_index() == 0 else ():
+        shutil.copyfile(file, staging / file.name)
+
+
+def write_model(lm: LanguageModel, staging: Path, **facts: Any) -> None:
+    facts = describe(lm) | facts
+    _write_description(lm, dict(lm.config), staging)
+    folders.write(staging, "model", facts, named_arrays(lm.model))
+
+
+def write_adapter(lm: LanguageModel, staging: Path, **facts: Any) -> None:
+    adaptation = Adaptation.of(lm.model)
+    assert adaptation is not None
+    facts = {"base": {"name": lm.name, "identity": lm.identity}, "adaptation": dataclasses.asdict(adaptation), **facts}
+    folders.write(staging, "adapter", facts, adapter_arrays(lm.model))
+
+
+def _write_description(lm: LanguageModel, config: dict[str, Any], staging: Path) -> None:
+    if jax.process_index() == 0:
+        generation = {**lm.generation, "eos_token_id": list(lm.model.config.end_tokens) or None}
+        for name, content in (("config.json", config), ("generation_config.json", generation)):
+            (staging / name).write_text(json.dumps(content, indent=2) + "\n")
+        if lm.tokenizer is not None:
+            lm.tokenizer.save_pretrained(staging)
+
+
+def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
+    if family_of(lm.config).own_code:
+        _copy_code(lm, staging)
+    config = {key: value for key, value in lm.config.items() if key != "torch_dtype"}
+    if config["model_type"] == "gemma3":  # only the text part was loaded
+        config = {**config["text_config"], "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model)  # rounding would change merged weights
+    dtype = "bfloat16" if narrow else "float32"
+    _write_description(lm, {**config, "dtype": dtype, "tie_word_embeddings": lm.model.head is None}, staging)
+
+    shards: list[list[str]] = []
+    for shard in _in_shards(_hugging_face_tensors(lm, dtype)):
+        shards.append(list(shard))
+        if jax.process_index() == 0:
+            save_file(shard, staging / f"model-{len(shards):05}.safetensors", {"format": "pt"})
+    if jax.process_index() == 0 and len(shards) == 1:
+        (staging / "model-00001.safetensors").rename(staging / "model.safetensors")
+    elif jax.process_index() == 0:
+        files = {name: f"model-{number:05}.safetensors" for number, names in enumerate(shards, 1) for name in names}
+        (staging / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def _hugging_face_tensors(lm: LanguageModel, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+    family, pieces = family_of(lm.config), dict[str, list[np.ndarray]]()
+    causal = lm.model.replace(mask_embedding=None, mask_offsets=None)
+    for path, node in jax.tree.leaves_with_path(causal, is_leaf=is_matrix):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        arrays = {f"{name}.weight": node, f"{name}.bias": node.bias} if is_matrix(node) else {name: node}
+        for ours, array in arrays.items():
+            if array is not None:
+                source: Source = family.source(ours)
+                pieces.setdefault(source.tensor, []).append(np.asarray(_gathered(array)).astype(dtype))
+                if len(pieces[source.tensor]) == source.parts:
+                    whole = np.concatenate(pieces.pop(source.tensor))
+                    yield source.tensor, np.ascontiguousarray(whole.T if source.transposed else whole)
+
+
+@jax.jit
+def _gathered(node: Matrix | jax.Array) -> jax.Array:
+    array = node.dense() if isinstance(node, Matrix) else node
+    return sharding.replicate(array, sharding.mesh_of(array))
+
+
+def _in_shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
+    for name, array in tensors:
+        if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > _SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = array
+    yield shard

@@ -1,0 +1,63 @@
+"""Loads a tokenizer in the one form that the rest relies on: transformers' wrapper of the tokenizers library."""
+
+import dataclasses
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pdecode.errors import CheckpointError, failures_named
+from pdecode.loading.hub import read_json
+from pdecode.models import Config
+
+_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def load_tokenizer(folder: Path, kind: str) -> Any:
+    """`kind` names a class of transformers. None where the folder has no tokenizer."""
+    files = (*_FILES, "tekken.json") if importlib.util.find_spec("mistral_common") else _FILES
+    if not any((folder / name).exists() for name in files):
+        return None
+    import transformers
+
+    with failures_named(CheckpointError, f"The tokenizer in {folder} cannot be loaded"):
+        tokenizer = getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False)
+        if (folder / "tokenizer.json").exists() and _departs(tokenizer, folder):
+            stored = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            return stored if stored.chat_template or hasattr(tokenizer, "backend_tokenizer") else tokenizer
+    return tokenizer
+
+
+def _departs(tokenizer: Any, folder: Path) -> bool:
+    """Whether transformers took another library, or built Llama 2's spelling of spaces over a byte-level vocabulary."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return True
+    if "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder):
+        return False
+    return (read_json(folder / "tokenizer.json").get("decoder") or {}).get("type") == "ByteLevel"
+
+
+def on_the_tokenizers_library(tokenizer: Any) -> Any:
+    """Converts one of transformers' other back ends, such as mistral-common's."""
+    if tokenizer is None or hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    import transformers
+
+    what = f"A {type(tokenizer).__name__} cannot be used as the tokenizer"
+    with (
+        failures_named(CheckpointError, what, "Use transformers' AutoTokenizer."),
+        tempfile.TemporaryDirectory() as copy,
+    ):
+        tokenizer.save_pretrained(copy, save_format="hf")
+        if not Path(copy, "tokenizer_config.json").exists():
+            raise CheckpointError(f"{what}: this version of transformers cannot convert it. Upgrade transformers.")
+        starts = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        return transformers.PreTrainedTokenizerFast.from_pretrained(copy, add_bos_token=starts)
+
+
+def with_its_end_token(config: Config, tokenizer: Any) -> Config:
+    """A tuned model often ends its turns with a token that only its tokenizer was told of."""
+    end: Any = getattr(tokenizer, "eos_token_id", None)
+    if end in config.end_tokens or end not in range(config.vocab):
+        return config
+    return dataclasses.replace(config, end_tokens=(*config.end_tokens, end))

@@ -1,0 +1,97 @@
+"""The demo adapter on held-out people: quality, passes and time, with and without the schema."""
+
+import argparse
+import functools
+import json
+import sys
+
+import jsonschema
+import report
+
+import pdecode
+from pdecode import SetBlock
+from pdecode.bench.methods import Entrant, compare
+
+sys.path.insert(0, str(report.ROOT / "scripts" / "recipes"))
+from people import SCHEMA, held_out_examples
+
+GAMMAS, ORDERED_GAMMAS, THRESHOLD = (0.0, 0.01, 0.1, 1.5), (0.1, 0.3, 1.5), 0.95
+
+
+def parses(text: str) -> bool:
+    try:
+        jsonschema.validate(json.loads(text), SCHEMA)
+    except (ValueError, jsonschema.ValidationError):
+        return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--block-size", type=int, default=8)
+    parser.add_argument("--plot", help="a PNG file to write")
+    args = parser.parse_args()
+    report.print_machine()
+    pdecode.enable_compilation_cache()
+    lm = pdecode.load(report.SMALL, dtype="float32", adapter=report.ROOT / "checkpoints" / "demo-adapter")
+    rows, schema = held_out_examples(args.count, seed=1), pdecode.JsonSchema(SCHEMA)
+    unverified = functools.partial(SetBlock, args.block_size, verify=False)
+    settings = {
+        "autoregressive": (pdecode.Autoregressive(), None),
+        "recycling, width 8": (pdecode.Recycling(8), None),
+        "verified": (SetBlock(args.block_size), None),
+        "verified, schema": (SetBlock(args.block_size), schema),
+        **{f"gamma {gamma:g}": (unverified(gamma), None) for gamma in GAMMAS},
+        **{f"in order, gamma {gamma:g}": (unverified(gamma, in_order=True), None) for gamma in ORDERED_GAMMAS},
+        "in order, gamma 0.3, schema": (unverified(0.3, in_order=True), schema),
+        f"threshold {THRESHOLD}": (unverified(threshold=THRESHOLD), None),
+        f"threshold {THRESHOLD}, schema": (unverified(threshold=THRESHOLD), schema),
+    }
+    cache = pdecode.PromptCache()  # shortens the run; only decoding is compared
+    entrants = {
+        n: Entrant(lm, method=m, constraint=c, max_new_tokens=64, cache=cache) for n, (m, c) in settings.items()
+    }
+    figures = compare(entrants, [row["prompt"] for row in rows])
+    plain = figures["autoregressive"]["tokens_per_second"]
+    for name, row in figures.items():
+        texts = [result.text for result in entrants[name].measurement.results]
+        row["exact"] = 100 * sum(text == example["completion"] for text, example in zip(texts, rows)) / len(rows)
+        row["valid"], row["speed"] = 100 * sum(map(parses, texts)) / len(rows), row["tokens_per_second"] / plain
+    report.print_table(
+        ["", "exact match", "valid", "same as autoregressive", "tokens per pass", "tokens/s", "speed"],
+        [
+            (
+                n,
+                f"{r['exact']:.1f}%",
+                f"{r['valid']:.1f}%",
+                r["matched"],
+                r["tokens_per_pass"],
+                round(r["tokens_per_second"]),
+                f"{r['speed']:.2f}x",
+            )
+            for n, r in figures.items()
+        ],
+    )
+    if args.plot:
+        picture, panels = report.figure(4)
+        names = [name for name in figures if "schema" not in name][::-1]
+        titles = {
+            "exact": "exact match, %",
+            "valid": "valid JSON, %",
+            "tokens_per_pass": "tokens per pass",
+            "speed": "speed on the clock",
+        }
+        for axes, (key, title) in zip(panels, titles.items()):
+            colours = [report.THEIRS if name.startswith(("auto", "recycling")) else report.OURS for name in names]
+            axes.bar_label(
+                axes.barh(names, [figures[name][key] for name in names], color=colours), fmt="%.1f", padding=3
+            )
+            axes.set_title(title)
+            axes.margins(x=0.15)
+            axes.tick_params(labelleft=key == "exact")
+        picture.savefig(args.plot)
+
+
+if __name__ == "__main__":
+    main()
