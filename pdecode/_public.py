@@ -2,6 +2,7 @@
 
 from pdecode.api import generate, generate_batch, stream
 from pdecode.batch import BatchSummary, read_records, run_batch
+from pdecode.clock import enable_compilation_cache
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.methods.jacobi import Jacobi
@@ -12,6 +13,9 @@ from pdecode.decoding.methods.set_block import SetBlock
 from pdecode.decoding.pure import Decoded, decode, init, score, step
 from pdecode.decoding.state import State, Status
 from pdecode.decoding.tree import Tree, Verdict
+from pdecode.engine.engine import Engine
+from pdecode.engine.requests import Request
+from pdecode.engine.reuse import DraftMemory, PromptCache
 from pdecode.errors import (
     CheckpointError,
     ConstraintError,
@@ -28,12 +32,10 @@ from pdecode.loading.load import load
 from pdecode.loading.save import save
 from pdecode.models import Transformer
 from pdecode.models.backends import kernels
+from pdecode.options import Options
 from pdecode.sampling import Sampling
 from pdecode.skeleton import Skeleton
-from pdecode.text.clock import enable_compilation_cache
-from pdecode.text.options import Options
 from pdecode.text.results import Piece, Point, Result, Stats
-from pdecode.text.reuse import DraftMemory, PromptCache
 from pdecode.training import Training, TrainingResult, train
 
 __all__ = [
@@ -46,6 +48,7 @@ __all__ = [
     "DecodingError",
     "DraftMemory",
     "Drafter",
+    "Engine",
     "Grammar",
     "Jacobi",
     "JsonSchema",
@@ -60,6 +63,7 @@ __all__ = [
     "PromptError",
     "Recycling",
     "Regex",
+    "Request",
     "Result",
     "Sampling",
     "SetBlock",

@@ -1,25 +1,23 @@
 """`generate`, `generate_batch` and `stream`."""
 
+import functools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pdecode.checks import check_integer, check_type
+from pdecode.checks import check_integer
+from pdecode.engine.core import Core, Ticket
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.options import Options, with_trait
 from pdecode.sampling.noise import resolve_seed, row_seed, seed_words
-from pdecode.skeleton import Skeleton, check_skeleton, run_skeletons
-from pdecode.text.options import Options
 from pdecode.text.prompts import Prompt, is_messages
-from pdecode.text.requests import make_request
-from pdecode.text.results import Piece, Result
-from pdecode.text.schedule import Scheduler
-from pdecode.text.slot import Event, make_guide
+from pdecode.text.results import Event, Piece, Result
 
 DEFAULT_BATCH_SIZE = 16
-_PER_PROMPT = ("sampling", "max_new_tokens", "constraint", "infill")
 
 Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a prompt, and its own options
 
@@ -27,13 +25,13 @@ Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a pr
 def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
     """Answers a string, a list of chat messages or a list of token ids. The options are the fields of `Options`."""
     shared = shared_options(lm, options)
-    return _results(answer(Scheduler(lm, shared, 1), [(0, prompt, shared)]), 1)[0]
+    return _results(answer(Core(lm, shared, 1), [(0, prompt, shared)]), 1)[0]
 
 
 def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]:
     """`generate`, a piece at a time. The last piece carries the result. Bad input is refused at the call."""
     shared = shared_options(lm, options)
-    events = answer(Scheduler(lm, shared, 1, streams=True), [(0, prompt, shared)], strict=True)
+    events = answer(Core(lm, shared, 1), [(0, prompt, shared)], streams=True)
 
     def pieces() -> Iterator[Piece]:
         for _, event in events:
@@ -63,7 +61,9 @@ def generate_batch(
     prompts = list(prompts)
     check_integer("n", n, 1)
     check_integer("batch_size", batch_size, 1)
-    lists = {name: options.pop(name) for name in _PER_PROMPT if isinstance(options.get(name), list | tuple)}
+    lists = {
+        name: options.pop(name) for name in with_trait("per_prompt") if isinstance(options.get(name), list | tuple)
+    }
     for name, values in lists.items():
         if len(values) != len(prompts):
             raise SettingError(f"{name} has {len(values)} entries for {len(prompts)} prompts.")
@@ -83,29 +83,42 @@ def generate_batch(
             seed = seeds[row] if len(seeds) == total else row_seed(resolve_seed(seeds[row // n]), row % n)
         return row, prompts[row // n], shared.replace(seed=seed, **{name: v[row // n] for name, v in lists.items()})
 
-    return _results(answer(Scheduler(lm, shared, batch_size), [job(row) for row in range(total)]), total)
+    return _results(answer(Core(lm, shared, batch_size), [job(row) for row in range(total)]), total)
 
 
-def answer(scheduler: Scheduler, jobs: Sequence[Job], strict: bool = False) -> Iterator[tuple[Any, Event]]:
-    """The events of the jobs. Those that cannot start come first, as errors; or, if `strict`, are raised at once."""
-    refused, requests, questions = list[tuple[Any, Event]](), [], []
+def answer(core: Core, jobs: Sequence[Job], streams: bool = False) -> Iterator[tuple[Any, Event]]:
+    """The events of the jobs, for which the caller's own thread drives the core.
+
+    Jobs that cannot start come first, as errors; but for a stream they are raised at once.
+    """
+    told, orders = deque[tuple[Any, Event]](), []
     for tag, prompt, options in jobs:
         try:
-            request = make_request(scheduler.lm, prompt, options, tag)
-            make_guide(scheduler.lm, request)
-            if options.skeleton is None:
-                requests.append(request)
-            else:
-                questions.append((request, check_skeleton(scheduler.lm, prompt, options)))
+            orders.append((tag, core.accept(prompt, options)))
         except PdecodeError as error:
-            if strict:
+            if streams:
                 raise
-            refused.append((tag, error))
+            told.append((tag, error))
+
+    def tell(tag: Any, event: Event) -> None:
+        if streams or not isinstance(event, Piece):
+            told.append((tag, event))
 
     def events() -> Iterator[tuple[Any, Event]]:
-        yield from refused
-        yield from scheduler.run(requests)
-        yield from run_skeletons(scheduler, questions)
+        size = core.batch_size if core.options.skeleton else len(orders)  # so that early questions end early
+        try:
+            while told or core.busy or orders:
+                if told:
+                    yield told.popleft()
+                elif core.busy:
+                    core.turn()
+                else:
+                    for tag, order in orders[:size]:
+                        core.start(order, Ticket(functools.partial(tell, tag), streams))
+                    del orders[:size]
+        except BaseException:
+            core.fail(None)
+            raise
 
     return events()
 
@@ -113,7 +126,6 @@ def answer(scheduler: Scheduler, jobs: Sequence[Job], strict: bool = False) -> I
 def shared_options(lm: LanguageModel, given: dict[str, Any]) -> Options:
     check_loaded(lm)
     options = Options.of(**given)
-    check_type("skeleton", options.skeleton, Skeleton, "pdecode.Skeleton()")
     seed = resolve_seed(options.seed)
     if options.seed is None and not lm.model.embedding.weight.is_fully_addressable:
         high, low = np.asarray(multihost_utils.broadcast_one_to_all(seed_words(seed)))  # hosts must draw alike

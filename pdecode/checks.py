@@ -5,9 +5,6 @@ from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
-import jax
-import numpy as np
-
 from pdecode.errors import SettingError
 
 INT32_MAX = 2**31 - 1
@@ -22,6 +19,9 @@ def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> Non
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> None:
     """Checks a number or an array of them; a traced value passes. `above` excludes `low` itself."""
+    import jax  # here, since the command line's help needs this module
+    import numpy as np
+
     if isinstance(value, jax.core.Tracer):
         return
     try:

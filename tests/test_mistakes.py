@@ -26,7 +26,15 @@ def calls(lm):
     yield pdecode.save, {"lm": lm, "folder": "saved"}, ["to"]
     yield pdecode.generate, {"lm": lm, "prompt": "a", **ONE}, options
     yield pdecode.generate_batch, {"lm": lm, "prompts": ["a"], **ONE}, ["seeds", "n", "batch_size"]
-    yield pdecode.decode, rows | ONE, "key stop_tokens sampling head limits logprobs memory unknown".split()
+    yield pdecode.decode, rows | ONE, "key stop_tokens sampling head limits logprobs memory n unknown".split()
+    yield (
+        (lambda **given: pdecode.Engine(**given).close()),
+        {"lm": lm},
+        "batch_size cache_tokens method head memory".split(),
+    )
+    with pdecode.Engine(lm, 1, method=ONE["method"]) as engine:
+        yield engine.submit, {"prompt": "a", **ONE}, options
+        yield engine.warm_up, {}, ["context"]
     yield pdecode.score, rows, []
     yield pdecode.step, {"model": lm.model, "state": None}, []
     yield pdecode.certified_head, {"lm": lm}, "bound epsilon budget index".split()

@@ -3,7 +3,10 @@
 import dataclasses
 import inspect
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -20,7 +23,8 @@ ARGUMENTS = {
     "stream": "lm prompt",
     "generate_batch": "lm prompts seeds n batch_size",
     "decode": "model tokens lengths key",
-    "init": "model tokens lengths key method max_new_tokens stop_tokens sampling head limits logprobs memory",
+    "init": "model tokens lengths key method max_new_tokens stop_tokens sampling head limits logprobs memory n",
+    "Engine": "lm batch_size cache_tokens method head memory",
     "step": "model state",
     "score": "model tokens lengths",
     "certified_head": "lm bound epsilon budget index measure",
@@ -42,8 +46,8 @@ ARGUMENTS = {
     "Regex": "pattern",
     "PromptCache": "entries",
     "DraftMemory": "",
-    "Tree": "tokens parents blocks",
-    "Verdict": "tree estimates hidden last before",
+    "Tree": "tokens parents blocks confidences",
+    "Verdict": "tree estimates hidden last before states",
     "State": "cache rows scratch memory",
     "Decoded": "tokens lengths logprobs status forward_passes commits memory",
     "Options": "method sampling max_new_tokens stop stop_tokens seed head constraint close_in_time skeleton logprobs "
@@ -74,10 +78,11 @@ FLAGS = {
     "encoding",
     "info": "model context batch-size dtype weights mesh kernels json device device-memory",
 }
+SINCE_THE_RELEASE = {"Engine", "Request", "encoding", "device", "device-memory"}
 
 
 def test_public_names():
-    assert set(pdecode.__all__) == {*ARGUMENTS, *ERRORS.split(), "Drafter", "Status"}
+    assert set(pdecode.__all__) == {*ARGUMENTS, *ERRORS.split(), "Drafter", "Request", "Status"}
     for name, arguments in ARGUMENTS.items():
         assert list(inspect.signature(getattr(pdecode, name)).parameters)[: len(arguments.split())] == arguments.split()
     assert all(issubclass(getattr(pdecode, name), pdecode.PdecodeError) for name in ERRORS.split())
@@ -87,6 +92,22 @@ def test_public_names():
 def test_flags():
     for name, command in typer.main.get_command(app).commands.items():
         assert {f"--{flag}" for flag in FLAGS[name].split()} <= {flag for p in command.params for flag in p.opts}
+
+
+@pytest.mark.full
+def test_a_program_written_against_the_release_finds_what_it_found_then(folder, diffusion_folder, tmp_path):
+    """The JSON beside the program is what commit 098e1d3 printed."""
+    program = tiny.ROOT / "tests" / "releases" / "program_1.py"
+    command = [sys.executable, program, folder, diffusion_folder]
+    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
+    assert json.loads(printed) == json.loads(program.with_suffix(".json").read_text())
+
+
+def test_that_program_names_everything():
+    text = (tiny.ROOT / "tests" / "releases" / "program_1.py").read_text()
+    names = {name for name in pdecode.__all__ if not re.search(rf"pdecode\.{name}\b", text)}
+    flags = {flag for own in FLAGS.values() for flag in own.split() if not re.search(rf"--(no-)?{flag}\b", text)}
+    assert names | flags == SINCE_THE_RELEASE
 
 
 PROMPT, ROWS = [5, 6, 7], [{"prompt": [5, 6]}, {"prompt": [7]}]

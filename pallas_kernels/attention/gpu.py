@@ -5,6 +5,7 @@ tile's key blocks are dealt out to several programs, whose results one more oper
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.inputs import Inputs
 from pallas_kernels.attention.softmax import Partial
-from pallas_kernels.attention.tiles import END, FIRST, LENGTH, ROW, START, Plan, Sizes, cut, stored_arrays
+from pallas_kernels.attention.tiles import END, FIRST, LENGTH, RUN, Plan, Sizes, cut, within_a_run
 from pallas_kernels.launch import Interpret, pad_to, power_of_two, triton_options
 
 _PROGRAMS = 256  # about two for each multiprocessor of a large card
@@ -32,13 +33,14 @@ def block_sizes(inputs: Inputs) -> Sizes:
     group = power_of_two(heads // inputs.keys.shape[2])
     block = max(min(_BLOCK_BYTES // (dim * inputs.queries.dtype.itemsize), 64), _SMALLEST_DOT)
     new = min(power_of_two(tokens), block)
-    return Sizes(group, min(new, max(block // group, 1)), new, block)
+    stored = block if inputs.store is None else math.gcd(block, inputs.store.page_size)
+    return Sizes(group, within_a_run(min(new, max(block // group, 1)), inputs), new, stored)
 
 
 def key_splits(inputs: Inputs) -> int:
     sizes = block_sizes(inputs)
     batch, tokens, key_heads, _ = inputs.keys.shape
-    blocks = sum(store.keys.shape[3] for store in inputs.stores) // sizes.stored
+    blocks = 0 if inputs.store is None else inputs.store.capacity // sizes.stored
     most = min(_PROGRAMS // (batch * key_heads * pl.cdiv(tokens, sizes.tokens)), blocks, _MAX_SPLITS)
     return power_of_two(most // 2 + 1)  # the largest that is at most so many
 
@@ -62,20 +64,20 @@ def _repeated(block: Array) -> Array:
 
 
 def _kernel(sizes: Sizes, splits: int, layer: Any, spans: Any, seen: Any, queries: Any, *refs: Any) -> None:
-    horizon_ref, keys, values, mask, *stored, out, log_total = refs
+    horizon_ref, keys, values, mask, table, *stored, out, log_total = refs
     head, split = pl.program_id(1), pl.program_id(2)
     height = sizes.tokens * sizes.group
     tile, horizon = _repeated(queries[...].reshape(height, -1)), horizon_ref[...]
 
-    def add_store(store: int, partial: Partial) -> Partial:
-        row, start, length, first, end = (spans[store, field] for field in (ROW, START, LENGTH, FIRST, END))
+    def add_store(partial: Partial) -> Partial:
+        run, length, first, end = (spans[field] for field in (RUN, LENGTH, FIRST, END))
+        page_size = stored[0].shape[3]
 
         def add_block(turn: Array, partial: Partial) -> Partial:
-            slot = (first + split + turn * splits) * sizes.stored
-            block = (layer[0], row, head, pl.ds(slot, sizes.stored), slice(None))
-            return partial.add_stored(
-                tile, stored[2 * store][block], stored[2 * store + 1][block], slot, length, horizon - start
-            )
+            position = (first + split + turn * splits) * sizes.stored
+            page, slots = table[run, lax.div(position, page_size)], pl.ds(lax.rem(position, page_size), sizes.stored)
+            block = (layer[0], page, head, slots, slice(None))
+            return partial.add_stored(tile, stored[0][block], stored[1][block], position, length, horizon)
 
         return lax.fori_loop(0, lax.div(end - first - split + splits - 1, splits), add_block, partial)
 
@@ -94,8 +96,7 @@ def _kernel(sizes: Sizes, splits: int, layer: Any, spans: Any, seen: Any, querie
         ref[...] = rows.reshape(ref.shape).astype(ref.dtype)
 
     partial = Partial.empty(*tile.shape)
-    for store in range(len(stored) // 2):
-        partial = add_store(store, partial)
+    partial = add_store(partial) if stored else partial
     partial = lax.fori_loop(0, seen.shape[0], add_new, partial)
     write(out, partial.result())
     write(log_total, partial.peak + jnp.log(jnp.maximum(partial.total, 1)))  # a total is 0 or at least 1
@@ -127,7 +128,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         raise ValueError(f"The GPU kernel needs a head size of 16, 32, 64, ..., not {dim}.")
     sizes, splits, key_heads = block_sizes(inputs), key_splits(inputs), inputs.keys.shape[2]
     tiles = plan(inputs, window) if tiles is None else tiles
-    count, stored, layer = tiles.seen.shape[1], stored_arrays(inputs, sizes), inputs.layer.reshape(1)
+    count, stored, layer = tiles.seen.shape[1], (inputs.store or ())[:2], inputs.layer.reshape(1)
     # Triton's blocks are powers of two. Only widths and groups that are not need padding.
     queries = pad_to(pad_to(inputs.queries.reshape(batch, tokens, key_heads, -1, dim), 3, sizes.group), 1, sizes.tokens)
     keys, values = (pad_to(x, 1, sizes.new) for x in (inputs.keys, inputs.values))
@@ -157,6 +158,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
             new_spec,
             new_spec,
             per_tile(tiles.mask),
+            pl.BlockSpec((None, *tiles.table.shape[1:]), lambda i, h, s: (i // count, 0, 0)),
             *map(whole, stored),
         ],
         out_specs=[
@@ -164,6 +166,6 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         ],
         name="block_masked_attention",
         **triton_options(interpret),
-    )(layer, tiles.spans, tiles.seen, queries, tiles.horizon, keys, values, tiles.mask, *stored)
+    )(layer, tiles.spans, tiles.seen, queries, tiles.horizon, keys, values, tiles.mask, tiles.table, *stored)
     result = results[0] if splits == 1 else _average(results, log_totals, queries.dtype, interpret)
     return result[:, :tokens, :, : heads // key_heads].reshape(inputs.queries.shape)

@@ -1,8 +1,9 @@
 """The contract of block-masked attention.
 
-A query sees the first `lengths` slots of each store, and the new tokens that the mask allows. The stores follow each
-other from position 0. With a window, it sees only keys less than `window` positions behind it. A query that sees
-nothing gives zeros. Slots that nothing sees may hold anything, NaN included.
+A query sees a text that is stored in pages, from position 0, and the new tokens that the mask allows. With a window,
+it sees only keys less than `window` positions behind it. Slots that nothing sees may hold anything, NaN included, and
+the table may say anything about pages that nothing sees. A query that the mask allows nothing is padding: its result is
+finite, and means nothing.
 """
 
 from typing import NamedTuple
@@ -12,15 +13,28 @@ from jax import Array
 
 
 class Store(NamedTuple):
-    """Cached keys and values of every layer. Kernels index the layer themselves, since a slice would be a copy."""
+    """Pages of S keys and values, for several layers. Kernels index the layer themselves: a slice would be a copy.
 
-    keys: Array  # [L, rows, K, S, D]
-    values: Array  # [L, rows, K, S, D]
-    lengths: Array  # [B]
-    rows: Array | None = None  # [B] the stored row that each row reads, for a shared prefix; None: its own
+    A row's tokens are cut into equal runs, and each run names the text that it sees. So one row can hold pieces of
+    several prompts.
+    """
 
-    def row_of_each(self) -> Array:
-        return jnp.arange(len(self.lengths), dtype=jnp.int32) if self.rows is None else self.rows
+    keys: Array  # [L, pages, K, S, D]
+    values: Array  # [L, pages, K, S, D]
+    table: Array  # [B, runs, n] the pages of each text, in order
+    lengths: Array  # [B, runs]
+
+    @property
+    def page_size(self) -> int:
+        return self.keys.shape[3]
+
+    @property
+    def capacity(self) -> int:
+        """The longest text that the table can name."""
+        return self.table.shape[2] * self.page_size
+
+    def safe_table(self) -> Array:
+        return jnp.clip(self.table, 0, self.keys.shape[1] - 1)
 
 
 class Inputs(NamedTuple):
@@ -29,8 +43,12 @@ class Inputs(NamedTuple):
     values: Array  # [B, T, K, D]
     mask: Array  # [B, T, T] whether query i sees new token j
     positions: Array  # [B, T]
-    layer: Array  # [] which layer of the stores to read
-    stores: tuple[Store, ...] = ()  # none, a cache, or a prefix and a cache
+    layer: Array  # [] which layer of the store to read
+    store: Store | None = None
+
+    @property
+    def runs(self) -> int:
+        return 1 if self.store is None else self.store.lengths.shape[1]
 
     def windowed_mask(self, window: int | None) -> Array:
         if window is None:
@@ -41,9 +59,7 @@ class Inputs(NamedTuple):
         """The new values, with zeros for those that nothing sees: a weight of zero does not silence a NaN."""
         return jnp.where(self.mask.any(1)[:, :, None, None], self.values, 0)
 
-    def starts(self) -> list[Array]:
-        """For each store, [B] the position of its first slot."""
-        starts = [jnp.zeros(len(self.mask), jnp.int32)]
-        for store in self.stores:
-            starts.append(starts[-1] + store.lengths)
-        return starts[:-1]
+    def horizons(self, window: int | None) -> Array:
+        """[B, T] the last position that is out of each query's sight. Padding sees no stored key."""
+        horizons = jnp.full_like(self.positions, -1) if window is None else self.positions - window
+        return jnp.where(self.mask.any(2), horizons, 2**30)

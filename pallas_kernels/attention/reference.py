@@ -1,7 +1,7 @@
 """Block-masked attention in plain JAX, for any device.
 
-It walks the keys in blocks and stops at the longest row, so its cost follows the cache in use. Without stores it can
-be differentiated.
+It walks the pages in blocks and stops at the longest text, so its cost follows the cache in use. Without a store it
+can be differentiated.
 """
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.attention.inputs import Inputs, Store
-from pallas_kernels.attention.softmax import Partial, horizons
+from pallas_kernels.attention.softmax import Partial
 from pallas_kernels.launch import pad_to
 
 _STORED_BLOCK = 128
@@ -23,32 +23,39 @@ def attend(inputs: Inputs, window: int | None = None) -> Array:
     group = heads // key_heads
     queries = inputs.queries.reshape(batch, tokens, key_heads, group, dim).swapaxes(1, 2)
     queries = queries.reshape(batch, key_heads, tokens * group, dim)
-    horizon = jnp.repeat(horizons(inputs.positions, window), group, axis=1)[..., None]
 
-    partial = Partial.empty(*queries.shape)
-    for store, start in zip(inputs.stores, inputs.starts()):
-        partial = _add_store(partial, queries, store, inputs.layer, horizon - start[:, None, None])
+    if inputs.store is None:
+        partial = Partial.empty(*queries.shape)
+    else:
+        horizon = jnp.repeat(inputs.horizons(window), group, axis=1).reshape(batch, inputs.runs, -1, 1)
+        by_run = queries.reshape(batch, key_heads, inputs.runs, -1, dim).swapaxes(1, 2)
+        partial = _of_store(by_run, inputs.store, inputs.layer, horizon)
+        partial = Partial(*(x.swapaxes(1, 2).reshape(*queries.shape[:3], -1) for x in partial))
     partial = _add_new(partial, queries, inputs, window)
     result = partial.result().reshape(batch, key_heads, tokens, group, dim).swapaxes(1, 2)
     return result.reshape(inputs.queries.shape).astype(inputs.queries.dtype)
 
 
-def _add_store(partial: Partial, queries: Array, store: Store, layer: Array, horizon: Array) -> Partial:
-    _, rows, key_heads, capacity, dim = store.keys.shape
-    size = min(_STORED_BLOCK, capacity)
-    add = jax.vmap(jax.vmap(Partial.add_stored, (0, 0, 0, 0, None, None, None)), (0, 0, 0, 0, None, 0, 0))
+def _of_store(queries: Array, store: Store, layer: Array, horizon: Array) -> Partial:
+    """`queries` are [B, runs, K, n, D], and `horizon` is [B, runs, n, 1]."""
+    pages = max(_STORED_BLOCK // store.page_size, 1)
+    size, table = pages * store.page_size, pad_to(store.safe_table(), 2, pages)
+    add = jax.vmap(Partial.add_stored, (0, 0, 0, 0, None, None, None))
+    for _ in ("runs", "rows"):
+        add = jax.vmap(add, (0, 0, 0, 0, None, 0, 0))
 
     def add_block(index: Array, partial: Partial) -> Partial:
-        first = jnp.minimum(index * size, capacity - size)  # a last, short block overlaps the one before
+        chosen = lax.dynamic_slice_in_dim(table, index * pages, pages, 2)[:, :, None]
+        heads = jnp.arange(queries.shape[2])[:, None]
 
         def read(stored: Array) -> Array:
-            block = lax.dynamic_slice(stored, (layer, 0, 0, first, 0), (1, rows, key_heads, size, dim))[0]
-            return block if store.rows is None else block[store.rows]
+            block = stored.at[layer, chosen, heads].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return block.reshape(*queries.shape[:3], size, -1)
 
-        unread = jnp.maximum(horizon, index * size - 1)
-        return add(partial, queries, read(store.keys), read(store.values), first, store.lengths, unread)
+        return add(partial, queries, read(store.keys), read(store.values), index * size, store.lengths, horizon)
 
-    return lax.fori_loop(jnp.maximum(horizon.min() + 1, 0) // size, -(-store.lengths.max() // size), add_block, partial)
+    blocks = jnp.maximum(horizon.min() + 1, 0) // size, -(-store.lengths.max() // size)
+    return lax.fori_loop(*blocks, add_block, Partial.empty(*queries.shape))
 
 
 def _add_new(partial: Partial, queries: Array, inputs: Inputs, window: int | None) -> Partial:

@@ -34,16 +34,11 @@ class Partial(NamedTuple):
     def add_stored(
         self, queries: Array, keys: Array, values: Array, first: Array, length: Array, horizon: Array
     ) -> "Partial":
-        """Takes in a store's block from slot `first`. A query sees the slots above its `horizon` [queries, 1]."""
+        """Takes in a stored block from position `first`. A query sees what is above its `horizon` [queries, 1]."""
         slots = first + lax.broadcasted_iota(jnp.int32, (len(queries), len(keys)), 1)
-        in_use = first + lax.broadcasted_iota(jnp.int32, values.shape, 0) < length
-        values = jnp.where(in_use, values, jnp.zeros_like(values))
+        places = first + lax.broadcasted_iota(jnp.int32, values.shape, 0)
+        values = jnp.where((places < length) & (places > horizon.min()), values, jnp.zeros_like(values))
         return self.add(queries, keys, values, (slots < length) & (slots > horizon))
 
     def result(self) -> Array:
         return self.sums / jnp.where(self.total == 0, 1, self.total)
-
-
-def horizons(positions: Array, window: int | None) -> Array:
-    """The last position that is out of each query's window."""
-    return jnp.full_like(positions, -1) if window is None else positions - window

@@ -1,12 +1,10 @@
 """Block-masked attention for TPUs.
 
-The last grid axis walks the blocks of each store and then those of the new keys. For a block that the tile does not
-see, the index map repeats a neighbour's index, so nothing is fetched, and the body is skipped.
+The last grid axis walks the stored pages, a few at each step, and then the blocks of new keys. For a block that the
+tile does not see, the index map repeats a neighbour's index, so nothing is fetched, and the body is skipped.
 """
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,18 +15,18 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.attention.inputs import Inputs
 from pallas_kernels.attention.softmax import Partial
-from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, ROW, START, Plan, Sizes, cut, stored_arrays
+from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, RUN, Plan, Sizes, cut, within_a_run
 from pallas_kernels.launch import Interpret, pad_to, round_up
 
 _TILE_QUERIES = 512
+PAGES_PER_STEP = 4  # a step of the grid has a cost of its own, whatever it fetches
 
 
 def block_sizes(inputs: Inputs) -> Sizes:
     _, tokens, heads, _ = inputs.queries.shape
     group = heads // inputs.keys.shape[2]
     per_head = min(round_up(tokens, 8), max(_TILE_QUERIES // group // 8 * 8, 8))
-    stored = math.gcd(512, *(round_up(store.keys.shape[3], 128) for store in inputs.stores))
-    return Sizes(group, per_head, 128, stored)
+    return Sizes(group, within_a_run(per_head, inputs), 128, 128 if inputs.store is None else inputs.store.page_size)
 
 
 def plan(inputs: Inputs, window: int | None) -> Plan:
@@ -53,32 +51,31 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
     """Returns [B, T, H, D]. `tiles` is `plan(inputs, window)`, for callers that have it."""
     sizes = block_sizes(inputs)
     tiles = plan(inputs, window) if tiles is None else tiles
-    (queries, keys, values), stored = _as_tiles(inputs, sizes), stored_arrays(inputs, sizes)
+    queries, keys, values = _as_tiles(inputs, sizes)
     batch, key_heads, count, height, dim = queries.shape
-    stores, new_blocks = tiles.spans.shape[2], tiles.seen.shape[2]
-    steps = [0]  # the grid step at which each store begins, then the new keys
-    for array in stored[::2]:
-        steps.append(steps[-1] + array.shape[3] // sizes.stored)
+    new_blocks, (_, runs, pages) = tiles.seen.shape[2], tiles.table.shape
+    at_once = 0 if inputs.store is None else min(PAGES_PER_STEP, pages)
+    stored, stored_steps = (inputs.store or ())[:2] * at_once, at_once and pl.cdiv(pages, at_once)
 
-    def span(spans: Any, row: Array, tile: Array, store: int, field: int) -> Array:
-        return spans[((row * count + tile) * stores + store) * FIELDS + field]
+    def span(spans: Any, row: Array, tile: Array, field: int) -> Array:
+        return spans[(row * count + tile) * FIELDS + field]
 
     def latest_seen(latest: Any, row: Array, tile: Array, step: Array) -> Array:
-        return latest[(row * count + tile) * new_blocks + jnp.maximum(step - steps[-1], 0)]
+        return latest[(row * count + tile) * new_blocks + jnp.maximum(step - stored_steps, 0)]
 
-    def stored_block(store: int, b: Array, h: Array, t: Array, step: Array, layer: Any, spans: Any, _: Any) -> tuple:
-        field = functools.partial(span, spans, b, t, store)
-        block = jnp.maximum(jnp.minimum(jnp.maximum(step - steps[store], field(FIRST)), field(END) - 1), 0)
-        return layer[0], field(ROW), h, block, 0
+    def stored_block(turn: int, b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
+        layer, spans, _, table = tables
+        field = functools.partial(span, spans, b, t)
+        block = jnp.maximum(jnp.minimum(jnp.maximum(step * at_once + turn, field(FIRST)), field(END) - 1), 0)
+        return layer[0], table[(b * runs + field(RUN)) * pages + block], h, 0, 0
 
     def new_block(b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
         return b, h, jnp.maximum(latest_seen(tables[2], b, t, step), 0), 0
 
-    def kernel(
-        _layer: Any, spans: Any, latest: Any, queries: Any, horizon: Any, keys: Any, values: Any, *refs: Any
-    ) -> None:
-        mask, *stored, out, peak, total, sums = refs
+    def kernel(_layer: Any, spans: Any, latest: Any, _table: Any, queries: Any, horizon: Any, *refs: Any) -> None:
+        keys, values, mask, *stored, out, peak, total, sums = refs
         row, tile, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+        field = functools.partial(span, spans, row, tile)
 
         def keep(partial: Partial) -> None:
             peak[...], total[...], sums[...] = partial
@@ -86,24 +83,24 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         def running() -> Partial:
             return Partial(peak[...], total[...], sums[...])
 
-        def add_stored(store: int, field: Callable[[int], Array]) -> None:
-            block = step - steps[store]
+        def add_stored(turn: int) -> None:
+            block = step * at_once + turn
 
             @pl.when((block >= field(FIRST)) & (block < field(END)))
             def add() -> None:
-                arrays = (queries[...], stored[2 * store][...], stored[2 * store + 1][...])
-                keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...] - field(START)))
+                arrays = (queries[...], stored[2 * turn][...], stored[2 * turn + 1][...])
+                keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...]))
 
         pl.when(step == 0)(lambda: keep(Partial.empty(height, dim)))
-        for store in range(len(inputs.stores)):
-            add_stored(store, functools.partial(span, spans, row, tile, store))
+        for turn in range(at_once):
+            add_stored(turn)
 
-        @pl.when((step >= steps[-1]) & (latest_seen(latest, row, tile, step) == step - steps[-1]))
+        @pl.when((step >= stored_steps) & (latest_seen(latest, row, tile, step) == step - stored_steps))
         def add_new() -> None:
             visible = jnp.broadcast_to(mask[...][None], (sizes.group, *mask.shape)).reshape(height, -1) != 0
             keep(running().add(queries[...], keys[...], values[...], visible))
 
-        @pl.when(step == steps[-1] + new_blocks - 1)
+        @pl.when(step == stored_steps + new_blocks - 1)
         def finish() -> None:
             out[...] = running().result().astype(out.dtype)
 
@@ -124,8 +121,8 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         kernel,
         out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=3,
-            grid=(batch, key_heads, count, steps[-1] + new_blocks),
+            num_scalar_prefetch=4,
+            grid=(batch, key_heads, count, stored_steps + new_blocks),
             in_specs=in_specs,
             out_specs=tile_spec,
             scratch_shapes=[pltpu.VMEM((height, size), jnp.float32) for size in (1, 1, dim)],
@@ -134,7 +131,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         interpret=interpret,
         name="block_masked_attention",
     )(
-        *(table.ravel() for table in (inputs.layer, tiles.spans, tiles.seen)),  # scalar memory would pad each axis
+        *(x.ravel() for x in (inputs.layer, tiles.spans, tiles.seen, tiles.table)),  # scalar memory pads each axis
         *(queries, tiles.horizon, keys, values, tiles.mask, *stored),
     )
     result = result.reshape(batch, key_heads, count, sizes.group, sizes.tokens, dim).transpose(0, 2, 4, 1, 3, 5)

@@ -16,9 +16,9 @@ from pdecode.checks import check_type
 from pdecode.errors import DataError, PromptError, SettingError
 from pdecode.files import Reader, Row, expand
 from pdecode.files.rows import make_row
+from pdecode.options import Options
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import row_seed
-from pdecode.text.options import Options
 from pdecode.text.prompts import Prompt
 from pdecode.text.results import Result
 from pdecode.version_1 import Version1Reader

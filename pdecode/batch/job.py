@@ -23,13 +23,13 @@ from pdecode.batch.signals import Termination
 from pdecode.batch.sink import RESUMES, Record, Sink, failed
 from pdecode.batch.worker import Worker
 from pdecode.checks import check_integer
+from pdecode.engine.core import Core
 from pdecode.errors import DataError, PdecodeError, SettingError
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import Location
+from pdecode.options import Options
 from pdecode.progress import progress_bar
 from pdecode.sampling.noise import seed_words
-from pdecode.text.options import Options
-from pdecode.text.schedule import Scheduler
 
 _PENDING, _DONE, _FAILED = range(3)
 _HOPELESS = 64  # failures without one success, after which a job gives up
@@ -82,8 +82,8 @@ def run_batch(
         version = manifest.first_version(manifest.read(sink, output) if sink else None)
     version = int(multihost_utils.broadcast_one_to_all(np.int32(version))) if lockstep else version
     inputs = (Version1Inputs if version == 1 else Inputs)(source, file_format, template, keep, encoding)
-    scheduler, survey = Scheduler(lm, shared, batch_size), inputs.survey()
-    settings = manifest.describe(lm, shared, scheduler.decoder(1).method, inputs, survey)
+    core, survey = Core(lm, shared, batch_size), inputs.survey()
+    settings = manifest.describe(lm, shared, core.method, inputs, survey)
     if hosts > 1 and options.get("seed") is None:
         shared = shared.replace(seed=manifest.shared_seed(settings, survey))
     share, states = range(host, min(survey.size, limit or survey.size), hosts), np.zeros(survey.size, np.uint8)
@@ -103,7 +103,7 @@ def run_batch(
                 mine[mine == _FAILED] = _PENDING
         if lockstep:
             shared, states = _as_the_first_host(shared, states)
-        scheduler.options = shared
+        core.options = shared
 
         mine = states[share.start : share.stop : share.step]
         summary = BatchSummary(len(share), int((mine != _PENDING).sum()), int((mine == _FAILED).sum()))
@@ -111,7 +111,7 @@ def run_batch(
         rows = enumerate(itertools.islice(inputs.rows(), share.stop))
         pending = ((index, row) for index, row in rows if index in share and states[index] == _PENDING)
         try:
-            _drive(Worker(scheduler, inputs).windows(pending, journal), sink, summary, termination)
+            _drive(Worker(core, inputs).windows(pending, journal), sink, summary, termination)
         except (SystemExit, KeyboardInterrupt, PdecodeError):
             _close(journal)
             raise

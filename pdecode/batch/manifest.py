@@ -18,12 +18,13 @@ from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models.adapter import adapter_arrays
+from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
-from pdecode.text.options import Options
 
 FORMAT = "batch output"
 VERSION = 2
-_PLAIN = "max_new_tokens stop stop_tokens close_in_time logprobs raw system thinking template_args infill".split()
+_APART = {"method", "sampling", "head", "constraint", "skeleton", "seed", "date"}  # the others are stored as they are
+_PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not in {*_APART, *with_trait("speed")}]
 _PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
 
 Manifest = dict[str, Any]

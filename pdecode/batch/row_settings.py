@@ -8,8 +8,8 @@ from typing import Any
 
 from pdecode.errors import DataError, PdecodeError
 from pdecode.grammar import JsonSchema, Regex
+from pdecode.options import Options
 from pdecode.sampling import Sampling
-from pdecode.text.options import Options
 
 _CONSTRAINTS_KEPT = 32
 _WHOLE = ("seed", "max_new_tokens", "top_k")

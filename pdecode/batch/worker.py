@@ -9,13 +9,13 @@ from pdecode.api import Job, answer
 from pdecode.batch.inputs import Inputs
 from pdecode.batch.journal import Journal
 from pdecode.batch.sink import RESUMES, Record
+from pdecode.engine.core import Core
 from pdecode.errors import DecodingError, PdecodeError
 from pdecode.files import Row
-from pdecode.text.options import Options
+from pdecode.options import Options
 from pdecode.text.results import Result
-from pdecode.text.schedule import Scheduler
 
-_WINDOW_BATCHES = 32  # slots idle only while a window drains
+_WINDOW_BATCHES = 32  # rows idle only while a window drains
 _WINDOW_CHARACTERS = 50_000_000
 _DEVICE_ERRORS = (MemoryError, jax.errors.JaxRuntimeError)
 _LONGEST_STREAK = 8
@@ -24,8 +24,8 @@ Rows = Iterable[tuple[int, Row]]
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler, inputs: Inputs) -> None:
-        self._scheduler, self._inputs = scheduler, inputs
+    def __init__(self, core: Core, inputs: Inputs) -> None:
+        self._core, self._inputs = core, inputs
         self._streak = 0  # of rows that the device failed on, one after another
 
     def windows(self, rows: Rows, journal: Journal | None) -> Iterator[Iterator[Record]]:
@@ -39,7 +39,7 @@ class Worker:
                 else:
                     yield pair
 
-        remaining, size = others(), self._scheduler.batch_size
+        remaining, size = others(), self._core.batch_size
         if journal:
             journal.note()
             yield from self._alone(itertools.islice(remaining, 2 * size * journal.careful), journal)
@@ -62,11 +62,11 @@ class Worker:
         alone = len(window) == 1
         for index, row in list(window.items()):
             try:
-                jobs.append((index, *self._inputs.job(index, row, self._scheduler.options)))
+                jobs.append((index, *self._inputs.job(index, row, self._core.options)))
             except PdecodeError as error:
                 yield self._error(index, window.pop(index), error)
         try:
-            for index, event in answer(self._scheduler, jobs):
+            for index, event in answer(self._core, jobs):
                 if isinstance(event, Result):
                     self._streak = 0
                     yield {**self._inputs.heading(index, window.pop(index)), **event.to_dict()}
@@ -87,7 +87,7 @@ class Worker:
             return
         self._streak += 1
         try:
-            list(answer(self._scheduler, [(None, [0], Options(max_new_tokens=2, stop_tokens=(), seed=0))]))
+            list(answer(self._core, [(None, [0], Options(max_new_tokens=2, stop_tokens=(), seed=0))]))
         except _DEVICE_ERRORS:
             self._streak = _LONGEST_STREAK + 1
         if self._streak > _LONGEST_STREAK:

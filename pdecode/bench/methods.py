@@ -9,13 +9,13 @@ from typing import Any
 import jax
 
 from pdecode.api import generate
+from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import DataError
 from pdecode.files import Reader, expand
 from pdecode.loading.language_model import LanguageModel
 from pdecode.progress import track
 from pdecode.text.prompts import Prompt
 from pdecode.text.results import Result
-from pdecode.text.reuse import DraftMemory
 
 PROMPTS = (
     "Explain why the sea has tides, for a ten-year-old.",

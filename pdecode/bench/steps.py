@@ -14,11 +14,10 @@ from jax import Array, lax
 from pdecode.decoding.loop import bucket
 from pdecode.devices import Device
 from pdecode.loading.families import read_config
-from pdecode.models import Cache, Config, Feed, Transformer, forward
+from pdecode.models import Cache, Config, Feed, Transformer
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import multiply
-from pdecode.models.memory import cache_bytes
 from pdecode.sampling import ranking
 
 _SIZES = (
@@ -70,10 +69,10 @@ def bytes_per_pass(model: Transformer) -> int:
 
 
 def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Array]:
-    def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+    def one(turn: Array, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
         cache, tokens = carry
-        hidden, fresh = forward(model, cache, Feed.chain(tokens, cache.position))
-        return cache.append(fresh, jnp.ones_like(cache.lengths), model.mesh), ranking.argmax(model.logits(hidden))
+        hidden, fresh, _ = model.forward(cache, Feed.chain(tokens, cache.lengths))
+        return model.commit(cache, fresh, jnp.ones_like(cache.lengths)), ranking.argmax(model.logits(hidden))
 
     # A dynamic bound, like decoding's own loop, which XLA cannot unroll.
     cache, tokens = lax.fori_loop(0, _PASSES * (cache.lengths[0] >= 0), one, (cache, tokens))
@@ -93,13 +92,14 @@ def time_steps(model: Transformer, widths: Sequence[int], contexts: Sequence[int
 
     for context, width, kernels, buffers in itertools.product(contexts, widths, models, graphs):
         run = jax.jit(_passes, donate_argnums=1, compiler_options=graphs[buffers])
-        cache = model.empty_cache(1, bucket(context + _PASSES + width)).replace(lengths=jnp.array([context], jnp.int32))
-        carry = [cache, jnp.ones((1, width), jnp.int32)]
+        capacity, paging = bucket(context + _PASSES + width), model.paging
+        cache = model.empty_cache(paging.held(capacity), 1).with_own_pages(1, capacity, paging.held(capacity))
+        carry = [cache.replace(lengths=jnp.array([context], jnp.int32)), jnp.ones((1, width), jnp.int32)]
 
         def passes(run: Any = run, carry: list = carry, model: Transformer = models[kernels]) -> Any:
             carry[:] = run(model, *carry)
             return carry
 
-        floor = (bytes_per_pass(model) + cache_bytes(model, 1, context)) / bandwidth
+        floor = (bytes_per_pass(model) + paging.size(paging.held(context))) / bandwidth
         settings = {"context": context, "width": width, "kernels": kernels, "command_buffers": buffers}
         yield {**settings, "milliseconds": 1e3 * best_seconds(passes, 3) / _PASSES, "floor_milliseconds": 1e3 * floor}

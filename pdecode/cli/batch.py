@@ -7,12 +7,12 @@ from typer import Argument, Exit, Option
 
 import pdecode
 from pdecode.cli import flags
-from pdecode.cli.shared import decoding_options, model_options, takes
+from pdecode.cli.shared import decoding_options, model_options, plain_options, takes
 
 SOME_ROWS_FAILED = 3
 
 
-@takes(model_options, decoding_options)
+@takes(model_options, plain_options, decoding_options)
 def batch(
     source: Annotated[str, Argument(metavar="INPUT", help="JSON, CSV, Parquet or plain lines: a path, glob or URL.")],
     output: Annotated[str, Argument(help="A .jsonl file; or a folder or URL, which several hosts can share.")],

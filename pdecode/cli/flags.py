@@ -11,6 +11,7 @@ from typer import Option
 
 import pdecode
 from pdecode.errors import SettingError
+from pdecode.options import with_trait
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 METHODS = {
@@ -30,19 +31,14 @@ Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`.")]
 Mesh = Annotated[str | None, Option(help="Shard over devices, as in data=2,model=4.")]
 Kernels = Annotated[str, Option(help="auto, or one that must run: xla, native, tpu or gpu.")]
 Method = Annotated[str, Option(help=METHOD_HELP)]
-MaxNewTokens = Annotated[int, Option(help="The most tokens to generate.")]
+MaxNewTokens = Annotated[int, Option(help=with_trait("flag")["max_new_tokens"])]
 Temperature = Annotated[float | None, Option(help="0 is greedy, the default unless a cut-off is set.")]
 TopK = Annotated[int | None, Option(help="Sample among this many likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that make up this probability.")]
 MinP = Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")]
 Repetition = Annotated[float | None, Option(help="Above 1, discourages tokens of the prompt or output.")]
 Presence = Annotated[float | None, Option(help="Is subtracted from the logits of tokens in the output.")]
-Seed = Annotated[int | None, Option(help="The same seed gives the same tokens. By default one is drawn.")]
-Stop = Annotated[list[str] | None, Option(help="End the text before this string. May be repeated.")]
-Raw = Annotated[bool, Option("--raw", help="Skip the chat template.")]
-System = Annotated[str | None, Option(help="A system message.")]
-Thinking = Annotated[bool | None, Option("--thinking/--no-thinking", help="For models with a thinking mode.")]
-Logprobs = Annotated[bool, Option("--logprobs", help="Add log-probabilities to the record.")]
+Raw = Annotated[bool, Option("--raw", help=with_trait("flag")["raw"])]
 Head = Annotated[str, Option(help="dense or certified. Settings follow a colon, as in certified:bound=int4,index=DIR.")]
 JsonSchema = Annotated[str | None, Option(help="A JSON Schema, as a file or inline, that the output must satisfy.")]
 Grammar = Annotated[str | None, Option(help="A file with a Lark grammar that the output must follow.")]
@@ -114,11 +110,9 @@ def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str
     constraints = [name for name in makers if flags[name] is not None]
     if len(constraints) > 1:
         raise SettingError("Give only one of --json-schema, --grammar and --regex.")
-    plain = ("max_new_tokens", "seed", "raw", "system", "thinking", "logprobs", "infill")
-    options: dict[str, Any] = {name: flags[name] for name in plain if name in flags} | {
+    options: dict[str, Any] = {name: flags[name] for name in with_trait("flag")} | {
         "method": parse_method(flags["method"]),
         "sampling": sampling_of(flags),
-        "stop": flags["stop"] or (),
         "constraint": makers[constraints[0]](flags[constraints[0]]) if constraints else None,  # type: ignore[operator]
         "skeleton": None if flags["skeleton"] is None else pdecode.Skeleton(flags["skeleton"]),
     }

@@ -8,15 +8,14 @@ from typer import Argument, Option
 
 import pdecode
 from pdecode.cli import flags
-from pdecode.cli.shared import decoding_options, model_options, takes
+from pdecode.cli.shared import decoding_options, model_options, plain_options, takes
 
 
-@takes(model_options, decoding_options)
+@takes(model_options, plain_options, decoding_options)
 def generate(
     prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
     as_json: flags.Json = False,
     trace: Annotated[bool, Option("--trace", help="Colour the text by the pass that committed it.")] = False,
-    infill: Annotated[str | None, Option(help="Masked diffusion only: the answer, with [MASK] for each gap.")] = None,
     **given: Any,
 ) -> None:
     """Answer one prompt. The text streams to standard output, and statistics go to standard error."""
@@ -28,7 +27,7 @@ def generate(
     prompt = read_text("Standard input", sys.stdin.buffer) if prompt == "-" else prompt
     if not prompt:
         raise pdecode.PromptError("The prompt is empty.")
-    lm, options = flags.prepare({**given, "infill": infill})
+    lm, options = flags.prepare(given)
     if as_json:
         print(json.dumps(pdecode.generate(lm, prompt, **options).to_dict()))
         return

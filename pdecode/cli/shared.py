@@ -4,10 +4,15 @@ typer reads a command's signature. `takes` extends it with a group's parameters,
 `**given`.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Option
 
 from pdecode.cli import flags
+from pdecode.options import Options
 
 
 def model_options(
@@ -23,26 +28,41 @@ def model_options(
 
 def decoding_options(
     method: flags.Method = "auto",
-    max_new_tokens: flags.MaxNewTokens = 256,
     temperature: flags.Temperature = None,
     top_k: flags.TopK = None,
     top_p: flags.TopP = None,
     min_p: flags.MinP = None,
     repetition_penalty: flags.Repetition = None,
     presence_penalty: flags.Presence = None,
-    seed: flags.Seed = None,
-    stop: flags.Stop = None,
-    raw: flags.Raw = False,
-    system: flags.System = None,
-    thinking: flags.Thinking = None,
-    logprobs: flags.Logprobs = False,
     head: flags.Head = "dense",
     json_schema: flags.JsonSchema = None,
     grammar: flags.Grammar = None,
     regex: flags.Regex = None,
     skeleton: flags.Skeleton = None,
 ) -> None:
-    """How each prompt is decoded."""
+    """Those that `flags.prepare` turns into objects."""
+
+
+def plain_options() -> None:
+    """Those that are passed on as they are, with the signature that `Options` declares for them."""
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    flag, kind, default = field.name.replace("_", "-"), field.type, field.default
+    names = [f"--{flag}/--no-{flag}" if kind == bool | None else f"--{flag}"]
+    if default is False:
+        kind = bool
+    elif default == ():
+        kind, default = list[str] | None, None
+    annotation = Annotated[kind, Option(*names, help=field.metadata["flag"])]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation
+    )
+
+
+plain_options.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [_parameter(field) for field in dataclasses.fields(Options) if "flag" in field.metadata]
+)
 
 
 def takes(*groups: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:

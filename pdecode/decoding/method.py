@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 import jax
 from jax import Array
 
-from pdecode.decoding.prefill import prefill
+from pdecode.checks import check_integer
+from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
-from pdecode.decoding.tree import Pass, Tree, Verdict, run_tree
-from pdecode.decoding.verifier import extend, verify
+from pdecode.decoding.tree import Tree, Verdict, run_tree
+from pdecode.decoding.verifier import verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Config, Transformer
+from pdecode.models import Config, Model
 from pdecode.settings import Settings
 
 MAX_WIDTH = 1024  # tokens of one row in one pass
@@ -24,48 +25,57 @@ def runnable_methods(config: Config) -> list[str]:
 
 
 class Method(Settings):
-    """A frozen dataclass of settings with a pure `begin` and `step`."""
+    """A frozen dataclass of settings with pure functions. A step is `open_pass` and then `close_pass`.
+
+    Weights of its own are a field that `traced` names. Between the two halves, a constraint may edit the draft.
+    """
 
     causal: ClassVar[bool] = True  # the kind of model that it runs
 
-    def prepare(self, model: Transformer) -> "Method":
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        """The model's layers whose states it is shown, in each `Chunk` and `Verdict`."""
+        return ()
+
+    @property
+    def uses_cache(self) -> bool:
+        return True
+
+    def prepare(self, model: Model) -> "Method":
         """The method as it runs on this model, with defaults filled in; or an error that says why it cannot."""
         if model.config.causal != self.causal:
             usable = ", ".join(runnable_methods(model.config))
             raise SettingError(f"This model cannot run {type(self).__name__}. It can run: {usable}.")
+        for layer in self.target_layers:
+            check_integer("Each of target_layers", layer, -model.config.layers, model.config.layers - 1)
         return self
 
-    def cache_capacity(self, tokens: int) -> int:
-        return tokens
-
-    def new_memory(self, model: Transformer) -> Any:
+    def new_memory(self, model: Model) -> Any:
         """The `State.memory` of a method that has seen nothing yet."""
         return ()
 
-    def new_scratch(self, model: Transformer, rows: Rows) -> Any:
+    def new_scratch(self, model: Model, rows: Rows) -> Any:
         """The `State.scratch` for rows whose prompt has been read."""
         return ()
 
-    def read_prompt(
-        self, model: Transformer, head: Head, rows: Rows, memory: Any, chunk: tuple[Array, Array, Array]
-    ) -> Any:
-        """The memory after one chunk of the prompts: its first positions [B], its sizes [B] and hidden [B, T, E]."""
+    def follow_prompt(self, model: Model, head: Head, memory: Any, chunk: Chunk) -> Any:
+        """The memory after one chunk of the prompts. Tokens that were found in the cache are not shown."""
         return memory
 
-    def begin(self, model: Transformer, head: Head, state: State, allowed: Array | None = None) -> State:
-        """Reads the prompts, and commits the token that follows them. That counts as one pass."""
+    def longest_commit(self, state: State) -> int:
+        """The most tokens that a pass can add to a row."""
+        raise self._unfinished()
 
-        def read(memory: Any, starts: Array, counts: Array, hidden: Array) -> Any:
-            return self.read_prompt(model, head, state.rows, memory, (starts, counts, hidden))
+    def open_pass(self, model: Model, state: State) -> tuple[State, Any]:
+        """The state, and a draft of what the pass may commit."""
+        raise self._unfinished()
 
-        cache, hidden, memory = prefill(model, state.cache, state.rows, read, state.memory)
-        estimates = head.scan(model, hidden[:, None])[:, 0]
-        rows, _ = extend(model, head, state.rows.count_pass(), hidden, estimates, allowed, state.rows.running)
-        return State(cache, rows, self.new_scratch(model, rows), memory)
+    def close_pass(self, model: Model, head: Head, state: State, draft: Any, allowed: Array | None) -> State:
+        """`allowed` [B, T, words] is a constraint's mask for each of the draft's places."""
+        raise self._unfinished()
 
-    def step(self, model: Transformer, head: Head, state: State) -> State:
-        """One pass of the model."""
-        raise SettingError(f"{type(self).__name__} defines no step. Derive new methods from pdecode.Drafter.")
+    def _unfinished(self) -> SettingError:
+        return SettingError(f"{type(self).__name__} defines no step. Derive new methods from pdecode.Drafter.")
 
 
 class Drafter(Method):
@@ -79,19 +89,20 @@ class Drafter(Method):
         """Updates `state.scratch` or `state.memory` after the accepted tokens have been committed."""
         return state
 
-    def step(self, model: Transformer, head: Head, state: State) -> State:
-        return self.settle(model, head, state, run_tree(model, head, state, checked_draft(self, state)))
+    def longest_commit(self, state: State) -> int:
+        return jax.eval_shape(self._checked_draft, state).tokens.shape[1]
 
-    def settle(self, model: Transformer, head: Head, state: State, seen: Pass, allowed: Array | None = None) -> State:
-        state, verdict = verify(model, head, state, seen, allowed)
+    def open_pass(self, model: Model, state: State) -> tuple[State, Tree]:
+        return state, self._checked_draft(state)
+
+    def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
+        state, verdict = verify(model, head, state, run_tree(model, head, state, draft, self.target_layers), allowed)
         with jax.named_scope("observe"):
             return self.observe(state, verdict)
 
-
-def checked_draft(drafter: Drafter, state: State) -> Tree:
-    with jax.named_scope("propose"):
-        if not isinstance(tree := drafter.propose(state), Tree):
-            raise SettingError(
-                f"{type(drafter).__name__}.propose must return a pdecode.Tree, not {type(tree).__name__}."
-            )
+    def _checked_draft(self, state: State) -> Tree:
+        with jax.named_scope("propose"):
+            tree = self.propose(state)
+        if not isinstance(tree, Tree):
+            raise SettingError(f"{type(self).__name__}.propose must return a pdecode.Tree, not {type(tree).__name__}.")
         return tree.rooted(state.rows.newest())

@@ -1,40 +1,65 @@
 """Reads prompts into the cache in chunks, so that memory grows with the cache alone."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from pdecode.decoding.state import Rows
-from pdecode.models import Cache, Feed, Transformer, forward
-
-Reader = Callable[[Any, Array, Array, Array], Any]
+from pdecode.models import Cache, Feed, Model
 
 
-def prefill(model: Transformer, cache: Cache, rows: Rows, read: Reader, notes: Any) -> tuple[Cache, Array, Any]:
-    """Caches each running row's text from where its cache ends. Returns the cache and the last hidden states [B, E].
+class Pieces(NamedTuple):
+    """What one chunk holds. Each of its B rows packs pieces of R texts, which go on where their cache ends."""
 
-    Each chunk also updates `notes = read(notes, starts, counts, hidden)`.
+    text: Array  # [B * R, capacity]
+    lengths: Array  # [B * R] of each whole text
+    counts: Array  # [B * R] its tokens in this chunk
+
+
+class Chunk(NamedTuple):
+    """A chunk after the model has seen it, as a method is shown it."""
+
+    texts: Array  # [B, R, capacity]
+    owners: Array  # [B, T] which of its row's texts each token belongs to
+    positions: Array  # [B, T]
+    remaining: Array  # [B, T] the tokens of its text from this one on
+    real: Array  # [B, T] False for padding
+    hidden: Array  # [B, T, E]
+    states: Array  # [B, T, n, E] after each of the method's `target_layers`
+
+    def read(self, back: int = 0) -> Array:
+        """[B, T] the token that stands `back` places before each; -1 before the beginning."""
+        return _tokens(self.texts, self.owners, self.positions - back)
+
+
+def read_chunk(
+    model: Model, cache: Cache, pieces: Pieces, shape: tuple[int, int, int], layers: Sequence[int]
+) -> tuple[Cache, Chunk, Array]:
+    """Caches the pieces. Also returns the chunk, and the hidden state [B * R, E] of each piece's last token.
+
+    `shape` is the chunk's rows, its tokens in each, and the multiple to which each piece is padded.
     """
-    batch, capacity = rows.text.shape
-    size = min(model.device.chunk_size(batch), capacity)
+    batch, size, run = shape
+    texts, lengths, counts, starts = (x.reshape(batch, -1, *x.shape[1:]) for x in (*pieces, cache.lengths))
+    spans = -(-counts // run) * run
+    firsts = jnp.cumsum(spans, 1) - spans  # [B, R] where each piece begins
+    places = jnp.arange(size, dtype=jnp.int32)
+    owners = (places[:, None] >= firsts[:, None, 1:]).sum(-1, dtype=jnp.int32)
 
-    def missing(cache: Cache) -> Array:
-        return jnp.where(rows.running, rows.lengths - cache.position, 0)
+    def of_owner(values: Array) -> Array:
+        return jnp.take_along_axis(values, owners, 1, mode="clip")
 
-    def add_chunk(carry: tuple[Cache, Array, Any]) -> tuple[Cache, Array, Any]:
-        cache, last, notes = carry
-        starts, counts = cache.position, jnp.minimum(missing(cache), size)
-        feed = Feed.chain(rows.read(starts, size), starts)
-        hidden, fresh = forward(
-            model, cache, feed._replace(mask=feed.mask & (jnp.arange(size) < counts[:, None, None]))
-        )
-        newest = jnp.take_along_axis(hidden, counts[:, None, None] - 1, 1, mode="clip")[:, 0]
-        last = jnp.where(counts[:, None] > 0, newest, last)
-        return cache.append(fresh, counts, model.mesh), last, read(notes, starts, counts, hidden)
+    offsets = places - of_owner(firsts)
+    positions, real = of_owner(starts) + offsets, offsets < of_owner(counts)
+    mask = (owners[:, :, None] == owners[:, None, :]) & jnp.tri(size, dtype=bool)
+    feed = Feed(_tokens(texts, owners, positions), positions, mask, owners=owners[:, ::run]).only(real)
+    hidden, fresh, states = model.forward(cache, feed, layers)
+    last = jnp.take_along_axis(hidden, (firsts + counts - 1)[..., None], 1, mode="clip")
+    chunk = Chunk(texts, owners, positions, of_owner(lengths) - positions, real, hidden, states)
+    return model.commit(cache, fresh, pieces.counts, offsets, feed.owners), chunk, last.reshape(len(pieces.text), -1)
 
-    last = jnp.zeros((batch, model.config.width), model.dtype)
-    with jax.named_scope("prefill"):
-        return lax.while_loop(lambda carry: (missing(carry[0]) > 0).any(), add_chunk, (cache, last, notes))
+
+def _tokens(texts: Array, owners: Array, positions: Array) -> Array:
+    at = owners * texts.shape[2] + jnp.clip(positions, 0, texts.shape[2] - 1)
+    return jnp.where(positions < 0, -1, jnp.take_along_axis(texts.reshape(len(texts), -1), at, 1, mode="clip"))

@@ -12,12 +12,13 @@ from jax import Array, lax
 
 from pdecode.checks import check_integer, check_type
 from pdecode.decoding.footprint import Footprint
-from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Method
+from pdecode.decoding.start import Layout, begin
 from pdecode.decoding.state import Prompts, State, Status
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.head import CertifiedHead, Head
-from pdecode.models import Feed, Transformer, forward, model_of, sharding
+from pdecode.models import Feed, Model, model_of, sharding
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.draw import log_probability
 from pdecode.sampling.noise import row_keys
@@ -52,7 +53,7 @@ class DecodeState(struct.PyTreeNode):
 
 
 def init(
-    model: Transformer,
+    model: Model,
     tokens: Any,
     lengths: Any,
     key: Any = 0,
@@ -65,53 +66,59 @@ def init(
     limits: Any = None,
     logprobs: bool | str | None = None,
     memory: Any = None,
+    n: int = 1,
 ) -> DecodeState:
     """Reads right-padded prompts `tokens` [B, n] of `lengths` [B].
 
     `key` is a seed, a JAX key, or a key per row. `stop_tokens` defaults to the model's end tokens. `limits` gives rows
     their own, traced, token limits under `max_new_tokens`. `logprobs` is "raw", "warped" or False; it defaults to
     "raw", but to False with a certified head, which has to fall back to give them.
+
+    `n` samples each prompt so often, in adjacent rows, and reads it once. Keys, limits and sampling settings may then
+    be given for each prompt or for each row.
     """
     model, (tokens, lengths) = model_of(model), _check_tokens(tokens, lengths)
     check_integer("max_new_tokens", max_new_tokens, 1)
+    check_integer("n", n, 1)
     check_type("sampling", sampling, Sampling, "pdecode.Sampling(temperature=0.7)")
-    sampling, (batch, width) = sampling or Sampling(), tokens.shape
+    sampling, batch, width = sampling or Sampling(), len(tokens) * n, tokens.shape[1]
     decoder = Decoder.assemble(model, method, head, batch)
-    shape = Shape.fitting(decoder.method, width, max_new_tokens)
+    layout = Layout.fitting(decoder, batch, n, width, max_new_tokens)
+    shape = layout.shape
     if not all(hasattr(x, "dtype") or isinstance(x, int | float) for x in jax.tree.leaves(memory)):
         raise SettingError(f"memory must be the `memory` of an earlier result, not {type(memory).__name__}.")
     if decoder.model.device.certain:
-        Footprint.of(decoder, together=True).check(batch, shape)
+        Footprint.of(decoder, together=True).check(batch, shape, layout.pages(decoder, batch))
 
     def per_row(name: str, value: Any, dtype: Any) -> Array:
         with failures_named(SettingError, f"{name} must be numbers"):
             value = jnp.asarray(value, dtype)
-        if value.shape not in ((), (batch,)):
+        if value.shape not in ((), (batch,), (len(tokens),)):
             raise SettingError(f"{name} must be one value or one for each of the {batch} rows, not {value.shape}.")
-        return jnp.broadcast_to(value, batch)
+        return jnp.repeat(value, batch // value.size)
 
     with failures_named(SettingError, "stop_tokens must be a list of ids"):
         stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
     mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
     settings = {name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.traced}
     prompts = Prompts(
-        text=jnp.pad(tokens, [(0, 0), (0, shape.text - width)]),
-        lengths=jnp.where(lengths > width, 0, lengths),
+        text=jnp.repeat(jnp.pad(tokens, [(0, 0), (0, shape.text - width)]), n, 0),
+        lengths=jnp.repeat(jnp.where(lengths > width, 0, lengths), n),
         limits=jnp.minimum(per_row("limits", max_new_tokens if limits is None else limits, jnp.int32), max_new_tokens),
         stop_tokens=jnp.tile(jnp.pad(stops, (0, -len(stops) % 8 if len(stops) else 8), constant_values=-1), (batch, 1)),
-        sampler=Sampler(jnp.asarray(row_keys(key, batch)), per_row("logprobs", int(mode), jnp.int32), **settings),
+        sampler=Sampler(jnp.asarray(row_keys(key, batch, n)), per_row("logprobs", int(mode), jnp.int32), **settings),
     )
-    return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, shape), max_new_tokens)
+    return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, layout), max_new_tokens)
 
 
-def step(model: Transformer, state: DecodeState) -> DecodeState:
+def step(model: Model, state: DecodeState) -> DecodeState:
     """One pass. Rows that have ended stay as they are. Jit it with the state donated, so that the cache is reused."""
     if not isinstance(state, DecodeState):
         raise SettingError(f"step takes the state that pdecode.init returns, not {type(state).__name__}.")
     return state.replace(state=_step(Decoder(model_of(model).located(), state.head, state.method), state.state))
 
 
-def decode(model: Transformer, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
+def decode(model: Model, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
     """Decodes to the end in one loop on the device. The options are those of `init`."""
     if unknown := options.keys() - inspect.signature(init).parameters.keys():
         raise SettingError(f"decode has no option {min(unknown)!r}. Its options are those of pdecode.init.")
@@ -120,7 +127,7 @@ def decode(model: Transformer, tokens: Any, lengths: Any, key: Any = 0, **option
     return _trim(_finish(decoder, started.state)[0], started.max_new_tokens)
 
 
-def score(model: Transformer, tokens: Any, lengths: Any) -> Array:
+def score(model: Model, tokens: Any, lengths: Any) -> Array:
     """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`."""
     if not (model := model_of(model)).config.causal:
         raise SettingError("score needs a causal model: a masked diffusion model has no left-to-right probabilities.")
@@ -144,7 +151,7 @@ def _traced(function: Any) -> Any:
     """Lets a function of a model or a decoder follow explicit mesh axes as well."""
 
     @functools.wraps(function)
-    def wrapped(owner: Decoder | Transformer, *args: Any, **static: Any) -> Any:
+    def wrapped(owner: Decoder | Model, *args: Any, **static: Any) -> Any:
         weight = jax.tree.leaves(owner)[0]
         return sharding.with_automatic_axes(functools.partial(function, **static), weight)(owner, *args)
 
@@ -152,16 +159,16 @@ def _traced(function: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _begin(decoder: Decoder, prompts: Prompts, memory: Any, shape: Shape) -> State:
-    return _start(decoder, prompts, memory, shape=shape)
+def _begin(decoder: Decoder, prompts: Prompts, memory: Any, layout: Layout) -> State:
+    return _start(decoder, prompts, memory, layout=layout)
 
 
 @_traced
-def _start(decoder: Decoder, prompts: Prompts, memory: Any, *, shape: Shape) -> State:
+def _start(decoder: Decoder, prompts: Prompts, memory: Any, *, layout: Layout) -> State:
     model, stale = decoder.model, ~decoder.head.fits(decoder.model)
     memory = decoder.method.new_memory(model) if memory is None else memory
     prompts = prompts._replace(limits=jnp.where(stale, 0, prompts.limits))
-    state = decoder.begin(prompts, model.empty_cache(len(prompts.text), shape.cache), memory, shape.outputs)
+    state = begin(decoder, prompts, memory, layout)
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))
 
 
@@ -187,11 +194,11 @@ def _trim(decoded: Decoded, size: int) -> Decoded:
 
 @jax.jit
 @_traced
-def _score(model: Transformer, tokens: Array, lengths: Array) -> Array:
+def _score(model: Model, tokens: Array, lengths: Array) -> Array:
     batch, width = tokens.shape
     real = jnp.arange(width) < lengths[:, None]
     tokens = jnp.where(real, tokens, 0)
-    hidden, _ = forward(model, None, Feed.chain(tokens, jnp.zeros_like(lengths)))
+    hidden = model.forward(None, Feed.chain(tokens, jnp.zeros_like(lengths))).hidden
     size = min(_SCORED_AT_ONCE, width)
 
     def in_chunks(x: Array) -> Array:

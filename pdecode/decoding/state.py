@@ -8,9 +8,11 @@ from flax import struct
 from jax import Array
 
 from pdecode.head import Tally
-from pdecode.models import Cache, Transformer
+from pdecode.models import Cache, Model
 from pdecode.sampling import Draw, Sampler
 from pdecode.sampling.draw import IN_OUTPUT, IN_PROMPT
+
+NO_TEMPLATE = -2
 
 
 class Status(enum.IntEnum):
@@ -30,7 +32,9 @@ class Prompts(NamedTuple):
     limits: Any  # [B] new tokens
     stop_tokens: Any  # [B, n] ids, or -1
     sampler: Sampler
-    template: Any = None  # [B, outputs] for infilling: given tokens, or -1
+    template: Any = None  # [B, outputs] for infilling: given tokens, or -1; `NO_TEMPLATE` throughout for none
+    produced: Any = 0  # [B] for a row that resumes: how much of its text is output
+    passes: Any = 0  # [B] likewise
 
 
 class Rows(struct.PyTreeNode):
@@ -51,28 +55,30 @@ class Rows(struct.PyTreeNode):
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
 
     @staticmethod
-    def start(model: Transformer, prompts: Prompts, outputs: int) -> "Rows":
+    def start(model: Model, prompts: Prompts, outputs: int) -> "Rows":
         config, (batch, capacity) = model.config, prompts.text.shape
-        in_prompt = jnp.arange(capacity) < prompts.lengths[:, None]
-        text = jnp.where(in_prompt, prompts.text, 0)
-        limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.context - prompts.lengths)
+        prompt_lengths, places = prompts.lengths - prompts.produced, jnp.arange(capacity)
+        in_text, in_prompt = places < prompts.lengths[:, None], places < prompt_lengths[:, None]
+        text = jnp.where(in_text, prompts.text, 0)
+        limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.context - prompt_lengths)
         bad = ((text < 0) | (text >= config.vocab)).any(1) | (prompts.lengths < 1) | (prompts.lengths >= config.context)
-        seen = jnp.zeros((batch, config.vocab), jnp.int8)
+        seen = _set(jnp.zeros((batch, config.vocab), jnp.int8), jnp.where(in_prompt, text, config.vocab), IN_PROMPT)
         banned = jnp.full((batch, int(config.mask_token is not None)), config.mask_token or 0, jnp.int32)
         if prompts.template is not None:  # an end token in a gap would cut off the text after it
-            banned = jnp.concatenate([banned, prompts.stop_tokens], 1)
+            infills = prompts.template[:, :1] != NO_TEMPLATE
+            banned = jnp.concatenate([banned, jnp.where(infills, prompts.stop_tokens, -1)], 1)
         return Rows(
             text=text,
             lengths=prompts.lengths,
-            prompt_lengths=prompts.lengths,
+            prompt_lengths=prompt_lengths,
             limits=limits,
             stop_tokens=prompts.stop_tokens,
             banned=banned,
             sampler=prompts.sampler,
             template=prompts.template,
-            seen=_set(seen, jnp.where(in_prompt, text, config.vocab), IN_PROMPT),
+            seen=_set(seen, jnp.where(in_text & ~in_prompt, text, config.vocab), IN_OUTPUT),
             status=_status((bad, Status.BAD_PROMPT), (limits < 1, Status.LENGTH)),
-            passes=jnp.zeros(batch, jnp.int32),
+            passes=jnp.zeros(batch, jnp.int32) + prompts.passes,
             logprobs=jnp.zeros((batch, outputs), jnp.float32),
             commits=jnp.zeros((batch, outputs), jnp.int32),
             tally=Tally.zeros(batch),

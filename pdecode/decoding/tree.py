@@ -4,7 +4,8 @@ Node 0 is the newest token of the text, which is not cached yet. A node sits `de
 cache and its ancestors.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,14 @@ from jax import Array
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Feed, KeysValues, Transformer, forward
+from pdecode.models import Feed, Model
 
 
 class Tree(NamedTuple):
     tokens: Array  # [B, T]
     parents: Array  # [B, T] 0 for node 0
     blocks: Array | None = None  # [B, T] above 0: a mask that sees all nodes with its number, and is never accepted
+    confidences: Array | None = None  # [B, T] the drafter's chance that the path to each node is accepted
 
     @staticmethod
     def chain(tokens: Array) -> "Tree":
@@ -36,7 +38,7 @@ class Tree(NamedTuple):
         root = jnp.arange(shape[1]) == 0
         parents = jnp.where(root, 0, jnp.clip(self.parents, 0, shape[1] - 1))
         blocks = None if self.blocks is None else jnp.where(root, 0, self.blocks)
-        return Tree(jnp.where(root, newest, self.tokens), parents, blocks)
+        return Tree(jnp.where(root, newest, self.tokens), parents, blocks, self.confidences)
 
     def lineage(self) -> Array:
         """[B, T, T] whether node j is node i or one of its ancestors."""
@@ -54,7 +56,8 @@ class Pass(NamedTuple):
     lineage: Array  # [B, T, T]
     hidden: Array  # [B, T, E]
     estimates: Array  # [B, T, V] of the logits after each node; at a mask, of the token in its place
-    fresh: KeysValues
+    fresh: Any
+    states: Array  # [B, T, n, E]
 
 
 class Verdict(NamedTuple):
@@ -65,15 +68,19 @@ class Verdict(NamedTuple):
     hidden: Array  # [B, T, E]
     last: Array  # [B] the deepest accepted node; the row's newest token follows it
     before: Rows  # as they were when the tree was proposed
+    states: Array | None = None  # [B, T, n, E] after each of the drafter's `target_layers`
 
 
-def run_tree(model: Transformer, head: Head, state: State, tree: Tree) -> Pass:
+def run_tree(model: Model, head: Head, state: State, tree: Tree, layers: Sequence[int]) -> Pass:
+    """Rows that have ended, and nodes that hold no token, are padding."""
     mask = lineage = tree.lineage()
-    positions = state.cache.position[:, None] + lineage.sum(-1, dtype=jnp.int32) - 1
-    slots = None
+    positions = state.cache.lengths[:, None] + lineage.sum(-1, dtype=jnp.int32) - 1
+    slots, real = None, tree.tokens >= 0
     if tree.blocks is not None:
         slots = tree.blocks > 0
+        real |= slots
         mask |= slots[:, :, None] & (tree.blocks[:, :, None] == tree.blocks[:, None, :])
     tokens = jnp.clip(tree.tokens, 0, model.config.vocab - 1)
-    hidden, fresh = forward(model, state.cache, Feed(tokens, positions, mask, slots, slots))
-    return Pass(tree, lineage, hidden, head.scan(model, hidden), fresh)
+    feed = Feed(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])
+    hidden, fresh, states = model.forward(state.cache, feed, layers)
+    return Pass(tree, lineage, hidden, head.scan(model, hidden), fresh, states)

@@ -11,22 +11,23 @@ from jax import Array, lax
 from pdecode.decoding.state import Rows, State, Status
 from pdecode.decoding.tree import Pass, Tree, Verdict
 from pdecode.head import Head, Tally
-from pdecode.models import Transformer
+from pdecode.models import Model
 
 
-def verify(model: Transformer, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
+def verify(model: Model, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
     """Commits the longest path that the model agrees with. `allowed` [B, T, words] is a constraint's mask per node."""
     before, width = state.rows, seen.tree.tokens.shape[1]
     with jax.named_scope("verify"):
         walk = _walk_at_once if before.wide and width > 1 else _walk_in_turn
         rows, last = walk(model, head, before.count_pass(), seen, allowed)
     offsets = jnp.where(_at(seen.lineage, last), _depths(seen), width)
-    cache = state.cache.append(seen.fresh, rows.lengths - before.lengths, model.mesh, offsets)
-    return state.replace(cache=cache, rows=rows), Verdict(seen.tree, seen.estimates, seen.hidden, last, before)
+    cache = model.commit(state.cache, seen.fresh, rows.lengths - before.lengths, offsets)
+    verdict = Verdict(seen.tree, seen.estimates, seen.hidden, last, before, seen.states)
+    return state.replace(cache=cache, rows=rows), verdict
 
 
 def extend(
-    model: Transformer, head: Head, rows: Rows, hidden: Array, estimates: Array, allowed: Array | None, live: Array
+    model: Model, head: Head, rows: Rows, hidden: Array, estimates: Array, allowed: Array | None, live: Array
 ) -> tuple[Rows, Array]:
     """Commits the model's token after one node [B, ...] of each `live` row, and returns it."""
     pick, tally = head.pick(model, hidden, estimates, rows.draw(allowed), lambda _: live)
@@ -34,7 +35,7 @@ def extend(
     return rows.commit(pick.token[:, None], 1 * live, pick.logprob[:, None], rows.passes[:, None]), pick.token
 
 
-def _walk_in_turn(model: Transformer, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
+def _walk_in_turn(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
     batch, width = seen.tree.tokens.shape
 
     def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
@@ -50,7 +51,7 @@ def _walk_in_turn(model: Transformer, head: Head, rows: Rows, seen: Pass, allowe
     return rows, last
 
 
-def _walk_at_once(model: Transformer, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
+def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
     tree, depths = seen.tree, _depths(seen)
     batch, width = tree.tokens.shape
     nodes = jnp.arange(width)

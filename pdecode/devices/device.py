@@ -115,9 +115,21 @@ class Device:
         """The bytes that a batch's cache should stay under, even where more would fit: a host has other tenants."""
         return _HOST_CACHE_SHARE * self.memory if self.memory and self.platform == "cpu" else math.inf
 
+    @property
+    def page_size(self) -> int:
+        """The tokens in a page of the cache: the block of keys that its attention kernel reads at once."""
+        return {"cpu": 32, "gpu": 64, "tpu": 128}.get(self.platform, 64)
+
     def chunk_size(self, batch: int) -> int:
         """Of prefill: just wide enough to be bound by arithmetic, since the last chunk's padding is paid for."""
         return max(32 // batch, 8) if self.platform == "cpu" else max(512 // batch, 64)
+
+    def run_size(self, kernel: bool) -> int:
+        """In a chunk that packs several prompts, each takes a multiple of this: the queries that read keys together.
+
+        `kernel`: whether the CPU's own runs, which groups queries by itself.
+        """
+        return 1 if kernel else {"cpu": 8, "gpu": 32, "tpu": 64}.get(self.platform, 32)
 
     def pass_cost(self, tokens: int, weights: str, dtype: str, kernel: bool) -> float:
         """In units of reading the weights: about the larger of that and the arithmetic. `kernel`: the CPU's own."""

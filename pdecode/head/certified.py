@@ -16,7 +16,7 @@ from pdecode.head.bounds import Bound
 from pdecode.head.dense import Tally, Used
 from pdecode.head.index import fingerprint
 from pdecode.head.products import exact_logits
-from pdecode.models import Transformer
+from pdecode.models import Model
 from pdecode.sampling import Draw, Logprobs, Pick, ranking
 
 _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
@@ -37,21 +37,21 @@ class CertifiedHead(struct.PyTreeNode):
     epsilon: Array  # [] the total variation that sampling may lose; 0 is exact
     budget: int = struct.field(pytree_node=False)  # the most rows to score before falling back
 
-    def fits(self, model: Transformer) -> Array:
+    def fits(self, model: Model) -> Array:
         return (fingerprint(model) == self.fingerprint).all()
 
-    def scan(self, model: Transformer, hidden: Array) -> Array:
+    def scan(self, model: Model, hidden: Array) -> Array:
         with jax.named_scope("head_bounds"):
             return model.by_token(self.bound.centres(hidden, model.backend))
 
-    def bounds(self, model: Transformer, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
+    def bounds(self, model: Model, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
         """[B, V] twice: values that each logit of `hidden` [B, E] lies between."""
         centres = self.scan(model, hidden) if centres is None else centres
         errors, bias, cap = self.bound.errors(hidden), model.output.bias, model.config.logit_cap
         low, high = (model.cap(x if bias is None else x + bias) for x in (centres - errors, centres + errors))
         return (low, high) if cap is None else (low - cap * _CAP_ROUNDING, high + cap * _CAP_ROUNDING)
 
-    def top_k(self, model: Transformer, hidden: Array, k: int) -> Shortlist:
+    def top_k(self, model: Model, hidden: Array, k: int) -> Shortlist:
         """The k largest logits. Where `certified`, every other token's is lower or equal."""
         low, high = self.bounds(model, hidden)
         shortlist = self._score(
@@ -60,7 +60,7 @@ class CertifiedHead(struct.PyTreeNode):
         logits, at = lax.top_k(shortlist.logits, k)
         return shortlist._replace(ids=jnp.take_along_axis(shortlist.ids, at, 1), logits=logits)
 
-    def softmax(self, model: Transformer, hidden: Array, temperature: float = 1.0) -> Shortlist:
+    def softmax(self, model: Model, hidden: Array, temperature: float = 1.0) -> Shortlist:
         """Where `certified`, a softmax over the shortlist is within epsilon of the true one in total variation."""
         low, high = self.bounds(model, hidden)
         peak = low.max(-1, keepdims=True)  # against the highest upper bound, the spare mass could round to nothing
@@ -75,7 +75,7 @@ class CertifiedHead(struct.PyTreeNode):
         small = jax.nn.sigmoid(outside - inside) * _MASS_ROUNDING <= self.epsilon
         return shortlist._replace(certified=shortlist.certified & small)
 
-    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
+    def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         def greedy() -> tuple[Array, Shortlist]:
             low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
             shortlist = self._score(model, hidden, high, high >= low.max(-1, keepdims=True))
@@ -97,14 +97,14 @@ class CertifiedHead(struct.PyTreeNode):
         pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)
         return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab)
 
-    def _score(self, model: Transformer, hidden: Array, high: Array, wanted: Array) -> Shortlist:
+    def _score(self, model: Model, hidden: Array, high: Array, wanted: Array) -> Shortlist:
         """Exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
         ids, counts = ranking.compact(wanted & (high > -jnp.inf), self.budget)
         fits = (counts > 0) & (counts <= self.budget)
         logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.backend))
         return Shortlist(ids, jnp.where(jnp.arange(self.budget) < counts[:, None], logits, -jnp.inf), fits, counts)
 
-    def _sample(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
+    def _sample(self, model: Model, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
         sampler, noise = draw.sampler, draw.noise(draw.every_id())
         low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pdecode.models import Transformer
+from pdecode.models import Model
 from pdecode.sampling import Draw, Pick
 
 Used = Callable[[Array], Array]  # given a token for each row [B], the rows [B] whose answers will be used
@@ -26,14 +26,14 @@ class Tally(NamedTuple):
 
 
 class DenseHead(struct.PyTreeNode):
-    def scan(self, model: Transformer, hidden: Array) -> Array:
+    def scan(self, model: Model, hidden: Array) -> Array:
         """[B, T, V] estimates of the logits, good enough to rank drafts by. This head's are exact."""
         return model.logits(hidden)
 
-    def pick(self, model: Transformer, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
+    def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         """The token after each of B nodes."""
         return draw.pick(estimates), Tally.zeros(len(hidden))
 
-    def fits(self, model: Transformer) -> Array:
+    def fits(self, model: Model) -> Array:
         """Whether the head was made for these weights."""
         return jnp.array(True)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from pallas_kernels.launch import dot_transposed
 from pdecode.head.bounds import Bound, Clusters, Sketch, length, rounding
-from pdecode.models import Matrix, Transformer, sharding
+from pdecode.models import Matrix, Model, Transformer, sharding
 from pdecode.sampling.noise import hashed
 
 Progress = Callable[[Sequence], Iterable]
@@ -31,41 +31,41 @@ def _chunks(model: Transformer, progress: Progress = iter) -> Iterator[Array]:
         yield jax.block_until_ready(_chunk(model.replace(layers=()), start, min(size, held - start)))
 
 
-def _join(model: Transformer, parts: Sequence[Array]) -> Array:
+def _join(model: Model, parts: Sequence[Array]) -> Array:
     """What was computed for each row of `_chunks`, in the order of the tokens."""
     mesh, split = _split(model), sharding.P("model")
     return sharding.per_shard(jnp.concatenate, mesh, (split,), split)(list(parts))
 
 
-def _split(model: Transformer) -> sharding.AnyMesh | None:
+def _split(model: Model) -> sharding.AnyMesh | None:
     """The mesh, if the head's rows are split over it."""
     mesh = model.mesh
     return mesh if sharding.axis_for(mesh, "model", model.config.vocab) and not sharding.is_foreign(mesh) else None
 
 
-def _on_shards(function: Callable[[Matrix], Array], model: Transformer, out_spec: sharding.P) -> Array:
+def _on_shards(function: Callable[[Matrix], Array], model: Model, out_spec: sharding.P) -> Array:
     matrix = model.output.replace(bias=None, lora=None)
     return sharding.per_shard(function, _split(model), (sharding.P("model"),), out_spec)(matrix)
 
 
-def _rows(model: Transformer, matrix: Matrix, ids: Array) -> Array:
+def _rows(model: Model, matrix: Matrix, ids: Array) -> Array:
     """Rows as the dense head multiplies them: wide weights are rounded to the arithmetic's type."""
     rows = matrix.rows(ids, model.backend)
     return lax.reduce_precision(rows, 8, 7) if model.dtype == "bfloat16" and matrix.scale is None else rows
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _chunk(model: Transformer, start: int, count: int) -> Array:
+def _chunk(model: Model, start: int, count: int) -> Array:
     return _on_shards(lambda matrix: _rows(model, matrix, start + jnp.arange(count)), model, sharding.P("model"))
 
 
-def fingerprint(model: Transformer) -> Array:
+def fingerprint(model: Model) -> Array:
     """[2] uint32: a hash of the head's values, whatever their type or sharding. It can be traced."""
-    return _fingerprint(model.located().replace(layers=()))
+    return _fingerprint(model.located().without_layers())
 
 
 @jax.jit
-def _fingerprint(model: Transformer) -> Array:
+def _fingerprint(model: Model) -> Array:
     def of_shard(matrix: Matrix) -> Array:
         held, width = matrix.weight.shape
         first = lax.axis_index("model") * held if held < model.config.vocab else 0

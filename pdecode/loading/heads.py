@@ -21,7 +21,7 @@ from pdecode.head.index import build_clusters, build_sketch, fingerprint, shard_
 from pdecode.loading import folders
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import MANIFEST, Folder, Location, folder_at
-from pdecode.models import Feed, Transformer, forward, model_of
+from pdecode.models import Feed, Transformer, model_of
 from pdecode.models.blueprint import named_arrays
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler, Sampling
@@ -123,7 +123,7 @@ def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Arra
 def _speed_ratio(model: Transformer, head: CertifiedHead) -> float:
     model = model.located()
     tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab
-    hidden = jax.jit(lambda model: forward(model, None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
+    hidden = jax.jit(lambda model: model.forward(None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
     best = [math.inf, math.inf]
     for _ in range(4):
         for which, candidate in enumerate((DenseHead(), head)):

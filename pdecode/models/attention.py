@@ -1,64 +1,78 @@
-"""The model's one attention operation: the device's kernel, on each shard."""
+"""The mixer of full or windowed attention. Its state is a `Pool`."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.sharding import PartitionSpec as P
+from flax import struct
+from jax import Array, lax
 
-from pallas_kernels.attention import Inputs, Plan, Store, gpu, reference, tpu
-from pdecode import native
-from pdecode.models import sharding
-from pdecode.models.backends import Backend, dispatch
-
-Plans = dict[str, Plan]  # by kernel
-
-_PALLAS = {"tpu": tpu, "gpu": gpu}
+from pallas_kernels.attention import Inputs, Store
+from pdecode.models import attention_kernels, rope, sharding
+from pdecode.models.config import Config, Rope
+from pdecode.models.layer import Arithmetic, Layer, Norm, inverse_rms
+from pdecode.models.pool import KeysValues, Pool
+from pdecode.models.protocol import Feed
 
 
-def plan(inputs: Inputs, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None) -> Plans:
-    """The kernels' masks, which all of a pass's layers with this window share. Queries and keys may be mere shapes."""
-    specs, kernels = _specs(inputs, mesh), {name: _PALLAS[name] for name in backend.candidates if name in _PALLAS}
-
-    def of_shard(mask: Array, positions: Array, stores: tuple[Store, ...]) -> Plans:
-        own = inputs._replace(mask=mask, positions=positions, stores=stores)
-        return {name: kernel.plan(own, window) for name, kernel in kernels.items()}
-
-    on_shards = sharding.per_shard(of_shard, mesh, (specs.mask, specs.positions, specs.stores), specs.mask)
-    return on_shards(inputs.mask, inputs.positions, inputs.stores) if kernels else {}
+class _Prepared(struct.PyTreeNode):
+    feed: Feed
+    rotation: rope.Rotation | None
+    store: Store | None
+    plans: attention_kernels.Plans
+    rows_axis: str | None = struct.field(pytree_node=False)
 
 
-def attend(inputs: Inputs, plans: Plans, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None) -> Array:
-    """Returns [B, T, H, D]."""
-    specs, head_size = _specs(inputs, mesh), inputs.keys.shape[3]
+@dataclass(frozen=True)
+class Attention:
+    window: int | None
+    rope: Rope | None
 
-    def on_shards(kernel: Callable[[Inputs, Plans], Array]) -> Callable:
-        return sharding.per_shard(kernel, mesh, (specs, specs.mask), specs.queries)
+    @property
+    def pool(self) -> int | None:
+        return self.window
 
-    def pallas(name: str) -> Callable:
-        return on_shards(lambda inputs, plans: _PALLAS[name].attend(inputs, window, backend.interprets, plans[name]))
+    def prepare(
+        self, arithmetic: Arithmetic, feed: Feed, places: Array, pool: Pool | None, lengths: Array
+    ) -> _Prepared:
+        config, mesh, shape = arithmetic.config, arithmetic.mesh, feed.tokens.shape
+        queries, keys = (
+            jax.ShapeDtypeStruct((*shape, heads, config.head_size), arithmetic.dtype)
+            for heads in (config.heads, config.key_heads)
+        )
+        store = None if pool is None else pool.store(lengths, feed.owners)
+        rows = sharding.axis_for(mesh, "data", shape[0]) if pool is None else pool.rows_axis
+        inputs = Inputs(queries, keys, keys, feed.mask, feed.positions, jnp.int32(0), store)  # type: ignore[arg-type]
+        plans = attention_kernels.plan(inputs, self.window, arithmetic.backend, mesh, rows)
+        rotation = None if self.rope is None else rope.rotation(self.rope, config.head_size, places)
+        return _Prepared(feed, rotation, store, plans, rows)
 
-    usable = not sharding.is_foreign(mesh)
-    native_fits = usable and head_size % 8 == 0 and inputs.queries.dtype == jnp.float32
-    return dispatch(
-        backend,
-        on_shards(lambda inputs, _: reference.attend(inputs, window)),
-        native=on_shards(lambda inputs, _: native.attention(inputs, window)) if native_fits else None,
-        tpu=pallas("tpu") if usable else None,
-        gpu=pallas("gpu") if usable and gpu.supports(head_size) else None,
-    )(inputs, plans)
+    def mix(
+        self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: _Prepared, index: Array
+    ) -> tuple[Array, KeysValues]:
+        config, feed, rotation = arithmetic.config, prepared.feed, prepared.rotation
+        projected = arithmetic.through(x, layer.query, layer.key, layer.value)
+        query, key, value = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            query, key = _norm_heads(query, key, layer.query_norm, layer.key_norm, config)
+        query *= config.query_scale
+        if rotation is not None:
+            query, key = rotation.apply(query) * rotation.query_scale, rotation.apply(key)
+        query, key, value = (y.astype(arithmetic.dtype) for y in (query, key, value))
+        if feed.owners is not None:
+            # A weight of zero does not silence a NaN value, which would spoil other texts. A NaN key is masked.
+            key, value = key + 0 * value, jnp.where(jnp.isfinite(value), value, 0)
+        # Otherwise XLA makes them again for the cache, and keeps every layer's float32 products until then.
+        key, value = lax.optimization_barrier((key, value))
+        inputs = Inputs(query, key, value, feed.mask, feed.positions, index, prepared.store)
+        where = arithmetic.backend, arithmetic.mesh, prepared.rows_axis
+        mixed = attention_kernels.attend(inputs, prepared.plans, self.window, *where).reshape(*x.shape[:2], -1)
+        return arithmetic.through(mixed, layer.output)[0], KeysValues(key, value)
 
 
-def _specs(inputs: Inputs, mesh: sharding.AnyMesh | None) -> Any:
-    """Where the key heads do not divide the `model` axis, every shard computes them all."""
-    batch, _, key_heads, _ = inputs.keys.shape
-    rows, heads = sharding.axis_for(mesh, "data", batch), sharding.axis_for(mesh, "model", key_heads)
-
-    def store_spec(store: Store) -> Store:
-        shared = store.rows is not None
-        spec = P(None, None if shared else rows, heads)
-        return Store(spec, spec, P(rows), P(rows) if shared else None)  # type: ignore[arg-type]
-
-    new = P(rows, None, heads)
-    return Inputs(new, new, new, P(rows), P(rows), P(), tuple(map(store_spec, inputs.stores)))  # type: ignore[arg-type]
+def _norm_heads(query: Array, key: Array, query_norm: Norm, key_norm: Norm, config: Config) -> tuple[Array, Array]:
+    """One reduction serves both, which saves a launch. Each key stands beside its queries, and so in their shard."""
+    heads = jnp.concatenate([query.reshape(*key.shape[:3], -1, config.head_size), key[:, :, :, None]], 3)
+    factors = inverse_rms(heads, config)
+    query *= factors[:, :, :, :-1].reshape(*query.shape[:3], 1)
+    return query_norm.stretch(query, config), key_norm.stretch(key * factors[:, :, :, -1], config)

@@ -15,8 +15,9 @@ from jax.sharding import PartitionSpec as P
 from pdecode.devices import Device
 from pdecode.models import sharding
 from pdecode.models.config import Config
+from pdecode.models.layer import Layer, Norm
 from pdecode.models.matrix import Matrix, quantize
-from pdecode.models.transformer import Layer, Norm, Transformer
+from pdecode.models.transformer import Transformer
 
 
 @dataclass(frozen=True)

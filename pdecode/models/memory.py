@@ -1,38 +1,21 @@
 """What a model's arrays take on each device, from their shapes, and whether that fits."""
 
-import math
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 
-from pallas_kernels.launch import round_up
 from pdecode.devices import Device
 from pdecode.errors import SettingError
-from pdecode.models import sharding
 from pdecode.models.blueprint import bytes_per_device
-from pdecode.models.transformer import Transformer
+from pdecode.models.protocol import Model
 
 
-def weight_bytes(model: Transformer) -> int:
+def weight_bytes(model: Model) -> int:
     """Traced arrays do not show how they are split, so they count as spread over the whole mesh."""
     leaves = jax.tree.leaves(model)
     if not any(isinstance(x, jax.core.Tracer) for x in leaves):
         return bytes_per_device(leaves)
     return sum(x.size * x.dtype.itemsize for x in leaves) // (model.mesh.size if model.mesh else 1)
-
-
-def share(model: Transformer, axis: str, size: int) -> int:
-    """How much of `size` each device gets along the mesh's `axis`."""
-    return size // sharding.axis_size(model.mesh, axis) if sharding.axis_for(model.mesh, axis, size) else size
-
-
-def cache_bytes(model: Transformer, rows: int, slots: int) -> int:
-    config = model.config
-    heads, size = share(model, "model", config.key_heads), round_up(config.head_size, model.device.lanes)
-    return math.prod(
-        (2, config.layers, share(model, "data", rows), heads, slots, size, jnp.dtype(model.dtype).itemsize)
-    )
 
 
 def amount(size: int) -> str:

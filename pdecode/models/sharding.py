@@ -69,6 +69,16 @@ def axis_for(mesh: AnyMesh | None, name: str, size: int) -> str | None:
     return name if axis_size(mesh, name) > 1 and size % axis_size(mesh, name) == 0 else None
 
 
+def share(mesh: AnyMesh | None, name: str, size: int) -> int:
+    """How much of `size` each device gets along the axis `name`."""
+    return size // axis_size(mesh, name) if axis_for(mesh, name, size) else size
+
+
+def row_shards(mesh: AnyMesh | None, rows: int) -> int:
+    """The parts in which so many rows keep their cache."""
+    return 1 if is_foreign(mesh) else rows // share(mesh, "data", rows)
+
+
 def weight_spec(mesh: AnyMesh | None, axes: tuple[str, str], shape: Sequence[int]) -> P:
     """Splits a matrix along the axis that is not the model's width, or along the width where that does not divide."""
     for dimension in sorted((0, 1), key=lambda dimension: axes[dimension] == "width"):

@@ -1,8 +1,10 @@
 // Block-masked attention in float32, with the contract of pallas_kernels.attention.
 //
-// Each lane of a vector is one query, so the running softmax needs no reduction across lanes.
+// Each lane of a vector is one query, so the running softmax needs no reduction across lanes. A decoding row fills few
+// lanes, so rows whose texts begin with the same pages go through those together, and then each through its own.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -14,18 +16,20 @@ namespace attention {
 constexpr int kKeys = 32;            // per softmax update
 constexpr int kChains = kLanes / 2;  // independent sums in flight, per vector of queries
 constexpr int kMaxVectors = 2;       // of queries per task: each key that is loaded serves them all
+constexpr int kSpan = kMaxVectors * kLanes;
+constexpr int64_t kWorthSharing = 64;  // keys
 
-struct Stored {                // one layer of a cache or prefix
-  const float *keys, *values;  // [rows, kv_heads, capacity, dim]
-  const int32_t *lengths, *rows;
-  int64_t capacity;
+struct Store {                           // one layer of it
+  const float *keys, *values;            // [pages, kv_heads, page_size, dim]
+  const int32_t *table, *lengths;        // [batch, runs, width] and [batch, runs]
+  int64_t pages, page_size = 1, runs = 1, width;
 };
 
 struct Problem {
   const float *queries, *keys, *values;  // [batch, tokens, heads or kv_heads, dim]
   const bool* mask;                      // [batch, tokens, tokens]
   const int32_t* positions;              // [batch, tokens]
-  Stored stored[2];                      // the prefix, then the cache
+  Store store;
   int64_t batch, tokens, heads, kv_heads, dim;
   int32_t window;
   float* result;
@@ -42,11 +46,10 @@ struct RunningSoftmax {
   const float *keys[kKeys], *values[kKeys];
   int count;
 
-  // Takes in the waiting keys. Meanwhile it prefetches the block that follows them in a store.
-  void Flush() {
+  // Takes in the waiting keys. Meanwhile it prefetches the block that comes next.
+  void Flush(const float* next_key, const float* next_value) {
     if (!count) return;
     Floats weights[kKeys][N], decay[N];
-    const float *next_key = keys[count - 1] + dim, *next_value = values[count - 1] + dim;
     for (int at = 0; at < count; at += kChains) {
       Floats scores[kChains][N] = {};
       const float* key[kChains];
@@ -80,70 +83,186 @@ struct RunningSoftmax {
     }
     count = 0;
   }
-
-  // Adds a key whose `visible[count]` has been filled.
-  INLINE void Add(const float* key, const float* value) {
-    keys[count] = key, values[count] = value;
-    if (++count == kKeys) Flush();
-  }
 };
 
-// Attends N vectors of the queries that share a key head, starting at query `first`.
+// Up to kSpan queries of one key head that lie side by side and see the same stored text.
+struct Unit {
+  int64_t first;  // of the batch's tokens times the group of heads
+  int lanes;
+  const int32_t* table;
+  int64_t length;
+};
+
+// The running softmax of up to kSpan queries, which it can hand on to another.
 template <int N>
-void AttendVectors(const Problem& p, int64_t row, int64_t head, int64_t first) {
-  const int64_t group = p.heads / p.kv_heads, dim = p.dim;
-  const int lanes = std::min<int64_t>(N * kLanes, p.tokens * group - first);
-  thread_local std::vector<Floats> storage;
-  storage.assign(2 * dim * N, Floats{});
-  Floats *queries = storage.data(), *sums = queries + dim * N;
-  RunningSoftmax<N> softmax{queries, sums, dim};
-  std::fill_n(softmax.peak, N, Splat(-1e30f));
-
-  int64_t token[N * kLanes], offset[N * kLanes], earliest = INT32_MAX;
-  Ints horizon[N] = {};  // a key at this position or before is out of the window
-  for (int i = 0; i < lanes; ++i) {
-    token[i] = row * p.tokens + (first + i) / group;
-    offset[i] = (token[i] * p.heads + head * group + (first + i) % group) * dim;
-    horizon[i / kLanes][i % kLanes] = p.positions[token[i]] - p.window;
-    earliest = std::min<int64_t>(earliest, p.positions[token[i]] - p.window + 1);
-    for (int64_t d = 0; d < dim; ++d) reinterpret_cast<float*>(queries + d * N)[i] = p.queries[offset[i] + d];
-  }
-
-  int64_t start = 0;
-  for (const Stored& s : p.stored) {
-    if (!s.capacity) continue;
-    const int64_t length = std::min<int64_t>(s.lengths[row], s.capacity);
-    const int64_t base = (s.rows[row] * p.kv_heads + head) * s.capacity;
-    for (int64_t slot = std::max<int64_t>(0, earliest - start); slot < length; ++slot) {
-      for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] = horizon[n] < int32_t(start + slot);
-      softmax.Add(s.keys + (base + slot) * dim, s.values + (base + slot) * dim);
+class Lanes {
+ public:
+  Lanes(const Problem& p, int64_t head, const Unit* units, const Unit* end, std::vector<Floats>& storage)
+      : p_(p), head_(head) {
+    const int64_t group = p.heads / p.kv_heads, dim = p.dim;
+    storage.assign(2 * dim * N, Floats{});
+    float* queries = reinterpret_cast<float*>(storage.data());
+    softmax.queries = storage.data(), softmax.sums = storage.data() + dim * N, softmax.dim = dim, softmax.count = 0;
+    std::fill_n(softmax.peak, N, Splat(-1e30f));
+    std::fill_n(softmax.total, N, Floats{});
+    for (const Unit* unit = units; unit < end; ++unit) {
+      for (int64_t query = unit->first; query < unit->first + unit->lanes; ++query, ++lanes_) {
+        const int i = lanes_;
+        token_[i] = query / group;
+        offset_[i] = (token_[i] * p.heads + head * group + query % group) * dim;
+        horizon_[i / kLanes][i % kLanes] = p.positions[token_[i]] - p.window;
+        earliest_ = std::min<int64_t>(earliest_, p.positions[token_[i]] - p.window + 1);
+        for (int64_t d = 0; d < dim; ++d) queries[d * N * kLanes + i] = p.queries[offset_[i] + d];
+      }
     }
-    start += length;
   }
-  for (int64_t key = 0; key < p.tokens; ++key) {
-    int32_t allowed[N * kLanes] = {}, any = 0;
-    for (int i = 0; i < lanes; ++i) any |= allowed[i] = -int(p.mask[token[i] * p.tokens + key]);
-    if (!any) continue;
-    const int64_t index = row * p.tokens + key, at = (index * p.kv_heads + head) * dim;
-    std::memcpy(softmax.visible[softmax.count], allowed, sizeof allowed);
-    for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] &= horizon[n] < p.positions[index];
-    softmax.Add(p.keys + at, p.values + at);
-  }
-  softmax.Flush();
 
-  for (int i = 0; i < lanes; ++i) {
-    const float total = softmax.total[i / kLanes][i % kLanes], scale = total == 0 ? 0 : 1 / total;
-    for (int64_t d = 0; d < dim; ++d) p.result[offset[i] + d] = reinterpret_cast<float*>(sums + d * N)[i] * scale;
+  // Goes on from where the lanes of `other` stand, from its lane `first`.
+  template <int M>
+  void Resume(Lanes<M>& other, int first) {
+    for (int i = 0, j = first; i < lanes_; ++i, ++j) {
+      softmax.peak[i / kLanes][i % kLanes] = other.softmax.peak[j / kLanes][j % kLanes];
+      softmax.total[i / kLanes][i % kLanes] = other.softmax.total[j / kLanes][j % kLanes];
+      for (int64_t d = 0; d < p_.dim; ++d) Sum(d, i) = other.Sum(d, j);
+    }
   }
+
+  // A last block that is not full stays waiting.
+  void AddStored(const int32_t* table, int64_t from, int64_t to) {
+    const Store& s = p_.store;
+    auto place = [&](int64_t position) {
+      const int64_t page = std::clamp<int64_t>(table[position / s.page_size], 0, s.pages - 1);
+      return ((page * p_.kv_heads + head_) * s.page_size + position % s.page_size) * p_.dim;
+    };
+    for (int64_t position = std::max(from, earliest_); position < to;) {
+      const int64_t end = std::min(to, (position / s.page_size + 1) * s.page_size);
+      for (int64_t at = place(position); position < end; at += p_.dim) {
+        for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] = horizon_[n] < int32_t(position);
+        softmax.keys[softmax.count] = s.keys + at, softmax.values[softmax.count] = s.values + at;
+        ++position;
+        if (++softmax.count < kKeys) continue;
+        const int64_t next = position < to ? place(position) : at;
+        softmax.Flush(s.keys + next, s.values + next);
+      }
+    }
+  }
+
+  // For lanes of one row.
+  void AddNew() {
+    const int64_t row = token_[0] / p_.tokens;
+    for (int64_t key = 0; key < p_.tokens; ++key) {
+      int32_t allowed[N * kLanes] = {}, any = 0;
+      for (int i = 0; i < lanes_; ++i) any |= allowed[i] = -int(p_.mask[token_[i] * p_.tokens + key]);
+      if (!any) continue;
+      const int64_t index = row * p_.tokens + key, at = (index * p_.kv_heads + head_) * p_.dim;
+      std::memcpy(softmax.visible[softmax.count], allowed, sizeof allowed);
+      for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] &= horizon_[n] < p_.positions[index];
+      softmax.keys[softmax.count] = p_.keys + at, softmax.values[softmax.count] = p_.values + at;
+      if (++softmax.count == kKeys) Flush();
+    }
+  }
+
+  void Flush() { softmax.Flush(p_.keys, p_.values); }
+
+  void Write() {
+    for (int i = 0; i < lanes_; ++i) {
+      const float total = softmax.total[i / kLanes][i % kLanes], scale = total == 0 ? 0 : 1 / total;
+      for (int64_t d = 0; d < p_.dim; ++d) p_.result[offset_[i] + d] = Sum(d, i) * scale;
+    }
+  }
+
+  float& Sum(int64_t d, int lane) { return reinterpret_cast<float*>(softmax.sums + d * N)[lane]; }
+  RunningSoftmax<N> softmax;
+
+ private:
+  const Problem& p_;
+  const int64_t head_;
+  int lanes_ = 0;
+  int64_t token_[N * kLanes], offset_[N * kLanes], earliest_ = INT32_MAX;
+  Ints horizon_[N] = {};  // a key at this position or before is out of the window
+};
+
+// Units whose first `shared` keys are the same.
+struct Bundle {
+  const Unit *units, *end;
+  int lanes;
+  int64_t shared;
+};
+
+template <int N, int M>
+void Finish(const Problem& p, int64_t head, const Unit& unit, Lanes<M>* common, int lane, int64_t shared) {
+  thread_local std::vector<Floats> storage;
+  Lanes<N> own(p, head, &unit, &unit + 1, storage);
+  if (common) own.Resume(*common, lane);
+  own.AddStored(unit.table, shared, unit.length);
+  own.AddNew();
+  own.Flush();
+  own.Write();
+}
+
+template <int M>
+void AttendBundle(const Problem& p, int64_t head, const Bundle& bundle) {
+  if (bundle.units + 1 == bundle.end) return Finish<M, M>(p, head, *bundle.units, nullptr, 0, 0);
+  thread_local std::vector<Floats> storage;
+  Lanes<M> common(p, head, bundle.units, bundle.end, storage);
+  common.AddStored(bundle.units->table, 0, bundle.shared);
+  common.Flush();
+  int lane = 0;
+  for (const Unit* unit = bundle.units; unit < bundle.end; lane += unit++->lanes)
+    (unit->lanes > kLanes ? Finish<kMaxVectors, M> : Finish<1, M>)(p, head, *unit, &common, lane, bundle.shared);
+}
+
+// The keys that two units share from the start, in whole pages.
+inline int64_t Shared(const Unit& a, const Unit& b, int64_t page_size) {
+  const int64_t pages = std::min(a.length, b.length) / page_size;
+  return (std::mismatch(a.table, a.table + pages, b.table).first - a.table) * page_size;
+}
+
+// Leaves padding out, and gives it zeros.
+inline std::vector<Unit> FindUnits(const Problem& p) {
+  const Store& s = p.store;
+  const int64_t group = p.heads / p.kv_heads;
+  std::vector<Unit> units;
+  for (int64_t token = 0; token < p.batch * p.tokens; ++token) {
+    if (!std::memchr(p.mask + token * p.tokens, true, p.tokens)) {
+      std::fill_n(p.result + token * p.heads * p.dim, p.heads * p.dim, 0.0f);
+      continue;
+    }
+    const int64_t run = token / (p.tokens / s.runs);
+    const int64_t length = s.table ? std::clamp<int64_t>(s.lengths[run], 0, s.width * s.page_size) : 0;
+    const int32_t* table = s.table + run * s.width;
+    bool joins = token % p.tokens && !units.empty() && units.back().first + units.back().lanes == token * group &&
+                 units.back().length == length &&
+                 std::equal(table, table + (length + s.page_size - 1) / s.page_size, units.back().table);
+    for (int64_t query = token * group; query < (token + 1) * group; ++query, joins = true) {
+      if (joins && units.back().lanes < kSpan) ++units.back().lanes;
+      else units.push_back({query, 1, table, length});
+    }
+  }
+  return units;
 }
 
 inline void Attend(xla::ffi::ThreadPool& pool, const Problem& p) {
-  constexpr int kSpan = kMaxVectors * kLanes;
-  const int64_t queries = p.tokens * (p.heads / p.kv_heads), spans = (queries + kSpan - 1) / kSpan;
-  Team::Run(pool, p.batch * p.kv_heads * spans, [&](int64_t task) {
-    const int64_t first = task % spans * kSpan;
-    const auto attend = queries - first > kLanes ? AttendVectors<kMaxVectors> : AttendVectors<1>;
-    attend(p, task / spans / p.kv_heads, task / spans % p.kv_heads, first);
+  const int64_t page_size = p.store.page_size;
+  std::vector<Unit> units = FindUnits(p);
+  std::stable_sort(units.begin(), units.end(), [&](const Unit& a, const Unit& b) {
+    return std::lexicographical_compare(a.table, a.table + a.length / page_size, b.table, b.table + b.length / page_size);
+  });
+  std::vector<Bundle> bundles;
+  for (const Unit& unit : units) {
+    if (!bundles.empty() && bundles.back().lanes + unit.lanes <= kSpan) {
+      Bundle& last = bundles.back();
+      const int64_t shared = std::min(last.shared, Shared(*last.units, unit, page_size));
+      if (shared >= kWorthSharing && (last.end - last.units == 1 || 2 * shared > last.shared)) {
+        last = {last.units, &unit + 1, last.lanes + unit.lanes, shared};
+        continue;
+      }
+    }
+    bundles.push_back({&unit, &unit + 1, unit.lanes, unit.length});
+  }
+  Team::Run(pool, bundles.size() * p.kv_heads, [&](int64_t task) {
+    const Bundle& bundle = bundles[task % bundles.size()];
+    (bundle.lanes > kLanes ? AttendBundle<kMaxVectors> : AttendBundle<1>)(p, task / bundles.size(), bundle);
   });
 }
 

@@ -18,7 +18,7 @@ def _call(target: str, shapes: Sequence[tuple[int, ...]], *operands: Array, **at
 
 
 def matmul(x: Array, weights: Sequence[Array]) -> list[Array]:
-    """`x @ w.T` in float32 for each [out, in] matrix. The matrices have one type."""
+    """`x @ w.T` in float32 for each [out, in] matrix. The matrices have one type. A row of zeros costs nothing."""
     shapes = [(*x.shape[:-1], weight.shape[0]) for weight in weights]
     return _call("pdecode_matmul", shapes, x.astype(jnp.float32), *weights)
 
@@ -34,7 +34,5 @@ def take_rows(weight: Array, ids: Array) -> Array:
 
 def attention(inputs: Inputs, window: int | None) -> Array:
     operands = [inputs.queries, inputs.keys, inputs.values, inputs.mask, inputs.positions, inputs.layer]
-    for store in inputs.stores:
-        operands += [store.keys, store.values, store.lengths, store.row_of_each()]
     reach = np.int32(min(window or _NO_WINDOW, _NO_WINDOW))
-    return _call("pdecode_attention", [inputs.queries.shape], *operands, window=reach)[0]
+    return _call("pdecode_attention", [inputs.queries.shape], *operands, *(inputs.store or ()), window=reach)[0]

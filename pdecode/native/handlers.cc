@@ -57,19 +57,20 @@ ffi::Error TakeRows(ffi::Buffer<ffi::BF16> weights, S32 ids, ffi::Result<F32> re
   return ffi::Error::Success();
 }
 
-// `stored` holds keys, values, lengths and rows for each of up to two stores, in the order of their positions.
+// `stored` is empty, or holds a store's keys, values, table and lengths.
 ffi::Error Attention(ffi::ThreadPool pool, F32 queries, F32 keys, F32 values, ffi::Buffer<ffi::PRED> mask,
                      S32 positions, S32 layer, ffi::RemainingArgs stored, ffi::Result<F32> result, int32_t window) {
   const auto shape = queries.dimensions();
   attention::Problem problem{queries.typed_data(), keys.typed_data(), values.typed_data(), mask.typed_data(),
                              positions.typed_data(), {}, shape[0], shape[1], shape[2], keys.dimensions()[2], shape[3],
                              window, result->typed_data()};
-  for (size_t i = 0; i < stored.size(); i += 4) {
-    const F32 all_keys = *stored.get<F32>(i), all_values = *stored.get<F32>(i + 1);
+  if (stored.size()) {
+    const F32 all_keys = *stored.get<F32>(0), all_values = *stored.get<F32>(1);
+    const S32 table = *stored.get<S32>(2);
     const int64_t offset = *layer.typed_data() * (all_keys.element_count() / all_keys.dimensions()[0]);
-    problem.stored[i / 4] = {all_keys.typed_data() + offset, all_values.typed_data() + offset,
-                             stored.get<S32>(i + 2)->typed_data(), stored.get<S32>(i + 3)->typed_data(),
-                             all_keys.dimensions()[3]};
+    problem.store = {all_keys.typed_data() + offset, all_values.typed_data() + offset, table.typed_data(),
+                     stored.get<S32>(3)->typed_data(), all_keys.dimensions()[1], all_keys.dimensions()[3],
+                     table.dimensions()[1], table.dimensions()[2]};
   }
   attention::Attend(pool, problem);
   return ffi::Error::Success();

@@ -1,9 +1,11 @@
 // x @ W.T in float32 for few rows of x. W is an ordinary row-major [out, in] array, widened in registers.
 //
 // A 32-bit word of W holds several narrow weights, so one load gives several vectors ("parts"). x is reordered once
-// to match. A row of the result does not depend on how many other rows there are.
+// to match. A row of the result does not depend on how many other rows there are. Rows of zeros, which is what padding
+// and idle rows are made into, are left out: a pass then costs what its real tokens cost, whatever its shape.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "parallel.h"
@@ -34,15 +36,18 @@ class Input {
  public:
   static constexpr int kParts = 32 / Bits, kSpan = kParts * kLanes;
 
-  Input(const float* x, int64_t rows, int64_t width) : stride((width + kSpan - 1) / kSpan * kParts) {
+  // Takes the rows of x that `places` names.
+  Input(const float* x, const std::vector<int64_t>& places, int64_t width)
+      : stride((width + kSpan - 1) / kSpan * kParts), places(places.data()) {
+    const int64_t rows = places.size();
     thread_local std::vector<Floats> storage;
     if (storage.size() < size_t(rows * stride)) storage.resize(rows * stride);
     data_ = storage.data();
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t at = 0; at < width; at += kSpan) {
         float span[kSpan] = {};
-        if (at + kSpan <= width) std::memcpy(span, x + row * width + at, sizeof span);
-        else std::memcpy(span, x + row * width + at, 4 * (width - at));
+        if (at + kSpan <= width) std::memcpy(span, x + places[row] * width + at, sizeof span);
+        else std::memcpy(span, x + places[row] * width + at, 4 * (width - at));
         float* to = reinterpret_cast<float*>(data_ + row * stride + at / kLanes);
         for (int lane = 0; lane < kLanes; ++lane)
           UNROLL for (int part = 0; part < kParts; ++part) to[part * kLanes + lane] = span[lane * kParts + part];
@@ -50,7 +55,7 @@ class Input {
     }
   }
   const Floats* Row(int64_t row) const { return data_ + row * stride; }
-  const int64_t stride;
+  const int64_t stride, *const places;
 
  private:
   Floats* data_;
@@ -103,7 +108,7 @@ void Strip(const Matrix& m, const Input<Bits>& x, int64_t out, int64_t end, int6
     float sums[2 * kLanes];
     Tile<Bits, Rows>(weights, m.row_bytes, x.Row(row), x.stride, ahead, pace, sums);
     UNROLL for (int n = 0; n < Rows; ++n) {
-      float* to = m.result + (row + n) * m.outs + out;
+      float* to = m.result + x.places[row + n] * m.outs + out;
       if (out + kOuts <= end) std::memcpy(to, sums + n * kOuts, 4 * kOuts);
       else std::memcpy(to, sums + n * kOuts, 4 * (end - out));
     }
@@ -123,11 +128,24 @@ void Panel(const Matrix& m, const Input<Bits>& x, int64_t out, int64_t end, int6
   }
 }
 
+inline bool AllZero(const float* x, int64_t width) {
+  if (x[0] != 0) return false;
+  uint32_t bits = 0, word;
+  for (int64_t at = 0; at < width; ++at) std::memcpy(&word, x + at, 4), bits |= word;
+  return !(bits << 1);
+}
+
 // One input times several matrices, as one parallel job.
 template <int Bits>
-void Multiply(xla::ffi::ThreadPool& pool, const float* values, int64_t rows, int64_t width,
+void Multiply(xla::ffi::ThreadPool& pool, const float* values, int64_t all_rows, int64_t width,
               const std::vector<Matrix>& matrices) {
-  const Input<Bits> x(values, rows, width);
+  std::vector<int64_t> places;
+  for (int64_t row = 0; row < all_rows; ++row) {
+    if (!AllZero(values + row * width, width)) places.push_back(row);
+    else for (const Matrix& m : matrices) std::fill_n(m.result + row * m.outs, m.outs, 0.0f);
+  }
+  const int64_t rows = places.size();
+  const Input<Bits> x(values, places, width);
   auto panels_of = [](const Matrix& m) { return (m.outs + kOutsPerTask - 1) / kOutsPerTask; };
   int64_t panels = 0;
   for (const Matrix& m : matrices) panels += panels_of(m);
@@ -145,7 +163,9 @@ void Multiply(xla::ffi::ThreadPool& pool, const float* values, int64_t rows, int
 template <int Bits>
 void MultiplyChosen(const float* values, int64_t rows, int64_t width, const Matrix& m, const int32_t* ids,
                     const int32_t* counts, int64_t slots) {
-  const Input<Bits> x(values, rows, width);
+  std::vector<int64_t> places(rows);
+  std::iota(places.begin(), places.end(), 0);
+  const Input<Bits> x(values, places, width);
   std::fill_n(m.result, rows * slots, 0.0f);
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t count = std::min<int64_t>(counts[row], slots);

@@ -60,12 +60,13 @@ def _row_offsets(rows: np.ndarray) -> np.ndarray:
     return np.stack([mix(mix(rows)) >> (64 - _SEED_BITS), mix(rows)], -1)
 
 
-def row_keys(key: Any, batch: int) -> Any:
-    """[B, 2] words from a seed, a JAX key, or a key per row."""
+def row_keys(key: Any, batch: int, samples: int = 1) -> Any:
+    """[B, 2] words from a seed, a JAX key, a key per row, or a key for every `samples` rows."""
     if isinstance(key, int | np.integer):
         key = seed_words(resolve_seed(int(key)))
     elif isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)[..., -2:]
-    if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (batch, 2)):
+    if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (batch, 2), (batch // samples, 2)):
         raise SettingError(f"key must be a seed, a JAX key, or one key for each of the {batch} rows.")
-    return key if key.ndim == 2 else key ^ _row_offsets(np.arange(batch, dtype=np.uint32))
+    offsets = _row_offsets(np.arange(2 * batch // key.size, dtype=np.uint32))
+    return (key.reshape(-1, 1, 2) ^ offsets).reshape(batch, 2)

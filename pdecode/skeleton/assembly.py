@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pdecode.loading.language_model import LanguageModel
 from pdecode.text.prompts import encode_plain
-from pdecode.text.requests import Request
+from pdecode.text.query import Query
 from pdecode.text.results import Piece, Point, Result, Stats
 from pdecode.text.stops import Stops
 from pdecode.text.transcript import Transcript
@@ -18,7 +18,7 @@ def opening(number: int, title: str) -> str:
 
 
 class Assembly:
-    def __init__(self, lm: LanguageModel, question: Request, titles: list[str], outline: Result) -> None:
+    def __init__(self, lm: LanguageModel, question: Query, titles: list[str], outline: Result) -> None:
         """Keeps as many titles as leave each point a token. The limit counts the headings too."""
         self.question, self.outline, self._lm = question, outline, lm
         headings = [_SEPARATOR * (number > 1) + opening(number, title) for number, title in enumerate(titles, 1)]
@@ -82,11 +82,12 @@ class Assembly:
         transcript.read(tokens)
         transcript.finish()
         tokens, stops = transcript.tokens, Stops(self.question.options.stop)
-        cut = self._dropped or any(point.finish_reason == "length" for point in points)
+        reasons = {point.finish_reason for point in points} | ({"length"} if self._dropped else set())
+        reason = next((reason for reason in ("cancelled", "length") if reason in reasons), "stop")
         return Result(
             text=stops.add(whole) + stops.flush(),
             tokens=tokens,
-            finish_reason="length" if cut and not transcript.stopped else "stop",
+            finish_reason="stop" if transcript.stopped else reason,
             seed=self.question.seed,
             stats=self._stats(expansions, len(tokens)),
             logprobs=logprobs[: len(tokens)] if self.question.options.logprobs else None,

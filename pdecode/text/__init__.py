@@ -1,1 +1,1 @@
-"""The host's side of decoding: prompts in, text out, and the scheduling of rows between."""
+"""Text and nothing else: prompts in, and out the detokenised text with its stops and thoughts."""

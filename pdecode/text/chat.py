@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 
 from pdecode.errors import PromptError, SettingError, failures_named
+from pdecode.options import Options
 from pdecode.text.controls import Controls
-from pdecode.text.options import Options
 from pdecode.text.thoughts import MARKS
 
 _DATE_CODES = [*(f"%{letter}" for letter in string.ascii_letters), *(f"%-{letter}" for letter in "dmHIMSj")]

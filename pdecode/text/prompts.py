@@ -7,9 +7,9 @@ from typing import Any
 
 from pdecode.errors import PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel
+from pdecode.options import Options
 from pdecode.text.chat import render
 from pdecode.text.controls import Controls, controls_of
-from pdecode.text.options import Options
 
 Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
 

@@ -1,9 +1,11 @@
 """What decoding returns."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pdecode.errors import PdecodeError
 from pdecode.text import trace
 
 
@@ -12,7 +14,7 @@ class Stats:
     forward_passes: int  # sequential passes of the model, the prompt counting as one
     new_tokens: int
     prompt_tokens: int
-    cached_tokens: int = 0  # of the prompt, which needed no prefill
+    cached_tokens: int = 0  # of the prompt, which were not computed for this result
     prefill_seconds: float = 0.0  # until the first token
     decode_seconds: float = 0.0  # in a batch, the rows share this time
     compile_seconds: float = 0.0
@@ -39,7 +41,7 @@ class Point:
 class Result:
     text: str
     tokens: list[int]
-    finish_reason: str  # "stop", or "length" where the limit shaped the output
+    finish_reason: str  # "stop"; "length" where the limit shaped the output; or "cancelled"
     seed: int
     stats: Stats
     reasoning: str | None = None
@@ -73,3 +75,7 @@ class Piece:
     point: int | None = None  # with a skeleton, the index of the point that this belongs to
     preview: str = ""  # with a skeleton, more of that point as soon as it exists; `text` repeats it in its turn
     result: Result | None = None  # on the last piece
+
+
+Event = Piece | Result | PdecodeError  # a request is told pieces, and then one of the others
+Listener = Callable[[Event], None]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pdecode.text.detokeniser import Detokeniser, special_spellings
-from pdecode.text.requests import Request
+from pdecode.text.query import Query
 from pdecode.text.results import Piece
 from pdecode.text.stops import Stops
 
@@ -12,21 +12,21 @@ from pdecode.text.stops import Stops
 class Transcript:
     """Each token is read once and alone, so a stream, a result and a stop agree under every method."""
 
-    def __init__(self, tokenizer: Any, request: Request) -> None:
+    def __init__(self, tokenizer: Any, query: Query) -> None:
         self.tokens: list[int] = []
         self.spellings: list[str] = []  # the text that each token adds; a split character goes to its last token
-        self._tokenizer, self._request, self._stops = tokenizer, request, Stops(request.options.stop)
-        self._exact = request.continues or request.options.constraint is not None
+        self._tokenizer, self._query, self._stops = tokenizer, query, Stops(query.options.stop)
+        self._exact = query.continues or query.options.constraint is not None
         self._answer: list[str] = []
         self._thought: list[str] | None = None
         self._thinking = self._trimming = False
         self._spaces = ""  # that may turn out to end the thought
         self._shown = (0, 0)
         self._speller: Any = None if tokenizer is None else Detokeniser(tokenizer, self._exact)
-        specials = special_spellings(tokenizer).items() if request.options.stop else ()
-        self._named = {token: text for token, text in specials if any(text in stop for stop in request.options.stop)}
-        if request.thought and request.thought.opened:
-            self._open(request.thought.begun)
+        specials = special_spellings(tokenizer).items() if query.options.stop else ()
+        self._named = {token: text for token, text in specials if any(text in stop for stop in query.options.stop)}
+        if query.thought and query.thought.opened:
+            self._open(query.thought.begun)
 
     @property
     def stopped(self) -> bool:
@@ -60,20 +60,20 @@ class Transcript:
         return Piece("".join(self._answer[answered:]), "".join(thought[thought_out:]))
 
     def _read(self, token: int) -> str:
-        marks = self._request.thought
+        marks = self._query.thought
         if marks and token == marks.opening and not self.tokens and not marks.opened:
             self._open(False)
             return self._tokenizer.backend_tokenizer.decode([token])
         if marks and token == marks.closing and self._thinking:
             rest = self._add(self._speller.flush())
-            self._thinking, self._trimming = False, self._request.options.constraint is None
+            self._thinking, self._trimming = False, self._query.options.constraint is None
             self._speller = Detokeniser(self._tokenizer, self._exact)
             return rest + self._tokenizer.backend_tokenizer.decode([token])
         if token in self._named and not self._thinking:
             rest = self._add(self._speller.flush())
             self._answer.append(self._stops.add(self._named[token], visible=False))
             return rest
-        return "" if token in self._request.stop_tokens else self._add(self._speller.push(token))
+        return "" if token in self._query.stop_tokens else self._add(self._speller.push(token))
 
     def _open(self, begun: bool) -> None:
         self._thought, self._thinking, self._trimming = [], True, not begun

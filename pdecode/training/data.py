@@ -11,9 +11,9 @@ from pdecode.files import Reader, Row, expand
 from pdecode.loading.families import read_config
 from pdecode.loading.folders import FORMAT_VERSION
 from pdecode.loading.language_model import LanguageModel
+from pdecode.options import Options
 from pdecode.progress import track
 from pdecode.text.controls import Controls
-from pdecode.text.options import Options
 from pdecode.text.prompts import as_messages, encode_plain, encode_prompt, is_messages
 from pdecode.training.settings import Training
 from pdecode.version_1 import Version1Reader

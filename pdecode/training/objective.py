@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.launch import round_up
-from pdecode.models import Feed, Transformer, forward
+from pdecode.models import Feed, Transformer
 from pdecode.sampling.draw import log_probability
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 def losses(model: Transformer, batch: Batch, remat: bool = False) -> Array:
     """[2] the next-token and the masked-token loss."""
-    hidden, _ = forward(model, None, batch.feed(), remat)
+    hidden = model.forward(None, batch.feed(), remat=remat).hidden
     logits = model.logits(jnp.take_along_axis(hidden, batch.scored[:, :, None], 1, mode="clip"))
     return -(log_probability(logits, batch.labels)[..., None] * batch.weights).sum((0, 1))
 

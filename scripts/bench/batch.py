@@ -9,7 +9,7 @@ from peers import DTYPES, Transformers
 
 import pdecode
 from pdecode.bench.methods import read_prompts
-from pdecode.text.clock import timed
+from pdecode.clock import timed
 from pdecode.text.prompts import encode_prompt
 
 LIMIT, OUR_BATCH = 96, 16

@@ -13,7 +13,7 @@ from pdecode.bench.methods import Entrant, compare, read_prompts
 from pdecode.bench.steps import bytes_per_pass
 from pdecode.head import DenseHead
 from pdecode.loading.heads import greedy_tokens
-from pdecode.models import Feed, forward
+from pdecode.models import Feed, Transformer
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.text.prompts import encode_prompt
 
@@ -39,7 +39,7 @@ def measure(name: str, source: str) -> None:
     )
 
     text = np.array([prompts[0] + entrants["dense"].measurement.results[0].tokens])
-    hidden = jax.jit(forward)(model, None, Feed.chain(text, np.zeros(1, np.int32)))[0][0, -STATES:]
+    hidden = jax.jit(Transformer.forward)(model, None, Feed.chain(text, np.zeros(1, np.int32)))[0][0, -STATES:]
     # Between two tokens the layers' weights push the head out of the processor's cache, so this does too.
     flush, junk = jax.jit(lambda x: x.sum()), jax.device_put(np.ones(2**25, np.float32))
     everyone = {"dense": DenseHead(), **heads}

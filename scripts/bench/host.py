@@ -10,26 +10,27 @@ import report
 import pdecode
 from pdecode.bench.steps import best_seconds
 from pdecode.decoding.state import Status
+from pdecode.engine.progress import Progress
+from pdecode.engine.runner import Gain
 from pdecode.loading import folders
-from pdecode.text.programs import Report
-from pdecode.text.requests import make_request
-from pdecode.text.slot import Slot
+from pdecode.text.query import make_query
+from pdecode.text.results import Event
 
 
 def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
     """What the host does for a stream with a stop string, told of one token at each pass. No model runs."""
     text = (Path(__file__).parents[2] / "LICENSE").read_text() + "潮汐 😀"
-    tokens = np.resize(lm.tokenizer.encode(text), (1, count))
-    request = make_request(lm, "Go on.", pdecode.Options(max_new_tokens=count, stop="never said"), 0)
-    nothing = Report(*[np.zeros((1, count), np.int32)] * len(Report._fields))
-    nothing = nothing._replace(tokens=tokens, passes=[count], tally=[[0]] * 3)
+    tokens = np.resize(lm.tokenizer.encode(text), count).tolist()
+    query = make_query(lm, "Go on.", pdecode.Options(max_new_tokens=count, stop="never said"))
 
     def stream() -> None:
-        slot = Slot(lm, request, "", streams=True)
-        for produced in range(1, count + 1):
-            status = Status.LENGTH if produced == count else Status.RUNNING
-            list(slot.update(nothing._replace(produced=[produced], status=[status]), 0))
-        assert isinstance(slot.outcome, pdecode.Result) and len(slot.outcome.tokens) == count
+        events: list[Event] = []
+        progress = Progress(lm, query, events.append, lambda: True)
+        for passes, token in enumerate(tokens, 1):
+            status = Status.LENGTH if passes == count else Status.RUNNING
+            progress.update(Gain(status, passes, 0, [token], [0.0], [passes], np.zeros(3)))
+        progress.conclude("", 0)
+        assert isinstance(events[-1], pdecode.Result) and len(events[-1].tokens) == count
 
     return best_seconds(stream)
 

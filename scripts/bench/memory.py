@@ -17,8 +17,8 @@ import report
 import pdecode
 from pdecode.bench.methods import peak_bytes, reset_peak
 from pdecode.bench.steps import shape_config
+from pdecode.engine.runner import Runner
 from pdecode.models.blueprint import Storage, blueprint
-from pdecode.text.engine import Engine
 
 sys.path.insert(0, str(report.ROOT / "tests"))
 import tiny
@@ -75,13 +75,12 @@ def skeleton(points: str) -> str:
     lm, titles = pdecode.load(report.LARGER), [f"Habit number {n}" for n in range(int(points))]
     with (
         mock.patch("pdecode.skeleton.answer.parse_outline", return_value=titles),
-        mock.patch.object(Engine, "run", autospec=True, side_effect=Engine.run) as run,
+        mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run,
     ):
         options: dict[str, Any] = {"skeleton": pdecode.Skeleton(), "max_new_tokens": 1100}
         pdecode.generate(lm, "How can I sleep better?", method=pdecode.Autoregressive(), **options)
-    engine = run.call_args.args[0]
-    prefix, branches = (2 * part.keys.nbytes / 1e6 for part in (engine._fixed.prefix, engine._state.cache))
-    return f"prefix {prefix:.0f} MB, branches {branches:.0f} MB in {len(engine._slots)} slots"
+    runner = run.call_args.args[0]
+    return f"{runner.decoder.paging.size(runner.sizes.pages) / 1e6:.0f} MB of pages for {runner.sizes.rows} rows"
 
 
 CASES = [(loading, report.SMALL), (loading, "openai-community/gpt2"), (prefill, "800"), (prefill, "8000")]

@@ -9,16 +9,16 @@ import report
 
 import pdecode
 from pdecode.bench.methods import read_prompts
-from pdecode.models import Feed, Transformer, forward
+from pdecode.engine.reuse import common_length
+from pdecode.models import Feed, Transformer
 from pdecode.text.prompts import encode_prompt
-from pdecode.text.reuse import common_length
 
 WIDTH = 256
 
 
 @jax.jit
 def logprobs(model: Transformer, tokens: np.ndarray) -> jax.Array:
-    return jax.nn.log_softmax(model.logits(forward(model, None, Feed.chain(tokens[None], np.zeros(1, np.int32)))[0][0]))
+    return jax.nn.log_softmax(model.logits(model.forward(None, Feed.chain(tokens[None], np.zeros(1, np.int32)))[0][0]))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import pytest
 from pdecode import DataError
 from pdecode.batch.inputs import Inputs
 from pdecode.files import Reader, text
-from pdecode.text.options import Options
+from pdecode.options import Options
 
 ROWS = [
     {"id": "007", "prompt": 'Grüße; "du",\nda', "temperature": "0.5"},

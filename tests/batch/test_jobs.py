@@ -13,15 +13,12 @@ import time
 import fsspec
 import jax
 import pytest
-import tiny
 from fsspec.implementations.memory import MemoryFileSystem
 
 import pdecode
 from pdecode import DataError, Sampling, read_records, run_batch
 from pdecode.batch import file_sink, lease, worker
 from pdecode.batch.parts_sink import PartsSink
-from pdecode.models import memory
-from pdecode.text import schedule
 
 OPTIONS = {"method": pdecode.Jacobi(2), "sampling": Sampling(1.0), "max_new_tokens": 8, "batch_size": 2, "seed": 1}
 PROMPTS = [f"row {n}" for n in range(9)]
@@ -54,10 +51,10 @@ def quick_leases(monkeypatch):
 def crashing_on(monkeypatch, prompt, error):
     answer = worker.answer
 
-    def crash(scheduler, jobs):
+    def crash(core, jobs):
         if any(job[1] == prompt for job in jobs):
             raise error
-        return answer(scheduler, jobs)
+        return answer(core, jobs)
 
     monkeypatch.setattr(worker, "answer", crash)
 
@@ -183,15 +180,6 @@ def test_a_job_whose_rows_all_fail_stops(lm, tmp_path):
     source = write(tmp_path / "in.jsonl", [{"prompt": "a", "top_p": 7}] * 1000)
     with pytest.raises(DataError, match=r"first 64 rows failed.*top_p"):
         run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
-
-
-def test_one_long_row_runs_in_fewer_slots(lm):
-    lm = tiny.on_device(lm, memory=4 * memory.cache_bytes(lm.model, 8, 128))
-    requests = [
-        pdecode.text.requests.make_request(lm, [5] * n, pdecode.Options(max_new_tokens=8), n) for n in [9] * 20 + [900]
-    ]
-    groups = schedule.Scheduler(lm, pdecode.Options(method=pdecode.Autoregressive()), 8)._groups(requests)
-    assert [(len(rows), slots) for rows, slots in groups] == [(20, 8), (1, 1)]
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.full)])

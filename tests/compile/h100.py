@@ -111,5 +111,5 @@ def compiled(job):
     prompts = array((job.batch, CONTEXT // 2), "int32"), array((job.batch,), "int32")
     result = compile_for(mesh, run, model, head, sampling, *prompts)
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
-    foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT, CONTEXT))
+    foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
     return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen)

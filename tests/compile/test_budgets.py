@@ -16,7 +16,7 @@ from jax import lax
 from pallas_kernels.attention import Inputs, Store, gpu
 from pallas_kernels.head import gpu as head_kernels
 from pdecode import Lookahead, Recycling, SetBlock
-from pdecode.models import cache, matrix
+from pdecode.models import matrix, pool
 from pdecode.sampling import ranking
 
 PER_LAYER, GATHERED = 19, 150_000
@@ -121,13 +121,13 @@ def test_a_search_of_the_whole_vocabulary_would_fail():
 
 @ONE_CARD
 def test_a_write_that_is_not_in_place_would_fail():
-    write = cache._write
+    write = pool._write
 
-    def with_the_old_cache_read_afterwards(stored, new, slots):
-        written, stored = lax.optimization_barrier((write(stored, new, slots), stored))
-        return write(written, new + stored[:, :, :, :1].swapaxes(2, 3), slots)
+    def with_the_old_cache_read_afterwards(stored, new, *places):
+        written, stored = lax.optimization_barrier((write(stored, new, *places), stored))
+        return write(written, new + stored[:, :1, :, :1].swapaxes(2, 3), *places)
 
-    assert faulty(PLAIN, cache, "_write", with_the_old_cache_read_afterwards).cache_copies()
+    assert faulty(PLAIN, pool, "_write", with_the_old_cache_read_afterwards).cache_copies()
 
 
 @FOUR_CARDS
@@ -151,10 +151,10 @@ def compiles(kernel, *shapes):
 )
 def test_attention_compiles_at_other_models_shapes(tokens, heads, key_heads, size, dtype):
     array = jax.ShapeDtypeStruct
-    stored, rows = array((2, 2, key_heads, 1024, size), dtype), array((2,), "int32")
+    stored, runs = array((2, 32, key_heads, 64, size), dtype), max(tokens // 32, 1)
     new = [array((2, tokens, count, size), dtype) for count in (heads, key_heads, key_heads)]
     layout = array((2, tokens, tokens), bool), array((2, tokens), "int32"), array((), "int32")
-    inputs = Inputs(*new, *layout, (Store(stored, stored, rows, rows), Store(stored, stored, rows)))
+    inputs = Inputs(*new, *layout, Store(stored, stored, array((2, runs, 16), "int32"), array((2, runs), "int32")))
     assert compiles(lambda inputs: gpu.attend(inputs, 100), inputs)
 
 

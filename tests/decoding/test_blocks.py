@@ -10,7 +10,7 @@ import tiny
 import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
 from pdecode.decoding.methods import masked_diffusion, reveal
-from pdecode.models import Feed, forward
+from pdecode.models import Feed
 from pdecode.sampling.draw import log_probability
 
 ALL = np.ones((1, 4), bool)
@@ -104,7 +104,7 @@ def test_a_method_that_the_model_cannot_run_is_refused(lm, diffusion_lm):
 @jax.jit
 def canvas_logits(model, tokens):
     feed = Feed.chain(tokens, jnp.zeros(len(tokens), jnp.int32))
-    return model.logits(forward(model, None, feed._replace(mask=jnp.ones_like(feed.mask)))[0])
+    return model.logits(model.forward(None, feed._replace(mask=jnp.ones_like(feed.mask)))[0])
 
 
 @pytest.mark.parametrize("family", ["llada", "dream"])

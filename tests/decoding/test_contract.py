@@ -13,8 +13,8 @@ import tiny
 import pdecode
 from pdecode import Sampling, generate, generate_batch
 from pdecode.decoding.loop import Decoder
-from pdecode.models import Feed, forward
-from pdecode.text import programs
+from pdecode.engine import programs
+from pdecode.models import Feed, Transformer
 
 
 @dataclass(frozen=True)
@@ -191,15 +191,20 @@ def test_the_cache_equals_a_fresh_prefill_and_is_never_copied(subject):
         ]
     )
     state = pdecode.init(lm.model, prompt, [prompt.shape[1]], method=method, max_new_tokens=LIMIT, stop_tokens=[])
-    fixed = programs.Fixed(Decoder(lm.model, state.head, state.method), None)
-    compiled = programs.run.lower(fixed, state.state, 99, False).compile()
-    cache_type = re.escape(f"f32[{','.join(map(str, state.state.cache.keys.shape))}]")
+    arguments = Decoder(lm.model, state.head, state.method), state.state, 99, np.array([999], np.int32)
+    compiled = programs.run.lower(*arguments, 1).compile()
+    cache_type = re.escape(f"f32[{','.join(map(str, state.state.cache.pools[0].keys.shape))}]")
     assert re.search(cache_type, compiled.as_text())
     assert not re.search(rf"{cache_type}\S* (copy|transpose)\(|callback|infeed|outfeed", compiled.as_text())
 
-    final = compiled(fixed, state.state, 99, False)[0]
+    final = compiled(*arguments)[0]
     cached = int(final.cache.lengths[0])
     assert prompt.shape[1] + LIMIT - 4 <= cached < prompt.shape[1] + LIMIT
-    fresh = jax.jit(forward)(lm.model, None, Feed.chain(final.rows.text[:, :32], jnp.zeros(1, jnp.int32)))[1]
-    for ours, theirs in zip((final.cache.keys, final.cache.values), fresh):
-        np.testing.assert_allclose(ours[:, :, :, :cached], theirs.swapaxes(2, 3)[:, :, :, :cached], atol=1e-4)
+    fresh = jax.jit(Transformer.forward)(lm.model, None, Feed.chain(final.rows.text[:, :32], jnp.zeros(1, jnp.int32)))[
+        1
+    ]
+    [pool] = final.cache.pools
+    for ours, theirs in zip((pool.keys, pool.values), fresh[0]):
+        np.testing.assert_allclose(
+            ours[:, pool.table[0, :1], :, :cached], theirs.swapaxes(2, 3)[:, :, :, :cached], atol=1e-4
+        )

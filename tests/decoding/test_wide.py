@@ -115,7 +115,7 @@ def test_enough_rounds_give_the_best_first_tree(lm, temperature):
         return growth.node_by_node(*operands), growth.level_by_level(*operands, rounds=12)
 
     for _ in range(15):
-        serial, wide = (paths(*tree) for tree in jax.device_get(both(state.state)))
+        serial, wide = (paths(tree.tokens, tree.parents) for tree in jax.device_get(both(state.state)))
         same.append(len(serial & wide))
         depths.append(max(map(len, wide)))
         state = pdecode.step(lm.model, state)

@@ -13,10 +13,12 @@ import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device, device, probe
+from pdecode.engine import programs
+from pdecode.engine.sizes import Sizer
 from pdecode.loading import heads
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint
-from pdecode.text import programs, schedule
+from pdecode.text.query import make_query
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_nothing_is_timed_while_a_caller_traces(lm, monkeypatch, tmp_path):
 
 
 def test_a_job_that_cannot_fit_is_refused_with_figures_before_it_compiles(lm, monkeypatch):
-    monkeypatch.setattr(programs, "begin", None)
+    monkeypatch.setattr(programs, "vacant", None)
     small = tiny.on_device(lm, memory=lm.weight_bytes + 500_000)
     figures = r"weights 0\.41 MB, cache 0\.52 MB, tables .* which has 0\.91 MB\. Not even one row fits"
     with pytest.raises(pdecode.SettingError, match=figures):
@@ -92,9 +94,9 @@ def test_a_job_that_cannot_fit_is_refused_with_figures_before_it_compiles(lm, mo
         )
 
 
-def test_an_accelerators_batch_takes_as_many_slots_as_fit(lm):
+def test_an_accelerators_batch_takes_as_many_pages_as_fit(lm):
     options = pdecode.Options(method=pdecode.Autoregressive(), max_new_tokens=8)
-    requests = [pdecode.text.requests.make_request(lm, [n] * 900, options, n) for n in range(40)]
+    queries = [make_query(lm, [n] * 900, options) for n in range(40)]
     card = dataclasses.replace(Device.named("h100"), memory=2 * 10**7)
-    [(_, slots)] = schedule.Scheduler(lm.replace(model=lm.model.replace(target=card)), options, 40)._groups(requests)
-    assert 0.7 * card.memory < slots * 2 * 2 * 2 * 1024 * 16 * 4 < card.memory - lm.weight_bytes
+    sizes = Sizer(lm.replace(model=lm.model.replace(target=card)), options.method, None, None).fit(queries, 40)
+    assert 0.7 * card.memory < sizes.pages[0] * 2 * 2 * 2 * card.page_size * 16 * 4 < card.memory - lm.weight_bytes

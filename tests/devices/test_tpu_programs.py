@@ -13,7 +13,7 @@ from kernel_checks import absent, lowered
 import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.decoding.methods import successors
-from pdecode.models import cache, matrix
+from pdecode.models import matrix, pool
 from pdecode.models.blueprint import Storage, blueprint
 
 LAYERS, CONTEXT = 3, 4096
@@ -69,10 +69,9 @@ def test_the_cache_and_the_embedding_stay_where_they_are(method, batch, chips):
 
 
 def test_each_check_sees_its_fault(monkeypatch):
-    def windows_on_both_sides(stored, new, slots):
-        rows = lax.broadcasted_iota(slots.dtype, slots.shape, 0)
+    def windows_on_both_sides(stored, new, pages, slots):
         numbers = lax.ScatterDimensionNumbers((0, 3, 4), (1, 3), (1, 3))
-        return lax.scatter(stored, jnp.stack([rows, slots], -1), new, numbers, mode="drop")
+        return lax.scatter(stored, jnp.stack([pages, slots], -1), new, numbers, mode="drop")
 
     @dataclasses.dataclass(frozen=True)
     class Narrow(pdecode.Drafter):
@@ -82,8 +81,8 @@ def test_each_check_sees_its_fault(monkeypatch):
         def observe(self, state, verdict):
             return state.replace(memory=state.memory.at[state.rows.newest()].add(1))
 
-    monkeypatch.setattr(cache, "_write", windows_on_both_sides)
+    monkeypatch.setattr(pool, "_write", windows_on_both_sides)
     monkeypatch.setattr(matrix.tpu, "MAX_ROWS", 0)
-    text, shape = program(Narrow()), (LAYERS, 1, CONFIG.key_heads, CONTEXT, 128)
+    text, shape = program(Narrow()), (LAYERS, CONTEXT // 128, CONFIG.key_heads, 128, 128)
     assert cache_writes(text, math.prod(shape)) == {(shape, "0, 3, 4")}
     assert moved(text, CONFIG.vocab * CONFIG.width) and short_last_axes(text) == {(196_608, 8)}

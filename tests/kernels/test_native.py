@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().d
 def test_products(rows, width, dtype):
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows, width)).astype(np.float32)
+    x[1:-1:3], x[:-1:2, 0] = 0, 0  # rows of zeros are left out; these others are not
     values = [rng.integers(-8, 8, (outs, width)) for outs in (1, 37, 130)]
     weights = [v[:, 0::2] % 16 + v[:, 1::2] % 16 * 16 if dtype == "uint8" else v for v in values]
     weights = [jnp.asarray(weight, dtype) for weight in weights]

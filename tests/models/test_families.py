@@ -11,7 +11,7 @@ import tiny
 from reference_logits import COLUMNS, FAMILIES, block_mask, family_logits, transformers_logits
 
 import pdecode
-from pdecode.models import Feed, forward
+from pdecode.models import Feed
 from pdecode.models.blueprint import bytes_per_device
 
 DATA = tiny.ROOT / "tests" / "data"
@@ -21,7 +21,7 @@ def logits(lm, tokens=tiny.PROBE):
     config, size = lm.model.config, len(tokens)
     mask = block_mask(size, (config.block_size or 0) if config.causal else size)
     feed = Feed(jnp.array([tokens]), jnp.arange(size)[None], mask[None])
-    return np.asarray(jax.jit(lambda model: model.logits(forward(model, None, feed)[0]))(lm.model))[0]
+    return np.asarray(jax.jit(lambda model: model.logits(model.forward(None, feed)[0]))(lm.model))[0]
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)

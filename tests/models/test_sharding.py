@@ -16,8 +16,8 @@ import tiny
 import pdecode
 from pdecode import _public
 from pdecode.decoding.loop import Decoder
+from pdecode.engine import programs
 from pdecode.models.blueprint import bytes_per_device, named_arrays
-from pdecode.text import programs
 
 FULL = pytest.mark.full
 MESHES = [pytest.param("data=8", marks=FULL), "data=2,model=4", pytest.param("model=8", marks=FULL)]
@@ -58,10 +58,8 @@ def test_nothing_large_is_gathered(tmp_path, mesh):
 
     head, method = pdecode.certified_head(lm, measure=False), pdecode.Jacobi(1)
     state = pdecode.init(lm.model, TOKENS, LENGTHS, method=method, head=head, max_new_tokens=12).state
-    assert bytes_per_device(state.cache.keys) * 8 == state.cache.keys.nbytes
-    text = (
-        programs.run.lower(programs.Fixed(Decoder(lm.model, head, method), None), state, 9, False).compile().as_text()
-    )
+    assert bytes_per_device(state.cache.pools[0].keys) * 8 == state.cache.pools[0].keys.nbytes
+    text = programs.run.lower(Decoder(lm.model, head, method), state, 9, LENGTHS + 9, 9).compile().as_text()
     moved = re.findall(r"\[([\d,]+)\]\S* all-(?:gather|to-all)\(", text)
     smallest = min(x.size for x in named_arrays(lm.model).values() if x.ndim == 2)
     assert moved and max(np.prod(eval(shape)) for shape in moved) < smallest / 4

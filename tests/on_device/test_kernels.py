@@ -11,7 +11,7 @@ from pallas_kernels.attention import Inputs, Store, reference
 from pallas_kernels.head import reference as head_reference
 from pdecode.devices import Device
 from pdecode.head import products
-from pdecode.models import Matrix, attention
+from pdecode.models import Matrix, attention_kernels
 from pdecode.models.backends import Backend
 from pdecode.models.matrix import multiply
 
@@ -45,22 +45,25 @@ def assert_close(ours, theirs, dtype):
     [(1, 32, 8, 128, None), (3, 9, 3, 64, None), (32, 32, 8, 128, 100), (200, 14, 2, 64, None)],
 )
 def test_attention(backend, tokens, heads, key_heads, size, window, dtype):
-    def store(lengths, rows):
-        unused = jnp.arange(CONTEXT)[:, None] >= max(lengths)
-        arrays = (jnp.where(unused, jnp.nan, normal(dtype, 2, 2, key_heads, CONTEXT, size)) for _ in "kv")
-        return Store(*arrays, jnp.array(lengths), rows)
-
-    stores = store([70, 0], jnp.array([1, 0])), store([CONTEXT - 5, 1], None)
+    columns = CONTEXT // DEVICE.page_size
+    table, lengths = RNG.permutation(2 * columns).reshape(2, columns), np.array([CONTEXT - 5, CONTEXT // 2 + 1])
+    table[1, : columns // 2] = table[0, : columns // 2]
+    used = np.zeros((2 * columns, DEVICE.page_size), bool)
+    for pages, length in zip(table, lengths):
+        used[pages] = np.arange(CONTEXT).reshape(columns, -1) < length
+    shape = (2, 2 * columns, key_heads, DEVICE.page_size, size)
+    arrays = (jnp.where(used[:, None, :, None], normal(dtype, *shape), jnp.nan) for _ in "kv")
+    store = Store(*arrays, jnp.asarray(table)[:, None], jnp.asarray(lengths)[:, None])
     mask = np.tri(tokens, dtype=bool) & (RNG.random((2, tokens, tokens)) < 0.5) | np.eye(tokens, dtype=bool)
-    positions = sum(store.lengths for store in stores)[:, None] + jnp.arange(tokens)
+    positions = store.lengths + jnp.arange(tokens)
     new = [normal(dtype, 2, tokens, key_heads, size) for _ in "kv"]
     queries = normal(dtype, 2, tokens, heads, size, scale=2 / size**0.5)
-    inputs = Inputs(queries, *new, jnp.asarray(mask), positions, jnp.int32(1), stores)
+    inputs = Inputs(queries, *new, jnp.asarray(mask), positions, jnp.int32(1), store)
 
     @jax.jit
     def both(inputs):
-        plans = attention.plan(inputs, window, backend, None)
-        return attention.attend(inputs, plans, window, backend, None), reference.attend(inputs, window)
+        plans = attention_kernels.plan(inputs, window, backend, None, None)
+        return attention_kernels.attend(inputs, plans, window, backend, None, None), reference.attend(inputs, window)
 
     assert_close(*both(inputs), dtype)
 

@@ -3,12 +3,12 @@ import tiny
 
 import pdecode
 from pdecode import Sampling, Skeleton, generate
+from pdecode.engine.scheduler import Scheduler
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton import answer
 from pdecode.skeleton.outline import ForcedNumbers, outline_format, parse_outline
 from pdecode.skeleton.router import suits_skeleton
 from pdecode.skeleton.settings import fill
-from pdecode.text.engine import Engine
 
 PROMPTS = {"outline_prompt": "A list, please: {question}", "point_prompt": "About {question}\n{outline}\nOn {number}"}
 SHORT = Skeleton(point_tokens=10, max_points=3, **PROMPTS)
@@ -150,12 +150,16 @@ def test_one_point_gets_a_normal_answer_that_says_so(lm, outline):
 @pytest.mark.parametrize("points", [3, 10])
 def test_the_cache_is_one_prefix_plus_the_branches(lm, outline, monkeypatch, points):
     outline("\n".join(f"{n}. P{n}" for n in range(1, points + 1)))
-    engines, run = [], Engine.run
-    monkeypatch.setattr(Engine, "run", lambda self: (engines.append(self), run(self))[1])
-    options = {"skeleton": Skeleton(point_tokens=4, **PROMPTS), "method": pdecode.Autoregressive()}
-    generate(lm, "q" * 300, **options)
-    assert engines[-1]._fixed.prefix.keys.shape[1:4] == (1, 2, 512)
-    assert engines[-1]._state.cache.keys.shape[1:4] == ({3: 3, 10: 12}[points], 2, 128)
+    held, next_passes = [], Scheduler.next_passes
+
+    def counting(scheduler):
+        held.append((len(scheduler.running), len({page for one in scheduler.running for page in one.pages[0]})))
+        return next_passes(scheduler)
+
+    monkeypatch.setattr(Scheduler, "next_passes", counting)
+    generate(lm, "q" * 300, skeleton=Skeleton(point_tokens=4, **PROMPTS), method=pdecode.Autoregressive())
+    rows, pages = max(held)
+    assert rows == points and pages <= 400 // 32 + 2 * points
 
 
 def test_fixed_examples_are_cached_between_calls(lm, outline):

@@ -113,7 +113,7 @@ def test_batches(lm):
 def test_a_prefix_that_prompts_share_is_prefilled_once(lm):
     prompts = [[*tiny.PROBE, *tail] for tail in ([7], [8, 9], [])]
     batch = generate_batch(lm, prompts, batch_size=2, **FAST)
-    assert [result.stats.cached_tokens for result in batch] == [39] * 3
+    assert [result.stats.cached_tokens for result in batch] == [0, 40, 39]  # a last token is always computed
     assert [result.tokens for result in batch] == [generate(lm, prompt, **FAST).tokens for prompt in prompts]
 
 

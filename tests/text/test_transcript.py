@@ -9,7 +9,7 @@ import tiny
 import pdecode
 from pdecode import Options, generate
 from pdecode.text import detokeniser
-from pdecode.text.requests import make_request
+from pdecode.text.query import make_query
 from pdecode.text.transcript import Transcript
 
 KINDS = ["byte level", "byte fallback", "unigram"]
@@ -22,7 +22,7 @@ def speaking(lm, kind):
 
 def transcribed(lm, passes, prompt="a", **options):
     """The transcript, and what a stream shows after each pass."""
-    transcript, pieces = Transcript(lm.tokenizer, make_request(lm, prompt, Options(**options), 0)), []
+    transcript, pieces = Transcript(lm.tokenizer, make_query(lm, prompt, Options(**options))), []
     for number, tokens in enumerate(passes, 1):
         transcript.read(tokens)
         if number == len(passes):
@@ -137,7 +137,7 @@ def test_thoughts(thinker):
 def test_thinking_false_closes_a_thought_that_the_template_opens(lm, marks_are_tokens):
     thinker = lm.replace(tokenizer=tiny.make_tokenizer(thinking=marks_are_tokens))
     thinker.tokenizer.chat_template = tiny.TEMPLATE + "{{ '<think>\n' }}"
-    request = make_request(thinker, "a", Options(thinking=False), 0)
+    request = make_query(thinker, "a", Options(thinking=False))
     assert request.thought is None and thinker.tokenizer.decode(request.tokens).endswith("<think>\n\n</think>\n\n")
 
 

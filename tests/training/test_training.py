@@ -11,7 +11,8 @@ import pdecode
 from pdecode import Training, train
 from pdecode.decoding.tree import Tree, run_tree
 from pdecode.head import DenseHead
-from pdecode.models import Feed, forward
+from pdecode.models import Feed
+from pdecode.models.block_inputs import anchors
 from pdecode.models.blueprint import with_arrays
 from pdecode.training.data import Example, read_examples
 from pdecode.training.objective import Noiser, losses
@@ -34,7 +35,7 @@ def noised(seed, **settings):
 
 @jax.jit
 def logits_of(model, feed):
-    return model.logits(forward(model, None, feed)[0])[0]
+    return model.logits(model.forward(None, feed)[0])[0]
 
 
 @pytest.mark.parametrize("kind", ["full", "gated and anchored"])
@@ -72,7 +73,7 @@ def test_a_drafted_blocks_logits_are_those_of_training(folder, gated):
     chain = Tree.chain(jnp.array([text[2 : start + 1] + [-1] * 4]))
     nodes = start - 1
     tree = Tree(chain.tokens, chain.parents.at[0, nodes].set(nodes - 2), jnp.array([[0] * nodes + [1] * 4]))
-    drafted = jax.jit(run_tree)(model, DenseHead(), state, tree).estimates[0, nodes:]
+    drafted = jax.jit(run_tree)(model, DenseHead(), state, tree, ()).estimates[0, nodes:]
     np.testing.assert_allclose(drafted, logits_of(model, batch.feed())[at], atol=2e-4)
 
 
@@ -80,7 +81,7 @@ def test_a_masks_anchor_is_the_nearest_known_token_on_its_left():
     text = EXAMPLE.prompt + EXAMPLE.answer + [tiny.END] * 3
     for seed in range(10):
         batch = noised(seed)
-        tokens, gaps = map(np.asarray, batch.feed().anchors())
+        tokens, gaps = map(np.asarray, anchors(batch.feed()))
         for slot in np.flatnonzero(batch.masked[0]):
             holes = batch.positions[0, (batch.blocks[0] == batch.blocks[0, slot]) & batch.masked[0]]
             known = max(set(range(batch.positions[0, slot])) - set(holes))

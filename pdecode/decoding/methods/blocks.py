@@ -1,6 +1,6 @@
 """The base of the methods that fill a block of masks in any order, over several passes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from pdecode.decoding.method import Method
 from pdecode.decoding.methods import reveal
 from pdecode.decoding.state import Rows, State, Status
 from pdecode.head import Head
-from pdecode.models import Transformer
+from pdecode.models import Model
 
 
 class Block(NamedTuple):
@@ -27,14 +27,20 @@ class Proposal(NamedTuple):
     tokens: Array  # [B, k] a choice for every masked slot; the revealed slots' own tokens elsewhere
     logprobs: Array  # [B, k]
     chosen: Array  # [B, k] the slots that the rule would reveal
+    masked: Array  # [B, k] the slots that stay masked
     confidence: Array  # [B, k]
     finite: Array  # [B]
+
+
+class Draft(NamedTuple):
+    proposal: Proposal
+    logits: Any  # [B, k, V] from which a constraint can ask for another proposal
 
 
 class BlockMethod(Method):
     block_size: int
 
-    def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
+    def predict(self, model: Model, state: State) -> tuple[State, Array]:
         """One pass: the state with its cache brought up to date, and logits [B, k, V] for the masked slots."""
         raise TypeError(f"{type(self).__name__} must define predict.")
 
@@ -42,15 +48,17 @@ class BlockMethod(Method):
         """[B, k] the slots to reveal."""
         raise TypeError(f"{type(self).__name__} must define choose.")
 
-    def new_scratch(self, model: Transformer, rows: Rows) -> Block:
+    def new_scratch(self, model: Model, rows: Rows) -> Block:
         shape = (len(rows.text), self.block_size)
         zeros = jnp.zeros(shape, jnp.int32)
         return Block(zeros, jnp.ones(shape, bool), jnp.zeros(shape, jnp.float32), zeros, zeros[:, 0])
 
-    def step(self, model: Transformer, head: Head, state: State) -> State:
+    def longest_commit(self, state: State) -> int:
+        return self.block_size
+
+    def open_pass(self, model: Model, state: State) -> tuple[State, Draft]:
         state, logits = self.predict(model, state)
-        proposal = self.propose(state, logits)
-        return self.settle(model, state, proposal, state.scratch.masked & ~proposal.chosen)
+        return state, Draft(self.propose(state, logits), logits)
 
     def propose(self, state: State, logits: Array, allowed: Array | None = None) -> Proposal:
         """Each slot draws with the noise of its own position. `allowed` [B, k, words] narrows the choice."""
@@ -62,10 +70,12 @@ class BlockMethod(Method):
             logits = jnp.where(jnp.arange(vocab) == banned[:, None, None], -jnp.inf, logits)
         entropy, top = reveal.certainty(logits)
         tokens = jnp.where(block.masked, tokens, block.tokens)
-        return Proposal(tokens, logprobs, self.choose(entropy, top, block), top, (finite | ~block.masked).all(1))
+        chosen = self.choose(entropy, top, block)
+        return Proposal(tokens, logprobs, chosen, block.masked & ~chosen, top, (finite | ~block.masked).all(1))
 
-    def settle(self, model: Transformer, state: State, proposal: Proposal, masked: Array) -> State:
-        """Leaves `masked` [B, k] masked. A block is committed once it is whole, or whole up to the output's end."""
+    def close_pass(self, model: Model, head: Head, state: State, draft: Draft, allowed: Array | None) -> State:
+        """A block is committed once it is whole, or whole up to the output's end. A constraint has had its say."""
+        proposal, masked = draft.proposal, draft.proposal.masked
         rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch
         logprobs = jnp.where(block.masked, proposal.logprobs, block.logprobs)
         commits = jnp.where(block.masked, rows.passes[:, None], block.commits)

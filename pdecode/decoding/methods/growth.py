@@ -1,4 +1,4 @@
-"""Grows one row's tree, as tokens and parents: the `width` nodes whose paths are likeliest to be accepted."""
+"""Grows one row's tree: the `width` nodes whose paths are likeliest to be accepted."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from jax import Array, lax
 from pdecode.decoding.methods.guesses import SUFFIX, guesses, longest_match, match_lengths
 from pdecode.decoding.methods.successors import Successors
 from pdecode.decoding.state import Rows
+from pdecode.decoding.tree import Tree
 
 _ROUNDS = 5
 _EVEN_WIDTH, _EVEN_TEXT = 128, 1024  # where a CPU runs the two forms about equally fast, by scripts/bench/wide.py
@@ -26,6 +27,9 @@ class _Nodes(NamedTuple):
     def root(recent: Array) -> "_Nodes":
         return _Nodes(recent, jnp.int32(0), jnp.int32(0), jnp.int32(-1), jnp.float32(1))
 
+    def as_tree(self) -> Tree:
+        return Tree(self.suffixes[:, -1], self.parents, confidences=self.reached)
+
     def children(self, tokens: Array, chances: Array, edges: Array) -> "_Nodes":
         """The nodes for some `edges`, which count through the guesses [width, n] of all these nodes."""
         parents, slots = jnp.divmod(edges, tokens.shape[1])
@@ -39,13 +43,13 @@ def _guess(row: Rows, tables: Successors, node: _Nodes) -> tuple[Array, Array]:
     return tokens, node.reached * chances
 
 
-def cheaper_form(rows: Rows, width: int) -> Callable[..., tuple[Array, Array]]:
+def cheaper_form(rows: Rows, width: int) -> Callable[..., Tree]:
     """The serial form searches the whole tree for each node, and the wide one searches the text more often."""
     large = (width / _EVEN_WIDTH) ** 2 >= max(rows.text.shape[1] / _EVEN_TEXT, 1)
     return level_by_level if rows.wide or large else node_by_node
 
 
-def node_by_node(row: Rows, recent: Array, tables: Successors, width: int) -> tuple[Array, Array]:
+def node_by_node(row: Rows, recent: Array, tables: Successors, width: int) -> Tree:
     """Best first: the least work, in `width` steps that each wait for the last."""
 
     def add_best(index: Array, tree: tuple[_Nodes, Array, Array]) -> tuple[_Nodes, Array, Array]:
@@ -58,12 +62,10 @@ def node_by_node(row: Rows, recent: Array, tables: Successors, width: int) -> tu
     first = (root, *_guess(row, tables, root))
     tree = jax.tree.map(lambda x: jnp.full((width, *x.shape), -1, x.dtype).at[0].set(x), first)
     nodes = lax.fori_loop(1, width, add_best, tree)[0]
-    return nodes.suffixes[:, -1], nodes.parents
+    return nodes.as_tree()
 
 
-def level_by_level(
-    row: Rows, recent: Array, tables: Successors, width: int, rounds: int = _ROUNDS
-) -> tuple[Array, Array]:
+def level_by_level(row: Rows, recent: Array, tables: Successors, width: int, rounds: int = _ROUNDS) -> Tree:
     """Each round replaces the tree by the best of all its nodes' guesses, among which are its own nodes.
 
     That adds a level, and `width` rounds give the best-first tree. A few do as well, since deep paths are nearly always
@@ -90,4 +92,4 @@ def level_by_level(
     reached = jnp.where(places < places[:, None], jnp.where(goes_on, chances, 0).max(1), 1).prod(1)
     nodes = best(chain._replace(slots=jnp.append(-1, goes_on.argmax(1)[:-1])), tokens, reached[:, None] * chances)
     nodes = lax.fori_loop(1, min(rounds, width - 1), lambda _, nodes: best(nodes, *guess_all(nodes)), nodes)
-    return nodes.suffixes[:, -1], nodes.parents
+    return nodes.as_tree()

@@ -9,7 +9,7 @@ from pdecode.checks import check_integer
 from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Transformer
+from pdecode.models import Model
 from pdecode.sampling import noise, ranking
 
 
@@ -20,7 +20,7 @@ class Jacobi(Drafter):
     def __post_init__(self) -> None:
         check_integer("window", self.window, 1, MAX_WIDTH - 1)
 
-    def new_scratch(self, model: Transformer, rows: Rows) -> Array:
+    def new_scratch(self, model: Model, rows: Rows) -> Array:
         return random_prompt_tokens(rows, self.window)
 
     def propose(self, state: State) -> Tree:

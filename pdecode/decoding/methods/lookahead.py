@@ -17,7 +17,7 @@ from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.methods.jacobi import random_prompt_tokens
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Transformer
+from pdecode.models import Model
 from pdecode.sampling import ranking
 
 _POOL = 2048  # n-grams from the window that are kept, beside the prompt's
@@ -43,7 +43,7 @@ class Lookahead(Drafter):
         width = (self.window + self.guesses) * (self.ngram - 1)
         check_integer("(window + guesses) * (ngram - 1)", width, 2, MAX_WIDTH)
 
-    def new_scratch(self, model: Transformer, rows: Rows) -> Scratch:
+    def new_scratch(self, model: Model, rows: Rows) -> Scratch:
         grid = random_prompt_tokens(rows, (self.ngram - 1) * self.window).reshape(-1, self.ngram - 1, self.window)
         grams = jnp.stack([jnp.roll(rows.text, -offset, 1) for offset in range(self.ngram)], 1)
         whole = jnp.arange(rows.text.shape[1]) + self.ngram <= rows.lengths[:, None, None]

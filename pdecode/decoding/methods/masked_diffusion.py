@@ -16,8 +16,7 @@ from pdecode.decoding.methods import reveal
 from pdecode.decoding.methods.blocks import Block, BlockMethod
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
-from pdecode.head import Head
-from pdecode.models import Cache, Feed, KeysValues, Transformer, forward
+from pdecode.models import Cache, Feed, Model
 
 _DEFAULT_THRESHOLD = 0.9
 _HEAD_SIZES = 8  # XLA needs fixed shapes, so the head is compiled for this many counts of masked slots
@@ -48,13 +47,11 @@ class MaskedDiffusion(BlockMethod):
         if self.steps is not None:
             check_integer("steps", self.steps, 1)
 
-    def cache_capacity(self, tokens: int) -> int:
-        return tokens if self.prefix_cache else 0
+    @property
+    def uses_cache(self) -> bool:
+        return self.prefix_cache
 
-    def begin(self, model: Transformer, head: Head, state: State, allowed: Array | None = None) -> State:
-        return state.replace(scratch=self.new_scratch(model, state.rows))
-
-    def new_scratch(self, model: Transformer, rows: Rows) -> Block:
+    def new_scratch(self, model: Model, rows: Rows) -> Block:
         at = rows.produced[:, None] + jnp.arange(self.block_size)
         given, masked = _given(rows, at), at < rows.limits[:, None]
         return super().new_scratch(model, rows)._replace(tokens=jnp.maximum(given, 0), masked=masked & (given < 0))
@@ -66,12 +63,12 @@ class MaskedDiffusion(BlockMethod):
             return reveal.scheduled(top, block.masked, self.steps - block.age)
         return reveal.confident(top, block.masked, _DEFAULT_THRESHOLD if self.threshold is None else self.threshold)
 
-    def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
+    def predict(self, model: Model, state: State) -> tuple[State, Array]:
         rows, block, shift = state.rows, state.scratch, int(model.config.shifted)
         starts = rows.lengths - shift  # the first position whose output the block needs
 
-        def run(cache: Cache | None, first: Array, width: int) -> tuple[Array, KeysValues]:
-            hidden, fresh = forward(model, cache, _canvas(rows, block, first, width))
+        def run(cache: Cache | None, first: Array, width: int) -> tuple[Array, Any]:
+            hidden, fresh, _ = model.forward(cache, _canvas(rows, block, first, width))
             at = (starts - first)[:, None] + jnp.arange(self.block_size)
             return jnp.take_along_axis(hidden, at[:, :, None], 1, mode="clip"), fresh
 
@@ -86,7 +83,7 @@ class MaskedDiffusion(BlockMethod):
         def refresh(cache: Cache) -> tuple[Array, Cache]:
             hidden, fresh = whole()
             emptied = cache.replace(lengths=jnp.where(opening, 0, cache.lengths))
-            return hidden, emptied.append(fresh, jnp.where(opening, starts, 0), model.mesh)
+            return hidden, model.commit(emptied, fresh, jnp.where(opening, starts, 0))
 
         opened, cache = lax.cond(opening.any(), refresh, lambda cache: (nothing, cache), state.cache)
         width = rows.logprobs.shape[1] + shift
@@ -108,12 +105,12 @@ def _canvas(rows: Rows, block: Block, first: Array, width: int) -> Feed:
     in_block = jnp.take_along_axis(jnp.where(block.masked, -1, block.tokens), jnp.maximum(slot, 0), 1, mode="clip")
     ahead = jnp.where(slot < block.tokens.shape[1], in_block, _given(rows, positions - rows.prompt_lengths[:, None]))
     tokens = jnp.where(slot < 0, rows.read(first, width), ahead)
-    real = positions < (rows.prompt_lengths + rows.limits)[:, None]
-    mask = jnp.broadcast_to(real[:, None, :], (len(real), width, width))
+    real = (positions < (rows.prompt_lengths + rows.limits)[:, None]) & rows.running[:, None]
+    mask = real[:, :, None] & real[:, None, :]
     return Feed(jnp.maximum(tokens, 0), positions, mask, masked=tokens < 0)
 
 
-def _masked_logits(model: Transformer, hidden: Array, masked: Array) -> Array:
+def _masked_logits(model: Model, hidden: Array, masked: Array) -> Array:
     """Runs the head on the masked slots, rounded up to an eighth of the block. The other slots' logits mean nothing."""
     size = masked.shape[1]
     step = -(-size // _HEAD_SIZES)

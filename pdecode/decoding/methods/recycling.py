@@ -17,12 +17,13 @@ from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.methods import growth
 from pdecode.decoding.methods.guesses import SUFFIX
 from pdecode.decoding.methods.successors import ORDERS, Successors, likeliest
-from pdecode.decoding.state import Rows, State
+from pdecode.decoding.prefill import Chunk
+from pdecode.decoding.state import State
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.head import Head
-from pdecode.models import Transformer
+from pdecode.models import Model
 
-_PROMPT_TAIL = 64  # tokens to learn from: running the head on a whole long prompt costs more than it saves
+_PROMPT_TAIL = 80  # tokens to learn from: running the head on a whole long prompt costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,16 @@ class Recycling(Drafter):
     def __post_init__(self) -> None:
         check_integer("width", self.width, 1, MAX_WIDTH)
 
-    def new_memory(self, model: Transformer) -> Successors:
+    def new_memory(self, model: Model) -> Successors:
         return Successors.empty()
 
-    def read_prompt(
-        self, model: Transformer, head: Head, rows: Rows, memory: Successors, chunk: tuple[Array, Array, Array]
-    ) -> Successors:
-        starts, counts, hidden = chunk
-        size = hidden.shape[1]
-        contexts = jnp.stack([rows.read(starts - back, size) for back in range(ORDERS)], -1)
-        valid = (jnp.arange(size) < counts[:, None]) & (rows.lengths - starts < size + _PROMPT_TAIL)[:, None]
+    def follow_prompt(self, model: Model, head: Head, memory: Successors, chunk: Chunk) -> Successors:
+        contexts = jnp.stack([chunk.read(back) for back in range(ORDERS)], -1)
+        tail = max(_PROMPT_TAIL, chunk.real.shape[1] * model.device.wide)  # where the head is free, a whole chunk
+        valid = chunk.real & (chunk.remaining <= tail)
 
         def predict() -> tuple[Array, Array]:
-            return likeliest(head.scan(model, hidden))
+            return likeliest(head.scan(model, jnp.where(valid[..., None], chunk.hidden, 0)))
 
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(predict))
         return memory.learn(contexts, lax.cond(valid.any(), predict, lambda: nothing), valid)
@@ -52,7 +50,7 @@ class Recycling(Drafter):
     def propose(self, state: State) -> Tree:
         rows = state.rows
         grow = functools.partial(growth.cheaper_form(rows, self.width), width=self.width)
-        return Tree(*jax.vmap(grow, (0, 0, None))(rows, rows.newest(SUFFIX), state.memory))
+        return jax.vmap(grow, (0, 0, None))(rows, rows.newest(SUFFIX), state.memory)
 
     def observe(self, state: State, verdict: Verdict) -> State:
         tree, before = verdict.tree, verdict.before

@@ -14,7 +14,7 @@ from pdecode.decoding.methods.blocks import Block, BlockMethod
 from pdecode.decoding.methods.verified_blocks import VerifiedBlocks
 from pdecode.decoding.state import State
 from pdecode.errors import SettingError
-from pdecode.models import Feed, KeysValues, Transformer, forward
+from pdecode.models import Feed, Model
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class SetBlock(Method):
             name = "in_order" if self.in_order else "threshold"
             raise SettingError(f"{name} applies to unverified blocks only; leave it out or set verify=False.")
 
-    def prepare(self, model: Transformer) -> Method:
+    def prepare(self, model: Model) -> Method:
         super().prepare(model)
         if model.config.block_size is None:
             raise SettingError(
@@ -75,24 +75,24 @@ class UnverifiedBlocks(BlockMethod):
             return rule(entropy, block.masked, self.gamma)
         return (reveal.confident_run if self.in_order else reveal.confident)(top, block.masked, self.threshold)
 
-    def predict(self, model: Transformer, state: State) -> tuple[State, Array]:
+    def predict(self, model: Model, state: State) -> tuple[State, Array]:
         """A block's first pass also feeds the block before it, causally, and caches it. Later passes feed k slots."""
         rows, cache, block, size = state.rows, state.cache, state.scratch, self.block_size
         offsets = jnp.arange(size, dtype=jnp.int32)
-        uncached = jnp.where(rows.running, rows.lengths - cache.position, 0)
+        uncached = jnp.where(rows.running, rows.lengths - cache.lengths, 0)
         everywhere = jnp.ones((len(uncached), size, size), bool)
         slots = Feed(block.tokens, rows.lengths[:, None] + offsets, everywhere, everywhere[:, 0], block.masked)
-        before = rows.newest()
+        before, running = rows.newest(), rows.running[:, None]
 
-        def with_finished() -> tuple[Array, KeysValues]:
-            chain = Feed.chain(rows.read(cache.position, size), cache.position)
+        def with_finished() -> tuple[Array, Any]:
+            chain = Feed.chain(rows.read(cache.lengths, size), cache.lengths)
             real = everywhere & (offsets < uncached[:, None, None])
             mask = jnp.block([[chain.mask & real, ~everywhere], [real, everywhere]])
             chain = chain._replace(slots=~everywhere[:, 0], masked=~everywhere[:, 0])
             feed = jax.tree.map(lambda *pair: jnp.concatenate(pair, 1), chain, slots)
-            hidden, fresh = forward(model, cache, feed._replace(mask=mask, before=before))
-            return hidden[:, size:], KeysValues(fresh.keys[:, :, :size], fresh.values[:, :, :size])
+            hidden, fresh, _ = model.forward(cache, feed._replace(mask=mask, before=before).only(running))
+            return hidden[:, size:], jax.tree.map(lambda x: x[:, :, :size], fresh)
 
-        alone = slots._replace(before=before)
-        hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: forward(model, cache, alone))
-        return state.replace(cache=cache.append(fresh, uncached, model.mesh)), model.logits(hidden)
+        alone = slots._replace(before=before).only(running)
+        hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: model.forward(cache, alone)[:2])
+        return state.replace(cache=model.commit(cache, fresh, uncached)), model.logits(hidden)

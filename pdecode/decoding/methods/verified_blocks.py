@@ -14,7 +14,7 @@ from jax import Array, lax
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Transformer
+from pdecode.models import Model
 from pdecode.sampling import noise, ranking
 
 _NOISY_CANDIDATES = 4
@@ -35,24 +35,25 @@ class VerifiedBlocks(Drafter):
     block_size: int
     branches: int
 
-    def new_scratch(self, model: Transformer, rows: Rows) -> Draft:
+    def new_scratch(self, model: Model, rows: Rows) -> Draft:
         shape = (len(rows.text), self.block_size - 1)
         return Draft(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32))
 
     def propose(self, state: State) -> Tree:
         draft, size = state.scratch, self.block_size
         tokens = jnp.concatenate([state.rows.newest(), draft.tokens], 1)
+        reached = jnp.cumprod(jnp.pad(draft.chances, [(0, 0), (1, 0)], constant_values=1), 1)
+        confidences = jnp.pad(reached, [(0, 0), (0, size * self.branches or 1)])
         if not self.branches:
             chain = Tree.chain(jnp.pad(tokens, [(0, 0), (0, 1)], constant_values=-1))
             drafting = ~draft.chances.any(1, keepdims=True)
-            return chain._replace(blocks=(drafting & (jnp.arange(size + 1) > 0)).astype(jnp.int32))
+            return Tree(*chain[:2], (drafting & (jnp.arange(size + 1) > 0)).astype(jnp.int32), confidences)
 
-        reached = jnp.cumprod(jnp.pad(draft.chances, [(0, 0), (1, 0)], constant_values=1), 1)
         anchors = lax.top_k(reached * (1 - jnp.pad(draft.chances, [(0, 0), (0, 1)])), self.branches)[1]
         nodes = jnp.arange(size * (self.branches + 1), dtype=jnp.int32)
         chain = Tree.chain(jnp.pad(tokens, [(0, 0), (0, size * self.branches)], constant_values=-1))
         parents = chain.parents.at[:, size::size].set(anchors)
-        return Tree(chain.tokens, parents, jnp.broadcast_to(nodes // size, parents.shape))
+        return Tree(chain.tokens, parents, jnp.broadcast_to(nodes // size, parents.shape), confidences)
 
     def observe(self, state: State, verdict: Verdict) -> State:
         tree, sampler = verdict.tree, state.rows.sampler

@@ -1,0 +1,265 @@
+"""Joins the scheduler to the runner, and both to the requests' text. One thread drives it, a turn at a time."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pdecode.checks import check_integer
+from pdecode.clock import timed
+from pdecode.decoding.loop import Decoder
+from pdecode.decoding.methods.autoregressive import Autoregressive
+from pdecode.engine import guided, programs
+from pdecode.engine.pages import NO_PAGE
+from pdecode.engine.programs import Sizes
+from pdecode.engine.progress import Progress, make_guide
+from pdecode.engine.reuse import DraftMemory, Kept, PromptCache
+from pdecode.engine.runner import Gain, Runner
+from pdecode.engine.scheduler import Scheduler, Sequence
+from pdecode.engine.sizes import Sizer, best_order, ladder
+from pdecode.errors import CheckpointError, PdecodeError
+from pdecode.head import CertifiedHead
+from pdecode.loading.language_model import LanguageModel
+from pdecode.options import Options
+from pdecode.skeleton import Answer
+from pdecode.text.prompts import Prompt
+from pdecode.text.query import Query, make_query
+from pdecode.text.results import Listener
+
+_EXAMPLES = weakref.WeakKeyDictionary[LanguageModel, PromptCache]()  # skeleton prompts' fixed text, between calls
+_PASSES, _OPEN_PASSES = 256, 4  # in one call, during which neither Ctrl-C nor a new request is seen
+
+Order = Query | Answer  # a request that has been checked
+Served = tuple[list[Sequence], dict[Sequence, Gain]]
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A client's request. It is told pieces, and then a result or an error."""
+
+    notify: Listener
+    streams: bool = False  # whether each piece is wanted as soon as it exists
+    sequences: list[Sequence] = field(default_factory=list)
+
+
+class Core:
+    """If it is `open_ended`, a request joins those that run, and the sizes only grow.
+
+    Otherwise requests are run in rounds, each with the sizes that suit it. Skeletons take several.
+    """
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        options: Options,
+        batch_size: int,
+        cache_tokens: int | None = None,
+        open_ended: bool = False,
+    ) -> None:
+        """Of the `options`, it takes those that all rows share: the method, the head and the memory."""
+        check_integer("batch_size", batch_size, 1)
+        self.lm, self.options, self.batch_size, self._open_ended = lm, options, batch_size, open_ended
+        self._sizer = Sizer(lm, options.method, options.head, cache_tokens)
+        self._most_rows = self._sizer.whole_shards(batch_size)
+        self.method = self._sizer.decoder(self._most_rows if open_ended else 1).method
+        head = options.head
+        if isinstance(head, CertifiedHead) and not np.array_equal(head.fingerprint, lm.head_fingerprint):
+            raise CheckpointError("This certified head is stale: it was built for other weights. Build a new one.")
+        if options.cache is not None:
+            options.cache.bind(lm.model)
+        self._least = self._sizer.for_context(self._most_rows) if open_ended else None
+        self._memory = options.memory or DraftMemory()
+        self._progress: dict[Sequence, Progress] = {}
+        self._arrivals: dict[Sequence, None] = {}
+        self.scheduler: Any = None
+        self.runner: Any = None
+        self._has_read = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._progress)
+
+    def accept(self, prompt: Prompt, options: Options) -> Order:
+        """Checks a request. Any thread may call this."""
+        query = make_query(self.lm, prompt, options)
+        if options.cache is not None:
+            options.cache.bind(self.lm.model)
+        make_guide(self.lm, query)
+        check = functools.partial(self._sizer.check, rows=self._most_rows)
+        check(query)
+        if options.skeleton is None:
+            return query
+        examples = options.cache or (None if self._open_ended else _EXAMPLES.setdefault(self.lm, PromptCache()))
+        return Answer(self.lm, prompt, query, examples, check)
+
+    def start(self, order: Order, ticket: Ticket) -> None:
+        if isinstance(order, Query):
+            self._ask(ticket, order, ticket.notify)
+        else:
+            order.start(functools.partial(self._ask, ticket), ticket.notify)
+
+    def cancel(self, ticket: Ticket | None = None) -> None:
+        """One request, or all."""
+        for sequence in list(self._progress if ticket is None else ticket.sequences):
+            if sequence in self._progress:
+                self._finish(sequence)
+
+    def fail(self, error: PdecodeError | None) -> None:
+        """After an exception in a turn, which leaves the device's state unknown.
+
+        The requests that were running get the error, or all if none was. With no error, all are dropped in silence.
+        """
+        running = self.scheduler.running if self.scheduler and error else []
+        failed = [self._progress.pop(sequence) for sequence in list(running or self._progress)]
+        self._arrivals, self.scheduler, self.runner = dict.fromkeys(self._progress), None, None
+        if error:
+            for progress in failed:
+                progress.notify(error)
+
+    def turn(self) -> None:
+        """Reads one chunk of prompts, or decodes for a while.
+
+        Where somebody may be waiting for the next token, the two take turns. Otherwise rows are filled first.
+        """
+        with timed() as lap:
+            if self._arrivals and (self._open_ended or len(self._arrivals) == len(self._progress)):
+                self._take_in()
+            decodes = self._open_ended and self._has_read and any(s.decoding for s in self.scheduler.running)
+            read = None if decodes else self._read()
+            served, gains = read or self._decode(hurried=decodes)
+        self._has_read = read is not None
+        for sequence in served:
+            self._progress[sequence].charge(lap, reading=self._has_read)
+        for sequence, gain in gains.items():
+            self.scheduler.advance(sequence, gain.tokens, gain.cached)
+            self._progress[sequence].update(gain)
+        for sequence in served:
+            if self._progress[sequence].ended:
+                self._finish(sequence)
+
+    def warm_up(self, context: int) -> None:
+        """Sizes the engine for full rows of `context` tokens, and runs each program once with nothing to do."""
+        self._least = self._sizer.for_context(self._most_rows, context, self._least)
+        self._grow(self._progress)
+        self._set_all_back()
+        runner, nothing = self.runner, [[]] * len(self.scheduler.pools)  # type: ignore[var-annotated]
+        runner.read(nothing, {})
+        runner.run({}, 0)
+        guided.warm_up(runner)
+        if runner.decoder.method.causal:
+            runner.copy_pages(nothing)
+            runner.put_pages(runner.take_pages(0, []), 0, [])
+        self._hand_back_memory()
+
+    def _ask(self, ticket: Ticket, query: Query, notify: Listener) -> None:
+        sequence = Sequence(list(query.tokens), len(query.tokens), len(query.tokens) + query.limit)
+        self._progress[sequence] = Progress(self.lm, query, notify, lambda: ticket.streams)
+        self._arrivals[sequence] = None
+        ticket.sequences.append(sequence)
+
+    def _queries(self, sequences: Iterable[Sequence]) -> list[Query]:
+        return [self._progress[sequence].query for sequence in sequences]
+
+    def _take_in(self) -> None:
+        arrivals = list(self._arrivals)
+        if self._open_ended:
+            self._grow([*arrivals, *(self.scheduler.running if self.scheduler else ())])
+        else:
+            queries = self._queries(arrivals)
+            self._size_round(queries)
+            arrivals = [arrivals[index] for index in best_order(queries)]
+        for sequence in arrivals:
+            self.scheduler.add(sequence)
+        self._arrivals = {}
+
+    def _grow(self, foremost: Iterable[Sequence]) -> None:
+        """If the `foremost` need more than there is, the new sizes are those for all."""
+        fit = functools.partial(self._sizer.fit, rows=self._most_rows, least=self._least)
+        if self.runner is None or not self.runner.sizes.covers(fit(self._queries(foremost))):
+            self._least = fit(self._queries(self._progress))
+            self._resize(self._least, self._sizer.decoder(self._least.rows))
+
+    def _size_round(self, queries: list[Query]) -> None:
+        abreast = max(self.batch_size, *(query.abreast for query in queries))
+        rows = min(
+            map(
+                self._sizer.whole_shards,
+                (ladder(len(queries)), abreast if abreast == self.batch_size else ladder(abreast)),
+            )
+        )
+        sizes = self._sizer.fit(queries, rows)
+        decoder = self._sizer.decoder(sizes.rows)
+        if len(queries) == 1 and queries[0].drafter and isinstance(self.options.method, Autoregressive):
+            decoder = decoder.replace(method=queries[0].drafter)
+        # Larger sizes than needed are kept, to save compiling; but a larger canvas would slow every pass.
+        if not (
+            self.runner and self.runner.decoder is decoder and decoder.method.causal and self.runner.sizes.covers(sizes)
+        ):
+            self._resize(sizes, decoder)
+
+    def _resize(self, sizes: Sizes, decoder: Decoder) -> None:
+        if self.runner is not None:
+            if self.runner.sizes == sizes and self.runner.decoder is decoder:
+                return
+            self._memory.tables[_memory_key(self.runner.decoder)] = self.runner.state.memory
+            self._set_all_back()
+        limits, waiting = self._sizer.limits(sizes, decoder), self.scheduler.waiting if self.scheduler else ()
+        self.scheduler, self.runner = Scheduler(limits), None  # the old pages go before the new ones come
+        for sequence in waiting:
+            self.scheduler.add(sequence)
+        self.runner = Runner(decoder, sizes, limits, self._memory.tables.get(_memory_key(decoder)))
+
+    def _set_all_back(self) -> None:
+        for sequence in self.scheduler.running[::-1]:
+            self.scheduler.set_back(sequence)
+
+    def _read(self) -> Served | None:
+        for sequence in self.scheduler.upcoming():
+            if cache := self._progress[sequence].take_cache():
+                kept, length = cache.find(sequence.tokens[:-1])
+                if kept and (room := self.scheduler.adopt(kept.tokens[:length], kept.present)):
+                    self.runner.put_pages(kept.pages, *room)
+        chunks = self.scheduler.next_chunks()
+        if not (pieces := list(itertools.chain(*chunks))):
+            return None
+        entries = {piece.sequence: self._progress[piece.sequence].entry() for piece in pieces if piece.last}
+        gains = self.runner.read(chunks, entries)
+        self.scheduler.chunks_read(chunks)
+        return [piece.sequence for piece in pieces], gains
+
+    def _decode(self, hurried: bool) -> Served:
+        pauses = self.scheduler.next_passes()
+        if guides := {sequence: guide for sequence in pauses if (guide := self._progress[sequence].guide)}:
+            return list(pauses), guided.step(self.runner, pauses, guides)
+        watched = hurried or any(self._progress[sequence].watches for sequence in pauses)
+        return list(pauses), self.runner.run(pauses, 1 if watched else _OPEN_PASSES if self._open_ended else _PASSES)
+
+    def _finish(self, sequence: Sequence) -> None:
+        """One that has not ended is cancelled."""
+        progress = self._progress[sequence]
+        if (cache := progress.query.options.cache) is not None and sequence.cached and progress.error is None:
+            pages = self.scheduler.known_pages(sequence)
+            present = [[page != NO_PAGE for page in own] for own in pages]
+            taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
+            cache.add(Kept(sequence.tokens[: sequence.cached], present, taken))
+        if len(self._progress) == 1:
+            self._hand_back_memory()
+        if sequence in self._arrivals:
+            del self._arrivals[sequence]
+        else:
+            self.scheduler.remove(sequence)
+        method = self.runner.decoder.method if self.runner else self.method
+        self._progress.pop(sequence).conclude(repr(method), sequence.reused or 0)
+
+    def _hand_back_memory(self) -> None:
+        """As a copy, since the runner's own is donated to its next program."""
+        if self.options.memory is not None and self.runner is not None:
+            self._memory.tables[_memory_key(self.runner.decoder)] = programs.copy_of(self.runner.state.memory)
+
+
+def _memory_key(decoder: Decoder) -> Any:
+    return type(decoder.method), decoder.model.config.vocab, decoder.model.mesh

@@ -1,0 +1,65 @@
+"""The host's part in a pass under constraints: it edits the draft, and makes the masks that the step takes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from pdecode.decoding.tree import Tree
+from pdecode.engine.runner import Gain, Runner
+from pdecode.engine.scheduler import Sequence
+from pdecode.grammar import Guide, drafts
+from pdecode.grammar.review import BlockReview
+
+_ROUNDS = 4  # in which a block's rejected slots may pick again
+
+
+def step(runner: Runner, sequences: Collection[Sequence], guides: Mapping[Sequence, Guide]) -> dict[Sequence, Gain]:
+    draft, logits = runner.open_pass(sequences)
+    if isinstance(draft, Tree):
+        return runner.close_pass(sequences, draft, _edit_tree(runner, draft, guides))
+    _edit_block(runner, draft, logits, guides)
+    return runner.close_pass(sequences, draft, None)
+
+
+def warm_up(runner: Runner) -> None:
+    step(runner, (), {})
+    draft, logits = runner.open_pass(())
+    if logits is not None:
+        runner.propose_again(logits, runner.everything(*draft.tokens.shape))
+
+
+def _edit_tree(runner: Runner, tree: Any, guides: Mapping[Sequence, Guide]) -> np.ndarray:
+    blocks = np.zeros_like(tree.tokens) if tree.blocks is None else tree.blocks
+    allowed = runner.everything(*tree.tokens.shape)
+    for sequence, guide in guides.items():
+        row = sequence.row
+        nodes = [node for node in np.flatnonzero(blocks[row] == 0).tolist() if node]
+        anchors = set(tree.parents[row, blocks[row] > 0].tolist())
+        drafts.prune(guide.cursor, tree.tokens[row], tree.parents[row], nodes, anchors)
+        drafts.fill_masks(guide.cursor, tree.tokens[row], tree.parents[row], nodes, allowed[row])
+    return allowed
+
+
+def _edit_block(runner: Runner, proposal: Any, logits: Any, guides: Mapping[Sequence, Guide]) -> None:
+    reviews = {}
+    for sequence, guide in guides.items():
+        row, room = sequence.row, sequence.end - len(sequence.tokens)
+        reviews[row] = BlockReview(guide, proposal.tokens[row], proposal.masked[row] | proposal.chosen[row], room)
+        surest = np.argsort(-proposal.confidence[row], kind="stable")
+        reviews[row].consider(proposal.tokens[row], surest[proposal.chosen[row, surest]].tolist())
+
+    allowed = None
+    for _ in range(_ROUNDS):
+        if not (retrying := {row: review for row, review in reviews.items() if review.retry}):
+            break
+        allowed = runner.everything(*proposal.masked.shape) if allowed is None else allowed
+        for row, review in retrying.items():
+            review.narrow(allowed[row])
+        again: Any = runner.propose_again(logits, allowed)
+        for row, review in retrying.items():
+            proposal.logprobs[row, review.retry] = again.logprobs[row, review.retry]
+            proposal.finite[row] &= again.finite[row]
+            review.consider(again.tokens[row], review.retry)
+    for row, review in reviews.items():
+        proposal.tokens[row], proposal.masked[row] = review.tokens, review.masked

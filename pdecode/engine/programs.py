@@ -1,0 +1,161 @@
+"""The compiled programs that the runner calls. Each donates what it changes, so the cache is updated in place."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.methods.blocks import Proposal
+from pdecode.decoding.prefill import Chunk, Pieces, read_chunk
+from pdecode.decoding.state import Prompts, Rows, State, Status
+from pdecode.head import Tally
+from pdecode.models import Cache, Model, sharding
+from pdecode.sampling import Sampler, Sampling
+
+
+class Sizes(NamedTuple):
+    """What decides the programs, beside the decoder."""
+
+    rows: int
+    shape: Shape
+    stop_tokens: int  # room for so many in each row
+    pages: tuple[int, ...]  # of each pool, on each shard
+
+    def covers(self, other: "Sizes") -> bool:
+        pairs = zip((*self.shape, self.stop_tokens, *self.pages), (*other.shape, other.stop_tokens, *other.pages))
+        return self.rows == other.rows and all(own >= wanted for own, wanted in pairs)
+
+
+class Report(NamedTuple):
+    """What the host reads after a call: what each row has gained."""
+
+    status: Any
+    passes: Any  # in all
+    cached: Any  # in all
+    counts: Any
+    tokens: Any
+    logprobs: Any
+    commits: Any
+    tally: Tally
+
+
+def _report(decoder: Decoder, before: Rows, rows: Rows, cached: Array, most: int) -> Report:
+    def new(values: Array) -> Array:
+        return jnp.take_along_axis(values, before.produced[:, None] + jnp.arange(most), 1, mode="clip")
+
+    gains = rows.lengths - before.lengths, rows.read(before.lengths, most), new(rows.logprobs), new(rows.commits)
+    tally = jax.tree.map(jnp.subtract, rows.tally, before.tally)
+    return sharding.replicate(Report(rows.status, rows.passes, cached, *gains, tally), decoder.model.mesh)
+
+
+def _vacant(decoder: Decoder, sizes: Sizes) -> State:
+    """Rows that have all ended."""
+    model, batch, shape = decoder.model, sizes.rows, sizes.shape
+
+    def zeros(*size: int, dtype: Any = jnp.int32) -> Array:
+        return jnp.zeros((batch, *size), dtype)
+
+    sampler = Sampler(zeros(2, dtype=jnp.uint32), zeros(), *(zeros(dtype=jnp.float32) for _ in Sampling.traced))
+    template = None if decoder.method.causal else zeros(shape.outputs)
+    rows = Rows.start(
+        model, Prompts(zeros(shape.text), zeros(), zeros(), zeros(sizes.stop_tokens), sampler, template), shape.outputs
+    )
+    cache = decoder.empty_cache(sizes.pages, sharding.row_shards(model.mesh, batch))
+    cache = cache.with_rows([zeros(decoder.paging.pages(shape.text))] * len(cache.pools), zeros())
+    return State(cache, rows, decoder.method.new_scratch(model, rows), decoder.method.new_memory(model))
+
+
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)  # only the unused weights tell it where to run
+def vacant(decoder: Decoder, sizes: Sizes, memory: Any) -> State:
+    """`memory` is copied, or made anew for None."""
+    state = _vacant(decoder, sizes)
+    return decoder.sharded(state if memory is None else state.replace(memory=jax.tree.map(jnp.copy, memory)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _as_long_as_a_commit(decoder: Decoder, sizes: Sizes) -> Array:
+    return jnp.zeros(decoder.method.longest_commit(_vacant(decoder, sizes)))
+
+
+def longest_commit(decoder: Decoder, rows: int, shape: Shape) -> int:
+    """Found by tracing, which `jax.jit` remembers."""
+    return _as_long_as_a_commit.eval_shape(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.paging.windows))).shape[0]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+def read(
+    model: Model, cache: Cache, pieces: Pieces, shape: tuple[int, int, int], layers: tuple[int, ...]
+) -> tuple[Cache, Chunk, Array]:
+    cache, chunk, last = read_chunk(model, cache.sharded(model.mesh), pieces, shape, layers)
+    chunk, last = sharding.constrain_rows((chunk, last), model.mesh)
+    return cache.sharded(model.mesh), chunk, last
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def follow(decoder: Decoder, memory: Any, chunk: Chunk) -> Any:
+    return sharding.replicate(decoder.follow(memory, chunk), decoder.model.mesh)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def enter(
+    decoder: Decoder, into: tuple[Rows, Any], prompts: Prompts, hidden: Any, allowed: Array, places: Array
+) -> tuple[tuple[Rows, Any], Report]:
+    """Starts the `prompts` in `places` among the rows and their scratch. A place past the end drops its prompt."""
+    before = Rows.start(decoder.model, prompts, into[0].logprobs.shape[1])
+    new = decoder.enter(before, hidden, allowed)
+    into = jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), into, new)
+    cached = (new[0].lengths - 1) * decoder.method.causal
+    return sharding.constrain_rows(into, decoder.model.mesh), _report(decoder, before, new[0], cached, 1)
+
+
+def _only(state: State, active: Array) -> State:
+    """The host ends rows too: at a stop string, or to cancel them or set them back."""
+    return state.replace(rows=state.rows.fail(~active, Status.STOP))
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
+def run(decoder: Decoder, state: State, passes: int, pauses: Array, most: int) -> tuple[State, Report]:
+    """A row whose pause is 0 does not run. None gains more than `most` tokens before its pause."""
+    after = decoder.sharded(decoder.run(decoder.sharded(_only(state, pauses > 0)), passes, pauses))
+    return after, _report(decoder, state.rows, after.rows, after.cache.lengths, most)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def open_pass(decoder: Decoder, state: State, active: Array) -> tuple[State, Any, Any]:
+    """Returns the draft in two parts: one for the host to edit, and a block's logits."""
+    state, draft = decoder.method.open_pass(decoder.model, decoder.sharded(_only(state, active)))
+    edited, logits = (draft.proposal, draft.logits) if hasattr(draft, "logits") else (draft, None)
+    return decoder.sharded(state), sharding.replicate(edited, decoder.model.mesh), logits
+
+
+@jax.jit
+def propose_again(decoder: Decoder, state: State, logits: Array, allowed: Array) -> Proposal:
+    method: Any = decoder.method
+    return sharding.replicate(method.propose(state, logits, allowed), decoder.model.mesh)
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
+def step(decoder: Decoder, state: State, draft: Any, allowed: Array | None, most: int) -> tuple[State, Report]:
+    after = decoder.step(state, draft, allowed)
+    return after, _report(decoder, state.rows, after.rows, after.cache.lengths, most)
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def copy_pages(cache: Cache, sources: Array, targets: Array, mesh: Any) -> Cache:
+    return cache.copy_pages(sources, targets, mesh).sharded(mesh)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def take_pages(cache: Cache, pages: Array, mesh: Any) -> Any:
+    return cache.take_pages(pages, mesh)
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def put_pages(cache: Cache, taken: Any, pages: Array, mesh: Any) -> Cache:
+    return cache.put_pages(taken, pages, mesh).sharded(mesh)
+
+
+copy_of = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))

@@ -1,0 +1,151 @@
+"""Chooses the sizes that an engine's programs are compiled for, and refuses what can never fit."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+
+from pallas_kernels.launch import power_of_two, round_up
+from pdecode.decoding.footprint import Footprint
+from pdecode.decoding.loop import Decoder, Shape, bucket
+from pdecode.decoding.method import Method
+from pdecode.engine.pages import common_length
+from pdecode.engine.programs import Sizes, longest_commit
+from pdecode.engine.scheduler import AHEAD, Limits
+from pdecode.errors import SettingError
+from pdecode.head import Head
+from pdecode.loading.language_model import LanguageModel
+from pdecode.models import sharding
+from pdecode.text.query import Query
+
+_STOP_TOKENS = 8  # are padded to a multiple of this, so that their number decides no program
+_MOST_PIECES = 16
+_FIRST_SIZES = 1024, 512  # the tokens of the longest text, and of the average one
+_FAMILY = 128  # tokens in common, for which prompts are worth running one after another
+
+
+def ladder(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, ..., so that few sizes are compiled and little is wasted."""
+    power = power_of_two(size)
+    return power * 3 // 4 if power >= 4 and size <= power * 3 // 4 else power
+
+
+def _with_shared(queries: Sequence[Query]) -> list[tuple[int, int]]:
+    """The queries' indices in the order of their tokens, each with what it shares with the one before."""
+    order = sorted(range(len(queries)), key=lambda index: queries[index].tokens)
+    shared = (common_length(queries[a].tokens, queries[b].tokens) for a, b in itertools.pairwise(order))
+    return list(zip(order, [0, *shared]))
+
+
+def best_order(queries: Sequence[Query]) -> list[int]:
+    """Long answers first, so that no row is left to finish alone; and prompts that share pages together."""
+    families: list[list[int]] = []
+    for index, shared in _with_shared(queries):
+        families += [[]] * (shared < _FAMILY)
+        families[-1].append(index)
+
+    def urgency(index: int) -> tuple[int, int]:
+        return -queries[index].limit, index
+
+    families = [sorted(family, key=urgency) for family in families]
+    return [index for family in sorted(families, key=lambda family: urgency(family[0])) for index in family]
+
+
+class Sizer:
+    def __init__(self, lm: LanguageModel, method: Method | None, head: Head | None, cache_tokens: int | None) -> None:
+        self._model, self._cache_tokens = lm.model, cache_tokens
+        self.decoder = functools.cache(lambda rows: Decoder.assemble(lm.model, method, head, rows))
+        self._footprint = functools.cache(lambda rows: Footprint.of(self.decoder(rows), weights=lm.weight_bytes))
+        self._limits = functools.cache(self._find_limits)
+
+    def whole_shards(self, rows: int) -> int:
+        return 1 if rows == 1 else round_up(rows, sharding.axis_size(self._model.mesh, "data"))
+
+    def shape(self, query: Query) -> Shape:
+        return Shape.fitting(self.decoder(1).method, len(query.tokens), query.limit)
+
+    def limits(self, sizes: Sizes, decoder: Decoder) -> Limits:
+        reach = longest_commit(decoder, sizes.rows, sizes.shape)
+        return self._limits(sizes.rows, sizes.shape)._replace(pages=sizes.pages, reach=reach)
+
+    def _find_limits(self, rows: int, shape: Shape) -> Limits:
+        """All but the pages."""
+        decoder, shards = self.decoder(rows), sharding.row_shards(self._model.mesh, rows)
+        model, own, reach = decoder.model, rows // shards, longest_commit(decoder, rows, shape)
+        chunk = min(model.device.chunk_size(1), power_of_two(shape.text * own))
+        run = (
+            chunk
+            if own == 1
+            else model.device.run_size(model.backend.summary()["attention"] == "native" and model.dtype == "float32")
+        )
+        pieces = min(own, chunk // run, _MOST_PIECES)
+        return Limits(decoder.paging, (), rows, shards, chunk, pieces, run, reach, decoder.method.causal)
+
+    def check(self, query: Query, rows: int) -> None:
+        """Refuses a query that would not fit even alone. `rows` are the most that may run."""
+        shape, tokens = self.shape(query), len(query.tokens) + query.limit
+        if self._cache_tokens is None:
+            return self._footprint(1).check(1, shape)
+        limits = self._limits(rows, shape)
+        paging, room = limits.paging, self._room(limits)
+        if (needed := max(paging.held(tokens, limits.ahead), default=0)) > room:
+            shared = f", of which each of {limits.shards} shards has a part" if limits.shards > 1 else ""
+            raise SettingError(
+                f"This request can never fit: its {len(query.tokens)} prompt tokens and {query.limit} new ones need a "
+                f"cache of {needed * paging.page_size} tokens, and the engine has cache_tokens={self._cache_tokens}"
+                f"{shared}. Raise cache_tokens, or lower max_new_tokens."
+            )
+
+    def for_context(self, rows: int, context: int | None = None, least: Sizes | None = None) -> Sizes:
+        """For rows that each hold `context` tokens. By default a modest start, since growing means compiling."""
+        decoder, _ = self.decoder(rows), self._footprint(1)  # which `check` would otherwise trace later
+        text, each = (context, context) if context else _FIRST_SIZES if decoder.method.causal else (1, 1)
+        text, each = (min(tokens, self._model.config.context) for tokens in (text, each))
+        shape = Shape.fitting(decoder.method, 0, text)
+        pages = decoder.paging.pages(each) * (rows // sharding.row_shards(self._model.mesh, rows))
+        if least is not None:
+            shape, pages = Shape(*map(max, shape, least.shape)), max([pages, *least.pages])
+        return self.fit([], rows, Sizes(rows, shape, least.stop_tokens if least else 0, (pages,)))
+
+    def fit(self, queries: Sequence[Query], rows: int, least: Sizes | None = None) -> Sizes:
+        """For up to `rows` of the queries at a time. Nothing becomes smaller than `least`, unless memory is short."""
+        shapes = [*map(self.shape, queries), *([least.shape] if least else [])]
+        shape = Shape(*map(max, zip(*shapes)))
+        stops = max((len(query.stop_tokens) for query in queries), default=0) // _STOP_TOKENS * _STOP_TOKENS
+        stops = max(stops + _STOP_TOKENS, least.stop_tokens if least else 0)
+        longest = max((len(query.tokens) + query.limit for query in queries), default=shape.text)
+        kept = max((query.options.cache.entries for query in queries if query.options.cache), default=0)
+        while True:
+            limits, footprint = self._limits(rows, shape), self._footprint(rows)
+            paging, own = limits.paging, rows // limits.shards
+
+            def pools(whole: int, limits: Limits = limits, own: int = own) -> tuple[int, ...]:
+                """A window's pool has a row's worth to spare, in which the pages before a shared text's end survive."""
+                held = limits.paging.held(shape.text, limits.ahead + AHEAD)
+                windows = limits.paging.windows
+                return tuple(whole if w is None or kept else min(whole, (own + 1) * n) for w, n in zip(windows, held))
+
+            if self._cache_tokens is not None:
+                footprint.check(rows, shape, pools(self._room(limits)))
+                return Sizes(rows, shape, stops, pools(self._room(limits)))
+            wanted = paging.pages(min(self._demand(queries, own), own * shape.text))
+            wanted = max(wanted, *(least.pages if least else ()), paging.pages(shape.text))
+            device = footprint.model.device
+            room = (device.memory or float("inf")) - sum(footprint.parts(rows, shape, ()).values())
+            room -= kept * paging.size((paging.pages(shape.text),) * len(paging.windows))
+            room, needed = min(room, device.cache_allowance), max(paging.held(longest, limits.ahead), default=0)
+            whole = bisect.bisect(range(1, wanted + 1), room, key=lambda whole: paging.size(pools(whole)))
+            sizes = Sizes(rows, shape, stops, pools(max(whole, needed)))
+            if rows == 1 or sum(footprint.parts(rows, shape, sizes.pages).values()) <= (device.memory or float("inf")):
+                return sizes
+            rows = self.whole_shards(rows // 2) if self.whole_shards(rows // 2) < rows else 1
+
+    def _room(self, limits: Limits) -> int:
+        assert self._cache_tokens is not None
+        return limits.paging.pages(-(-self._cache_tokens // limits.shards))
+
+    def _demand(self, queries: Sequence[Query], rows: int) -> int:
+        """About the most tokens that so many of the queries hold at once. What they share counts once."""
+        shares = self.decoder(1).method.causal
+        own = (len(queries[i].tokens) - shares * shared + queries[i].limit for i, shared in _with_shared(queries))
+        return ladder(sum(sorted([*map(bucket, own), *[bucket(1)] * rows])[-rows:]))

@@ -1,0 +1,119 @@
+"""A layer: a mixer, by which tokens see each other, and then a feed-forward part."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from pdecode.models import sharding
+from pdecode.models.backends import Backend
+from pdecode.models.config import Config
+from pdecode.models.matrix import Matrix, project
+from pdecode.models.protocol import Feed
+
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+class Norm(struct.PyTreeNode):
+    weight: Array
+    bias: Array | None = None
+
+    def __call__(self, x: Array, config: Config) -> Array:
+        x = x - x.mean(-1, keepdims=True) if config.layer_norm else x
+        return self.stretch(x * inverse_rms(x, config), config)
+
+    def stretch(self, x: Array, config: Config) -> Array:
+        x *= self.weight + config.norm_offset
+        return x if self.bias is None else x + self.bias
+
+
+def inverse_rms(x: Array, config: Config) -> Array:
+    return lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps)
+
+
+class Layer(struct.PyTreeNode):
+    """The weights of both parts, side by side, since their names are public."""
+
+    attention_norm: Norm
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    output: Matrix
+    mlp_norm: Norm
+    up: Matrix
+    down: Matrix
+    gate: Matrix | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    attention_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
+
+
+class Arithmetic(struct.PyTreeNode):
+    """How all the layers of one pass compute."""
+
+    config: Config = struct.field(pytree_node=False)
+    dtype: str = struct.field(pytree_node=False)
+    backend: Backend = struct.field(pytree_node=False)
+    mesh: sharding.AnyMesh | None = struct.field(pytree_node=False)
+    adapts: bool = struct.field(pytree_node=False)  # whether LoRAs act at all
+    adapted: Array | None  # [B, T] the tokens that they act on; None for all
+    real: Array | None  # [B, T] where the kernel skips rows of zeros: the tokens that are no padding
+
+    def operand(self, x: Array) -> Array:
+        return (x if self.real is None else jnp.where(self.real[..., None], x, 0)).astype(self.dtype)
+
+    def through(self, x: Array, *matrices: Matrix) -> list[Array]:
+        adapted = self.adapts if self.adapted is None else self.adapted
+        return project(self.operand(x), matrices, self.backend, adapted)
+
+
+class Mixer(Protocol):
+    """A frozen dataclass of settings. Layers whose mixers are equal are traced once.
+
+    Its state is one of the cache's pools, which commits an accepted path from what `mix` returned.
+    """
+
+    @property
+    def pool(self) -> Hashable:
+        """Layers whose mixers agree on this share a pool, and `index` counts among them."""
+
+    def prepare(self, arithmetic: Arithmetic, feed: Feed, places: Array, pool: Any, lengths: Any) -> Any:
+        """What is the same for all its layers in a pass. `places` [B, T] are the positions as they are encoded."""
+
+    def mix(self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array) -> tuple[Array, Any]:
+        """What it adds to the residual stream, and what its state would need to commit these tokens."""
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=False)
+def run_layer(
+    mixer: Mixer, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
+) -> tuple[Array, Any]:
+    config = arithmetic.config
+
+    def add(x: Array, addition: Array, norm: Norm | None) -> Array:
+        return sharding.constrain_rows(x + (addition if norm is None else norm(addition, config)), arithmetic.mesh)
+
+    with jax.named_scope("attention"):
+        mixed, fresh = mixer.mix(arithmetic, layer, layer.attention_norm(x, config), prepared, index)
+        x = add(x, mixed, layer.attention_output_norm)
+    with jax.named_scope("mlp"):
+        return add(x, _dense(arithmetic, layer, layer.mlp_norm(x, config)), layer.mlp_output_norm), fresh
+
+
+def _dense(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
+    activation = _ACTIVATIONS[arithmetic.config.activation]
+    if layer.gate is None:
+        inner = activation(arithmetic.through(x, layer.up)[0])
+    else:
+        gate, up = arithmetic.through(x, layer.gate, layer.up)
+        inner = activation(gate) * up
+    return arithmetic.through(inner, layer.down)[0]
