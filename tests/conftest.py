@@ -69,6 +69,11 @@ def lm(folder):
 
 
 @pytest.fixture(scope="session")
+def long_folder(made):
+    return made("long", lambda path: tiny.write(path, "llama", max_position_embeddings=8192))
+
+
+@pytest.fixture(scope="session")
 def block_folder(made, lm):
     settings = {"steps": 600, "batch_size": 8, "rank": 0, "learning_rate": 6e-3, "validation": 0}
     settings |= {"block_size": 4, "block_sizes": (2, 6), "copies": 2, "all_masked": 0.3}

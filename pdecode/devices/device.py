@@ -124,6 +124,10 @@ class Device:
         """Of prefill: just wide enough to be bound by arithmetic, since the last chunk's padding is paid for."""
         return max(32 // batch, 8) if self.platform == "cpu" else max(512 // batch, 64)
 
+    def largest_chunk(self, kernel: bool) -> int:
+        """For much text, where nobody waits for single tokens. The CPU's own `kernel` pays little for padding."""
+        return 128 if kernel else self.chunk_size(1)
+
     def run_size(self, kernel: bool) -> int:
         """In a chunk that packs several prompts, each takes a multiple of this: the queries that read keys together.
 

@@ -63,7 +63,7 @@ class Core:
         """Of the `options`, it takes those that all rows share: the method, the head and the memory."""
         check_integer("batch_size", batch_size, 1)
         self.lm, self.options, self.batch_size, self._open_ended = lm, options, batch_size, open_ended
-        self._sizer = Sizer(lm, options.method, options.head, cache_tokens)
+        self._sizer = Sizer(lm, options, cache_tokens, open_ended)
         self._most_rows = self._sizer.whole_shards(batch_size)
         self.method = self._sizer.decoder(self._most_rows if open_ended else 1).method
         head = options.head
@@ -71,7 +71,7 @@ class Core:
             raise CheckpointError("This certified head is stale: it was built for other weights. Build a new one.")
         if options.cache is not None:
             options.cache.bind(lm.model)
-        self._least = self._sizer.for_context(self._most_rows) if open_ended else None
+        self._least = self._sizer.for_context(self._most_rows) if open_ended else None  # to start from, or again
         self._memory = options.memory or DraftMemory()
         self._progress: dict[Sequence, Progress] = {}
         self._arrivals: dict[Sequence, None] = {}
@@ -89,7 +89,7 @@ class Core:
         if options.cache is not None:
             options.cache.bind(self.lm.model)
         make_guide(self.lm, query)
-        check = functools.partial(self._sizer.check, rows=self._most_rows)
+        check = functools.partial(self._sizer.check, sizes=self._least)
         check(query)
         if options.skeleton is None:
             return query
@@ -143,8 +143,8 @@ class Core:
 
     def warm_up(self, context: int) -> None:
         """Sizes the engine for full rows of `context` tokens, and runs each program once with nothing to do."""
-        self._least = self._sizer.for_context(self._most_rows, context, self._least)
-        self._grow(self._progress)
+        least = self._sizer.for_context(self._most_rows, context, self.runner.sizes if self.runner else self._least)
+        self._grow(self._progress, least)
         self._set_all_back()
         runner, nothing = self.runner, [[]] * len(self.scheduler.pools)  # type: ignore[var-annotated]
         runner.read(nothing, {})
@@ -154,6 +154,7 @@ class Core:
             runner.copy_pages(nothing)
             runner.put_pages(runner.take_pages(0, []), 0, [])
         self._hand_back_memory()
+        self._least = least
 
     def _ask(self, ticket: Ticket, query: Query, notify: Listener) -> None:
         sequence = Sequence(list(query.tokens), len(query.tokens), len(query.tokens) + query.limit)
@@ -167,7 +168,8 @@ class Core:
     def _take_in(self) -> None:
         arrivals = list(self._arrivals)
         if self._open_ended:
-            self._grow([*arrivals, *(self.scheduler.running if self.scheduler else ())])
+            running, least = (self.scheduler.running, self.runner.sizes) if self.runner else ((), self._least)
+            self._grow([*arrivals, *running], least)
         else:
             queries = self._queries(arrivals)
             self._size_round(queries)
@@ -176,30 +178,23 @@ class Core:
             self.scheduler.add(sequence)
         self._arrivals = {}
 
-    def _grow(self, foremost: Iterable[Sequence]) -> None:
+    def _grow(self, foremost: Iterable[Sequence], least: Sizes | None) -> None:
         """If the `foremost` need more than there is, the new sizes are those for all."""
-        fit = functools.partial(self._sizer.fit, rows=self._most_rows, least=self._least)
+        fit = functools.partial(self._sizer.fit, rows=self._most_rows, least=least)
         if self.runner is None or not self.runner.sizes.covers(fit(self._queries(foremost))):
-            self._least = fit(self._queries(self._progress))
-            self._resize(self._least, self._sizer.decoder(self._least.rows))
+            sizes = fit(self._queries(self._progress))
+            self._resize(sizes, self._sizer.decoder(sizes.rows))
 
     def _size_round(self, queries: list[Query]) -> None:
-        abreast = max(self.batch_size, *(query.abreast for query in queries))
-        rows = min(
-            map(
-                self._sizer.whole_shards,
-                (ladder(len(queries)), abreast if abreast == self.batch_size else ladder(abreast)),
-            )
-        )
-        sizes = self._sizer.fit(queries, rows)
+        most = max(self.batch_size, ladder(max(query.abreast for query in queries)))
+        sizes = self._sizer.fit(queries, self._sizer.whole_shards(min(ladder(len(queries)), most)))
         decoder = self._sizer.decoder(sizes.rows)
         if len(queries) == 1 and queries[0].drafter and isinstance(self.options.method, Autoregressive):
             decoder = decoder.replace(method=queries[0].drafter)
         # Larger sizes than needed are kept, to save compiling; but a larger canvas would slow every pass.
-        if not (
-            self.runner and self.runner.decoder is decoder and decoder.method.causal and self.runner.sizes.covers(sizes)
-        ):
-            self._resize(sizes, decoder)
+        if self.runner and decoder.method.causal and self.runner.sizes.covers(sizes):
+            sizes = self.runner.sizes
+        self._resize(sizes, decoder)
 
     def _resize(self, sizes: Sizes, decoder: Decoder) -> None:
         if self.runner is not None:

@@ -81,8 +81,8 @@ def _as_long_as_a_commit(decoder: Decoder, sizes: Sizes) -> Array:
 
 
 def longest_commit(decoder: Decoder, rows: int, shape: Shape) -> int:
-    """Found by tracing, which `jax.jit` remembers."""
-    return _as_long_as_a_commit.eval_shape(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.paging.windows))).shape[0]
+    """Found by tracing. A call is the cheapest way to have `jax.jit` remember that."""
+    return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.paging.windows))))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
-from pdecode.decoding.method import Method
 from pdecode.engine.pages import common_length
 from pdecode.engine.programs import Sizes, longest_commit
 from pdecode.engine.scheduler import AHEAD, Limits
 from pdecode.errors import SettingError
-from pdecode.head import Head
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import sharding
+from pdecode.options import Options
 from pdecode.text.query import Query
 
 _STOP_TOKENS = 8  # are padded to a multiple of this, so that their number decides no program
@@ -51,10 +50,22 @@ def best_order(queries: Sequence[Query]) -> list[int]:
     return [index for family in sorted(families, key=lambda family: urgency(family[0])) for index in family]
 
 
+def _pools(limits: Limits, text: int, whole: int, windows_whole: bool) -> tuple[int, ...]:
+    """The pages of each pool, where one with no window has `whole`. A `PromptCache` wants all of a text's pages.
+
+    Beside its rows, a window's pool has room for one that reads a chunk. A shared text's last pages survive there.
+    """
+    paging, rows = limits.paging, limits.rows // limits.shards
+    sizes = zip(paging.windows, paging.held(text, limits.reach + AHEAD), paging.held(text, limits.ahead + AHEAD))
+    return tuple(whole if w is None or windows_whole else min(whole, rows * a + b) for w, a, b in sizes)
+
+
 class Sizer:
-    def __init__(self, lm: LanguageModel, method: Method | None, head: Head | None, cache_tokens: int | None) -> None:
-        self._model, self._cache_tokens = lm.model, cache_tokens
-        self.decoder = functools.cache(lambda rows: Decoder.assemble(lm.model, method, head, rows))
+    def __init__(
+        self, lm: LanguageModel, options: Options, cache_tokens: int | None = None, open_ended: bool = False
+    ) -> None:
+        self._model, self._cache_tokens, self._open_ended = lm.model, cache_tokens, open_ended
+        self.decoder = functools.cache(lambda rows: Decoder.assemble(lm.model, options.method, options.head, rows))
         self._footprint = functools.cache(lambda rows: Footprint.of(self.decoder(rows), weights=lm.weight_bytes))
         self._limits = functools.cache(self._find_limits)
 
@@ -72,21 +83,18 @@ class Sizer:
         """All but the pages."""
         decoder, shards = self.decoder(rows), sharding.row_shards(self._model.mesh, rows)
         model, own, reach = decoder.model, rows // shards, longest_commit(decoder, rows, shape)
-        chunk = min(model.device.chunk_size(1), power_of_two(shape.text * own))
-        run = (
-            chunk
-            if own == 1
-            else model.device.run_size(model.backend.summary()["attention"] == "native" and model.dtype == "float32")
-        )
+        device, kernel = model.device, "native" in model.backend.candidates and model.dtype == "float32"
+        room, chunk = power_of_two(shape.text * own), device.chunk_size(1)
+        chunk = min(chunk if self._open_ended else max(chunk, min(device.largest_chunk(kernel), room // 8)), room)
+        run = chunk if own == 1 else device.run_size(kernel)
         pieces = min(own, chunk // run, _MOST_PIECES)
         return Limits(decoder.paging, (), rows, shards, chunk, pieces, run, reach, decoder.method.causal)
 
-    def check(self, query: Query, rows: int) -> None:
-        """Refuses a query that would not fit even alone. `rows` are the most that may run."""
-        shape, tokens = self.shape(query), len(query.tokens) + query.limit
-        if self._cache_tokens is None:
-            return self._footprint(1).check(1, shape)
-        limits = self._limits(rows, shape)
+    def check(self, query: Query, sizes: Sizes | None) -> None:
+        """Refuses a query that would not fit even alone. A cache of a fixed size comes with its `sizes`."""
+        if self._cache_tokens is None or sizes is None:
+            return self._footprint(1).check(1, self.shape(query))
+        limits, tokens = self._limits(sizes.rows, sizes.shape), len(query.tokens) + query.limit
         paging, room = limits.paging, self._room(limits)
         if (needed := max(paging.held(tokens, limits.ahead), default=0)) > room:
             shared = f", of which each of {limits.shards} shards has a part" if limits.shards > 1 else ""
@@ -98,10 +106,11 @@ class Sizer:
 
     def for_context(self, rows: int, context: int | None = None, least: Sizes | None = None) -> Sizes:
         """For rows that each hold `context` tokens. By default a modest start, since growing means compiling."""
-        decoder, _ = self.decoder(rows), self._footprint(1)  # which `check` would otherwise trace later
+        decoder, alone = self.decoder(rows), self._footprint(1)
         text, each = (context, context) if context else _FIRST_SIZES if decoder.method.causal else (1, 1)
         text, each = (min(tokens, self._model.config.context) for tokens in (text, each))
         shape = Shape.fitting(decoder.method, 0, text)
+        alone.check(1, shape, None if self._cache_tokens is None else ())
         pages = decoder.paging.pages(each) * (rows // sharding.row_shards(self._model.mesh, rows))
         if least is not None:
             shape, pages = Shape(*map(max, shape, least.shape)), max([pages, *least.pages])
@@ -118,13 +127,7 @@ class Sizer:
         while True:
             limits, footprint = self._limits(rows, shape), self._footprint(rows)
             paging, own = limits.paging, rows // limits.shards
-
-            def pools(whole: int, limits: Limits = limits, own: int = own) -> tuple[int, ...]:
-                """A window's pool has a row's worth to spare, in which the pages before a shared text's end survive."""
-                held = limits.paging.held(shape.text, limits.ahead + AHEAD)
-                windows = limits.paging.windows
-                return tuple(whole if w is None or kept else min(whole, (own + 1) * n) for w, n in zip(windows, held))
-
+            pools = functools.partial(_pools, limits, shape.text, windows_whole=bool(kept))
             if self._cache_tokens is not None:
                 footprint.check(rows, shape, pools(self._room(limits)))
                 return Sizes(rows, shape, stops, pools(self._room(limits)))

@@ -59,7 +59,7 @@ class Attention:
         if rotation is not None:
             query, key = rotation.apply(query) * rotation.query_scale, rotation.apply(key)
         query, key, value = (y.astype(arithmetic.dtype) for y in (query, key, value))
-        if feed.owners is not None:
+        if feed.owners is not None and feed.owners.shape[1] > 1:
             # A weight of zero does not silence a NaN value, which would spoil other texts. A NaN key is masked.
             key, value = key + 0 * value, jnp.where(jnp.isfinite(value), value, 0)
         # Otherwise XLA makes them again for the cache, and keeps every layer's float32 products until then.

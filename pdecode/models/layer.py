@@ -68,12 +68,14 @@ class Arithmetic(struct.PyTreeNode):
     adapted: Array | None  # [B, T] the tokens that they act on; None for all
     real: Array | None  # [B, T] where the kernel skips rows of zeros: the tokens that are no padding
 
-    def operand(self, x: Array) -> Array:
-        return (x if self.real is None else jnp.where(self.real[..., None], x, 0)).astype(self.dtype)
+    def normed(self, norm: Norm, x: Array) -> Array:
+        """Padding becomes zeros here, and as a rule stays so through the products that follow."""
+        x = norm(x, self.config)
+        return x if self.real is None else jnp.where(self.real[..., None], x, 0)
 
     def through(self, x: Array, *matrices: Matrix) -> list[Array]:
         adapted = self.adapts if self.adapted is None else self.adapted
-        return project(self.operand(x), matrices, self.backend, adapted)
+        return project(x.astype(self.dtype), matrices, self.backend, adapted)
 
 
 class Mixer(Protocol):
@@ -103,10 +105,10 @@ def run_layer(
         return sharding.constrain_rows(x + (addition if norm is None else norm(addition, config)), arithmetic.mesh)
 
     with jax.named_scope("attention"):
-        mixed, fresh = mixer.mix(arithmetic, layer, layer.attention_norm(x, config), prepared, index)
+        mixed, fresh = mixer.mix(arithmetic, layer, arithmetic.normed(layer.attention_norm, x), prepared, index)
         x = add(x, mixed, layer.attention_output_norm)
     with jax.named_scope("mlp"):
-        return add(x, _dense(arithmetic, layer, layer.mlp_norm(x, config)), layer.mlp_output_norm), fresh
+        return add(x, _dense(arithmetic, layer, arithmetic.normed(layer.mlp_norm, x)), layer.mlp_output_norm), fresh
 
 
 def _dense(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:

@@ -106,7 +106,7 @@ class Transformer(struct.PyTreeNode):
             states.append(x)
         chosen = jnp.stack([states[index] for index in layers], 2) if layers else x[:, :, None][:, :, :0]
         stacked = tuple(_stacked(own, x) for own in fresh.values())
-        return Output(arithmetic.operand(self.final_norm(x, self.config)), stacked, chosen.astype(self.dtype))
+        return Output(arithmetic.normed(self.final_norm, x).astype(self.dtype), stacked, chosen.astype(self.dtype))
 
     def commit(
         self, cache: Cache, fresh: Any, counts: Array, offsets: Array | None = None, owners: Array | None = None

@@ -1,7 +1,7 @@
 // Block-masked attention in float32, with the contract of pallas_kernels.attention.
 //
-// Each lane of a vector is one query, so the running softmax needs no reduction across lanes. A decoding row fills few
-// lanes, so rows whose texts begin with the same pages go through those together, and then each through its own.
+// Queries that see the same keys go through them together. So rows whose texts begin with the same pages go through
+// those as one, and then each through its own.
 #pragma once
 
 #include <algorithm>
@@ -9,12 +9,10 @@
 #include <vector>
 
 #include "parallel.h"
-#include "simd.h"
+#include "softmax.h"
 
 namespace attention {
 
-constexpr int kKeys = 32;            // per softmax update
-constexpr int kChains = kLanes / 2;  // independent sums in flight, per vector of queries
 constexpr int kMaxVectors = 2;       // of queries per task: each key that is loaded serves them all
 constexpr int kSpan = kMaxVectors * kLanes;
 constexpr int64_t kWorthSharing = 64;  // keys
@@ -35,56 +33,6 @@ struct Problem {
   float* result;
 };
 
-template <int N>
-struct RunningSoftmax {
-  const Floats* queries;  // [dim, N]
-  Floats* sums;           // [dim, N]
-  int64_t dim;
-  Floats peak[N], total[N];
-  // The block of keys that waits for Flush.
-  Ints visible[kKeys][N];
-  const float *keys[kKeys], *values[kKeys];
-  int count;
-
-  // Takes in the waiting keys. Meanwhile it prefetches the block that comes next.
-  void Flush(const float* next_key, const float* next_value) {
-    if (!count) return;
-    Floats weights[kKeys][N], decay[N];
-    for (int at = 0; at < count; at += kChains) {
-      Floats scores[kChains][N] = {};
-      const float* key[kChains];
-      UNROLL for (int j = 0; j < kChains; ++j) key[j] = keys[std::min(at + j, count - 1)];
-      for (int64_t d = 0; d < dim; ++d, next_key += kChains) {
-        __builtin_prefetch(next_key);
-        UNROLL for (int j = 0; j < kChains; ++j) UNROLL for (int n = 0; n < N; ++n)
-          scores[j][n] += queries[d * N + n] * key[j][d];
-      }
-      UNROLL for (int j = 0; j < kChains; ++j) UNROLL for (int n = 0; n < N; ++n) weights[at + j][n] = scores[j][n];
-    }
-    for (int n = 0; n < N; ++n) {
-      Floats top = peak[n], sum = {};
-      for (int j = 0; j < count; ++j) top = Max(weights[j][n] = Select(visible[j][n], weights[j][n], Splat(-INFINITY)), top);
-      for (int j = 0; j < count; ++j) sum += weights[j][n] = Exp(weights[j][n] - top);
-      decay[n] = Exp(peak[n] - top);
-      peak[n] = top, total[n] = total[n] * decay[n] + sum;
-    }
-    for (int64_t d = 0; d < dim; d += kChains) {
-      Floats mixed[kChains][N];
-      UNROLL for (int i = 0; i < kChains; ++i) UNROLL for (int n = 0; n < N; ++n)
-        mixed[i][n] = sums[(d + i) * N + n] * decay[n];
-      for (int j = 0; j < count; ++j, next_value += kChains) {
-        __builtin_prefetch(next_value);
-        const float* value = values[j] + d;
-        asm("" : "+r"(value));  // one base register: the compiler would otherwise spend one on each offset
-        UNROLL for (int i = 0; i < kChains; ++i) UNROLL for (int n = 0; n < N; ++n)
-          mixed[i][n] += weights[j][n] * value[i];
-      }
-      UNROLL for (int i = 0; i < kChains; ++i) UNROLL for (int n = 0; n < N; ++n) sums[(d + i) * N + n] = mixed[i][n];
-    }
-    count = 0;
-  }
-};
-
 // Up to kSpan queries of one key head that lie side by side and see the same stored text.
 struct Unit {
   int64_t first;  // of the batch's tokens times the group of heads
@@ -94,15 +42,18 @@ struct Unit {
 };
 
 // The running softmax of up to kSpan queries, which it can hand on to another.
-template <int N>
+template <typename Softmax>
 class Lanes {
+  static constexpr int N = Softmax::kVectors;
+
  public:
   Lanes(const Problem& p, int64_t head, const Unit* units, const Unit* end, std::vector<Floats>& storage)
       : p_(p), head_(head) {
     const int64_t group = p.heads / p.kv_heads, dim = p.dim;
-    storage.assign(2 * dim * N, Floats{});
+    const int64_t vectors = dim * Softmax::kQueries / kLanes;
+    storage.assign(2 * vectors, Floats{});
     float* queries = reinterpret_cast<float*>(storage.data());
-    softmax.queries = storage.data(), softmax.sums = storage.data() + dim * N, softmax.dim = dim, softmax.count = 0;
+    softmax.queries = storage.data(), softmax.sums = storage.data() + vectors, softmax.dim = dim, softmax.count = 0;
     std::fill_n(softmax.peak, N, Splat(-1e30f));
     std::fill_n(softmax.total, N, Floats{});
     for (const Unit* unit = units; unit < end; ++unit) {
@@ -112,14 +63,14 @@ class Lanes {
         offset_[i] = (token_[i] * p.heads + head * group + query % group) * dim;
         horizon_[i / kLanes][i % kLanes] = p.positions[token_[i]] - p.window;
         earliest_ = std::min<int64_t>(earliest_, p.positions[token_[i]] - p.window + 1);
-        for (int64_t d = 0; d < dim; ++d) queries[d * N * kLanes + i] = p.queries[offset_[i] + d];
+        for (int64_t d = 0; d < dim; ++d) queries[softmax.Index(d, i)] = p.queries[offset_[i] + d];
       }
     }
   }
 
   // Goes on from where the lanes of `other` stand, from its lane `first`.
-  template <int M>
-  void Resume(Lanes<M>& other, int first) {
+  template <typename Other>
+  void Resume(Other& other, int first) {
     for (int i = 0, j = first; i < lanes_; ++i, ++j) {
       softmax.peak[i / kLanes][i % kLanes] = other.softmax.peak[j / kLanes][j % kLanes];
       softmax.total[i / kLanes][i % kLanes] = other.softmax.total[j / kLanes][j % kLanes];
@@ -171,8 +122,8 @@ class Lanes {
     }
   }
 
-  float& Sum(int64_t d, int lane) { return reinterpret_cast<float*>(softmax.sums + d * N)[lane]; }
-  RunningSoftmax<N> softmax;
+  float& Sum(int64_t d, int lane) { return reinterpret_cast<float*>(softmax.sums)[softmax.Index(d, lane)]; }
+  Softmax softmax;
 
  private:
   const Problem& p_;
@@ -189,10 +140,11 @@ struct Bundle {
   int64_t shared;
 };
 
-template <int N, int M>
-void Finish(const Problem& p, int64_t head, const Unit& unit, Lanes<M>* common, int lane, int64_t shared) {
+// Takes a unit through what it does not share with the `common` lanes, among which its own begin at `lane`.
+template <typename Softmax, typename Common>
+void Finish(const Problem& p, int64_t head, const Unit& unit, Common* common, int lane, int64_t shared) {
   thread_local std::vector<Floats> storage;
-  Lanes<N> own(p, head, &unit, &unit + 1, storage);
+  Lanes<Softmax> own(p, head, &unit, &unit + 1, storage);
   if (common) own.Resume(*common, lane);
   own.AddStored(unit.table, shared, unit.length);
   own.AddNew();
@@ -202,14 +154,20 @@ void Finish(const Problem& p, int64_t head, const Unit& unit, Lanes<M>* common, 
 
 template <int M>
 void AttendBundle(const Problem& p, int64_t head, const Bundle& bundle) {
-  if (bundle.units + 1 == bundle.end) return Finish<M, M>(p, head, *bundle.units, nullptr, 0, 0);
+  using Common = Lanes<Many<M>>;
+  auto finish = [&](const Unit& unit, Common* common, int lane, int64_t shared) {
+    if (Few::Suits(unit.lanes, p.dim)) Finish<Few>(p, head, unit, common, lane, shared);
+    else if (unit.lanes <= kLanes) Finish<Many<1>>(p, head, unit, common, lane, shared);
+    else Finish<Many<kMaxVectors>>(p, head, unit, common, lane, shared);
+  };
+  if (bundle.units + 1 == bundle.end) return finish(*bundle.units, nullptr, 0, 0);
   thread_local std::vector<Floats> storage;
-  Lanes<M> common(p, head, bundle.units, bundle.end, storage);
+  Common common(p, head, bundle.units, bundle.end, storage);
   common.AddStored(bundle.units->table, 0, bundle.shared);
   common.Flush();
   int lane = 0;
   for (const Unit* unit = bundle.units; unit < bundle.end; lane += unit++->lanes)
-    (unit->lanes > kLanes ? Finish<kMaxVectors, M> : Finish<1, M>)(p, head, *unit, &common, lane, bundle.shared);
+    finish(*unit, &common, lane, bundle.shared);
 }
 
 // The keys that two units share from the start, in whole pages.

@@ -13,7 +13,7 @@
 
 namespace matmul {
 
-constexpr int kOuts = kLanes / 4, kRows = kLanes == 8 ? 6 : 4;  // the largest tile, with a register for each sum
+constexpr int kOuts = kLanes / 4, kRows = 6;  // the largest tile, with a register for each sum
 constexpr int64_t kVectorBytes = 4 * kLanes, kLineBytes = 64, kPrefetchBytes = 6144;
 constexpr int64_t kOutsPerTask = 32, kRowsPerTask = 64;
 

@@ -30,6 +30,17 @@ INLINE Words Load(const char* bytes) {
   return words;
 }
 
+INLINE Floats LoadFloats(const float* values) { return (Floats)Load(reinterpret_cast<const char*>(values)); }
+
+// Lane i of the result is lane places[i] of x.
+INLINE Floats Shuffle(Floats x, Ints places) {
+#ifdef __AVX512F__
+  return _mm512_permutexvar_ps((__m512i)places, x);
+#else
+  return _mm256_permutevar8x32_ps(x, (__m256i)places);
+#endif
+}
+
 // a * b + sum, from registers and in the order written. A compiler would load b again for each product, or spill.
 INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
   asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));

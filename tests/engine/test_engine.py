@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-import tiny
 
 import pdecode
 from pdecode import DecodingError, Engine, Sampling, SettingError
@@ -270,8 +269,8 @@ def test_what_can_never_fit_is_refused_at_once(lm):
         assert len(engine.submit(words(0, 200), max_new_tokens=56, **FREE).result().tokens) == 56
 
 
-def test_the_cache_grows_under_requests_that_run(made, held):
-    lm = pdecode.load(made("long", lambda path: tiny.write(path, "llama", max_position_embeddings=8192)))
+def test_the_cache_grows_under_requests_that_run(long_folder, held):
+    lm = pdecode.load(long_folder)
     with Engine(lm, 2, method=PLAIN) as engine:
         short = engine.submit([5], **ENDLESS | {"max_new_tokens": 100})
         next(short.stream())
@@ -279,6 +278,21 @@ def test_the_cache_grows_under_requests_that_run(made, held):
         held.release(1000)
         assert short.result().tokens == solo(lm, [5], **ENDLESS | {"max_new_tokens": 100}).tokens
         assert long.result().tokens == solo(lm, words(0, 1500), max_new_tokens=4).tokens
+
+
+def test_a_size_that_the_device_refused_is_not_kept(long_folder, monkeypatch):
+    lm, start = pdecode.load(long_folder), Runner.__init__
+
+    def small_only(runner, decoder, sizes, *rest):
+        if sizes.shape.text > 1024:
+            raise MemoryError
+        start(runner, decoder, sizes, *rest)
+
+    monkeypatch.setattr(Runner, "__init__", small_only)
+    with Engine(lm, 2, method=PLAIN) as engine:
+        with pytest.raises(DecodingError, match="MemoryError"):
+            engine.submit(words(0, 1500)).result()
+        assert len(engine.submit([5], max_new_tokens=4, **FREE).result().tokens) == 4
 
 
 def test_a_skeleton_is_one_request(lm, engine, monkeypatch):

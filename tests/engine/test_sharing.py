@@ -49,8 +49,8 @@ def test_samples_and_instructions_are_read_once(lm):
         assert_drawn_from_the_whole_text(lm, prompts[row // 3], result.tokens, result.logprobs)
 
 
-def test_one_long_row_does_not_make_the_others_long(made, runners):
-    lm = pdecode.load(made("long", lambda path: tiny.write(path, "llama", max_position_embeddings=8192)))
+def test_one_long_row_does_not_make_the_others_long(long_folder, runners):
+    lm = pdecode.load(long_folder)
     prompts = [words(0, 4000), *(words(row, 100) for row in range(1, 16))]
     results = pdecode.generate_batch(lm, prompts, method=PLAIN, max_new_tokens=8, logprobs=True, **HOT)
     [runner] = runners

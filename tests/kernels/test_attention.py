@@ -15,6 +15,7 @@ KERNELS = {"tpu": tpu, "gpu": gpu}
 PAGE, COLUMNS = 32, 9
 CASES = {  # tokens, layout, each run's length, the pages that all texts begin with, window
     "one token": (1, "chain", [[0], [131], [288]], 0, None),
+    "one token on shared pages, in a window": (1, "chain", [[128], [131], [288], [100], [40]], 4, 90),
     "tree on shared pages": (13, "tree", [[135], [7], [270]], 4, None),
     "window over shared pages": (9, "tree", [[153], [200], [4]], 4, 11),
     "rows that share all but a little": (2, "chain", [[128], [131], [256], [100], [129]], 4, None),
@@ -24,9 +25,9 @@ CASES = {  # tokens, layout, each run's length, the pages that all texts begin w
 }
 
 
-def make_store(rng, lengths, shared, dtype):
+def make_store(rng, lengths, shared, dtype, dim):
     """Pages lie in any order. Runs of one row with the same length are one text."""
-    arrays = np.full((2, 2, 64, 2, PAGE, 16), np.nan, dtype)
+    arrays = np.full((2, 2, 64, 2, PAGE, dim), np.nan, dtype)
     table, free = np.full((*lengths.shape, COLUMNS), -1, np.int32), iter(rng.permutation(64))
     pages = {}
     for (row, run), length in np.ndenumerate(lengths):
@@ -38,10 +39,10 @@ def make_store(rng, lengths, shared, dtype):
     return Store(*arrays, table, lengths)
 
 
-def make(tokens, layout, lengths, shared, window, dtype=np.float32):
+def make(tokens, layout, lengths, shared, window, dtype=np.float32, dim=16):
     rng, batch = np.random.default_rng(tokens), len(lengths or [0])
-    queries, keys, values = (rng.normal(size=(batch, tokens, heads, 16)).astype(dtype) for heads in (6, 2, 2))
-    store = lengths and make_store(rng, np.int32(lengths), shared, dtype)
+    queries, keys, values = (rng.normal(size=(batch, tokens, heads, dim)).astype(dtype) for heads in (6, 2, 2))
+    store = lengths and make_store(rng, np.int32(lengths), shared, dtype, dim)
     starts = np.repeat(lengths, tokens // len(lengths[0]), 1) if lengths else np.zeros((1, tokens), int)
     mask = (np.tri(tokens, dtype=bool) | (layout == "block")) & (starts[:, :, None] == starts[:, None])
     for row, node in np.ndindex(batch, tokens) if layout == "tree" else ():
@@ -80,6 +81,15 @@ def test_values(name, case):
     attend = attend or functools.partial(KERNELS[name].attend, interpret=jax.default_backend() != name)
     inputs, window = make(*CASES[case])
     assert_right(jax.jit(lambda x: attend(x, window))(inputs), inputs, window)
+
+
+@pytest.mark.skipif(not native.available(), reason="no CPU kernels")
+@pytest.mark.parametrize("dim", [24, 64, 128])
+def test_the_cpu_kernels_forms_for_each_head_size(dim):
+    for case in CASES.values():
+        inputs, window = make(*case, dim=dim)
+        inputs = inputs._replace(queries=inputs.queries * 4 / dim**0.5)
+        assert_right(native.attention(inputs, window), inputs, window)
 
 
 @pytest.mark.parametrize("name", KERNELS)

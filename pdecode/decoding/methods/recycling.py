@@ -39,10 +39,13 @@ class Recycling(Drafter):
     def follow_prompt(self, model: Model, head: Head, memory: Successors, chunk: Chunk) -> Successors:
         contexts = jnp.stack([chunk.read(back) for back in range(ORDERS)], -1)
         tail = max(_PROMPT_TAIL, chunk.real.shape[1] * model.device.wide)  # where the head is free, a whole chunk
-        valid = chunk.real & (chunk.remaining <= tail)
+        valid, hidden = chunk.real & (chunk.remaining <= tail), chunk.hidden
+        if (most := tail * chunk.texts.shape[1]) < valid.shape[1]:
+            places = jnp.argsort(~valid, 1)[:, :most]
+            contexts, hidden, valid = (jax.vmap(lambda x, at: x[at])(x, places) for x in (contexts, hidden, valid))
 
         def predict() -> tuple[Array, Array]:
-            return likeliest(head.scan(model, jnp.where(valid[..., None], chunk.hidden, 0)))
+            return likeliest(head.scan(model, jnp.where(valid[..., None], hidden, 0)))
 
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(predict))
         return memory.learn(contexts, lax.cond(valid.any(), predict, lambda: nothing), valid)
