@@ -49,7 +49,10 @@ class Cases:
     def tasks(self) -> Outputs:
         """the same, with the rows taking turns among three sets of instructions"""
         systems = itertools.cycle(self.lm.tokenizer.decode(tokens) for tokens in self.long[:3])
-        rows = [{"prompt": prompt, "system": system} for prompt, system in zip(self.short[:48], systems)]
+        rows = [
+            {"messages": [{"role": "system", "content": system}, {"role": "user", "content": prompt}]}
+            for prompt, system in zip(self.short[:48], systems)
+        ]
         return self._job(rows, max_new_tokens=32, **FULL_LENGTH)
 
     def limits(self) -> Outputs:
