@@ -1,7 +1,7 @@
 """The engine as its users see it. The oracle is the pure `decode` or a solo `generate`, which share no page."""
 
 import asyncio
-import functools
+import contextlib
 import gc
 import itertools
 import random
@@ -39,6 +39,18 @@ def all_pages_are_free(engine):
     engine.warm_up(2)  # returns once the engine's thread has finished its turn
     scheduler = engine._core.scheduler
     return all(tuple(pool.free for pool in pools) == scheduler.limits.pages for pools in scheduler.pools)
+
+
+@contextlib.contextmanager
+def paused(engine):
+    """What is sent meanwhile arrives all at once, however the threads are scheduled."""
+    waits, goes = threading.Event(), threading.Event()
+    engine._send(lambda _: (waits.set(), goes.wait()))
+    waits.wait()
+    try:
+        yield
+    finally:
+        goes.set()
 
 
 def counting(monkeypatch, owner, name):
@@ -159,9 +171,11 @@ def test_a_long_prompt_does_not_stall_the_rows_that_decode(engine, monkeypatch, 
 def test_ctrl_c_and_an_abandoned_stream_leave_it_usable(lm, engine, held):
     request = engine.submit([5], **ENDLESS)
     next(request.stream())
-    threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
         request.result()
+    signal.signal(signal.SIGINT, before)
     held.release(2000)
     assert engine.submit("b", max_new_tokens=9).result().tokens == solo(lm, "b", max_new_tokens=9).tokens
     assert len(request.result().tokens) == 900
@@ -239,7 +253,9 @@ def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
     set_back = counting(monkeypatch, Scheduler, "set_back")
     cases = [(words(n // 2, 10 + 4 * n), {"seed": n, "max_new_tokens": 90, **FREE, **options}) for n in range(6)]
     with Engine(lm, ROWS, cache_tokens=cache_tokens, method=method) as engine:
-        results = [request.result() for request in [engine.submit(prompt, **own) for prompt, own in cases]]
+        with paused(engine):
+            requests = [engine.submit(prompt, **own) for prompt, own in cases]
+        results = [request.result() for request in requests]
         assert set_back and all_pages_are_free(engine)
     return results, [pdecode.generate(lm, prompt, method=method, **own) for prompt, own in cases]
 
@@ -299,8 +315,9 @@ def test_a_skeleton_is_one_request(lm, engine, monkeypatch):
     monkeypatch.setattr(pdecode.skeleton.answer, "parse_outline", lambda *_: ["Eggs", "Milk", "Tea"])
     skeleton = pdecode.Skeleton("always", 3, 6, outline_prompt="List: {question}", point_prompt="{question} {number}")
     options = {"skeleton": skeleton, "sampling": Sampling(1.0), "seed": 3}
-    request, cancelled = (engine.submit("food", **options) for _ in range(2))
-    cancelled.cancel()
+    with paused(engine):
+        request, cancelled = (engine.submit("food", **options) for _ in range(2))
+        cancelled.cancel()
     pieces, alone = list(request.stream()), pdecode.generate(lm, "food", method=METHOD, **options)
     assert "".join(piece.text for piece in pieces) == alone.text and request.result().points == alone.points
     assert cancelled.result().finish_reason == "cancelled" and all_pages_are_free(engine)
@@ -331,12 +348,12 @@ def test_many_requests_leak_nothing_and_compile_nothing_after_warm_up(folder, co
     request.addfinalizer(engine.close)
     engine.warm_up(context=128)
     with timed() as lap:
-        assert set(churn(engine, count // 10, 0)) >= {"length", "cancelled"}
-        assert sum(1 for _ in churn(engine, count * 8 // 10, 1)) == count * 8 // 10
+        reasons = list(churn(engine, count * 8 // 10, 1))
+        assert len(reasons) == count * 8 // 10 and set(reasons) >= {"length", "cancelled"}
         tracemalloc.start()
         sizes = []
         for seed in (2, 3):
-            functools.reduce(max, churn(engine, count // 10, seed))
+            assert sum(1 for _ in churn(engine, count // 10, seed)) == count // 10
             assert all_pages_are_free(engine)
             gc.collect()
             sizes.append((tracemalloc.get_traced_memory()[0], len(jax.live_arrays())))
