@@ -205,6 +205,10 @@ def on_device(lm, **changes):
     return lm.replace(model=lm.model.replace(target=dataclasses.replace(lm.model.device, **changes)))
 
 
+def words(seed, count):
+    return np.random.default_rng(seed).integers(4, 260, count).tolist()
+
+
 def recital(letter, count=14):
     """The letters that follow one, going round."""
     return (string.ascii_uppercase * 2).partition(letter)[2][:count]

@@ -96,6 +96,7 @@ class Engine:
         self.close()
 
     def _send(self, task: Task) -> None:
+        """Requests hold this method, which keeps an engine that was dropped alive until they have ended."""
         self._inbox.put(task)
 
     def _require(self, task: Task) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.decoding.loop import Decoder, Shape
-from pdecode.decoding.methods.blocks import Proposal
+from pdecode.decoding.methods.blocks import Draft, Proposal
 from pdecode.decoding.prefill import Chunk, Pieces, read_chunk
 from pdecode.decoding.state import Prompts, Rows, State, Status
 from pdecode.head import Tally
@@ -127,7 +127,7 @@ def run(decoder: Decoder, state: State, passes: int, pauses: Array, most: int) -
 def open_pass(decoder: Decoder, state: State, active: Array) -> tuple[State, Any, Any]:
     """Returns the draft in two parts: one for the host to edit, and a block's logits."""
     state, draft = decoder.method.open_pass(decoder.model, decoder.sharded(_only(state, active)))
-    edited, logits = (draft.proposal, draft.logits) if hasattr(draft, "logits") else (draft, None)
+    edited, logits = (draft.proposal, draft.logits) if isinstance(draft, Draft) else (draft, None)
     return decoder.sharded(state), sharding.replicate(edited, decoder.model.mesh), logits
 
 

@@ -103,16 +103,16 @@ class Runner:
         for shard, chunk in enumerate(chunks):
             for turn, copies in enumerate(piece.copies for piece in chunk if piece.copies):
                 pages[:, :, shard, turn] = np.transpose(copies)
-        self.state = self.state.replace(cache=programs.copy_pages(self._cache({}, 0), *pages, self._mesh))
+        self.state = self.state.replace(cache=programs.copy_pages(self._pages(), *pages, self._mesh))
 
     def take_pages(self, shard: int, pages: Items[Items[int]]) -> tuple[int, Any]:
         """Copies of some pages of each pool, which `put_pages` of any runner for this model takes."""
         at = self._on_shard(shard, pages, self._columns)
-        return self._columns, programs.take_pages(self._cache({}, 0), at, self._mesh)
+        return self._columns, programs.take_pages(self._pages(), at, self._mesh)
 
     def put_pages(self, taken: tuple[int, Any], shard: int, pages: Items[Items[int]]) -> None:
         at = self._on_shard(shard, pages, taken[0])
-        self.state = self.state.replace(cache=programs.put_pages(self._cache({}, 0), taken[1], at, self._mesh))
+        self.state = self.state.replace(cache=programs.put_pages(self._pages(), taken[1], at, self._mesh))
 
     def _on_shard(self, shard: int, pages: Items[Items[int]], columns: int) -> np.ndarray:
         at = np.full((len(self.sizes.pages), self._limits.shards, columns), NO_PAGE, np.int32)
@@ -121,12 +121,15 @@ class Runner:
 
     def _cache(self, sequences: Mapping[int, Sequence], rows: int) -> Cache:
         """The pages, with these sequences as its rows. The host owns the tables, and sends them with every call."""
-        rows = rows or self._limits.shards
         tables = [
             _filled({at: s.pages[pool] for at, s in sequences.items()}, (rows, self._columns), NO_PAGE)
             for pool in range(len(self.sizes.pages))
         ]
         return self.state.cache.with_rows(tables, _filled({at: s.cached for at, s in sequences.items()}, (rows,)))
+
+    def _pages(self) -> Cache:
+        """With an empty row on each shard, so that programs which only move pages always see one shape."""
+        return self._cache({}, self._limits.shards)
 
     def _state(self, sequences: Iterable[Sequence]) -> State:
         return self.state.replace(cache=self._cache({s.row: s for s in sequences}, self.sizes.rows))

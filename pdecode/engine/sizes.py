@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from pallas_kernels.launch import power_of_two, round_up
@@ -40,7 +41,8 @@ def best_order(queries: Sequence[Query]) -> list[int]:
     """Long answers first, so that no row is left to finish alone; and prompts that share pages together."""
     families: list[list[int]] = []
     for index, shared in _with_shared(queries):
-        families += [[]] * (shared < _FAMILY)
+        if shared < _FAMILY:
+            families.append([])
         families[-1].append(index)
 
     def urgency(index: int) -> tuple[int, int]:
@@ -76,8 +78,10 @@ class Sizer:
         return Shape.fitting(self.decoder(1).method, len(query.tokens), query.limit)
 
     def limits(self, sizes: Sizes, decoder: Decoder) -> Limits:
-        reach = longest_commit(decoder, sizes.rows, sizes.shape)
-        return self._limits(sizes.rows, sizes.shape)._replace(pages=sizes.pages, reach=reach)
+        limits = self._limits(sizes.rows, sizes.shape)._replace(pages=sizes.pages)
+        if decoder is self.decoder(sizes.rows):
+            return limits
+        return limits._replace(reach=longest_commit(decoder, sizes.rows, sizes.shape))
 
     def _find_limits(self, rows: int, shape: Shape) -> Limits:
         """All but the pages."""
@@ -134,12 +138,13 @@ class Sizer:
             wanted = paging.pages(min(self._demand(queries, own), own * shape.text))
             wanted = max(wanted, *(least.pages if least else ()), paging.pages(shape.text))
             device = footprint.model.device
-            room = (device.memory or float("inf")) - sum(footprint.parts(rows, shape, ()).values())
+            memory = device.memory or math.inf
+            room = memory - sum(footprint.parts(rows, shape, ()).values())
             room -= kept * paging.size((paging.pages(shape.text),) * len(paging.windows))
             room, needed = min(room, device.cache_allowance), max(paging.held(longest, limits.ahead), default=0)
             whole = bisect.bisect(range(1, wanted + 1), room, key=lambda whole: paging.size(pools(whole)))
             sizes = Sizes(rows, shape, stops, pools(max(whole, needed)))
-            if rows == 1 or sum(footprint.parts(rows, shape, sizes.pages).values()) <= (device.memory or float("inf")):
+            if rows == 1 or sum(footprint.parts(rows, shape, sizes.pages).values()) <= memory:
                 return sizes
             rows = self.whole_shards(rows // 2) if self.whole_shards(rows // 2) < rows else 1
 

@@ -28,7 +28,7 @@ def _chunks(model: Transformer, progress: Progress = iter) -> Iterator[Array]:
     size, held = max(_CHUNK_WEIGHTS // width, 1), vocab // shards
     for start in progress(range(0, held, size)):
         # Waiting keeps the chunks from queueing up in memory.
-        yield jax.block_until_ready(_chunk(model.replace(layers=()), start, min(size, held - start)))
+        yield jax.block_until_ready(_chunk(model.without_layers(), start, min(size, held - start)))
 
 
 def _join(model: Model, parts: Sequence[Array]) -> Array:

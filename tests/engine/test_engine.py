@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
+from tiny import words
 
 import pdecode
 from pdecode import DecodingError, Engine, Sampling, SettingError
@@ -25,10 +26,6 @@ METHOD, ROWS, PLAIN = pdecode.Recycling(4), 4, pdecode.Autoregressive()
 FULL = pytest.mark.full
 FREE = {"stop_tokens": [], "sampling": Sampling(1.0)}
 ENDLESS = {"max_new_tokens": 900, "seed": 0, **FREE}
-
-
-def words(seed, count):
-    return np.random.default_rng(seed).integers(4, 260, count).tolist()
 
 
 def solo(lm, prompt, **options):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from tiny import words
 
 import pdecode
 from pdecode import Sampling
@@ -15,10 +16,6 @@ from pdecode.engine.runner import Runner
 from pdecode.models import Feed, Transformer
 
 PLAIN, HOT = pdecode.Autoregressive(), {"sampling": Sampling(1.0), "stop_tokens": []}
-
-
-def words(seed, count):
-    return np.random.default_rng(seed).integers(4, 260, count).tolist()
 
 
 @pytest.fixture
