@@ -10,6 +10,7 @@ from pdecode.decoding.methods.lookahead import Lookahead
 from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
+from pdecode.decoding.methods.speculative import Speculative
 from pdecode.decoding.pure import Decoded, decode, init, score, step
 from pdecode.decoding.state import State, Status
 from pdecode.decoding.tree import Tree, Verdict
@@ -69,6 +70,7 @@ __all__ = [
     "SetBlock",
     "SettingError",
     "Skeleton",
+    "Speculative",
     "State",
     "Stats",
     "Status",

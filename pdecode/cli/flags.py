@@ -19,6 +19,7 @@ METHODS = {
     "jacobi": "Jacobi",
     "lookahead": "Lookahead",
     "recycling": "Recycling",
+    "speculative": "Speculative",
     "set-block": "SetBlock",
     "masked-diffusion": "MaskedDiffusion",
 }
@@ -28,6 +29,8 @@ Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdeco
 Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
 Weights = Annotated[str, Option(help="auto, or int8 for a smaller, lossy model.")]
 Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`.")]
+Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, or a drafter made for this model.")]
+DraftWeights = Annotated[str, Option(help="auto, or int8, which cannot change the output.")]
 Mesh = Annotated[str | None, Option(help="Shard over devices, as in data=2,model=4.")]
 Kernels = Annotated[str, Option(help="auto, or one that must run: xla, native, tpu or gpu.")]
 Method = Annotated[str, Option(help=METHOD_HELP)]
@@ -50,7 +53,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
     pdecode.enable_compilation_cache()
-    chosen = {name: flags[name] for name in ("dtype", "adapter", "weights", "kernels") if name in flags}
+    names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights"
+    chosen = {name: flags[name] for name in names if name in flags}
     return pdecode.load(flags["model"], mesh=flags.get("mesh"), **chosen)
 
 

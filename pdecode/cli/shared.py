@@ -20,6 +20,8 @@ def model_options(
     dtype: flags.Dtype = "auto",
     weights: flags.Weights = "auto",
     adapter: flags.Adapter = None,
+    draft: flags.Draft = None,
+    draft_weights: flags.DraftWeights = "auto",
     mesh: flags.Mesh = None,
     kernels: flags.Kernels = "auto",
 ) -> None:

@@ -10,7 +10,7 @@ from pdecode.cli import flags
 
 def train(
     data: Annotated[str, Argument(help="JSONL rows of text, of prompt with or without completion, or of messages.")],
-    out: Annotated[str, Option(help="A new folder for the adapter, or for the whole model with --rank 0.")],
+    out: Annotated[str, Option(help="A new folder for the adapter or drafter, or for the whole model with --rank 0.")],
     model: flags.Model = flags.DEFAULT_MODEL,
     dtype: flags.Dtype = "auto",
     weights: flags.Weights = "auto",
@@ -18,13 +18,17 @@ def train(
     steps: Annotated[int | None, Option(help="Optimiser steps.  [default: 1000]")] = None,
     batch_size: Annotated[int | None, Option(help="Examples in each forward pass.  [default: 1]")] = None,
     accumulate: Annotated[int | None, Option(help="Passes in each step.  [default: 1]")] = None,
-    learning_rate: Annotated[float | None, Option(help="The peak.  [default: 1e-3; 2e-5 with --rank 0]")] = None,
+    learning_rate: Annotated[
+        float | None, Option(help="The peak.  [default: 1e-3; 2e-5 with --rank 0; 0.01 with --drafter]")
+    ] = None,
     rank: Annotated[int | None, Option(help="Of the LoRA; 0 trains every weight.  [default: 8]")] = None,
     gated: Annotated[
         bool | None,
         Option("--gated/--no-gated", help="Leave the causal model untouched. The default for bare prompts."),
     ] = None,
-    block_size: Annotated[int | None, Option(help="The block that set-block will use.  [default: 8]")] = None,
+    block_size: Annotated[
+        int | None, Option(help="The block that set-block will use, or a draft and its root.  [default: 8]")
+    ] = None,
     anchored: Annotated[bool, Option("--anchored", help="Tell each mask about the text on its left.")] = False,
     all_masked: Annotated[float | None, Option(help="The share of fully masked copies.  [default: 0]")] = None,
     copies: Annotated[int | None, Option(help="Noised copies of each answer.  [default: 1]")] = None,
@@ -36,18 +40,21 @@ def train(
     save_every: Annotated[int | None, Option(help="Steps between checkpoints.  [default: 200]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     encoding: flags.Encoding = None,
+    drafter: Annotated[str | None, Option(help="eagle3 or dflash: train a drafter for --draft instead.")] = None,
+    draft_vocab: Annotated[int | None, Option(help="The tokens that it guesses among.  [default: 32000]")] = None,
+    draft_layers: Annotated[int | None, Option(help="Of a DFlash.  [default: up to 5]")] = None,
+    draft_window: Annotated[int | None, Option(help="The tokens that it looks back.  [default: all]")] = None,
+    anchors: Annotated[int | None, Option(help="Places in an answer that it drafts from.  [default: 128]")] = None,
 ) -> None:
-    """Teach a model set block decoding. The same command resumes a run that was killed."""
+    """Teach a model set block decoding, or train a drafter. The same command resumes a run that was killed."""
     given = dict(locals())
     from pdecode.cli.display import note
     from pdecode.files import expand
+    from pdecode.training.loop import described
 
     def report(entry: dict[str, Any]) -> None:
-        parts = [(name, entry[name]) for name in ("training", "validation") if entry[name]]
-        losses = [
-            f"{name} loss {loss['next_token']:.3f} next-token, {loss['masked']:.3f} masked" for name, loss in parts
-        ]
-        note(f"Step {entry['step']}: {'; '.join(losses)}")
+        parts = [f"{name}: {described(entry[name])}" for name in ("training", "validation") if entry[name]]
+        note(f"Step {entry['step']}; {'; '.join(parts)}")
 
     settings = {name: given[name] for name in pdecode.Training.__dataclass_fields__ if given.get(name) is not None}
     pdecode.Training(**settings)

@@ -64,7 +64,7 @@ class Decoder(struct.PyTreeNode):
                 )
             if head.bound.shape != model.output.weight.shape:
                 raise CheckpointError("This certified head was built for another model. Build a new one.")
-        return Decoder(model, DenseHead() if head is None else head, method)
+        return Decoder(model if method.uses_draft else model.without_draft(), head or DenseHead(), method)
 
     @property
     def paging(self) -> Paging:
@@ -73,6 +73,10 @@ class Decoder(struct.PyTreeNode):
 
     def without_layers(self) -> "Decoder":
         return self.replace(model=self.model.without_layers())
+
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        return self.method.target_layers if self.model.draft is None else self.model.draft.target_layers
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
         return self.model.empty_cache(pages if self.method.uses_cache else (), shards)

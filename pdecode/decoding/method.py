@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from pdecode.checks import check_integer
@@ -31,6 +32,7 @@ class Method(Settings):
     """
 
     causal: ClassVar[bool] = True  # the kind of model that it runs
+    uses_draft: ClassVar[bool] = False  # otherwise it is given the model without
 
     @property
     def target_layers(self) -> tuple[int, ...]:
@@ -65,6 +67,10 @@ class Method(Settings):
     def longest_commit(self, state: State) -> int:
         """The most tokens that a pass can add to a row."""
         raise self._unfinished()
+
+    def behind(self, state: State) -> Array:
+        """[B] the cached tokens that the model's draft has yet to follow. No other text may share those."""
+        return jnp.zeros_like(state.cache.lengths)
 
     def open_pass(self, model: Model, state: State) -> tuple[State, Any]:
         """The state, and a draft of what the pass may commit."""

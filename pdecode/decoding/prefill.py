@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -36,7 +37,7 @@ class Chunk(NamedTuple):
 def read_chunk(
     model: Model, cache: Cache, pieces: Pieces, shape: tuple[int, int, int], layers: Sequence[int]
 ) -> tuple[Cache, Chunk, Array]:
-    """Caches the pieces. Also returns the chunk, and the hidden state [B * R, E] of each piece's last token.
+    """Caches the pieces, for a draft too. Also returns the chunk, and the hidden state [B * R, E] of each last token.
 
     `shape` is the chunk's rows, its tokens in each, and the multiple to which each piece is padded.
     """
@@ -55,6 +56,9 @@ def read_chunk(
     mask = (owners[:, :, None] == owners[:, None, :]) & jnp.tri(size, dtype=bool)
     feed = Feed(_tokens(texts, owners, positions), positions, mask, owners=owners[:, ::run]).only(real)
     hidden, fresh, states = model.forward(cache, feed, layers)
+    if (draft := model.draft) is not None:
+        with jax.named_scope("draft"):
+            fresh += draft.follow(model, cache.of_draft(len(draft.pools)), feed, states)[0]
     last = jnp.take_along_axis(hidden, (firsts + counts - 1)[..., None], 1, mode="clip")
     chunk = Chunk(texts, owners, positions, of_owner(lengths) - positions, real, hidden, states)
     return model.commit(cache, fresh, pieces.counts, offsets, feed.owners), chunk, last.reshape(len(pieces.text), -1)

@@ -62,7 +62,7 @@ def _prefill(
     def add_chunk(carry: tuple[Cache, Array, Any]) -> tuple[Cache, Array, Any]:
         cache, hidden, memory = carry
         pieces = Pieces(text, lengths, jnp.minimum(lengths - cache.lengths, size))
-        cache, chunk, last = read_chunk(model, cache, pieces, (batch, size, size), decoder.method.target_layers)
+        cache, chunk, last = read_chunk(model, cache, pieces, (batch, size, size), decoder.target_layers)
         return cache, jnp.where(pieces.counts[:, None] > 0, last, hidden), decoder.follow(memory, chunk)
 
     return lax.while_loop(lambda carry: (carry[0].lengths < lengths).any(), add_chunk, carry)

@@ -111,6 +111,11 @@ class Device:
         return 1 if self.platform == "cpu" else 128
 
     @property
+    def layer_cost(self) -> float:
+        """The bytes of weights that it could read in the time of a layer's small operations. Assumed, but for CPUs."""
+        return 3e6 if self.platform == "cpu" else 1e8
+
+    @property
     def cache_allowance(self) -> float:
         """The bytes that a batch's cache should stay under, even where more would fit: a host has other tenants."""
         return _HOST_CACHE_SHARE * self.memory if self.memory and self.platform == "cpu" else math.inf

@@ -135,7 +135,7 @@ class Core:
         for sequence in served:
             self._progress[sequence].charge(lap, reading=self._has_read)
         for sequence, gain in gains.items():
-            self.scheduler.advance(sequence, gain.tokens, gain.cached)
+            self.scheduler.advance(sequence, gain.tokens, gain.cached, gain.behind)
             self._progress[sequence].update(gain)
         for sequence in served:
             if self._progress[sequence].ended:
@@ -215,7 +215,7 @@ class Core:
     def _read(self) -> Served | None:
         for sequence in self.scheduler.upcoming():
             if cache := self._progress[sequence].take_cache():
-                kept, length = cache.find(sequence.tokens[:-1])
+                kept, length = cache.find(sequence.tokens[:-1], len(self.runner.sizes.pages))
                 if kept and (room := self.scheduler.adopt(kept.tokens[:length], kept.present)):
                     self.runner.put_pages(kept.pages, *room)
         chunks = self.scheduler.next_chunks()
@@ -240,7 +240,7 @@ class Core:
             pages = self.scheduler.known_pages(sequence)
             present = [[page != NO_PAGE for page in own] for own in pages]
             taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
-            cache.add(Kept(sequence.tokens[: sequence.cached], present, taken))
+            cache.add(Kept(sequence.stored, present, taken))
         if len(self._progress) == 1:
             self._hand_back_memory()
         if sequence in self._arrivals:

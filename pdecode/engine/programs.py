@@ -35,6 +35,7 @@ class Report(NamedTuple):
     status: Any
     passes: Any  # in all
     cached: Any  # in all
+    behind: Any
     counts: Any
     tokens: Any
     logprobs: Any
@@ -42,13 +43,17 @@ class Report(NamedTuple):
     tally: Tally
 
 
-def _report(decoder: Decoder, before: Rows, rows: Rows, cached: Array, most: int) -> Report:
+def _report(decoder: Decoder, before: Rows, rows: Rows, cached: tuple[Array, Array], most: int) -> Report:
     def new(values: Array) -> Array:
         return jnp.take_along_axis(values, before.produced[:, None] + jnp.arange(most), 1, mode="clip")
 
     gains = rows.lengths - before.lengths, rows.read(before.lengths, most), new(rows.logprobs), new(rows.commits)
     tally = jax.tree.map(jnp.subtract, rows.tally, before.tally)
-    return sharding.replicate(Report(rows.status, rows.passes, cached, *gains, tally), decoder.model.mesh)
+    return sharding.replicate(Report(rows.status, rows.passes, *cached, *gains, tally), decoder.model.mesh)
+
+
+def _reported(decoder: Decoder, before: State, after: State, most: int) -> tuple[State, Report]:
+    return after, _report(decoder, before.rows, after.rows, (after.cache.lengths, decoder.method.behind(after)), most)
 
 
 def _vacant(decoder: Decoder, sizes: Sizes) -> State:
@@ -108,7 +113,7 @@ def enter(
     new = decoder.enter(before, hidden, allowed)
     into = jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), into, new)
     cached = (new[0].lengths - 1) * decoder.method.causal
-    return sharding.constrain_rows(into, decoder.model.mesh), _report(decoder, before, new[0], cached, 1)
+    return sharding.constrain_rows(into, decoder.model.mesh), _report(decoder, before, new[0], (cached, 0 * cached), 1)
 
 
 def _only(state: State, active: Array) -> State:
@@ -120,7 +125,7 @@ def _only(state: State, active: Array) -> State:
 def run(decoder: Decoder, state: State, passes: int, pauses: Array, most: int) -> tuple[State, Report]:
     """A row whose pause is 0 does not run. None gains more than `most` tokens before its pause."""
     after = decoder.sharded(decoder.run(decoder.sharded(_only(state, pauses > 0)), passes, pauses))
-    return after, _report(decoder, state.rows, after.rows, after.cache.lengths, most)
+    return _reported(decoder, state, after, most)
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -139,8 +144,7 @@ def propose_again(decoder: Decoder, state: State, logits: Array, allowed: Array)
 
 @functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
 def step(decoder: Decoder, state: State, draft: Any, allowed: Array | None, most: int) -> tuple[State, Report]:
-    after = decoder.step(state, draft, allowed)
-    return after, _report(decoder, state.rows, after.rows, after.cache.lengths, most)
+    return _reported(decoder, state, decoder.step(state, draft, allowed), most)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)

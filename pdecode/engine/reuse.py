@@ -12,7 +12,7 @@ from pdecode.models import Model
 class Kept(NamedTuple):
     tokens: list[int]
     present: list[list[bool]]  # for each pool, which of the text's pages there are
-    pages: Any  # on the device
+    pages: tuple[int, Any]  # as `Runner.take_pages` gives them: room for so many, and each pool's on the device
 
 
 class PromptCache:
@@ -36,14 +36,17 @@ class PromptCache:
             raise SettingError("This PromptCache holds another model's keys. Make a new one for these weights.")
         self._model = model
 
-    def find(self, tokens: Sequence[int]) -> tuple[Kept | None, int]:
-        """The text that shares the longest beginning with `tokens`, and that length."""
-        matches = ((kept, common_length(kept.tokens, tokens)) for kept in self._kept)
+    def find(self, tokens: Sequence[int], pools: int) -> tuple[Kept | None, int]:
+        """The text that shares the longest beginning with `tokens`, and that length.
+
+        One that was read without a draft has too few `pools` for a run with it.
+        """
+        matches = ((kept, common_length(kept.tokens, tokens)) for kept in self._kept if len(kept.present) >= pools)
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if best is None or not length:
             return None, 0
         self._kept = [*(kept for kept in self._kept if kept is not best), best]
-        return best, length
+        return Kept(best.tokens, best.present[:pools], (best.pages[0], best.pages[1][:pools])), length
 
     def add(self, new: Kept) -> None:
         others = [kept for kept in self._kept if common_length(kept.tokens, new.tokens) < len(kept.tokens)]

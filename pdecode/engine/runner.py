@@ -43,6 +43,7 @@ class Gain(NamedTuple):
     logprobs: list[float]
     commits: list[int]
     tally: np.ndarray
+    behind: int = 0  # see `Method.behind`
 
 
 class Runner:
@@ -65,7 +66,7 @@ class Runner:
             lengths = _filled({at: len(s.tokens) for at, s in sequences.items()}, (count,))
             read = Pieces(text, lengths, _filled({at: piece.size for at, piece in pieces.items()}, (count,)))  # type: ignore[arg-type]
             shape, cache = (limits.shards, limits.chunk, limits.run), self._cache(sequences, count)
-            cache, chunk, hidden = programs.read(self.decoder.model, cache, read, shape, method.target_layers)
+            cache, chunk, hidden = programs.read(self.decoder.model, cache, read, shape, self.decoder.target_layers)
             self.state = self.state.replace(cache=cache)
             if type(method).follow_prompt is not Method.follow_prompt:
                 self.state = self.state.replace(memory=programs.follow(self._light, self.state.memory, chunk))
@@ -82,7 +83,8 @@ class Runner:
     def open_pass(self, sequences: Iterable[Sequence]) -> tuple[Any, Any]:
         """A tree or a block's proposal, for the host to edit; and the block's logits."""
         active = _filled({sequence.row: True for sequence in sequences}, (self.sizes.rows,), dtype=bool)
-        decoder = self._light if isinstance(self.decoder.method, Drafter) else self.decoder
+        method = self.decoder.method
+        decoder = self._light if isinstance(method, Drafter) and not method.uses_draft else self.decoder
         self.state, draft, logits = programs.open_pass(decoder, self._state(sequences), active)
         return jax.tree.map(np.array, draft), logits
 
@@ -179,6 +181,6 @@ def _gains(report: Report, sequences: Mapping[int, Sequence]) -> dict[Sequence, 
             values[at, : report.counts[at]].tolist() for values in (report.tokens, report.logprobs, report.commits)
         )
         totals, tally = (int(report.passes[at]), int(report.cached[at])), np.array([x[at] for x in report.tally])
-        return Gain(Status(report.status[at]), *totals, tokens, logprobs, commits, tally)
+        return Gain(Status(report.status[at]), *totals, tokens, logprobs, commits, tally, int(report.behind[at]))
 
     return {sequence: gain(at) for at, sequence in sequences.items()}

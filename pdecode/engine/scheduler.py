@@ -44,6 +44,12 @@ class Sequence:
     cached: int = 0
     pages: list[list[int]] = field(default_factory=list)  # for each pool
     reused: int | None = None  # the tokens of its prompt that were never computed for it
+    behind: int = 0  # the last cached tokens, which a draft's pools lack
+
+    @property
+    def stored(self) -> list[int]:
+        """The text that every pool holds."""
+        return self.tokens[: self.cached - self.behind]
 
 
 class Piece(NamedTuple):
@@ -78,7 +84,7 @@ class Scheduler:
         for pool, pages in zip(self._pools_of(sequence), sequence.pages):
             pool.release(pages)
         self.running.remove(sequence)
-        sequence.row, sequence.decoding, sequence.cached, sequence.pages = -1, False, 0, []
+        sequence.row, sequence.decoding, sequence.cached, sequence.behind, sequence.pages = -1, False, 0, 0, []
 
     def set_back(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -145,9 +151,9 @@ class Scheduler:
                 pauses[sequence] = room - reach + 1 if room < sequence.end else sequence.end + 1
         return pauses
 
-    def advance(self, sequence: Sequence, tokens: Items[int], cached: int) -> None:
+    def advance(self, sequence: Sequence, tokens: Items[int], cached: int, behind: int = 0) -> None:
         sequence.tokens += tokens
-        sequence.cached = cached
+        sequence.cached, sequence.behind = cached, behind
         self._leave_behind(sequence)
 
     def adopt(self, tokens: Items[int], present: Items[Items[bool]]) -> tuple[int, list[list[int]]] | None:
@@ -172,7 +178,7 @@ class Scheduler:
     def known_pages(self, sequence: Sequence) -> list[list[int]]:
         """Those that hold a running sequence's cached text, with the ones behind its windows that are still there."""
         self._publish(sequence)
-        return [pool.find(sequence.tokens[: sequence.cached])[1] for pool in self._pools_of(sequence)]
+        return [pool.find(sequence.stored)[1] for pool in self._pools_of(sequence)]
 
     def _pools_of(self, sequence: Sequence) -> list[Pages]:
         return self.pools[self.shard_of(sequence)]
@@ -242,13 +248,13 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         for pool, pages in zip(self._pools_of(sequence), sequence.pages if self.limits.causal else ()):
-            pool.publish(sequence.tokens[: sequence.cached], pages)
+            pool.publish(sequence.stored, pages)
 
     def _leave_behind(self, sequence: Sequence) -> None:
         """Frees the pages that have dropped out of a window."""
         for index, (pool, pages) in enumerate(zip(self._pools_of(sequence), sequence.pages)):
-            first = self._paging.first_seen(index, sequence.cached)
+            first = self._paging.first_seen(index, sequence.cached - sequence.behind)
             if first and pages[first - 1] != NO_PAGE:
-                pool.publish(sequence.tokens[: sequence.cached], pages)
+                pool.publish(sequence.stored, pages)
                 pool.release(pages[:first])
                 pages[:first] = [NO_PAGE] * first

@@ -34,19 +34,19 @@ _GEMMA_DEFAULTS = {  # published multimodal configs leave out whatever equals th
 
 
 def llama(hf: Json) -> Config:
-    layers, heads = _size(hf, "num_hidden_layers"), _size(hf, "num_attention_heads")
-    head_size = _size(hf, "head_dim", _size(hf, "hidden_size") // heads)
+    layers, heads = size(hf, "num_hidden_layers"), size(hf, "num_attention_heads")
+    head_size = size(hf, "head_dim", size(hf, "hidden_size") // heads)
     rope = _rope(hf, hf.get("rope_scaling") or hf.get("rope_parameters"), hf.get("rope_theta", 1e4))
     # Many configs keep the trained length here, and leave it to the factor to say how far positions are stretched.
     stretched = int(rope.trained_context * rope.factor) if rope.scaling in ("linear", "yarn") else 0
     return Config(
-        vocab=_size(hf, "vocab_size"),
-        width=_size(hf, "hidden_size"),
+        vocab=size(hf, "vocab_size"),
+        width=size(hf, "hidden_size"),
         heads=heads,
-        key_heads=_size(hf, "num_key_value_heads", heads),
+        key_heads=size(hf, "num_key_value_heads", heads),
         head_size=head_size,
-        mlp_width=_size(hf, "intermediate_size"),
-        context=max(_size(hf, "max_position_embeddings", 2048), stretched),
+        mlp_width=size(hf, "intermediate_size"),
+        context=max(size(hf, "max_position_embeddings", 2048), stretched),
         windows=(None,) * layers,
         ropes=(rope,) * layers,
         query_scale=head_size**-0.5,
@@ -62,7 +62,7 @@ def llama(hf: Json) -> Config:
 def mistral(hf: Json) -> Config:
     config = llama(hf)
     window = hf.get("sliding_window", 4096)
-    return dataclasses.replace(config, windows=_windows(hf, window, [window is not None] * config.layers))
+    return dataclasses.replace(config, windows=layer_windows(hf, window, [window is not None] * config.layers))
 
 
 def qwen2(hf: Json) -> Config:
@@ -77,20 +77,20 @@ def _qwen(hf: Json) -> Config:
     config = llama(hf)
     window = hf.get("sliding_window", 4096) if hf.get("use_sliding_window") else None
     sliding = [layer >= hf.get("max_window_layers", 28) for layer in range(config.layers)]
-    return dataclasses.replace(config, windows=_windows(hf, window, sliding))
+    return dataclasses.replace(config, windows=layer_windows(hf, window, sliding))
 
 
 def gpt2(hf: Json) -> Config:
-    _require(hf, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    layers, heads, width = _size(hf, "n_layer"), _size(hf, "n_head"), _size(hf, "n_embd")
+    require(hf, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    layers, heads, width = size(hf, "n_layer"), size(hf, "n_head"), size(hf, "n_embd")
     return Config(
-        vocab=_size(hf, "vocab_size"),
+        vocab=size(hf, "vocab_size"),
         width=width,
         heads=heads,
         key_heads=heads,
         head_size=width // heads,
-        mlp_width=_size(hf, "n_inner", 4 * width),
-        context=_size(hf, "n_positions", 1024),
+        mlp_width=size(hf, "n_inner", 4 * width),
+        context=size(hf, "n_positions", 1024),
         windows=(None,) * layers,
         ropes=(None,) * layers,
         query_scale=(width // heads) ** -0.5,
@@ -108,11 +108,11 @@ def gpt2(hf: Json) -> Config:
 
 def gemma3(hf: Json) -> Config:
     hf = {**_GEMMA_DEFAULTS, **hf.get("text_config", hf)}
-    _require(hf, attn_logit_softcapping=None, use_bidirectional_attention=False)
+    require(hf, attn_logit_softcapping=None, use_bidirectional_attention=False)
     activation = hf.get("hidden_activation", "gelu_pytorch_tanh")
     config = llama({**hf, "rope_parameters": None, "rope_scaling": None, "hidden_act": activation})
     period = hf.get("sliding_window_pattern", hf.get("_sliding_window_pattern", 6))
-    windows = _windows(hf, hf["sliding_window"], [(layer + 1) % period != 0 for layer in range(config.layers)])
+    windows = layer_windows(hf, hf["sliding_window"], [(layer + 1) % period != 0 for layer in range(config.layers)])
     by_kind = hf.get("rope_parameters") or {}
     far = _rope(
         hf, {**(by_kind.get("full_attention") or {}), **(hf.get("rope_scaling") or {})}, hf.get("rope_theta", 1e6)
@@ -133,21 +133,17 @@ def gemma3(hf: Json) -> Config:
 
 def llada(hf: Json) -> Config:
     # These default to other values in the published code, so here they must be spelled out.
-    _require(
-        {"block_type": "sequential", "layer_norm_type": "default", **hf}, block_type="llama", layer_norm_type="rms"
-    )
-    _require({"activation_type": "swiglu", "rope": False, **hf}, activation_type="silu", rope=True)
-    _require(hf, alibi=False, attention_layer_norm=False, input_emb_norm=False, scale_logits=False, block_group_size=1)
-    _require(
-        hf, include_bias=False, bias_for_layer_norm=False, layer_norm_with_affine=True, multi_query_attention=False
-    )
+    require({"block_type": "sequential", "layer_norm_type": "default", **hf}, block_type="llama", layer_norm_type="rms")
+    require({"activation_type": "swiglu", "rope": False, **hf}, activation_type="silu", rope=True)
+    require(hf, alibi=False, attention_layer_norm=False, input_emb_norm=False, scale_logits=False, block_group_size=1)
+    require(hf, include_bias=False, bias_for_layer_norm=False, layer_norm_with_affine=True, multi_query_attention=False)
     renamed = {
         "vocab_size": hf.get("embedding_size") or hf.get("vocab_size"),
-        "hidden_size": _size(hf, "d_model"),
-        "num_hidden_layers": _size(hf, "n_layers"),
-        "num_attention_heads": _size(hf, "n_heads"),
+        "hidden_size": size(hf, "d_model"),
+        "num_hidden_layers": size(hf, "n_layers"),
+        "num_attention_heads": size(hf, "n_heads"),
         "num_key_value_heads": hf.get("n_kv_heads"),
-        "intermediate_size": _size(hf, "mlp_hidden_size", hf.get("mlp_ratio", 4) * _size(hf, "d_model")),
+        "intermediate_size": size(hf, "mlp_hidden_size", hf.get("mlp_ratio", 4) * size(hf, "d_model")),
         "max_position_embeddings": hf.get("max_sequence_length", 1024),
         "rope_theta": hf.get("rope_theta", 1e4),
         "rms_norm_eps": hf.get("rms_norm_eps", 1e-5),
@@ -158,23 +154,23 @@ def llada(hf: Json) -> Config:
 
 
 def dream(hf: Json) -> Config:
-    _require(hf, use_sliding_window=False)
+    require(hf, use_sliding_window=False)
     return dataclasses.replace(qwen2(hf), causal=False, shifted=True, mask_token=hf.get("mask_token_id", 151_666))
 
 
 def nemotron_diffusion(hf: Json) -> Config:
     config = mistral({"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, **hf})
-    return dataclasses.replace(config, mask_token=hf["mask_token_id"], block_size=_size(hf, "block_size", 32))
+    return dataclasses.replace(config, mask_token=hf["mask_token_id"], block_size=size(hf, "block_size", 32))
 
 
-def _size(hf: Json, key: str, default: int | None = None) -> int:
+def size(hf: Json, key: str, default: int | None = None) -> int:
     value = default if hf.get(key) is None else hf[key]
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise CheckpointError(f"config.json needs a positive integer for {key!r}, not {value!r}.")
     return value
 
 
-def _require(hf: Json, **expected: Any) -> None:
+def require(hf: Json, **expected: Any) -> None:
     for key, value in expected.items():
         if hf.get(key) is not None and hf[key] != value:
             raise CheckpointError(f"config.json sets {key} to {hf[key]!r}, which pdecode does not support.")
@@ -186,7 +182,7 @@ def _activation(name: str) -> Any:
     return _ACTIVATIONS[name]
 
 
-def _windows(hf: Json, window: int | None, sliding: list[bool]) -> tuple[int | None, ...]:
+def layer_windows(hf: Json, window: int | None, sliding: list[bool]) -> tuple[int | None, ...]:
     if kinds := hf.get("layer_types"):
         if len(kinds) != len(sliding) or set(kinds) - {"full_attention", "sliding_attention"}:
             raise CheckpointError(f"config.json has layer_types that pdecode does not support: {sorted(set(kinds))}.")
@@ -197,7 +193,7 @@ def _windows(hf: Json, window: int | None, sliding: list[bool]) -> tuple[int | N
 def _rope(hf: Json, settings: Json | None, theta: float) -> Rope:
     """`settings` is `rope_parameters`, or `rope_scaling` as it was called before transformers 5."""
     settings = {key: value for key, value in (settings or {}).items() if value is not None}
-    _require({**hf, **settings}, partial_rotary_factor=1.0, truncate=True, rope_interleaved=False)
+    require({**hf, **settings}, partial_rotary_factor=1.0, truncate=True, rope_interleaved=False)
     kind, theta = settings.get("rope_type", settings.get("type", "default")), float(settings.get("rope_theta", theta))
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise CheckpointError(f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are.")

@@ -46,10 +46,16 @@ def describe(lm: LanguageModel) -> dict[str, Any]:
     return facts | {"identity": lm.identity}
 
 
-def restored_plan(facts: Mapping[str, Any], config: Config, storage: Storage) -> Transformer:
-    settings: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in facts.get("settings", {}).items()}
+def restored_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of a `Config`, from their form in JSON."""
+    settings: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
     if "ropes" in settings:
         settings["ropes"] = tuple(rope and Rope(**rope) for rope in settings["ropes"])
+    return settings
+
+
+def restored_plan(facts: Mapping[str, Any], config: Config, storage: Storage) -> Transformer:
+    settings = restored_settings(facts.get("settings", {}))
     plan = blueprint(dataclasses.replace(config, **settings | {"tied": facts["tied"]}), storage)
     if "added" in facts:
         return with_additions(plan, facts["added"]).replace(gated=facts["gated"])

@@ -1,8 +1,9 @@
 """The supported families: for each, how to read its config and what it calls each weight."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ _LLADA = {
     "down": "ff_out",
 }
 # Buffers that old versions of transformers saved, and the parts of a multimodal model that are not text.
-_UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\.")
+UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\.")
 
 
 class Source(NamedTuple):
@@ -94,9 +95,6 @@ class Family:
         tensor = f"{prefix}{self.names['layers']}.{path[1]}.{self.names[module]}.{kind}"
         transposed = self.transposed and kind == "weight" and not module.endswith("norm")
         return Source(tensor, transposed, fused.index(module), len(fused))
-
-    def ignores(self, tensor: str) -> bool:
-        return bool(_UNUSED.search(tensor))
 
 
 FAMILIES = {
@@ -139,17 +137,23 @@ def family_of(hf: Json) -> Family:
     return FAMILIES[kind]
 
 
+@contextlib.contextmanager
+def reading_config() -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"config.json lacks {error}.") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"config.json holds a value of the wrong kind: {error}.") from None
+
+
 def read_config(hf: Json, generation: Json) -> Config:
     """The config for the contents of `config.json` and `generation_config.json`."""
     family = family_of(hf)
     if hf.get("quantization_config") or hf.get("quantization"):
         raise CheckpointError("This checkpoint is quantised. Load the original one; weights='int8' then shrinks it.")
-    try:
+    with reading_config():
         config = family.read(hf)
-    except KeyError as error:
-        raise CheckpointError(f"config.json lacks {error}.") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"config.json holds a value of the wrong kind: {error}.") from None
     if config.heads % config.key_heads:
         raise CheckpointError(f"config.json has {config.heads} heads, no multiple of its {config.key_heads} key heads.")
     declared = [part.get("eos_token_id") for part in (generation, hf, hf.get("text_config") or {})]

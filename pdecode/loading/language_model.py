@@ -45,7 +45,7 @@ class LanguageModel:
         if self.model.embedding.scale is not None:
             return self.source_identity
         added = adapter_arrays(self.model)
-        base = {name: x for name, x in named_arrays(self.model).items() if name not in added}
+        base = {name: x for name, x in named_arrays(self.model.without_draft()).items() if name not in added}
         return identity(jax.device_get(_samples(base)))
 
     @functools.cached_property

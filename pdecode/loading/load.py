@@ -15,7 +15,7 @@ from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.devices import Device
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.loading import folders
+from pdecode.loading import draft_formats, drafts, folders
 from pdecode.loading.description import restored_plan
 from pdecode.loading.families import Family, family_of, read_config
 from pdecode.loading.hub import find_folder, read_json
@@ -40,21 +40,43 @@ def load(
     *,
     weights: str = "auto",
     kernels: str = "auto",
+    draft: Location | None = None,
+    draft_weights: str = "auto",
 ) -> LanguageModel:
     """Loads a model. Code that comes with it is never run.
 
     `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
     "int8" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
+
+    `draft` names a smaller model with the same tokens, or a drafter that was trained for this one. It makes decoding
+    faster and cannot change the output, not even with `draft_weights="int8"`.
     """
     storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
-    folder = find_folder(name, weights=False)
-    if adapter is None and folders.kind_of(folder) == "adapter":
-        with folders.reading(folder, "adapter") as manifest:
-            base = manifest["base"]["name"]
-        return load(base, dtype, mesh, name, weights=weights, kernels=kernels)
+    check_choice("draft_weights", draft_weights, ("auto", "int8"))
+    folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
+    if (kind := str(folders.kind_of(folder))) in extras and extras[kind] is None:
+        with folders.reading(folder, kind) as manifest:
+            name, extras[kind] = manifest["base"]["name"], name
+    adapter, draft = extras.values()
+    if draft is None and draft_weights != "auto":
+        raise SettingError("draft_weights needs a draft.")
     adapter_folder = None if adapter is None else _find_adapter(adapter)
+    if draft is not None:
+        find_folder(draft, weights=False)  # a wrong name shows before the model is read
+    lm = _read(name, storage)
+    lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
+    if draft is None:
+        return lm
+    return _with_draft(lm, draft, choose_storage(storage.dtype, draft_weights, kernels, storage.mesh))
 
+
+def _read(name: Location, storage: Storage) -> LanguageModel:
+    folder = find_folder(name, weights=False)
+    if (kind := folders.kind_of(folder)) in ("adapter", "drafter"):
+        raise CheckpointError(f"{folder} holds a pdecode {kind}, where a whole model is needed.")
     hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
+    if draft_formats.reader_of(hf):
+        raise CheckpointError(f"{name} is a drafter, not a model. Load its target, with this as the draft.")
     config = read_config(hf, generation)
     check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
     if own := folders.kind_of(folder):
@@ -66,8 +88,28 @@ def load(
     else:
         model, source = _from_hugging_face(find_folder(name), family_of(hf), config, storage)
     label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else str(name)
-    lm = LanguageModel(model, tokenizer, label, hf, generation, source)
-    return lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
+    return LanguageModel(model, tokenizer, label, hf, generation, source)
+
+
+def _with_draft(lm: LanguageModel, name: Location, storage: Storage) -> LanguageModel:
+    if not lm.model.config.causal:
+        raise SettingError("A masked diffusion model cannot take a draft: it has no left-to-right tokens to verify.")
+    folder = find_folder(name, weights=False)
+    try:
+        if folders.kind_of(folder) == "drafter":
+            draft = drafts.read_trained(find_folder(name), lm, for_checkpoint(storage, "bfloat16"))
+        elif read := draft_formats.reader_of(hf := read_json(folder / "config.json")):
+            tensors = {n.removeprefix("model."): x for n, x in list_tensors(find_folder(name)).items()}
+            published = draft_formats.Published(
+                hf, tensors, lm.model, for_checkpoint(storage, _type_of_matrices(tensors))
+            )
+            draft = drafts.read_published(published, read)
+        else:
+            draft = drafts.small_model(lm, _read(name, storage))
+    except CheckpointError as error:
+        raise CheckpointError(f"The draft {name} cannot serve {lm.name}. {error}") from None
+    check_room(model := lm.model.replace(draft=draft))
+    return lm.replace(model=model)
 
 
 def memory_needed(name: Location, rows: int, context: int, storage: Storage) -> tuple[dict[str, int], int | None]:

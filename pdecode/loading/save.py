@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,9 @@ def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: b
     """
     check_loaded(lm)
     check_choice("to", to, ("orbax", "hf"))
+    if lm.model.draft is not None:
+        warnings.warn("The draft is not stored with the model. Name it again with load(draft=...).", stacklevel=2)
+        lm = lm.replace(model=lm.model.without_draft())
     if to == "hf":
         _check_exportable(lm)
     with folder_at(folder).writing(overwrite) as staging:

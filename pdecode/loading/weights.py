@@ -1,16 +1,16 @@
 """Turns a Hugging Face checkpoint's tensors into a model's arrays, one at a time."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from pdecode.errors import CheckpointError
-from pdecode.loading.families import Family, Source
+from pdecode.loading.families import UNUSED, Family, Source
 from pdecode.loading.tensors import FLOAT_TYPES, Tensor
-from pdecode.models import Config, Transformer
+from pdecode.models import Config
 from pdecode.models.blueprint import Storage, blueprint, named_arrays, with_arrays
 from pdecode.models.matrix import quantize
 from pdecode.models.sharding import place
@@ -31,18 +31,24 @@ def match_tensors(family: Family, config: Config, tensors: Mapping[str, Tensor])
     sources = {}
     for name, target in named_arrays(blueprint(config, Storage())).items():
         source = sources[name] = family.source(name, prefix, head)
-        if source.tensor not in tensors:
-            raise CheckpointError(f"The checkpoint lacks the tensor {source.tensor}.")
-        tensor, shape = tensors[source.tensor], (target.shape[0] * source.parts, *target.shape[1:])
-        shape = shape[::-1] if source.transposed else shape
-        if tensor.dtype not in FLOAT_TYPES:
-            raise CheckpointError(f"{source.tensor} has type {tensor.dtype}: quantised checkpoints are not supported.")
-        if tensor.shape != shape:
-            raise CheckpointError(f"{source.tensor} has shape {tensor.shape}, but config.json implies {shape}.")
-    used = {source.tensor for source in sources.values()} | {f"{head}.weight"}
-    if surplus := sorted(name for name in tensors if name not in used and not family.ignores(name)):
-        raise CheckpointError(f"The checkpoint has tensors that its config does not explain: {', '.join(surplus[:3])}.")
+        shape = (target.shape[0] * source.parts, *target.shape[1:])
+        check_tensor(tensors, source.tensor, shape[::-1] if source.transposed else shape)
+    check_no_surplus(tensors, {source.tensor for source in sources.values()} | {f"{head}.weight"})
     return config, sources
+
+
+def check_tensor(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> None:
+    if name not in tensors:
+        raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
+    if tensors[name].dtype not in FLOAT_TYPES:
+        raise CheckpointError(f"{name} has type {tensors[name].dtype}: quantised checkpoints are not supported.")
+    if tensors[name].shape != shape:
+        raise CheckpointError(f"{name} has shape {tensors[name].shape}, but config.json implies {shape}.")
+
+
+def check_no_surplus(tensors: Mapping[str, Tensor], used: Collection[str]) -> None:
+    if surplus := sorted(name for name in tensors if name not in used and not UNUSED.search(name)):
+        raise CheckpointError(f"The checkpoint has tensors that its config does not explain: {', '.join(surplus[:3])}.")
 
 
 def read_source(source: Source, tensors: Mapping[str, Tensor]) -> np.ndarray:
@@ -50,7 +56,7 @@ def read_source(source: Source, tensors: Mapping[str, Tensor]) -> np.ndarray:
     return np.split(array.T if source.transposed else array, source.parts)[source.part]
 
 
-def fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> Transformer:
+def fill(plan: Any, read: Callable[[str], np.ndarray]) -> Any:
     """Sends each array from `read` straight to its shards. The largest go first, while memory is still empty."""
     targets = named_arrays(plan)
     arrays: dict[str, Array] = {}

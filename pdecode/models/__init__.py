@@ -7,7 +7,21 @@ from pdecode.models.cache import Cache
 from pdecode.models.config import Config, Rope
 from pdecode.models.matrix import Lora, Matrix
 from pdecode.models.paging import Paging
-from pdecode.models.protocol import Feed, Model, Output
+from pdecode.models.protocol import Draft, Feed, Guess, Model, Output
 from pdecode.models.transformer import Transformer, model_of
 
-__all__ = ["Cache", "Config", "Feed", "Lora", "Matrix", "Model", "Output", "Paging", "Rope", "Transformer", "model_of"]
+__all__ = [
+    "Cache",
+    "Config",
+    "Draft",
+    "Feed",
+    "Guess",
+    "Lora",
+    "Matrix",
+    "Model",
+    "Output",
+    "Paging",
+    "Rope",
+    "Transformer",
+    "model_of",
+]

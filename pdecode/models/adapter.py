@@ -59,8 +59,9 @@ def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) 
 
 
 def has_lora(model: Transformer) -> bool:
-    return any(".lora." in name for name in named_arrays(model))
+    return any(".lora." in name for name in adapter_arrays(model))
 
 
 def adapter_arrays(model: Transformer) -> dict[str, Any]:
-    return {name: x for name, x in named_arrays(model).items() if name.startswith("mask_") or ".lora." in name}
+    arrays = named_arrays(model.without_draft())
+    return {name: x for name, x in arrays.items() if name.startswith("mask_") or ".lora." in name}

@@ -1,6 +1,7 @@
 """The mixer of full or windowed attention. Its state is a `Pool`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +49,9 @@ class Attention:
         return _Prepared(feed, rotation, store, plans, rows)
 
     def mix(
-        self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: _Prepared, index: Array
+        self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
     ) -> tuple[Array, KeysValues]:
-        config, feed, rotation = arithmetic.config, prepared.feed, prepared.rotation
+        config, rotation = arithmetic.config, prepared.rotation
         projected = arithmetic.through(x, layer.query, layer.key, layer.value)
         query, key, value = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
         if layer.query_norm is not None and layer.key_norm is not None:
@@ -59,6 +60,13 @@ class Attention:
         if rotation is not None:
             query, key = rotation.apply(query) * rotation.query_scale, rotation.apply(key)
         query, key, value = (y.astype(arithmetic.dtype) for y in (query, key, value))
+        mixed, fresh = self.attend(arithmetic, query, KeysValues(key, value), prepared, index)
+        return arithmetic.through(mixed.reshape(*x.shape[:2], -1), layer.output)[0], fresh
+
+    def attend(
+        self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: Any, index: Array
+    ) -> tuple[Array, KeysValues]:
+        feed, (key, value) = prepared.feed, fresh
         if feed.owners is not None and feed.owners.shape[1] > 1:
             # A weight of zero does not silence a NaN value, which would spoil other texts. A NaN key is masked.
             key, value = key + 0 * value, jnp.where(jnp.isfinite(value), value, 0)
@@ -66,8 +74,17 @@ class Attention:
         key, value = lax.optimization_barrier((key, value))
         inputs = Inputs(query, key, value, feed.mask, feed.positions, index, prepared.store)
         where = arithmetic.backend, arithmetic.mesh, prepared.rows_axis
-        mixed = attention_kernels.attend(inputs, prepared.plans, self.window, *where).reshape(*x.shape[:2], -1)
-        return arithmetic.through(mixed, layer.output)[0], KeysValues(key, value)
+        return attention_kernels.attend(inputs, prepared.plans, self.window, *where), KeysValues(key, value)
+
+    def keys_values(self, arithmetic: Arithmetic, layer: Layer, x: Array, places: Array) -> KeysValues:
+        """[B, T, K, D] for tokens that are only looked at, and ask nothing themselves."""
+        config = arithmetic.config
+        key, value = (
+            y.reshape(*x.shape[:2], -1, config.head_size) for y in arithmetic.through(x, layer.key, layer.value)
+        )
+        key = key if layer.key_norm is None else layer.key_norm(key, config)
+        key = key if self.rope is None else rope.rotation(self.rope, config.head_size, places).apply(key)
+        return KeysValues(key.astype(arithmetic.dtype), value.astype(arithmetic.dtype))
 
 
 def _norm_heads(query: Array, key: Array, query_norm: Norm, key_norm: Norm, config: Config) -> tuple[Array, Array]:

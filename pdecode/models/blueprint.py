@@ -34,44 +34,54 @@ class Storage:
     def device(self) -> Device:
         return self.target or Device.of_mesh(self.mesh)
 
+    @staticmethod
+    def of(model: Transformer, weights: str) -> "Storage":
+        """For more `weights` beside a model that is real, or a blueprint."""
+        mesh = getattr(model.embedding.weight.sharding, "mesh", None)
+        return Storage(model.dtype, weights, model.kernels, mesh, model.target)
+
+    def array(self, shape: tuple[int, ...], dtype: str = "float32", spec: P | None = None) -> Any:
+        where = None if self.mesh is None else NamedSharding(self.mesh, spec or P())
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
+
+    def matrix(self, axes: tuple[str, str], shape: tuple[int, int], bias: bool = False) -> Matrix:
+        weight = self.array(shape, self.weights, sharding.weight_spec(self.mesh, axes, shape))
+        return Matrix(weight, axes, *(self.array(shape[:1]) if has else None for has in (self.weights == "int8", bias)))
+
+    def norm(self, config: Config, size: int) -> Norm:
+        return Norm(self.array((size,)), self.array((size,)) if config.layer_norm else None)
+
+    def layer(self, config: Config, inputs: int = 1) -> Layer:
+        """Its attention reads so many `inputs` of the model's width, side by side."""
+        width, matrix, norm = config.width, self.matrix, functools.partial(self.norm, config)
+        queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
+        return Layer(
+            attention_norm=norm(width),
+            query=matrix(("heads", "width"), (queries, inputs * width), config.qkv_bias),
+            key=matrix(("key_heads", "width"), (keys, inputs * width), config.qkv_bias),
+            value=matrix(("key_heads", "width"), (keys, inputs * width), config.qkv_bias),
+            output=matrix(("width", "heads"), (width, queries), config.output_bias),
+            mlp_norm=norm(width),
+            up=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias),
+            down=matrix(("width", "mlp"), (width, config.mlp_width), config.mlp_bias),
+            gate=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias) if config.gated_mlp else None,
+            query_norm=norm(config.head_size) if config.head_norms else None,
+            key_norm=norm(config.head_size) if config.head_norms else None,
+            attention_output_norm=norm(width) if config.output_norms else None,
+            mlp_output_norm=norm(width) if config.output_norms else None,
+        )
+
 
 def blueprint(config: Config, storage: Storage) -> Transformer:
     """The model with a `jax.ShapeDtypeStruct` for each array."""
-    width, mesh = config.width, storage.mesh
-    queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
-
-    def array(shape: tuple[int, ...], dtype: str = "float32", spec: P | None = None) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=None if mesh is None else NamedSharding(mesh, spec or P()))
-
-    def matrix(axes: tuple[str, str], shape: tuple[int, int], bias: bool = False) -> Matrix:
-        weight = array(shape, storage.weights, sharding.weight_spec(mesh, axes, shape))
-        return Matrix(weight, axes, *(array(shape[:1]) if has else None for has in (storage.weights == "int8", bias)))
-
-    def norm(size: int) -> Norm:
-        return Norm(array((size,)), array((size,)) if config.layer_norm else None)
-
-    layer = Layer(
-        attention_norm=norm(width),
-        query=matrix(("heads", "width"), (queries, width), config.qkv_bias),
-        key=matrix(("key_heads", "width"), (keys, width), config.qkv_bias),
-        value=matrix(("key_heads", "width"), (keys, width), config.qkv_bias),
-        output=matrix(("width", "heads"), (width, queries), config.output_bias),
-        mlp_norm=norm(width),
-        up=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias),
-        down=matrix(("width", "mlp"), (width, config.mlp_width), config.mlp_bias),
-        gate=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias) if config.gated_mlp else None,
-        query_norm=norm(config.head_size) if config.head_norms else None,
-        key_norm=norm(config.head_size) if config.head_norms else None,
-        attention_output_norm=norm(width) if config.output_norms else None,
-        mlp_output_norm=norm(width) if config.output_norms else None,
-    )
-    vocabulary = matrix(("vocab", "width"), (config.vocab, width))
+    width = config.width
+    vocabulary = storage.matrix(("vocab", "width"), (config.vocab, width))
     return Transformer(
         embedding=vocabulary,
-        layers=(layer,) * config.layers,
-        final_norm=norm(width),
+        layers=(storage.layer(config),) * config.layers,
+        final_norm=storage.norm(config, width),
         head=None if config.tied else vocabulary,
-        positions=matrix(("context", "width"), (config.context, width)) if config.learned_positions else None,
+        positions=storage.matrix(("context", "width"), (config.context, width)) if config.learned_positions else None,
         config=config,
         dtype=storage.dtype,
         kernels=storage.kernels,

@@ -42,8 +42,17 @@ class Cache(struct.PyTreeNode):
     def commit(
         self, fresh: Sequence[KeysValues], counts: Array, offsets: Array, owners: Array | None, mesh: AnyMesh | None
     ) -> "Cache":
+        """Writes the first pools, as many as there is something `fresh` for."""
         path = Path(self.lengths, counts, offsets, owners)
-        return Cache(tuple(pool.commit(new, path, mesh) for pool, new in zip(self.pools, fresh)), self.lengths + counts)
+        written = tuple(pool.commit(new, path, mesh) for pool, new in zip(self.pools, fresh))
+        return Cache(written + self.pools[len(written) :], self.lengths + counts)
+
+    def of_draft(self, pools: int, behind: Array | int = 0) -> "Cache":
+        """The last `pools`, which are a draft's, and may lack the newest tokens."""
+        return Cache(self.pools[-pools:], self.lengths - behind)
+
+    def with_draft(self, part: "Cache") -> "Cache":
+        return self.replace(pools=self.pools[: -len(part.pools)] + part.pools)
 
     def copy_pages(self, sources: Array, targets: Array, mesh: AnyMesh | None) -> "Cache":
         """Both are [pools, shards, n], with -1 after the last copy."""

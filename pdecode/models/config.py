@@ -1,7 +1,10 @@
 """Everything by which one model family differs from another."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
+
+from pdecode.models.paging import PoolShape
 
 
 @dataclass(frozen=True)
@@ -53,3 +56,9 @@ class Config:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def pools(self) -> tuple[PoolShape, ...]:
+        """One for each window. A canvas is cached anew from its start, so it is held whole."""
+        layers = Counter(self.windows).items()
+        return tuple(PoolShape(n, self.key_heads, self.head_size, w if self.causal else None) for w, n in layers)

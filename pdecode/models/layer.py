@@ -13,7 +13,7 @@ from pdecode.models import sharding
 from pdecode.models.backends import Backend
 from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix, project
-from pdecode.models.protocol import Feed
+from pdecode.models.protocol import Feed, Model
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
@@ -68,6 +68,12 @@ class Arithmetic(struct.PyTreeNode):
     adapted: Array | None  # [B, T] the tokens that they act on; None for all
     real: Array | None  # [B, T] where the kernel skips rows of zeros: the tokens that are no padding
 
+    @staticmethod
+    def of(model: Model, config: Config, feed: Feed, gates: tuple[bool, Array | None] = (True, None)) -> "Arithmetic":
+        """For layers of this `config`, where and how the `model` runs."""
+        real = feed.mask.any(2) if "native" in model.backend.candidates else None
+        return Arithmetic(config, model.dtype, model.backend, model.mesh, *gates, real)
+
     def normed(self, norm: Norm, x: Array) -> Array:
         """Padding becomes zeros here, and as a rule stays so through the products that follow."""
         x = norm(x, self.config)
@@ -108,11 +114,12 @@ def run_layer(
         mixed, fresh = mixer.mix(arithmetic, layer, arithmetic.normed(layer.attention_norm, x), prepared, index)
         x = add(x, mixed, layer.attention_output_norm)
     with jax.named_scope("mlp"):
-        return add(x, _dense(arithmetic, layer, arithmetic.normed(layer.mlp_norm, x)), layer.mlp_output_norm), fresh
+        return add(x, feed_forward(arithmetic, layer, x), layer.mlp_output_norm), fresh
 
 
-def _dense(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
-    activation = _ACTIVATIONS[arithmetic.config.activation]
+def feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
+    """What it adds to the residual stream `x`."""
+    activation, x = _ACTIVATIONS[arithmetic.config.activation], arithmetic.normed(layer.mlp_norm, x)
     if layer.gate is None:
         inner = activation(arithmetic.through(x, layer.up)[0])
     else:

@@ -4,6 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
+class PoolShape(NamedTuple):
+    """What a pool holds for each token: keys and values [layers, heads, size]."""
+
+    layers: int
+    heads: int
+    size: int
+    window: int | None  # the tokens that must be held; None for all
+
+
 class Paging(NamedTuple):
     """Layers with the same window share a pool of pages."""
 

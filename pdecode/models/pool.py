@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.attention import Store
 from pdecode.models import sharding
-from pdecode.models.config import Config
+from pdecode.models.paging import PoolShape
 from pdecode.models.sharding import AnyMesh
 
 
@@ -38,11 +38,10 @@ class Pool(struct.PyTreeNode):
     ring: bool = struct.field(pytree_node=False, default=False)  # whether a table comes round to its pages again
 
     @staticmethod
-    def empty(config: Config, layers: int, shape: tuple[int, int, int], window: int | None, dtype: Any) -> "Pool":
-        """`shape` is the shards, the pages of each, and the slots of a page."""
-        shards, pages, slots = shape
-        stored = jnp.zeros((layers, shards * pages, config.key_heads, slots, config.head_size), dtype)
-        return Pool(stored, jnp.copy(stored), jnp.zeros((shards, 1), jnp.int32), window, shards)  # each may be donated
+    def empty(shape: PoolShape, shards: int, pages: int, slots: int, dtype: Any) -> "Pool":
+        """With so many `pages` on each shard. Keys and values are two arrays, since each may be donated."""
+        stored = jnp.zeros((shape.layers, shards * pages, shape.heads, slots, shape.size), dtype)
+        return Pool(stored, jnp.copy(stored), jnp.zeros((shards, 1), jnp.int32), shape.window, shards)
 
     @property
     def page_size(self) -> int:
@@ -61,6 +60,18 @@ class Pool(struct.PyTreeNode):
 
     def store(self, lengths: Array, owners: Array | None) -> Store:
         return Store(self.keys, self.values, _by_run(self.table, owners), _by_run(lengths, owners))
+
+    def newest(self, lengths: Array, mesh: AnyMesh | None) -> KeysValues:
+        """[L, texts, K, D] what is stored for the last token of each text; zeros for an empty one."""
+
+        def read(stored: Array, table: Array, at: Array) -> Array:
+            pages = jnp.take_along_axis(table, at[:, None] // self.page_size, 1, mode="clip")[:, 0]
+            found = stored.at[:, pages, :, at % self.page_size].get(mode="clip", wrap_negative_indices=False)
+            return jnp.where(at[:, None, None] < 0, 0, found.swapaxes(0, 1))
+
+        spec, rows = self.spec(mesh), P(self.rows_axis)
+        on_shards = sharding.per_shard(read, mesh, (spec, rows, rows), spec)
+        return KeysValues(*(on_shards(stored, self.table, lengths - 1) for stored in (self.keys, self.values)))
 
     def dealt(self, rows: int, capacity: int, pages: int) -> "Pool":
         columns = jnp.arange(-(-capacity // self.page_size), dtype=jnp.int32)
@@ -125,6 +136,14 @@ class Pool(struct.PyTreeNode):
     def _on_shards(self, function: Callable, mesh: AnyMesh | None, second: P, result: P) -> Callable:
         """For a function of the stored array, something else, and page numbers [shards, n]."""
         return sharding.per_shard(function, mesh, (self.spec(mesh), second, P(self.rows_axis)), result)
+
+
+def after_reading(fresh: Array, read: Array) -> Array:
+    """`fresh` [B, T, K, D], made to depend on something [B, T, n] that comes from the last `read` of its pool.
+
+    Otherwise XLA copies the pool to write it. Barriers are dropped too early to prevent that.
+    """
+    return fresh + (0 * read[:, :, :1, None]).astype(fresh.dtype)
 
 
 def _by_run(values: Array, owners: Array | None) -> Array:

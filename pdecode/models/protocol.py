@@ -1,4 +1,4 @@
-"""All that decoding and the engine know of a model."""
+"""All that decoding and the engine know of a model, and of its draft."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
@@ -11,7 +11,7 @@ from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache
 from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix
-from pdecode.models.paging import Paging
+from pdecode.models.paging import Paging, PoolShape
 from pdecode.models.sharding import AnyMesh
 
 
@@ -60,12 +60,20 @@ class Model(Protocol):
     def backend(self) -> Backend: ...
     @property
     def paging(self) -> Paging: ...
+    @property
+    def draft(self) -> "Draft | None": ...
+    @property
+    def draft_cost(self) -> float:
+        """The time of the draft's first pass, as a share of the model's."""
 
     def located(self) -> Self:
         """With its device written down, for programs in which the traced weights would no longer tell."""
 
     def without_layers(self) -> Self:
         """For programs that run no pass. Calling one costs time for each array, even one that is never read."""
+
+    def without_draft(self) -> Self:
+        """For methods that use none, so that its cache takes no room."""
 
     def pass_cost(self, tokens: int) -> float:
         """In units of reading the weights."""
@@ -74,7 +82,7 @@ class Model(Protocol):
         """With so many pages in each pool, on each of `shards` along the mesh's `data`, and no rows yet."""
 
     def forward(self, cache: Cache | None, feed: Feed, layers: Sequence[int] = (), remat: bool = False) -> Output:
-        """One pass, which only reads the cache."""
+        """One pass, which only reads the cache. Negative `layers` count back, as far as the embeddings."""
 
     def commit(
         self, cache: Cache, fresh: Any, counts: Array, offsets: Array | None = None, owners: Array | None = None
@@ -89,3 +97,58 @@ class Model(Protocol):
     def output(self) -> Matrix: ...
     def cap(self, logits: Array) -> Array: ...
     def by_token(self, values: Array) -> Array: ...
+
+
+class Guess(NamedTuple):
+    """What a draft expects after each of T tokens."""
+
+    logits: Array  # [B, T, V'] over the draft's vocabulary
+    trust: Array | None = None  # [B, T] how far the draft itself expects the target to agree; None if it cannot tell
+    carried: Array | None = None  # [B, T, E] for a draft that guesses from a token and what its parent left
+
+
+class Draft(Protocol):
+    """A pytree of weights that guesses what its target will say.
+
+    It caches in pools of its own, under the target's lengths. What it stores for a token depends on no later one, so
+    its pages are shared just as the target's are.
+    """
+
+    @property
+    def target_layers(self) -> tuple[int, ...]: ...
+    @property
+    def pools(self) -> tuple[PoolShape, ...]: ...
+    @property
+    def vocabulary(self) -> Array | None:
+        """[V'] the target's id for each of its logits; None where they are the same."""
+
+    @property
+    def depth(self) -> int:
+        """The most tokens that it drafts in a row."""
+
+    @property
+    def blanks(self) -> int:
+        """The masks that it wants to `follow` after the newest token."""
+
+    @property
+    def guess_cost(self) -> float:
+        """Of `guess`, as a share of the first pass. 0: `open` gives every depth, and `guess` is never called."""
+
+    @property
+    def agreement(self) -> float:
+        """How often its first choice is the target's, as far as is known."""
+
+    def weights_read(self, target: Any) -> tuple[Sequence[Any], Matrix]:
+        """The layers and the head of a pass."""
+
+    def follow(self, target: Any, cache: Cache, feed: Feed, states: Array) -> tuple[Any, Array | None]:
+        """What to commit for text whose `states` the target has given, and an output [B, T, E] if it has one."""
+
+    def open(self, target: Any, cache: Cache, root: Feed, output: Array | None) -> tuple[Guess, Any]:
+        """Its guesses for the first places after the newest token, and a context for `guess`.
+
+        The cache has all but that token, which is the `root`. `output` is `follow`'s, for it and the blanks.
+        """
+
+    def guess(self, target: Any, cache: Cache, tree: Feed, inherited: Array | None, context: Any) -> Guess:
+        """After each node. `inherited` [B, T, E] is what their parents `carried`."""

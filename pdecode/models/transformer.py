@@ -4,7 +4,6 @@ Modules are `flax.struct` nodes. A model is therefore an ordinary pytree, which 
 """
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,9 +22,9 @@ from pdecode.models.cache import Cache
 from pdecode.models.config import Config
 from pdecode.models.layer import Arithmetic, Layer, Mixer, Norm, run_layer
 from pdecode.models.matrix import Matrix, project
-from pdecode.models.paging import Paging
-from pdecode.models.pool import Pool
-from pdecode.models.protocol import Feed, Output
+from pdecode.models.paging import Paging, PoolShape
+from pdecode.models.pool import Pool, after_reading
+from pdecode.models.protocol import Draft, Feed, Output
 
 
 class Transformer(struct.PyTreeNode):
@@ -41,6 +40,7 @@ class Transformer(struct.PyTreeNode):
     mask_embedding: Array | None = None  # [E]; kept outside the vocabulary, so that no token is disturbed
     mask_offsets: Array | None = None  # [n, E] anchored masks add the row for their distance from the known text
     target: Device | None = struct.field(pytree_node=False, default=None)  # None: wherever the weights are
+    draft: Draft | None = None
 
     @property
     def output(self) -> Matrix:
@@ -63,12 +63,28 @@ class Transformer(struct.PyTreeNode):
         return tuple(map(Attention, self.config.windows, self.config.ropes))
 
     @property
+    def pools(self) -> tuple[PoolShape, ...]:
+        return self.config.pools + (() if self.draft is None else self.draft.pools)
+
+    @property
     def paging(self) -> Paging:
-        config, device, layers = self.config, self.device, Counter(self.config.windows)
-        heads, size = sharding.share(self.mesh, "model", config.key_heads), round_up(config.head_size, device.lanes)
-        layer_bytes = 2 * heads * device.page_size * size * jnp.dtype(self.dtype).itemsize
-        windows = (window if config.causal else None for window in layers)  # a canvas is cached anew from its start
-        return Paging(device.page_size, tuple(windows), tuple(count * layer_bytes for count in layers.values()))
+        device = self.device
+
+        def page_bytes(pool: PoolShape) -> int:
+            heads, size = sharding.share(self.mesh, "model", pool.heads), round_up(pool.size, device.lanes)
+            return 2 * pool.layers * heads * device.page_size * size * jnp.dtype(self.dtype).itemsize
+
+        return Paging(device.page_size, tuple(pool.window for pool in self.pools), tuple(map(page_bytes, self.pools)))
+
+    @property
+    def draft_cost(self) -> float:
+        assert self.draft is not None
+
+        def cost(layers: Sequence[Layer], head: Matrix) -> float:
+            weights = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((layers, head)))
+            return weights / sharding.axis_size(self.mesh, "model") + self.device.layer_cost * (len(layers) + 1)
+
+        return cost(*self.draft.weights_read(self)) / cost(self.layers, self.output)
 
     def located(self) -> "Transformer":
         return self.replace(target=self.device)
@@ -76,35 +92,32 @@ class Transformer(struct.PyTreeNode):
     def without_layers(self) -> "Transformer":
         return self.replace(layers=())
 
+    def without_draft(self) -> "Transformer":
+        return self.replace(draft=None)
+
     def pass_cost(self, tokens: int) -> float:
         weights = self.layers[0].up.weight.dtype.name
         return self.device.pass_cost(tokens, weights, self.dtype, "native" in self.backend.candidates)
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
-        paging, layers = self.paging, Counter(self.config.windows).values()
-        pools = (
-            Pool.empty(self.config, count, (shards, size, paging.page_size), window, self.dtype)
-            for count, size, window in zip(layers, pages, paging.windows)
-        )
+        pools = (Pool.empty(shape, shards, n, self.device.page_size, self.dtype) for shape, n in zip(self.pools, pages))
         return Cache(tuple(pools), jnp.zeros(shards, jnp.int32)).sharded(self.mesh)
 
     def forward(self, cache: Cache | None, feed: Feed, layers: Sequence[int] = (), remat: bool = False) -> Output:
         model, mixers = self.located(), self.mixers
-        real = feed.mask.any(2) if "native" in model.backend.candidates else None
-        gates = block_inputs.gates(feed, self.gated)
-        arithmetic = Arithmetic(self.config, self.dtype, model.backend, self.mesh, *gates, real)
+        arithmetic = Arithmetic.of(model, self.config, feed, block_inputs.gates(feed, self.gated))
         places = block_inputs.places(feed, self.mask_offsets)
         fresh: dict[Any, list[Any]] = {mixer.pool: [] for mixer in mixers}
         pools, lengths = ({}, None) if cache is None else (dict(zip(fresh, cache.pools)), cache.lengths)
         prepared = {m: m.prepare(arithmetic, feed, places, pools.get(m.pool), lengths) for m in dict.fromkeys(mixers)}
 
-        x, states = _embed(model, feed, places), []
+        states = [x := _embed(model, feed, places)]
         run = jax.checkpoint(run_layer, static_argnums=0) if remat else run_layer
         for layer, mixer in zip(self.layers, mixers):
             x, new = run(mixer, arithmetic, layer, x, prepared[mixer], jnp.int32(len(fresh[mixer.pool])))
             fresh[mixer.pool].append(new)
             states.append(x)
-        chosen = jnp.stack([states[index] for index in layers], 2) if layers else x[:, :, None][:, :, :0]
+        chosen = jnp.stack([states[at + (at >= 0)] for at in layers], 2) if layers else x[:, :, None][:, :, :0]
         stacked = tuple(_stacked(own, x) for own in fresh.values())
         return Output(arithmetic.normed(self.final_norm, x).astype(self.dtype), stacked, chosen.astype(self.dtype))
 
@@ -142,12 +155,7 @@ def _embed(model: Transformer, feed: Feed, places: Array) -> Array:
 
 
 def _stacked(layers: list[Any], last: Array) -> Any:
-    """Writing the cache must depend on the `last` read of it, or XLA copies it. Barriers are dropped too early."""
-
-    def stack(*arrays: Array) -> Array:
-        return jnp.stack([*arrays[:-1], arrays[-1] + (0 * last[:, :, :1, None]).astype(arrays[-1].dtype)])
-
-    return jax.tree.map(stack, *layers)
+    return jax.tree.map(lambda *arrays: jnp.stack([*arrays[:-1], after_reading(arrays[-1], last)]), *layers)
 
 
 def model_of(given: Any) -> Transformer:

@@ -21,7 +21,7 @@ from pdecode.version_1 import Version1Reader
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 _KINDS = "'text', 'prompt' (with or without 'completion') or 'messages'"
-_ANSWERED_AT_ONCE = 128
+_ANSWERED_AT_ONCE, _ROWS = 512, 64
 
 
 class Example(NamedTuple):
@@ -109,5 +109,6 @@ def own_answers(lm: LanguageModel, examples: list[Example], settings: Training) 
     for start in track(range(0, len(prompts), _ANSWERED_AT_ONCE), "Answering the prompts"):
         part = prompts[start : start + _ANSWERED_AT_ONCE]
         limits = [min(settings.answer_tokens, settings.max_length - len(prompt)) for prompt in part]
-        answers += [result.tokens for result in generate_batch(lm, part, max_new_tokens=limits, seed=0)]
+        results = generate_batch(lm, part, max_new_tokens=limits, seed=0, batch_size=_ROWS)
+        answers += [result.tokens for result in results]
     return answers

@@ -6,13 +6,16 @@ from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.errors import SettingError
 from pdecode.models.adapter import Adaptation
 
+DRAFTER_ONLY = "drafter", "draft_vocab", "draft_layers", "draft_window", "anchors"
+_BLOCKS_ONLY = "rank", "gated", "block_sizes", "all_masked", "copies", "mask_token", "anchored"
+
 
 @dataclass(frozen=True)
 class Training:
     steps: int = 1000
     batch_size: int = 1  # examples in each forward pass
     accumulate: int = 1  # passes in each step
-    learning_rate: float | None = None  # the peak; None is 1e-3 with a LoRA and 2e-5 without
+    learning_rate: float | None = None  # the peak; None is 1e-3 with a LoRA, 2e-5 without, and 0.01 for a drafter
     warmup: float = 0.03  # of the steps; a cosine decay follows
     rank: int = 8  # of the LoRA; 0 trains every weight
     gated: bool | None = None  # the LoRA acts on block slots only; None: when the data has prompts alone
@@ -28,6 +31,12 @@ class Training:
     save_every: int = 200  # steps between checkpoints and validations
     seed: int = 0
     anchored: bool = False  # masks are told their distance from the known text, and the token just before them
+    # A drafter, in place of set blocks. It learns to guess the `block_size - 1` tokens after the newest.
+    drafter: str | None = None  # "eagle3" or "dflash"
+    draft_vocab: int = 32_000  # it guesses among so many of the answers' commonest tokens
+    draft_layers: int | None = None  # of a DFlash; None: one for every seven of the target's, and at most five
+    draft_window: int | None = None  # the tokens that it looks back; None: all
+    anchors: int = 128  # the most places in an answer from which it drafts in one step
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "accumulate", "block_size", "copies", "answer_tokens", "save_every"):
@@ -47,6 +56,13 @@ class Training:
         check_choice("anchored", self.anchored, (True, False))
         if self.gated and not self.rank:
             raise SettingError("gated needs a LoRA: training every weight changes the causal model.")
+        check_choice("drafter", self.drafter, (None, "eagle3", "dflash"))
+        for name in DRAFTER_ONLY[1:]:
+            if getattr(self, name) is not None or name in ("draft_vocab", "anchors"):
+                check_integer(name, getattr(self, name), 1)
+        unused = {None: DRAFTER_ONLY, "eagle3": (*_BLOCKS_ONLY, "draft_layers"), "dflash": _BLOCKS_ONLY}[self.drafter]
+        if changed := [name for name in unused if getattr(self, name) != getattr(Training, name)]:
+            raise SettingError(f"{changed[0]} has no meaning with drafter={self.drafter!r}.")
 
     def adaptation(self) -> Adaptation:
         return Adaptation(self.block_size, self.rank, bool(self.gated), anchored=self.anchored)

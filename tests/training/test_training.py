@@ -14,9 +14,9 @@ from pdecode.head import DenseHead
 from pdecode.models import Feed
 from pdecode.models.block_inputs import anchors
 from pdecode.models.blueprint import with_arrays
+from pdecode.training.block_objective import Noiser, losses
+from pdecode.training.blocks import split_model
 from pdecode.training.data import Example, read_examples
-from pdecode.training.objective import Noiser, losses
-from pdecode.training.update import split_model
 
 EXAMPLE = Example([9, 8, 7], [40, 41, 42, 43, 44, 45, 46, 47, 48, tiny.END])
 QUICK = {"steps": 6, "rank": 2, "learning_rate": 0.01, "save_every": 2}

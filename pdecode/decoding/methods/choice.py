@@ -1,15 +1,22 @@
 """Picks a method for a model, a device and a batch size."""
 
+import numpy as np
+
 from pdecode.decoding.method import Method
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
+from pdecode.decoding.methods.speculative import Speculative
 from pdecode.models import Model, sharding
 
 # Recycling's tokens per pass by width, from `pdecode bench` on SmolLM2-135M: greedy and before loops on Spec-Bench
 # prompts (interpolated between widths 8 and 64), and at temperature 1 on the built-in ones.
 _GAINS = {2: (1.34, 1.13), 3: (1.51, 1.18), 4: (1.61, 1.23), 8: (1.82, 1.31), 16: (2.0, 1.44), 32: (2.2, 1.59)}
+# With a draft whose first choice is the target's as often as `_AGREEMENT`, when greedy: the tokens per pass, and the
+# rounds after its first pass. With one that agrees `_NO_BETTER` of the time, the gains are recycling's.
+_DRAFTED = {2: (1.73, 0), 3: (2.2, 0.9), 4: (2.5, 1.5), 6: (2.9, 2.1), 8: (3.1, 2.4), 16: (3.6, 3), 32: (4.0, 3.5)}
+_AGREEMENT, _NO_BETTER = 0.75, 0.2
 
 
 def choose_method(model: Model, batch: int) -> Method:
@@ -19,9 +26,18 @@ def choose_method(model: Model, batch: int) -> Method:
     """
     if not model.config.causal:
         return MaskedDiffusion()
-    if model.config.block_size is not None:
-        return SetBlock()
     rows = -(-batch // sharding.axis_size(model.mesh, "data"))
-    slowdowns = {width: model.pass_cost(rows * width) / model.pass_cost(rows) for width in _GAINS}
-    safe = {width: greedy / slowdowns[width] for width, (greedy, hot) in _GAINS.items() if hot >= slowdowns[width]}
-    return Recycling(max(safe, key=safe.__getitem__)) if safe else Autoregressive()
+
+    def slowdown(width: float) -> float:
+        return model.pass_cost(round(rows * width)) / model.pass_cost(rows)
+
+    speeds: dict[Method, float] = {Autoregressive(): 1}
+    speeds |= {Recycling(w): greedy / slowdown(w) for w, (greedy, hot) in _GAINS.items() if hot >= slowdown(w)}
+    for width, (tokens, rounds) in _DRAFTED.items() if model.draft else ():
+        assert model.draft is not None
+        free = float(np.interp(width, list(_GAINS), [greedy for greedy, _ in _GAINS.values()]))
+        tokens = free + (tokens - free) * (model.draft.agreement - _NO_BETTER) / (_AGREEMENT - _NO_BETTER)
+        drafting = model.draft_cost * (1 + rounds * model.draft.guess_cost) * slowdown(max(width / 2, 1))
+        speeds[Speculative(width)] = tokens / (slowdown(width) + drafting)
+    best = max(speeds, key=speeds.__getitem__)
+    return best if model.config.block_size is None or best.uses_draft else SetBlock()

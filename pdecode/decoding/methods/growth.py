@@ -16,7 +16,7 @@ _ROUNDS = 5
 _EVEN_WIDTH, _EVEN_TEXT = 128, 1024  # where a CPU runs the two forms about equally fast, by scripts/bench/wide.py
 
 
-class _Nodes(NamedTuple):
+class Nodes(NamedTuple):
     suffixes: Array  # [width, SUFFIX] the tokens up to each node, its own last
     parents: Array  # [width]
     depths: Array  # [width]
@@ -24,20 +24,39 @@ class _Nodes(NamedTuple):
     reached: Array  # [width] the chance that its path is accepted
 
     @staticmethod
-    def root(recent: Array) -> "_Nodes":
-        return _Nodes(recent, jnp.int32(0), jnp.int32(0), jnp.int32(-1), jnp.float32(1))
+    def root(recent: Array) -> "Nodes":
+        return Nodes(recent, jnp.int32(0), jnp.int32(0), jnp.int32(-1), jnp.float32(1))
+
+    @staticmethod
+    def chain(recent: Array, tokens: Array) -> "Nodes":
+        """The root and then `tokens`, whose slots and chances are not known yet."""
+        places = jnp.arange(len(tokens) + 1, dtype=jnp.int32)
+        suffixes = jnp.append(recent, tokens)[places[:, None] + jnp.arange(SUFFIX)]
+        return Nodes(suffixes, jnp.maximum(places - 1, 0), places, places, jnp.ones(len(places)))
 
     def as_tree(self) -> Tree:
         return Tree(self.suffixes[:, -1], self.parents, confidences=self.reached)
 
-    def children(self, tokens: Array, chances: Array, edges: Array) -> "_Nodes":
+    def children(self, tokens: Array, chances: Array, edges: Array) -> "Nodes":
         """The nodes for some `edges`, which count through the guesses [width, n] of all these nodes."""
         parents, slots = jnp.divmod(edges, tokens.shape[1])
         suffixes = jnp.concatenate([self.suffixes[parents, 1:], tokens[parents, slots, None]], -1)
-        return _Nodes(suffixes, parents, self.depths[parents] + 1, slots, chances[parents, slots])
+        return Nodes(suffixes, parents, self.depths[parents] + 1, slots, chances[parents, slots])
+
+    def best(self, tokens: Array, chances: Array) -> tuple["Nodes", Array]:
+        """As many nodes, the likeliest among these nodes' guesses, in that order; and each one's parent among these."""
+        places = jnp.arange(len(tokens), dtype=jnp.int32)
+        edges = lax.top_k(jnp.append(jnp.inf, chances), len(places))[1] - 1  # the root stays first, as edge -1
+        new = self.children(tokens, chances, edges)
+        # A parent is no less likely than its child, so it is in the new tree too, at an earlier place.
+        parent_edges = (self.parents * tokens.shape[1] + self.slots)[new.parents]
+        parents = jnp.where((parent_edges[:, None] == edges) & (places < places[:, None]), places, 0).max(1)
+        tree = new._replace(parents=parents), Nodes.root(self.suffixes[0])
+        nodes = jax.tree.map(lambda x, root: jnp.where(places == 0, jnp.asarray(root)[..., None], x.T).T, *tree)
+        return nodes, jnp.maximum(new.parents, 0)
 
 
-def _guess(row: Rows, tables: Successors, node: _Nodes) -> tuple[Array, Array]:
+def _guess(row: Rows, tables: Successors, node: Nodes) -> tuple[Array, Array]:
     """The tokens [n] that may follow one node, and the chance that the path to each is accepted."""
     tokens, chances = guesses(row, tables, node.suffixes, node.depths)
     return tokens, node.reached * chances
@@ -52,13 +71,13 @@ def cheaper_form(rows: Rows, width: int) -> Callable[..., Tree]:
 def node_by_node(row: Rows, recent: Array, tables: Successors, width: int) -> Tree:
     """Best first: the least work, in `width` steps that each wait for the last."""
 
-    def add_best(index: Array, tree: tuple[_Nodes, Array, Array]) -> tuple[_Nodes, Array, Array]:
+    def add_best(index: Array, tree: tuple[Nodes, Array, Array]) -> tuple[Nodes, Array, Array]:
         nodes, tokens, chances = tree
         new = nodes.children(tokens, chances, chances.argmax().astype(jnp.int32))
         tree = nodes, tokens, chances.at[new.parents, new.slots].set(-1)
         return jax.tree.map(lambda all_nodes, x: all_nodes.at[index].set(x), tree, (new, *_guess(row, tables, new)))
 
-    root = _Nodes.root(recent)
+    root = Nodes.root(recent)
     first = (root, *_guess(row, tables, root))
     tree = jax.tree.map(lambda x: jnp.full((width, *x.shape), -1, x.dtype).at[0].set(x), first)
     nodes = lax.fori_loop(1, width, add_best, tree)[0]
@@ -71,25 +90,18 @@ def level_by_level(row: Rows, recent: Array, tables: Successors, width: int, rou
     That adds a level, and `width` rounds give the best-first tree. A few do as well, since deep paths are nearly always
     copies: the tree starts as a chain that copies what followed the text's longest match.
     """
-    places = jnp.arange(width, dtype=jnp.int32)
-    guess_all = jax.vmap(lambda node: _guess(row, tables, node))
-
-    def best(nodes: _Nodes, tokens: Array, chances: Array) -> _Nodes:
-        edges = lax.top_k(jnp.append(jnp.inf, chances), width)[1] - 1  # the root stays first, as edge -1
-        new = nodes.children(tokens, chances, edges)
-        # A parent is no less likely than its child, so it is in the new tree too, at an earlier place.
-        parent_edges = (nodes.parents * tokens.shape[1] + nodes.slots)[new.parents]
-        parents = jnp.where((parent_edges[:, None] == edges) & (places < places[:, None]), places, 0).max(1)
-        tree = new._replace(parents=parents), _Nodes.root(recent)
-        return jax.tree.map(lambda x, root: jnp.where(places == 0, jnp.asarray(root)[..., None], x.T).T, *tree)
-
-    start = longest_match(match_lengths(row, recent))[1] + 1
-    copied = row.text[start + places % jnp.maximum(row.lengths - start, 1)]  # a copy that reaches the end goes round
-    suffixes = jnp.append(recent, copied)[places[:, None] + jnp.arange(SUFFIX)]
-    chain = _Nodes(suffixes, jnp.maximum(places - 1, 0), places, places, jnp.ones(width))
+    guess_all, places = jax.vmap(lambda node: _guess(row, tables, node)), jnp.arange(width)
+    copied = copy_of_longest_match(row, recent, width)
+    chain = Nodes.chain(recent, copied[:-1])
     tokens, chances = guess_all(chain)
     goes_on = tokens == copied[:, None]
     reached = jnp.where(places < places[:, None], jnp.where(goes_on, chances, 0).max(1), 1).prod(1)
-    nodes = best(chain._replace(slots=jnp.append(-1, goes_on.argmax(1)[:-1])), tokens, reached[:, None] * chances)
-    nodes = lax.fori_loop(1, min(rounds, width - 1), lambda _, nodes: best(nodes, *guess_all(nodes)), nodes)
+    nodes = chain._replace(slots=jnp.append(-1, goes_on.argmax(1)[:-1])).best(tokens, reached[:, None] * chances)[0]
+    nodes = lax.fori_loop(1, min(rounds, width - 1), lambda _, nodes: nodes.best(*guess_all(nodes))[0], nodes)
     return nodes.as_tree()
+
+
+def copy_of_longest_match(row: Rows, recent: Array, count: int) -> Array:
+    """[count] the tokens that followed it. A copy that reaches the end of the text goes round."""
+    start = longest_match(match_lengths(row, recent))[1] + 1
+    return row.text[start + jnp.arange(count) % jnp.maximum(row.lengths - start, 1)]

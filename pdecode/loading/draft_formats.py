@@ -1,0 +1,148 @@
+"""Reads the `config.json` of published drafters: EAGLE-3, DFlash and DSpark, as each of their makers writes it.
+
+pdecode numbers a target's state by the layer that it comes after. speculators counts one higher.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pdecode.errors import CheckpointError
+from pdecode.loading import configs
+from pdecode.loading.configs import Json, require, size
+from pdecode.loading.families import read_config
+from pdecode.loading.tensors import Tensor
+from pdecode.models import Config, Transformer
+from pdecode.models.blueprint import Storage
+from pdecode.models.drafts.dflash import DFlash
+from pdecode.models.drafts.dspark import DSpark
+from pdecode.models.drafts.eagle import Eagle
+from pdecode.models.drafts.plans import VOCAB_AXES, reader_parts
+from pdecode.models.drafts.reader import Reader
+
+
+class Published(NamedTuple):
+    hf: Json
+    tensors: Mapping[str, Tensor]
+    target: Transformer
+    storage: Storage
+
+
+def reader_of(hf: Json) -> Callable[[Published], Reader] | None:
+    """What makes the plan of this kind of drafter; None for an ordinary model."""
+    if kind := hf.get("speculators_model_type"):
+        if kind not in ("eagle3", "dflash", "dspark"):
+            raise CheckpointError(f"Of speculators' drafters, eagle3, dflash and dspark are supported, not {kind!r}.")
+        return _eagle if kind == "eagle3" else _block
+    classes = str(hf.get("architectures")).lower()
+    if "dflash_config" in hf or "dflash" in classes or "dspark" in classes:
+        return _block
+    return _eagle if "draft_vocab_size" in hf or "eagle" in classes else None
+
+
+def _eagle(given: Published) -> Eagle:
+    hf, count = given.hf, given.target.config.layers
+    config, speculators = _layer_config(hf), "speculators_model_type" in hf
+    if config.layers != 1:
+        raise CheckpointError(f"An EAGLE-3 of {config.layers} layers is not supported; published ones have one.")
+    nested = (hf.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
+    if listed := hf.get("eagle_aux_hidden_state_layer_ids"):
+        layers = _target_layers(listed, count, first=0)
+    elif listed := nested or hf.get("target_layer_ids"):
+        layers = _target_layers(listed, count, first=-1)
+    else:
+        layers = _target_layers([2, count // 2, count - 3], count, first=0)
+    parts, norm = _parts(given, config, layers, inputs=2, needs_head=True), given.storage.norm
+    width = given.target.config.width
+    return Eagle(
+        **parts,
+        joint_norm=norm(config, len(layers) * width) if hf.get("norm_before_fc") else None,
+        part_norms=(norm(config, width),) * len(layers) if hf.get("fc_norm") else (),
+        normed_residual=bool(hf.get("norm_before_residual")),
+        normed_feedback=speculators and bool(hf.get("norm_output")),
+        normed_logits=speculators or bool(hf.get("norm_output", True)),  # SpecForge means this by the same key
+    )
+
+
+def _block(given: Published) -> DFlash:
+    speculators, count = "speculators_model_type" in given.hf, given.target.config.layers
+    hf, config = {**given.hf, **(given.hf.get("dflash_config") or {})}, _layer_config(given.hf, head_norms=True)
+    if hf.get("projector_type") not in (None, "dspark"):
+        raise CheckpointError(f"A block drafter with the projector {hf['projector_type']!r} is not supported.")
+    dspark = "dspark" in str([hf.get(key) for key in ("architectures", "speculators_model_type")]).lower()
+    if speculators:
+        layers = _target_layers(hf["aux_hidden_state_layer_ids"], count, first=0)
+    else:
+        spread = [round(1 + at * (count - 4) / max(config.layers - 1, 1)) for at in range(config.layers)]
+        layers = _target_layers(hf.get("target_layer_ids") or (spread if spread[1:] else [count // 2]), count, first=-1)
+    if (mask := hf["mask_token_id"]) not in range(config.vocab):
+        raise CheckpointError(f"Its mask_token_id, {mask!r}, is not in its vocabulary.")
+    config = dataclasses.replace(config, mask_token=mask)
+
+    causal = next((hf[key] for key in ("is_causal", "causal") if hf.get(key) is not None), None)
+    by_default = (window is not None and not hf.get("sliding_window_non_causal") for window in config.windows)
+    parts = _parts(given, config, layers, inputs=1, needs_head=False) | {
+        "slots": size(hf, "block_size"),
+        "shifted": bool(hf.get("sample_from_anchor", dspark)),
+        "ordered": tuple(default if causal is None else bool(causal) for default in by_default),
+    }
+    draft = DSpark(**parts, **_markov(hf, config, given.storage, speculators)) if dspark else DFlash(**parts)
+    if not draft.depth:
+        raise CheckpointError("Its block_size leaves no slot for a draft.")
+    return draft
+
+
+def _markov(hf: Json, config: Config, storage: Storage, speculators: bool) -> dict[str, Any]:
+    """speculators leaves out what equals its defaults, which turn everything on."""
+    parts, rank = {}, hf.get("markov_rank", 256 * speculators)
+    if rank:
+        require(hf, markov_head_type="vanilla")
+        parts["markov_in"] = storage.matrix(VOCAB_AXES, (config.vocab, size(hf, "markov_rank", rank)))
+        parts["markov_out"] = storage.matrix(VOCAB_AXES, (size(hf, "draft_vocab_size", config.vocab), rank))
+    if hf.get("enable_confidence_head", speculators or hf.get("confidence_head_alpha")):
+        inputs = config.width + rank * bool(hf.get("confidence_head_with_markov", speculators))
+        parts["confidence"] = storage.matrix(("width", "width"), (1, inputs), bias=True)
+    return parts
+
+
+def _layer_config(hf: Json, head_norms: bool = False) -> Config:
+    own = hf.get("transformer_layer_config") or hf
+    kind = own.get("model_type", "llama")
+    if kind not in ("llama", "qwen3"):
+        raise CheckpointError(f"A drafter's layers must be Llama's or Qwen3's, not {kind!r}.")
+    # SafeAILab's and SpecForge's layer is Llama's, whatever the config was copied from.
+    llama = kind == "llama" or "llama" in str(hf.get("architectures")).lower()
+    config = read_config({**own, "model_type": "llama"} if llama else own, {})
+    windows = configs.layer_windows(own, own.get("sliding_window"), [False] * config.layers)
+    return dataclasses.replace(config, windows=windows, head_norms=config.head_norms or head_norms)
+
+
+def _target_layers(ids: Sequence[Any], count: int, first: int) -> list[int]:
+    """`first` is the id of the embeddings."""
+    if wrong := [x for x in ids if type(x) is not int or not 0 <= x - first <= count]:
+        raise CheckpointError(f"It reads the target's layer {wrong[0]!r}, and the target has {count} layers.")
+    return [x - first - 1 if x > first else -count - 1 for x in ids]
+
+
+def _parts(given: Published, config: Config, layers: Sequence[int], inputs: int, needs_head: bool) -> dict[str, Any]:
+    hf, tensors, target, storage = given.hf, given.tensors, given.target.config, given.storage
+    declared = {
+        "vocabulary size": (config.vocab, target.vocab),
+        "width": (size(hf, "target_hidden_size", config.width), target.width),
+        "number of layers": (size(hf, "num_target_layers", target.layers), target.layers),
+    }
+    check_made_for(declared)
+    vocab, alone = size(hf, "draft_vocab_size", config.vocab), config.width != target.width
+    parts = reader_parts(config, target, layers, storage, vocab, inputs)
+    if alone or "embed_tokens.weight" in tensors:
+        parts["embedding"] = storage.matrix(VOCAB_AXES, (config.vocab, config.width))
+    if alone or needs_head or "lm_head.weight" in tensors:
+        parts["head"] = storage.matrix(VOCAB_AXES, (vocab, config.width))
+    return parts
+
+
+def check_made_for(sizes: Mapping[str, tuple[int, int]]) -> None:
+    """Each pair is what the drafter expects of its target, and what this target has."""
+    for name, (expected, found) in sizes.items():
+        if expected != found:
+            raise CheckpointError(f"It was made for a target whose {name} is {expected}, and this one's is {found}.")

@@ -1,0 +1,1 @@
+"""The learned drafters. Each is a `protocol.Draft`, and `Speculative` runs them all."""

@@ -1,0 +1,98 @@
+"""What training a drafter trains: its design for a given target, its first values, and what is kept of it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from pdecode.loading.drafts import write_trained
+from pdecode.loading.language_model import LanguageModel
+from pdecode.models import Config, Rope, Transformer, sharding
+from pdecode.models.blueprint import Storage, named_arrays, with_arrays
+from pdecode.models.drafts.plans import Design, with_the_targets_head
+from pdecode.training import draft_objective
+from pdecode.training.data import Example
+from pdecode.training.settings import Training
+from pdecode.training.update import Arrays, Record
+
+_LAYERS_PER_BLOCK_LAYER, _MOST_BLOCK_LAYERS = 7, 5
+
+
+class DrafterCourse:
+    """An `update.Course`."""
+
+    figures = "loss", "agreement", "accepted_length"
+    learning_rate = 0.01
+    loss = staticmethod(draft_objective.loss)
+
+    def __init__(self, lm: LanguageModel, examples: Sequence[Example], settings: Training) -> None:
+        self._model, self._seed, self._design = lm.model, settings.seed, _design(lm.model.config, settings)
+        self.batch = draft_objective.Anchorer(examples, settings).batch
+        answers = np.fromiter(itertools.chain.from_iterable(example.answer or () for example in examples), int)
+        # Among tokens that are equally common, a tokenizer's earlier ones are the likelier in other text.
+        order = np.argsort(-np.bincount(answers, minlength=lm.model.config.vocab), kind="stable")
+        self._vocabulary = np.sort(order[: self._design.vocab]).astype(np.int32)
+
+    def start(self) -> tuple[Transformer, Arrays]:
+        model, rng = self._model, np.random.default_rng(self._seed)
+        plan = self._design.plan(model.config, Storage.of(model, "float32"))
+
+        def first(name: str, shape: tuple[int, ...]) -> Any:
+            if name == "final_norm.weight":  # so that the target's head gives logits of its usual size
+                return np.asarray(model.final_norm.weight) + model.config.norm_offset
+            if name == "mask_embedding":
+                return rng.normal(0, 0.1, shape)
+            return rng.normal(0, 1 / math.sqrt(shape[1]), shape) if len(shape) == 2 else np.ones(shape)
+
+        trained = {
+            f"draft.{name}": sharding.place(first(name, x.shape).astype(np.float32), x.sharding)
+            for name, x in named_arrays(plan.replace(vocabulary=None)).items()
+        }
+        trained = {name: jax.device_put(x, x.sharding) for name, x in trained.items()}  # committed, as a step's are
+        return self._attached(plan, dict.fromkeys(trained, np.zeros(0, np.float32))), trained
+
+    def optimiser(self, schedule: optax.Schedule) -> optax.GradientTransformation:
+        """From random weights and on little data, Muon gets much further than Adam in the same steps."""
+        return optax.contrib.muon(schedule)
+
+    def finished(self, trained: Arrays, history: list[Record]) -> Transformer:
+        """The matrices are kept in bfloat16, which halves what is stored and what each pass reads."""
+        figures = history[-1]["validation"] or history[-1]["training"]
+        plan = self._design.plan(self._model.config, Storage.of(self._model, "bfloat16"))
+        narrow = {name: x.astype(jnp.bfloat16) if x.ndim == 2 else x for name, x in trained.items()}
+        return self._attached(plan.replace(agreement=round(figures["agreement"], 2)), narrow)
+
+    def write(self, lm: LanguageModel, staging: Path, **facts: Any) -> None:
+        write_trained(lm, self._design, staging, **facts)
+
+    def _attached(self, plan: Any, arrays: dict[str, Any]) -> Transformer:
+        if plan.vocabulary is not None:
+            plan = plan.replace(vocabulary=sharding.place(self._vocabulary, plan.vocabulary.sharding))
+        return with_arrays(self._model.replace(draft=with_the_targets_head(plan, self._model)), arrays)
+
+
+def _design(target: Config, settings: Training) -> Design:
+    """Its layers have the target's sizes. It reads states from the first layers to the last."""
+    assert settings.drafter is not None
+    eagle = settings.drafter == "eagle3"
+    usual = min(-(-target.layers // _LAYERS_PER_BLOCK_LAYER), _MOST_BLOCK_LAYERS)
+    layers = 1 if eagle else settings.draft_layers or usual
+    sizes = {name: getattr(target, name) for name in ("vocab", "width", "heads", "key_heads", "head_size", "mlp_width")}
+    config = Config(
+        **sizes,
+        context=target.context,
+        windows=(settings.draft_window,) * layers,
+        ropes=(target.ropes[-1] or Rope(1e4),) * layers,
+        query_scale=target.head_size**-0.5,
+        norm_eps=1e-6,
+        head_norms=True,
+    )
+    states = np.linspace(min(1, target.layers - 1), target.layers - 1, 3 if eagle else 5).round().astype(int)
+    vocab = min(settings.draft_vocab, target.vocab)
+    return Design(settings.drafter, config, tuple(sorted(set(states.tolist()))), vocab, settings.block_size)
