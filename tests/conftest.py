@@ -87,6 +87,21 @@ def block_lm(block_folder):
 
 
 @pytest.fixture(scope="session")
+def trained_drafter(made, block_lm):
+    """`trained_drafter(kind)` is the folder of one that has learned the recitals of `block_lm`."""
+    rows = [{"prompt": row["prompt"]} for row in tiny.alphabet_rows()]
+    settings = {
+        "steps": 150,
+        "batch_size": 8,
+        "block_size": 4,
+        "draft_vocab": 64,
+        "answer_tokens": 16,
+        "validation": 0.1,
+    }
+    return lambda kind: made(kind, lambda path: pdecode.train(block_lm, rows, path, drafter=kind, **settings))
+
+
+@pytest.fixture(scope="session")
 def diffusion_folder(made):
     return made("dream", lambda path: tiny.write(path, "dream"))
 

@@ -3,33 +3,61 @@
 import numpy as np
 import tiny
 
-WEIGHTS = {name: array.astype(np.float64) for name, array in tiny.weights("llama").items()}
+
+class Weights:
+    """The parts of a Llama or Qwen3 layer with heads of 16, on tensors under Hugging Face's names."""
+
+    def __init__(self, tensors):
+        self.tensors = {name.removeprefix("model."): array for name, array in tensors.items()}
+
+    def __getitem__(self, name):
+        return self.tensors[f"{name}.weight"].astype(np.float64)
+
+    def __contains__(self, name):
+        return f"{name}.weight" in self.tensors
+
+    def norm(self, x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * self[name]
+
+    def linear(self, x, name):
+        return x @ self[name].T + self.tensors.get(f"{name}.bias", 0)
+
+    def attention(self, layer, x, mask, theta=1e4):
+        """Row i of `x` stands at position i."""
+
+        def heads(part):
+            y = self.linear(x, f"{layer}.self_attn.{part}_proj").reshape(len(x), -1, 16).swapaxes(0, 1)
+            return self.norm(y, name) if (name := f"{layer}.self_attn.{part}_norm") in self else y
+
+        def rotate(y):
+            turned = (y[..., :8] + 1j * y[..., 8:]) * np.exp(1j * np.outer(range(len(x)), theta ** (-np.arange(8) / 8)))
+            return np.concatenate([turned.real, turned.imag], -1)
+
+        q, k, v = map(heads, "qkv")
+        scores = np.where(mask, rotate(q) @ rotate(k).repeat(2, 0).swapaxes(1, 2) / 4, -np.inf)
+        mixed = (softmax(scores) @ v.repeat(2, 0)).swapaxes(0, 1).reshape(len(x), -1)
+        return self.linear(mixed, f"{layer}.self_attn.o_proj")
+
+    def mlp(self, layer, x):
+        x = self.norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = (self.linear(x, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
+        return self.linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj")
+
+    def states(self, tokens):
+        """The residual stream as it enters each layer, and after the last."""
+        states = [self["embed_tokens"][list(tokens)]]
+        while f"{(layer := f'layers.{len(states) - 1}')}.input_layernorm" in self:
+            x = states[-1] + self.attention(
+                layer, self.norm(states[-1], f"{layer}.input_layernorm"), np.tri(len(tokens))
+            )
+            states.append(x + self.mlp(layer, x))
+        return states
+
+    def logits(self, tokens):
+        return self.linear(self.norm(self.states(tokens)[-1], "norm"), "lm_head")
 
 
-def logits(tokens):
-    def norm(x, name):
-        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * WEIGHTS[f"model.{name}.weight"]
-
-    def linear(x, name):
-        return x @ WEIGHTS[f"model.{name}.weight"].T
-
-    def heads(x):
-        return x.reshape(len(tokens), -1, 16).swapaxes(0, 1)
-
-    def rotate(x):
-        turned = (x[..., :8] + 1j * x[..., 8:]) * np.exp(1j * np.outer(range(len(tokens)), 1e4 ** (-np.arange(8) / 8)))
-        return np.concatenate([turned.real, turned.imag], -1)
-
-    x = WEIGHTS["model.embed_tokens.weight"][list(tokens)]
-    for layer in ("layers.0", "layers.1"):
-        q, k, v = (heads(linear(norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn.{p}_proj")) for p in "qkv")
-        scores = np.where(np.tri(len(tokens)), rotate(q) @ rotate(k).repeat(2, 0).swapaxes(1, 2) / 4, -np.inf)
-        x = x + linear((softmax(scores) @ v.repeat(2, 0)).swapaxes(0, 1).reshape(x.shape), f"{layer}.self_attn.o_proj")
-        gate, up = (
-            linear(norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp.{p}_proj") for p in ("gate", "up")
-        )
-        x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj")
-    return norm(x, "norm") @ WEIGHTS["lm_head.weight"].T
+logits = Weights(tiny.weights("llama")).logits
 
 
 def softmax(x):

@@ -8,8 +8,9 @@ import pytest
 
 import pdecode
 
+DRAFTS = "eagle3", "dflash", "draft model"
 CHOICES = {
-    "method": ["autoregressive", "jacobi", "lookahead", "recycling", "verified", "unverified", "diffusion"],
+    "method": ["autoregressive", "jacobi", "lookahead", "recycling", "verified", "unverified", "diffusion", *DRAFTS],
     "head": ["dense", "certified"],
     "constraint": ["free", "regex"],
     "skeleton": ["plain", "skeleton"],
@@ -24,6 +25,7 @@ METHODS = {
     "verified": pdecode.SetBlock(),
     "unverified": pdecode.SetBlock(gamma=0.5, verify=False),
     "diffusion": pdecode.MaskedDiffusion(4, gamma=6.0),
+    **dict.fromkeys(DRAFTS, pdecode.Speculative(6)),
 }
 REFUSED = {
     ("unverified", "certified"): "probability of every token",
@@ -53,7 +55,7 @@ def covering():
 
 
 @pytest.fixture(scope="module")
-def run(block_folder, diffusion_folder):
+def run(block_folder, diffusion_folder, trained_drafter):
     load = functools.cache(pdecode.load)
 
     @functools.cache
@@ -61,6 +63,7 @@ def run(block_folder, diffusion_folder):
         lm = load(
             diffusion_folder if method == "diffusion" else block_folder,
             mesh="data=2,model=2" if mesh == "mesh" else None,
+            draft=trained_drafter(method) if method in DRAFTS[:2] else block_folder if method in DRAFTS else None,
         )
         return pdecode.generate_batch(
             lm,

@@ -17,7 +17,7 @@ from pdecode.cli import app
 
 SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
 ARGUMENTS = {
-    "load": "name dtype mesh adapter weights kernels",
+    "load": "name dtype mesh adapter weights kernels draft draft_weights",
     "save": "lm folder to overwrite",
     "generate": "lm prompt",
     "stream": "lm prompt",
@@ -37,6 +37,7 @@ ARGUMENTS = {
     "Jacobi": "window",
     "Lookahead": "window ngram guesses",
     "Recycling": "width",
+    "Speculative": "width threshold recycle shared_noise",
     "SetBlock": "block_size gamma verify branches threshold in_order",
     "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
     "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty",
@@ -53,7 +54,8 @@ ARGUMENTS = {
     "Options": "method sampling max_new_tokens stop stop_tokens seed head constraint close_in_time skeleton logprobs "
     "raw system thinking template_args infill cache memory date",
     "Training": "steps batch_size accumulate learning_rate warmup rank gated block_size block_sizes all_masked copies "
-    "mask_token max_length answer_tokens validation remat save_every seed anchored",
+    "mask_token max_length answer_tokens validation remat save_every seed anchored drafter draft_vocab "
+    "draft_layers draft_window anchors",
     "TrainingResult": "lm history",
     "BatchSummary": "rows resumed failed written new_tokens seconds",
     "Result": "text tokens finish_reason seed stats reasoning valid logprobs points notes commits",
@@ -65,7 +67,7 @@ ARGUMENTS = {
     "Transformer": "embedding layers final_norm config",
 }
 ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError"
-MODEL = "model dtype weights adapter mesh kernels"
+MODEL = "model dtype weights adapter mesh kernels draft draft-weights"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 FLAGS = {
@@ -73,12 +75,14 @@ FLAGS = {
     "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed encoding",
     "convert": "to dtype weights adapter mesh",
     "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
-    "copies mask-token max-length answer-tokens validation remat save-every seed anchored encoding",
+    "copies mask-token max-length answer-tokens validation remat save-every seed anchored encoding drafter "
+    "draft-vocab draft-layers draft-window anchors",
     "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json "
     "encoding",
     "info": "model context batch-size dtype weights mesh kernels json device device-memory",
 }
-SINCE_THE_RELEASE = {"Engine", "Request", "encoding", "device", "device-memory"}
+SINCE_THE_RELEASE = {"Engine", "Request", "encoding", "device", "device-memory", "Speculative", "draft", "drafter"}
+SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-window", "anchors"}
 
 
 def test_public_names():

@@ -70,7 +70,7 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
 
     methods, head_arguments = {name: flags.parse_method(name) for name in names or []}, flags.parse_head(head)
     lm = flags.load_model(given)
-    runnable = [name for name, kind in flags.METHODS.items() if kind in runnable_methods(lm.model.config)]
+    runnable = [name for name, kind in flags.METHODS.items() if kind in runnable_methods(lm.model)]
     # The first runnable method is the reference that tokens are matched against.
     methods = {name: flags.parse_method(name) for name in (runnable[:1] if names else [*runnable, "auto"])} | methods
     heads = {"": None} if head_arguments is None else {"": None, ", certified": flags.certified(lm, head_arguments)}
@@ -90,6 +90,8 @@ def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, 
     from pdecode.models.sharding import make_mesh
 
     check_choice("--shape", shape, SHAPES)
+    if given["draft"] is not None:
+        raise pdecode.SettingError("--shape times passes on random weights, and so takes no --draft.")
     storage = choose_storage(given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]))
     storage = for_checkpoint(storage, "bfloat16")
     check_room(blueprint(shape_config(shape), storage))

@@ -53,8 +53,8 @@ def train(
     from pdecode.training.loop import described
 
     def report(entry: dict[str, Any]) -> None:
-        parts = [f"{name}: {described(entry[name])}" for name in ("training", "validation") if entry[name]]
-        note(f"Step {entry['step']}; {'; '.join(parts)}")
+        parts = [f"{name} {described(entry[name])}" for name in ("training", "validation") if entry[name]]
+        note(f"Step {entry['step']}: {'; '.join(parts)}")
 
     settings = {name: given[name] for name in pdecode.Training.__dataclass_fields__ if given.get(name) is not None}
     pdecode.Training(**settings)

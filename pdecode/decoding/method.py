@@ -13,16 +13,17 @@ from pdecode.decoding.tree import Tree, Verdict, run_tree
 from pdecode.decoding.verifier import verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Config, Model
+from pdecode.models import Model
 from pdecode.settings import Settings
 
 MAX_WIDTH = 1024  # tokens of one row in one pass
 
 
-def runnable_methods(config: Config) -> list[str]:
-    if not config.causal:
+def runnable_methods(model: Model) -> list[str]:
+    if not model.config.causal:
         return ["MaskedDiffusion"]
-    return ["Autoregressive", "Jacobi", "Lookahead", "Recycling", *(["SetBlock"] if config.block_size else [])]
+    learned = {"Speculative": model.draft, "SetBlock": model.config.block_size}
+    return ["Autoregressive", "Jacobi", "Lookahead", "Recycling", *(name for name, has in learned.items() if has)]
 
 
 class Method(Settings):
@@ -46,7 +47,7 @@ class Method(Settings):
     def prepare(self, model: Model) -> "Method":
         """The method as it runs on this model, with defaults filled in; or an error that says why it cannot."""
         if model.config.causal != self.causal:
-            usable = ", ".join(runnable_methods(model.config))
+            usable = ", ".join(runnable_methods(model))
             raise SettingError(f"This model cannot run {type(self).__name__}. It can run: {usable}.")
         for layer in self.target_layers:
             check_integer("Each of target_layers", layer, -model.config.layers, model.config.layers - 1)

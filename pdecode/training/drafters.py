@@ -58,7 +58,7 @@ class DrafterCourse:
         return self._attached(plan, dict.fromkeys(trained, np.zeros(0, np.float32))), trained
 
     def optimiser(self, schedule: optax.Schedule) -> optax.GradientTransformation:
-        """From random weights and on little data, Muon gets much further than Adam in the same steps."""
+        """Muon for the matrices, which start from random values; Adam for the rest."""
         return optax.contrib.muon(schedule)
 
     def finished(self, trained: Arrays, history: list[Record]) -> Transformer:

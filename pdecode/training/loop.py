@@ -123,7 +123,7 @@ def _optimise(
             recent.append(np.asarray(figures))
             if not np.isfinite(recent[-1]).all():
                 raise DecodingError(f"The loss is not finite at step {number}. Lower the learning rate.")
-            bar.update(task, advance=1, description=f"Training: {described(_named(course, recent[-20:]) or {})}")
+            bar.update(task, advance=1, description=f"Training, {described(_named(course, recent[-20:]) or {})}")
             if number % settings.save_every == 0 or number == settings.steps:
                 batches = (course.batch([example], rng(_VALIDATION, at)) for at, example in enumerate(validation))
                 checked = [np.asarray(evaluate(frozen, progress.trained, batch)) for batch in batches]
@@ -142,4 +142,6 @@ def _named(course: Course, figures: list[np.ndarray]) -> dict[str, float] | None
 
 
 def described(figures: dict[str, float]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items())
+    if "masked" in figures:
+        return "loss {next_token:.3f} next-token, {masked:.3f} masked".format(**figures)
+    return "loss {loss:.3f}, first guess {agreement:.1%}, accepted length {accepted_length:.2f}".format(**figures)

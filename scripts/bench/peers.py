@@ -1,8 +1,12 @@
 """transformers and llama.cpp as greedy decoders that time themselves. They need torch, gguf and llama-cpp-python."""
 
+import contextlib
 import json
 import os
+import socket
+import subprocess
 import time
+import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,16 +37,19 @@ class Run(NamedTuple):
     first: int  # how many of them the prefill gave
     prefill_seconds: float
     decode_seconds: float
+    passes: int = 0  # of the target; 0: one for each token
 
 
 class Transformers:
-    def __init__(self, name: str, dtype: str, lookup: bool = False) -> None:
+    def __init__(self, name: str, dtype: str, lookup: bool = False, assistant: str | None = None) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
         torch.set_num_threads(os.cpu_count() or 1)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
         self._options = {"prompt_lookup_num_tokens": 10} if lookup else {}
+        if assistant is not None:
+            self._options["assistant_model"] = AutoModelForCausalLM.from_pretrained(assistant, dtype=self.model.dtype)
         self._chunks: list[tuple[float, int]] = []
 
     def put(self, tokens: Any) -> None:
@@ -59,14 +66,14 @@ class Transformers:
         options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "streamer": self, **self._options}
         tokens = self.model.generate(ids, max_new_tokens=limit, **options)[0, len(prompt) :].tolist()
         (start, _), (first, count), (end, _) = self._chunks[0], self._chunks[1], self._chunks[-1]
-        return Run(tokens, count, first - start, end - first)
+        return Run(tokens, count, first - start, end - first, len(self._chunks) - 2)
 
 
 class LlamaCpp:
     def __init__(self, lm: pdecode.LanguageModel, kind: str, folder: Path) -> None:
         import llama_cpp
 
-        _write_gguf(lm, kind, path := folder / f"{kind}.gguf")
+        write_gguf(lm, kind, path := folder / f"{kind}.gguf")
         threads = {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
         self._llama = llama_cpp.Llama(str(path), n_ctx=2048, flash_attn=True, use_mmap=False, verbose=False, **threads)
         self._config = lm.model.config
@@ -87,7 +94,43 @@ class LlamaCpp:
         return Run(tokens, 1, first - start, time.perf_counter() - first)
 
 
-def _write_gguf(lm: pdecode.LanguageModel, kind: str, path: Path) -> None:
+class LlamaServer:
+    """llama.cpp's own server, which is where its drafting is. It listens on this host alone."""
+
+    def __init__(self, program: str, model: Path, *options: str) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        settings = f"--host 127.0.0.1 --port {self._port} -t {os.cpu_count()} -c 2048 -np 1 -fa on --cache-ram 0"
+        command = [program, "--model", str(model), *settings.split(), *options]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def __enter__(self) -> "LlamaServer":
+        while self._process.poll() is None:
+            with contextlib.suppress(OSError):
+                self._ask("health")
+                return self
+            time.sleep(0.5)
+        raise RuntimeError(f"{self._process.args} ended.")
+
+    def __exit__(self, *error: object) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+    def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self._port}/{path}", data) as reply:
+            return json.load(reply)
+
+    def __call__(self, prompt: list[int], limit: int) -> Run:
+        options = {"n_predict": limit, "temperature": 0, "top_k": 1, "cache_prompt": False, "return_tokens": True}
+        reply = self._ask("completion", {"prompt": prompt, **options})
+        tokens, took = reply["tokens"], reply["timings"]
+        passes = len(tokens) - took.get("draft_n_accepted", 0)
+        return Run(tokens, 1, took["prompt_ms"] / 1000, took["predicted_ms"] / 1000, passes)
+
+
+def write_gguf(lm: pdecode.LanguageModel, kind: str, path: Path) -> None:
     """For Llama models with SmolLM's tokenizer."""
     import gguf
 
@@ -103,6 +146,8 @@ def _write_gguf(lm: pdecode.LanguageModel, kind: str, path: Path) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(lm.tokenizer.convert_ids_to_tokens(list(range(config.vocab))))
+    writer.add_bos_token_id(lm.tokenizer.bos_token_id)
+    writer.add_eos_token_id(config.end_tokens[0])
     merges = json.loads(lm.tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_token_merges([" ".join(merge) for merge in merges])
     for name, array in named_arrays(lm.model).items():

@@ -4,6 +4,7 @@ The model writes its own prompts, as in Magpie (arXiv 2406.08464): it is sampled
 recipe needs no data set, and sees no benchmark.
 """
 
+import sys
 
 import pdecode
 
@@ -25,3 +26,12 @@ def own_prompts(lm: pdecode.LanguageModel) -> list[str]:
     options = {"raw": True, "sampling": sampling, "max_new_tokens": 64, "seed": 0, "batch_size": 64}
     results = pdecode.generate_batch(lm, [turn + opening for opening in openings], **options)
     return list(dict.fromkeys((opening + result.text).strip() or "Hello" for opening, result in zip(openings, results)))
+
+
+SETTINGS = {"drafter": "eagle3", "steps": 1200, "batch_size": 4, "block_size": 3}
+SETTINGS |= {"draft_vocab": 8192, "draft_window": 64}  # with a window, long texts look like the short ones that it saw
+
+if __name__ == "__main__":
+    lm = pdecode.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    rows = [{"prompt": prompt} for prompt in own_prompts(lm)]
+    pdecode.train(lm, rows, sys.argv[1], report=lambda entry: print(entry, flush=True), **SETTINGS)

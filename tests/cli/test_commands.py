@@ -98,6 +98,18 @@ def test_convert_train_and_decode(run, folder, tmp_path):
     assert "VerifiedBlocks" in record["stats"]["method"]
 
 
+@pytest.mark.full
+def test_train_a_drafter_and_decode(run, lm, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a\nb\nc\n")
+    settings = ["--drafter", "dflash", "--steps", 2, "--answer-tokens", 8, "--draft-window", 16]
+    code, _, err = run("train", tmp_path / "prompts.txt", "--out", tmp_path / "drafter", *settings)
+    assert code == 0 and "accepted length" in " ".join(err.split())
+    flags = ["--draft", tmp_path / "drafter", "--draft-weights", "int8", "--method", "speculative:width=4"]
+    record = json.loads(run("generate", "A", "--json", "--max-new-tokens", 9, *flags)[1])
+    assert record["tokens"] == pdecode.generate(lm, "A", max_new_tokens=9).tokens
+    assert record["stats"]["method"].startswith("Speculative(width=4")
+
+
 def test_bench(run, tmp_path):
     (tmp_path / "prompts.txt").write_text("a\nb\na\n")
     report = json.loads(

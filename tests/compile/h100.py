@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 from unittest import mock
 
+import drafts_at_size
 import jax
 import numpy as np
 from hlo import Program
@@ -55,19 +56,21 @@ class Job:
     weights: str = "bfloat16"
     certified: bool = False
     wide: bool = True  # False: with the forms that suit a CPU
+    draft: str | None = None  # see `drafts_at_size`
 
 
 class Compiled(NamedTuple):
     program: Program
     temporaries: int  # bytes on each card, the cache included
     foreseen: dict  # by `Footprint`
+    pools: list  # the elements of each pool's keys, on each card
 
     def launches(self, branch):
         """In one pass. Settings are traced, so `min` is greedy decoding, and `max` has every cut-off and fallback."""
         return self.program.trip(self.program.loop("jit(_finish)"), branch)
 
     def cache_copies(self):
-        return self.program.copies("bf16", self.foreseen["cache"] // 2 // 2)
+        return [copy for elements in self.pools for copy in self.program.copies("bf16", elements)]
 
 
 def compile_for(mesh, function, *shapes):
@@ -92,6 +95,8 @@ def compiled(job):
     model = blueprint(config, Storage("bfloat16", job.weights, mesh=mesh))
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)
+    if job.draft:
+        model = model.replace(draft=drafts_at_size.plan(job.draft, model))
     if not job.wide:
         model = model.replace(target=dataclasses.replace(model.device, wide=False))
 
@@ -112,4 +117,6 @@ def compiled(job):
     result = compile_for(mesh, run, model, head, sampling, *prompts)
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
     foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
-    return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen)
+    pages = job.batch // job.data * footprint.paging.pages(CONTEXT)
+    pools = [pages * size // 2 // 2 for size in footprint.paging.page_bytes]
+    return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from tiny_drafts import FORMATS
 
 import pdecode
 from pdecode import Sampling, generate, generate_batch
@@ -33,6 +34,7 @@ LOSSLESS = {
     "verified blocks": pdecode.SetBlock(),
     "verified branches": pdecode.SetBlock(branches=2),
     "a user's drafter": Alphabet(),
+    "speculative": pdecode.Speculative(6),
 }
 METHODS = LOSSLESS | {
     "blocks": pdecode.SetBlock(gamma=0.5, verify=False),
@@ -49,12 +51,24 @@ PROMPTS = ["go C", "KLMNOPQRSTUV, from K", [40], "W", [tiny.END, 0, 50, tiny.END
 LIMIT = 20
 
 
-@pytest.fixture(scope="module", params=[*METHODS, "wide recycling", "wide verified branches", "wide a user's drafter"])
-def subject(request, block_lm, diffusion_lm):
-    """A wide subject runs an accelerator's forms."""
-    method = METHODS[request.param.removeprefix("wide ")]
-    lm = block_lm if method.causal else diffusion_lm
-    return (tiny.on_device(lm, wide=True) if request.param.startswith("wide") else lm), method
+SUBJECTS = [*(name for name in METHODS if name != "speculative"), "speculative: eagle3"]
+SUBJECTS += ["wide recycling", "wide verified branches", "wide a user's drafter"]
+DRAFTED = "speculative: int8 model", "wide speculative: dflash", "speculative: PARD", "speculative: DeepSpec DSpark"
+
+
+@pytest.fixture(scope="module", params=[*SUBJECTS, *(pytest.param(name, marks=pytest.mark.full) for name in DRAFTED)])
+def subject(request, block_lm, diffusion_lm, trained_drafter, tmp_path_factory):
+    """A wide subject runs an accelerator's forms. The drafts in a published format have random weights."""
+    name, _, draft = request.param.removeprefix("wide ").partition(": ")
+    lm = block_lm if METHODS[name].causal else diffusion_lm
+    if draft == "int8 model":
+        lm = pdecode.load(lm.name, draft=lm.name, draft_weights="int8")
+    elif draft in FORMATS:
+        folder = FORMATS[draft].write(tmp_path_factory.mktemp("draft"), num_target_layers=2, target_layer_ids=[-1, 0])
+        lm = pdecode.load(lm.name, draft=folder)
+    elif draft:
+        lm = pdecode.load(trained_drafter(draft))
+    return (tiny.on_device(lm, wide=True) if request.param.startswith("wide") else lm), METHODS[name]
 
 
 def run(subject, prompt, **options):
@@ -193,9 +207,10 @@ def test_the_cache_equals_a_fresh_prefill_and_is_never_copied(subject):
     state = pdecode.init(lm.model, prompt, [prompt.shape[1]], method=method, max_new_tokens=LIMIT, stop_tokens=[])
     arguments = Decoder(lm.model, state.head, state.method), state.state, 99, np.array([999], np.int32)
     compiled = programs.run.lower(*arguments, 1).compile()
-    cache_type = re.escape(f"f32[{','.join(map(str, state.state.cache.pools[0].keys.shape))}]")
-    assert re.search(cache_type, compiled.as_text())
-    assert not re.search(rf"{cache_type}\S* (copy|transpose)\(|callback|infeed|outfeed", compiled.as_text())
+    for pool in state.state.cache.pools:
+        cache_type = re.escape(f"f32[{','.join(map(str, pool.keys.shape))}]")
+        assert re.search(cache_type, compiled.as_text())
+        assert not re.search(rf"{cache_type}\S* (copy|transpose)\(|callback|infeed|outfeed", compiled.as_text())
 
     final = compiled(*arguments)[0]
     cached = int(final.cache.lengths[0])
@@ -203,7 +218,7 @@ def test_the_cache_equals_a_fresh_prefill_and_is_never_copied(subject):
     fresh = jax.jit(Transformer.forward)(lm.model, None, Feed.chain(final.rows.text[:, :32], jnp.zeros(1, jnp.int32)))[
         1
     ]
-    [pool] = final.cache.pools
+    pool = final.cache.pools[0]
     for ours, theirs in zip((pool.keys, pool.values), fresh[0]):
         np.testing.assert_allclose(
             ours[:, pool.table[0, :1], :, :cached], theirs.swapaxes(2, 3)[:, :, :, :cached], atol=1e-4

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 
+import drafts_at_size
 import jax
 import jax.numpy as jnp
 import pytest
@@ -21,9 +22,10 @@ CONFIG = shape_config("qwen3-8b")
 CONFIG = dataclasses.replace(CONFIG, windows=CONFIG.windows[:LAYERS], ropes=CONFIG.ropes[:LAYERS])
 
 
-def program(method, batch=1, chips=1):
+def program(method, batch=1, chips=1, draft=None):
     mesh = absent("tpu", "TPU v5 lite", model=chips)
     model = blueprint(CONFIG, Storage("bfloat16", "int8", mesh=mesh))
+    model = model.replace(draft=draft and drafts_at_size.plan(draft, model))
 
     def run(model, tokens, lengths):
         sampling = pdecode.Sampling(top_p=0.9)
@@ -66,6 +68,14 @@ def test_the_cache_and_the_embedding_stay_where_they_are(method, batch, chips):
     assert cache_writes(text, slots * 128) == {((slots, 128), "1")}
     assert not moved(text, slots * 128) and not moved(text, CONFIG.vocab // chips * CONFIG.width)
     assert not short_last_axes(text)
+
+
+@pytest.mark.parametrize("draft", ["EAGLE-3", pytest.param("DSpark", marks=pytest.mark.full)])
+def test_so_does_a_drafts_cache(draft):
+    text, layers = program(pdecode.Speculative(16), draft=draft), 1 if draft == "EAGLE-3" else drafts_at_size.LAYERS
+    slots = layers * CONFIG.key_heads * CONTEXT
+    assert cache_writes(text, slots * 128) == {((slots, 128), "1")}
+    assert not moved(text, slots * 128) and not short_last_axes(text)
 
 
 def test_each_check_sees_its_fault(monkeypatch):

@@ -16,6 +16,8 @@ from pdecode.devices import Device
 from pdecode.loading.load import choose_storage
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model, with_arrays
+from pdecode.models.drafts.plans import Design
+from pdecode.models.drafts.small_model import SmallModel
 from pdecode.models.sharding import make_mesh
 from pdecode.skeleton import answer
 
@@ -65,6 +67,19 @@ def test_lossless_methods(model, plain, method):
     np.testing.assert_array_equal(ours.tokens, plain.tokens)
     np.testing.assert_allclose(ours.logprobs, plain.logprobs, atol=1e-3)
     assert ours.forward_passes[3] < LIMIT / 2 or not isinstance(method, pdecode.Recycling)
+
+
+@pytest.mark.parametrize("kind", ["model", "eagle3", "dflash"])
+def test_drafts(model, plain, kind):
+    """The model is a good draft for itself. The other two are untrained, and only have to change nothing."""
+    draft = SmallModel(model)
+    if kind != "model":
+        config = dataclasses.replace(CONFIG, windows=(None,), ropes=CONFIG.ropes[:1])
+        plan = Design(kind, config, (0, 1), CONFIG.vocab, 4).plan(CONFIG, Storage())
+        draft = jax.tree.map(lambda x: jax.random.normal(jax.random.key(x.size), x.shape) / 20, plan)
+    ours = decoded(model.replace(draft=draft), pdecode.Speculative(8))
+    np.testing.assert_array_equal(ours.tokens, plain.tokens)
+    assert kind != "model" or (ours.forward_passes < LIMIT / 2).all()
 
 
 def test_the_certified_head(model, plain):

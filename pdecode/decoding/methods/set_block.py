@@ -49,7 +49,7 @@ class SetBlock(Method):
         if model.config.block_size is None:
             raise SettingError(
                 "This model was not trained for SetBlock. Train it with `pdecode train DATA --out FOLDER` and load it "
-                f"with adapter=FOLDER. As it is, it can run: {', '.join(runnable_methods(model.config))}."
+                f"with adapter=FOLDER. As it is, it can run: {', '.join(runnable_methods(model))}."
             )
         size = self.block_size or model.config.block_size
         if not self.verify:

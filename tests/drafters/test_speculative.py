@@ -1,0 +1,87 @@
+"""How the tree is ranked and where it stops; and when a draft is used."""
+
+import dataclasses
+import warnings
+
+import pytest
+import tiny
+
+import pdecode
+from pdecode import Recycling, Sampling, Speculative
+from pdecode.bench.steps import shape_config
+from pdecode.decoding.loop import Decoder
+from pdecode.devices import Device
+from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models.drafts.small_model import SmallModel
+
+LIMIT = 90
+
+
+@pytest.fixture(scope="module")
+def twins(folder):
+    """A draft that has the target's own logits. Random weights give flat ones, so it is never sure of itself."""
+    return pdecode.load(folder, draft=folder)
+
+
+def passes(lm, method, prompt="Hello", **options):
+    options |= {"max_new_tokens": LIMIT, "stop_tokens": [], "seed": 4}
+    result = pdecode.generate(lm, prompt, method=method, **options)
+    assert result.tokens == pdecode.generate(lm, prompt, method=pdecode.Autoregressive(), **options).tokens
+    return result.stats.forward_passes
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0), Sampling(3.0, top_k=9), Sampling(2.0, top_p=0.3)])
+def test_a_draft_with_the_targets_logits_is_followed_deep_at_any_temperature(twins, sampling):
+    assert passes(twins, Speculative(6, recycle=False), sampling=sampling) < LIMIT / 3.5
+
+
+def test_without_the_noise_it_is_not(twins):
+    assert passes(twins, Speculative(6, recycle=False, shared_noise=False), sampling=Sampling(2.0)) > LIMIT / 1.5
+
+
+@pytest.mark.full
+def test_past_the_threshold_only_the_first_guesses_are_drafted(twins):
+    assert passes(twins, Speculative(6, threshold=9, recycle=False)) == 1 + LIMIT // 2
+
+
+@pytest.mark.full
+def test_copies_share_the_tree_with_a_draft_that_knows_nothing(folder, tmp_path):
+    cycle = list(range(40, 60))
+    lm = pdecode.load(folder, draft=tiny.write(tmp_path, "qwen3", seed=9))
+    lm, prompt = tiny.scripted(lm, [*cycle, cycle[0]]), cycle * 2
+    assert passes(lm, Speculative(6), prompt) <= 1.2 * passes(lm, Recycling(6), prompt) < LIMIT / 3
+    assert passes(lm, Speculative(6, recycle=False), prompt) > LIMIT / 1.3
+
+
+@pytest.mark.parametrize(
+    "device, batch, layers, expected",
+    [("h100", 1, 2, "Speculative"), ("h100", 1, 36, "Recycling"), ("h100", 1024, 2, "Autoregressive")],
+)
+def test_a_draft_is_used_where_it_pays(device, batch, layers, expected):
+    config, storage = shape_config("qwen3-8b"), Storage("bfloat16", "bfloat16", target=Device.named(device))
+    small = dataclasses.replace(config, windows=config.windows[:layers], ropes=config.ropes[:layers])
+    decoder = Decoder.assemble(
+        blueprint(config, storage).replace(draft=SmallModel(blueprint(small, storage))), None, None, batch
+    )
+    assert type(decoder.method).__name__ == expected
+    assert len(decoder.paging.windows) == (2 if expected == "Speculative" else 1)
+
+
+def test_a_prompt_cache_serves_runs_with_the_draft_and_without(twins):
+    def cached(method):
+        return pdecode.generate(
+            twins, tiny.words(0, 50), method=method, cache=cache, max_new_tokens=2
+        ).stats.cached_tokens
+
+    cache, plain, drafted = pdecode.PromptCache(), pdecode.Autoregressive(), Speculative(6, recycle=False)
+    assert [cached(method) for method in (plain, drafted, drafted, plain)] == [0, 0, 49, 49]
+
+
+def test_a_draft_is_no_part_of_the_model(lm, twins, tmp_path):
+    assert twins.identity == lm.identity
+    with pytest.warns(UserWarning, match="draft is not stored"):
+        pdecode.save(twins, tmp_path / "saved")
+    with warnings.catch_warnings(action="error"):
+        assert pdecode.load(tmp_path / "saved").model.draft is None
+    with pytest.raises(pdecode.SettingError, match=r"needs a draft.*draft="):
+        pdecode.generate(lm, "a", method=Speculative())
