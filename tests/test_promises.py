@@ -8,12 +8,15 @@ import shutil
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 import tiny
 import typer
 
 import pdecode
 from pdecode.cli import app
+from pdecode.training import draft_objective
 
 SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
 ARGUMENTS = {
@@ -134,6 +137,13 @@ def test_a_stored_model_index_and_adapter(stored, version):
         assert (
             pdecode.generate(lm, PROMPT, method=pdecode.SetBlock(4, verify=False), max_new_tokens=4).tokens == [18] * 4
         )
+
+
+@pytest.mark.parametrize("kind, expected", [("eagle3", [-0.064, -0.266, 0.406]), ("dflash", [0.527, -0.905, 0.255])])
+def test_a_stored_drafter(kind, expected):
+    model = pdecode.load(SAMPLES / "model-1", draft=SAMPLES / f"drafter-{kind}-2").model
+    batch = draft_objective.Batch(np.array([[*PROMPT, 8, 9]]), np.array([5]), np.array([[2]]), np.ones((1, 1, 2)))
+    assert jax.jit(draft_objective.guesses)(model, batch)[1][0, 0, 1, :3].tolist() == pytest.approx(expected, abs=1e-2)
 
 
 @VERSIONS

@@ -15,6 +15,7 @@ from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
 from pdecode.head import Head
 from pdecode.models import Feed, Model
+from pdecode.models.protocol import at_places
 
 
 class Tree(NamedTuple):
@@ -69,6 +70,12 @@ class Verdict(NamedTuple):
     last: Array  # [B] the deepest accepted node; the row's newest token follows it
     before: Rows  # as they were when the tree was proposed
     states: Array | None = None  # [B, T, n, E] after each of the drafter's `target_layers`
+
+
+def path_to(last: Array, lineage: Array) -> Array:
+    """[B, T] the node at each depth on the way to `last` [B], and 0 after it."""
+    depths = lineage.sum(-1, dtype=jnp.int32) - 1
+    return (at_places(lineage, last)[:, None] & (depths[:, None] == jnp.arange(depths.shape[1])[:, None])).argmax(-1)
 
 
 def run_tree(model: Model, head: Head, state: State, tree: Tree, layers: Sequence[int]) -> Pass:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pdecode.decoding.state import Rows, State, Status
-from pdecode.decoding.tree import Pass, Tree, Verdict
+from pdecode.decoding.tree import Pass, Tree, Verdict, path_to
 from pdecode.head import Head, Tally
 from pdecode.models import Model
+from pdecode.models.protocol import at_places
 
 
 def verify(model: Model, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
@@ -20,7 +21,7 @@ def verify(model: Model, head: Head, state: State, seen: Pass, allowed: Array | 
     with jax.named_scope("verify"):
         walk = _walk_at_once if before.wide and width > 1 else _walk_in_turn
         rows, last = walk(model, head, before.count_pass(), seen, allowed)
-    offsets = jnp.where(_at(seen.lineage, last), _depths(seen), width)
+    offsets = jnp.where(at_places(seen.lineage, last), _depths(seen), width)
     cache = model.commit(state.cache, seen.fresh, rows.lengths - before.lengths, offsets)
     verdict = Verdict(seen.tree, seen.estimates, seen.hidden, last, before, seen.states)
     return state.replace(cache=cache, rows=rows), verdict
@@ -40,8 +41,8 @@ def _walk_in_turn(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
 
     def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
         rows, frontier, node, live = walk
-        mask = None if allowed is None else _at(allowed, node)
-        rows, token = extend(model, head, rows, _at(seen.hidden, node), _at(seen.estimates, node), mask, live)
+        hidden, estimates, mask = at_places((seen.hidden, seen.estimates, allowed), node)
+        rows, token = extend(model, head, rows, hidden, estimates, mask, live)
         frontier = _holds(seen.tree, token[:, None]) & jnp.take_along_axis(frontier, seen.tree.parents, 1, mode="clip")
         live &= rows.running & frontier.any(1)
         return rows, frontier, jnp.where(live, frontier.argmax(1).astype(jnp.int32), node), live
@@ -64,19 +65,18 @@ def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
         return jnp.where(accepted, depths, 0).argmax(1).astype(jnp.int32)
 
     def used(tokens: Array) -> Array:
-        return (_at(seen.lineage, deepest(tokens)) & rows.running[:, None]).ravel()
+        return (at_places(seen.lineage, deepest(tokens)) & rows.running[:, None]).ravel()
 
     draw = rows.draw().ahead(depths, allowed, jnp.where(drafts, tree.tokens[:, None], model.config.vocab))
     hidden, estimates = (x.reshape(batch * width, -1) for x in (seen.hidden, seen.estimates))
     pick, tally = head.pick(model, hidden, estimates, draw, used)
     last = deepest(pick.token)
 
-    on_path = _at(seen.lineage, last)
-    path = (on_path[:, None] & (depths[:, None] == nodes[:, None])).argmax(-1)  # [B, T] the node at each depth
+    path = path_to(last, seen.lineage)
     pick, tally = jax.tree.map(
         lambda x: jnp.take_along_axis(x.reshape(batch, width), path, 1, mode="clip"), (pick, tally)
     )
-    length = on_path.sum(1)
+    length = at_places(seen.lineage, last).sum(1)
     sound = jnp.minimum(jnp.where(pick.finite, width, nodes).min(1), length)
     after = rows.commit(pick.token, sound, pick.logprob, rows.passes[:, None])
     after = _count(after, tally, nodes < (after.lengths - rows.lengths)[:, None])
@@ -97,8 +97,3 @@ def _count(rows: Rows, tally: Tally, counted: Array) -> Rows:
 
 def _depths(seen: Pass) -> Array:
     return seen.lineage.sum(-1, dtype=jnp.int32) - 1
-
-
-def _at(values: Array, node: Array) -> Array:
-    """One `node` [B] of `values` [B, T, n]."""
-    return jnp.take_along_axis(values, node[:, None, None], 1, mode="clip")[:, 0]

@@ -81,7 +81,8 @@ def _block(given: Published) -> DFlash:
 
     causal = next((hf[key] for key in ("is_causal", "causal") if hf.get(key) is not None), None)
     by_default = (window is not None and not hf.get("sliding_window_non_causal") for window in config.windows)
-    parts = _parts(given, config, layers, inputs=1, needs_head=False) | {
+    parts = _parts(given, config, layers, inputs=1, needs_head=False)
+    parts |= {
         "slots": size(hf, "block_size"),
         "shifted": bool(hf.get("sample_from_anchor", dspark)),
         "ordered": tuple(default if causal is None else bool(causal) for default in by_default),

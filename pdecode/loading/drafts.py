@@ -119,11 +119,11 @@ def read_trained(folder: Path, lm: LanguageModel, storage: Storage) -> Draft:
         base, target, stored = manifest["base"], lm.model.config, restored_settings(manifest["design"])
         names = {"vocab": "vocabulary size", "width": "width", "layers": "number of layers"}
         check_made_for({name: (base[key], getattr(target, key)) for key, name in names.items()})
-        design = Design(**stored | {"config": Config(**restored_settings(stored["config"]))})
-        plan = design.plan(target, storage).replace(agreement=manifest["agreement"])
+        stored["config"] = Config(**restored_settings(stored["config"]))
+        plan = Design(**stored).plan(target, storage).replace(agreement=manifest["agreement"])
     if base["identity"] != lm.source_identity:
         warnings.warn(
             f"The drafter {folder} was trained for other weights ({base['name']}), and may guess badly.", stacklevel=4
         )
-    stored = {name: x for name, x in named_arrays(plan).items() if not name.endswith(".scale")}
-    return with_the_targets_head(fill(plan, folders.read_arrays(folder, stored, on_host=True).__getitem__), lm.model)
+    wanted = {name: x for name, x in named_arrays(plan).items() if not name.endswith(".scale")}
+    return with_the_targets_head(fill(plan, folders.read_arrays(folder, wanted, on_host=True).__getitem__), lm.model)

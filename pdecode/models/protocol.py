@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -37,6 +38,16 @@ class Feed(NamedTuple):
     def only(self, real: Array) -> "Feed":
         """With the tokens that are not `real` [B, T], or [B, 1], made padding."""
         return self._replace(mask=self.mask & real[:, :, None] & real[:, None, :])
+
+
+def at_places(values: Any, places: Array) -> Any:
+    """Each row's `values` [B, T, ...] at its `places` [B, ...], for every array of a pytree."""
+
+    def take(x: Array) -> Array:
+        at = places.reshape(len(x), -1, *[1] * (x.ndim - 2))
+        return jnp.take_along_axis(x, at, 1, mode="clip").reshape(*places.shape, *x.shape[2:])
+
+    return jax.tree.map(take, values)
 
 
 class Output(NamedTuple):

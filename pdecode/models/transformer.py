@@ -133,8 +133,8 @@ class Transformer(struct.PyTreeNode):
             return self.by_token(self.cap(project(hidden, [self.output], self.backend)[0]))
 
     def by_token(self, values: Array) -> Array:
-        """Splits `values` [B, ..., V] as the head is split. Left to itself, XLA may gather the head instead."""
-        vocab = sharding.axis_for(self.mesh, "model", self.config.vocab)
+        """Splits `values` [B, ..., V] as their head is split. Left to itself, XLA may gather the head instead."""
+        vocab = sharding.axis_for(self.mesh, "model", values.shape[-1])
         return sharding.constrain(values, self.mesh, sharding.row_spec(self.mesh, values.shape, vocab))
 
     def cap(self, logits: Array) -> Array:

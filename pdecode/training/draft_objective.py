@@ -21,6 +21,7 @@ from pdecode.models.drafts.dflash import DFlash
 from pdecode.models.drafts.eagle import Eagle
 from pdecode.models.layer import Arithmetic
 from pdecode.models.pool import KeysValues
+from pdecode.models.protocol import at_places
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
 
@@ -64,11 +65,11 @@ def loss(model: Transformer, batch: Batch, remat: bool) -> tuple[Array, Array]:
     places = batch.anchors[..., None] + jnp.arange(batch.weights.shape[2])
     hidden, logits = guesses(model, batch, remat)
     head = Arithmetic.of(model, draft.config, _text(batch)).through(hidden, draft.head or model.output)[0]
-    expected = _at(jax.nn.softmax(model.cap(head)), places)
+    expected = at_places(jax.nn.softmax(model.cap(head)), places)
     total = -((expected * jax.nn.log_softmax(logits)).sum(-1) * batch.weights).sum()
 
     best = logits.argmax(-1) if draft.vocabulary is None else draft.vocabulary[logits.argmax(-1)]
-    accepted = jnp.cumprod((best == _at(batch.tokens, places + 1)) & (batch.weights > 0), -1)
+    accepted = jnp.cumprod((best == at_places(batch.tokens, places + 1)) & (batch.weights > 0), -1)
     share = batch.weights.sum(-1)  # of each anchor
     return total, jnp.stack([total, (share * accepted[..., 0]).sum(), (share * (1 + accepted.sum(-1))).sum()])
 
@@ -103,7 +104,7 @@ def _unrolled(draft: Eagle, target: Transformer, batch: Batch, states: Array) ->
     text, anchors, config = _text(batch), batch.anchors, draft.config
     of_text, mixer = Arithmetic.of(target, config, text), _Recalling(config.windows[0], config.ropes[0])
     before = jnp.roll(draft.fuse(of_text, states), 1, 1)
-    seen, before, logits = draft.entries(target, of_text, text, before), _at(before, anchors), []
+    seen, before, logits = draft.entries(target, of_text, text, before), at_places(before, anchors), []
     itself = jnp.broadcast_to(jnp.eye(anchors.shape[1], dtype=bool), (*anchors.shape, anchors.shape[1]))
     for depth in range(batch.weights.shape[2]):
         places = anchors + depth
@@ -111,7 +112,9 @@ def _unrolled(draft: Eagle, target: Transformer, batch: Batch, states: Array) ->
         earlier = _Earlier(
             _rotation(mixer, draft, places - 1), seen, jnp.concatenate([visible, *[itself] * (depth + 1)], 2)
         )
-        guess, seen = draft.step(target, of_text.replace(real=None), mixer, earlier, _at(batch.tokens, places), before)
+        tokens = at_places(batch.tokens, places)
+        guess, seen = draft.step(target, of_text.replace(real=None), mixer, earlier, tokens, before)
+        assert guess.carried is not None
         before = guess.carried
         logits.append(guess.logits)
     return jnp.stack(logits, 2)
@@ -122,7 +125,7 @@ def _blocks(draft: DFlash, target: Transformer, batch: Batch, states: Array) -> 
     numbers, offsets = jnp.divmod(jnp.arange(count * draft.slots), draft.slots)
     anchors = batch.anchors[:, numbers]
     together = jnp.broadcast_to(numbers[:, None] == numbers, (rows, len(numbers), len(numbers)))
-    blocks = Feed(_at(batch.tokens, anchors), anchors + offsets, together, masked=anchors + offsets > anchors)
+    blocks = Feed(at_places(batch.tokens, anchors), anchors + offsets, together, masked=anchors + offsets > anchors)
     entries = draft.entries(target, text, states)
 
     def attention(layer: int) -> tuple[Attention, _Earlier, int]:
@@ -148,8 +151,3 @@ def _sees_text(text: Feed, anchors: Array, places: Array, window: int | None) ->
 def _rotation(mixer: Attention, draft: Eagle | DFlash, places: Array) -> rope.Rotation:
     assert mixer.rope is not None
     return rope.rotation(mixer.rope, draft.config.head_size, places)
-
-
-def _at(values: Array, places: Array) -> Array:
-    """Each row's `values` [B, T, ...] at its `places` [B, ...]."""
-    return jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(values, places)

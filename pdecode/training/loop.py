@@ -137,8 +137,8 @@ def _optimise(
 
 
 def _named(course: Course, figures: list[np.ndarray]) -> dict[str, float] | None:
-    means = np.mean(figures, 0, np.float64) if figures else ()
-    return {name: round(float(mean), 5) for name, mean in zip(course.figures, means)} or None
+    means = (round(float(np.mean(part, dtype=np.float64)), 5) for part in zip(*figures))
+    return dict(zip(course.figures, means)) or None
 
 
 def described(figures: dict[str, float]) -> str:

@@ -63,14 +63,17 @@ class Compiled(NamedTuple):
     program: Program
     temporaries: int  # bytes on each card, the cache included
     foreseen: dict  # by `Footprint`
-    pools: list  # the elements of each pool's keys, on each card
+    pools: list  # the elements of each pool's keys on each card, and their last axis
 
     def launches(self, branch):
         """In one pass. Settings are traced, so `min` is greedy decoding, and `max` has every cut-off and fallback."""
         return self.program.trip(self.program.loop("jit(_finish)"), branch)
 
     def cache_copies(self):
-        return [copy for elements in self.pools for copy in self.program.copies("bf16", elements)]
+        """A draft's pools are as large as some activations, and are told from those by their last axis."""
+        (elements, _), *drafts = self.pools
+        own = [x for count, last in drafts for x in self.program.copies("bf16", count) if f",{last}]" in x.result]
+        return self.program.copies("bf16", elements) + own
 
 
 def compile_for(mesh, function, *shapes):
@@ -118,5 +121,5 @@ def compiled(job):
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
     foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
     pages = job.batch // job.data * footprint.paging.pages(CONTEXT)
-    pools = [pages * size // 2 // 2 for size in footprint.paging.page_bytes]
+    pools = [(pages * size // 2 // 2, pool.size) for size, pool in zip(footprint.paging.page_bytes, model.pools)]
     return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools)

@@ -32,18 +32,18 @@ BUDGETS = {
     "recycling, certified": (Job(Recycling(32), certified=True), 210, 480),
     "int8": (Job(weights="int8"), 10, 130),
     "recycling, int8, 8 rows": (Job(Recycling(8), weights="int8", batch=8), 180, 300),
-    "draft model": (Job(Speculative(8), draft="model"), 0, 0),
-    "PARD": (Job(Speculative(16), draft="PARD"), 0, 0),
-    "EAGLE-3": (Job(Speculative(32), draft="EAGLE-3"), 0, 0),
-    "DFlash": (Job(Speculative(32), draft="DFlash"), 0, 0),
+    # For a draft, the first figure is with no round after its first pass, and the second with all.
+    "draft model": (Job(Speculative(8), draft="model"), 200, 1400),
+    "PARD": (Job(Speculative(16), draft="PARD"), 200, 630),
+    "DFlash": (Job(Speculative(32), draft="DFlash"), 270, 970),
     "four cards, plain": (FOUR, 0, 160),
     "four cards, recycling": (Job(Recycling(32), cards=4), 200, 370),
     "four cards, recycling, certified": (Job(Recycling(32), cards=4, certified=True), 230, 580),
     "four cards, lookahead, int8": (Job(Lookahead(), cards=4, weights="int8"), 80, 250),
     "four cards, verified blocks": (Job(SetBlock(), cards=4), 70, 240),
     "four cards, 8 rows over two": (Job(Recycling(8), cards=2, data=2, batch=8), 210, 380),
-    "four cards, EAGLE-3": (Job(Speculative(32), cards=4, draft="EAGLE-3"), 0, 0),
-    "four cards, DSpark": (Job(Speculative(16), cards=4, draft="DSpark"), 0, 0),
+    "four cards, EAGLE-3": (Job(Speculative(32), cards=4, draft="EAGLE-3"), 250, 1750),
+    "four cards, DSpark": (Job(Speculative(16), cards=4, draft="DSpark"), 260, 1450),
 }
 ONE_CARD, FOUR_CARDS = pytest.mark.xdist_group("one card"), pytest.mark.xdist_group("four cards")
 EACH = pytest.mark.parametrize(

@@ -72,8 +72,8 @@ def test_the_cache_and_the_embedding_stay_where_they_are(method, batch, chips):
 
 @pytest.mark.parametrize("draft", ["EAGLE-3", pytest.param("DSpark", marks=pytest.mark.full)])
 def test_so_does_a_drafts_cache(draft):
-    text, layers = program(pdecode.Speculative(16), draft=draft), 1 if draft == "EAGLE-3" else drafts_at_size.LAYERS
-    slots = layers * CONFIG.key_heads * CONTEXT
+    text, layers = program(pdecode.Speculative(16), 3, draft=draft), 1 if draft == "EAGLE-3" else drafts_at_size.LAYERS
+    slots = layers * 3 * CONFIG.key_heads * CONTEXT
     assert cache_writes(text, slots * 128) == {((slots, 128), "1")}
     assert not moved(text, slots * 128) and not short_last_axes(text)
 

@@ -122,10 +122,10 @@ def test_in_the_engine_whatever_pages_a_text_is_given(drafted, name):
             if rows := [sequence for sequence in core.scheduler.running if sequence.decoding]:
                 check_guesses(name, lm.model, core.runner._state(rows), [sequence.row for sequence in rows])
 
-    core = Core(lm, options, 3, cache_tokens=192, open_ended=True)
+    core = Core(lm, options, 3, cache_tokens=128, open_ended=True)
     serve(core, [common])
     serve(core, [common + results[0].tokens + [9], [*common[:32], 8, 9], [*common[:20], 7], [5], [6, 7]])
-    serve(Core(lm, options, 3, cache_tokens=192, open_ended=True), [[6, 7, *results[-1].tokens[:30]]])
+    serve(Core(lm, options, 3, cache_tokens=128, open_ended=True), [[6, 7, *results[-1].tokens[:30]]])
     assert max(result.stats.cached_tokens for result in results) >= 45 + 40 - 1 - WIDTH and waits
 
 

@@ -11,10 +11,9 @@ from jax import Array
 
 from pdecode.models.cache import Cache
 from pdecode.models.drafts.dflash import DFlash
-from pdecode.models.drafts.reader import by_token
 from pdecode.models.layer import Arithmetic
 from pdecode.models.matrix import Matrix
-from pdecode.models.protocol import Feed, Guess
+from pdecode.models.protocol import Feed, Guess, at_places
 from pdecode.models.transformer import Transformer
 
 
@@ -36,11 +35,9 @@ class DSpark(DFlash):
     def guess(self, target: Transformer, cache: Cache, tree: Feed, inherited: Array | None, context: Any) -> Guess:
         assert self.markov_in is not None and self.markov_out is not None
         arithmetic, depths = Arithmetic.of(target, self.config, tree), tree.positions - tree.positions[:, :1]
-        logits, hidden = jax.tree.map(
-            lambda x: jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(x, depths), context
-        )
+        logits, hidden = at_places(context, depths)
         before = self.markov_in.rows(tree.tokens, target.backend)
-        logits = by_token(logits + arithmetic.through(before, self.markov_out)[0], arithmetic)
+        logits = target.by_token(logits + arithmetic.through(before, self.markov_out)[0])
         return Guess(logits, self._trust(arithmetic, jnp.concatenate([hidden, before], -1)))
 
     def _trust(self, arithmetic: Arithmetic, x: Array) -> Array | None:

@@ -20,7 +20,7 @@ from pdecode.models.drafts.reader import Reader
 from pdecode.models.layer import Arithmetic, feed_forward
 from pdecode.models.paging import PoolShape
 from pdecode.models.pool import KeysValues, after_reading
-from pdecode.models.protocol import Feed, Guess
+from pdecode.models.protocol import Feed, Guess, at_places
 from pdecode.models.transformer import Transformer
 
 _ENDLESS = 2**24  # a window that no text outgrows
@@ -63,12 +63,11 @@ class Eagle(Reader):
         arithmetic = Arithmetic.of(target, self.config, feed)
         fused, (batch, tokens) = self.fuse(arithmetic, states), feed.tokens.shape
         owners = jnp.zeros((batch, 1), jnp.int32) if feed.owners is None else feed.owners
-        texts = jnp.repeat(owners, tokens // owners.shape[1], 1)[..., None]
-        starts, cached = (
-            jnp.take_along_axis(x.reshape(batch, len(x) // batch, -1), texts, 1, mode="clip")
-            for x in (cache.lengths, self._newest_state(target, cache))
+        by_text = jax.tree.map(
+            lambda x: x.reshape(batch, -1, *x.shape[1:]), (cache.lengths, self._newest_state(target, cache))
         )
-        before = jnp.where(feed.positions[..., None] == starts, cached, jnp.roll(fused, 1, 1))
+        starts, cached = at_places(by_text, jnp.repeat(owners, tokens // owners.shape[1], 1))
+        before = jnp.where((feed.positions == starts)[..., None], cached, jnp.roll(fused, 1, 1))
         halves = KeysValues(*jnp.split(after_reading(fused[:, :, None], jnp.nan_to_num(before)), 2, -1))
         return jax.tree.map(lambda x: x[None], (self.entries(target, arithmetic, feed, before), halves)), None
 

@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 
-from pdecode.models import sharding
 from pdecode.models.blueprint import Storage
 from pdecode.models.config import Config
 from pdecode.models.drafts.dflash import DFlash
 from pdecode.models.drafts.eagle import Eagle
 from pdecode.models.drafts.reader import Reader
-from pdecode.models.matrix import Matrix
 from pdecode.models.transformer import Transformer
 
 VOCAB_AXES = ("vocab", "width")
@@ -59,11 +57,6 @@ def with_the_targets_head(draft: Reader, target: Transformer) -> Any:
         return draft
     head, storage = target.output, Storage.of(target, target.output.weight.dtype.name)
     plan = storage.matrix(VOCAB_AXES, (len(draft.vocabulary), target.config.width))
-
-    def rows(head: Matrix, ids: jax.Array) -> Matrix:
-        chosen = jax.tree.map(lambda x: x[ids], head)
-        return jax.tree.map(
-            lambda x, to: sharding.constrain(x, target.mesh, getattr(to.sharding, "spec", None)), chosen, plan
-        )
-
-    return draft.replace(head=jax.jit(rows)(head, draft.vocabulary))
+    placed = jax.tree.map(lambda x: x.sharding, plan) if storage.mesh else None
+    rows = jax.jit(lambda head, ids: jax.tree.map(lambda x: x[ids], head), out_shardings=placed)
+    return draft.replace(head=rows(head, draft.vocabulary))

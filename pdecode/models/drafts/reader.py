@@ -38,16 +38,11 @@ class Reader(struct.PyTreeNode):
         x = jnp.concatenate([norm(x, self.config) for norm, x in zip(self.part_norms, parts)] or parts, -1)
         x = x if self.joint_norm is None else self.joint_norm(x, self.config)
         x = x if arithmetic.real is None else jnp.where(arithmetic.real[..., None], x, 0)
-        return sharding.constrain_rows(arithmetic.through(x, self.fusion)[0].astype(arithmetic.dtype), arithmetic.mesh)
+        x = arithmetic.through(sharding.constrain_rows(x, arithmetic.mesh), self.fusion)[0]
+        return sharding.constrain_rows(x.astype(arithmetic.dtype), arithmetic.mesh)
 
     def embed(self, target: Transformer, tokens: Array) -> Array:
         return sharding.constrain_rows((self.embedding or target.embedding).rows(tokens, target.backend), target.mesh)
 
     def logits(self, target: Transformer, arithmetic: Arithmetic, hidden: Array) -> Array:
-        return by_token(arithmetic.through(hidden, self.head or target.output)[0], arithmetic)
-
-
-def by_token(logits: Array, arithmetic: Arithmetic) -> Array:
-    """Splits them as their head is split."""
-    vocab = sharding.axis_for(arithmetic.mesh, "model", logits.shape[-1])
-    return sharding.constrain(logits, arithmetic.mesh, sharding.row_spec(arithmetic.mesh, logits.shape, vocab))
+        return target.by_token(arithmetic.through(hidden, self.head or target.output)[0])
