@@ -138,7 +138,7 @@ def test_a_blocks_tree_is_its_likeliest_prefixes(drafted):
     logits = jnp.array([[form.guess(text, [0] * depth)[0] for depth in range(4)] for text in texts_of(state)])
     listed, tree = ranked(Guess(logits), None, state.rows, jnp.zeros((2, 4), int), 8), opened(decoder, state)[1]
     for row in range(2):
-        tokens, chances = map(np.array, blended(jax.tree.map(lambda x: x[row], listed), None, np.ones(4, bool), 1))  # noqa: B023
+        tokens, chances = map(np.array, blended(jax.tree.map(lambda x: x[row], listed), None, np.ones(4, bool), 1, 1))  # noqa: B023
         ranks = [ranks for depth in range(1, 5) for ranks in itertools.product(range(8), repeat=depth)]
         prefixes = {tuple(tokens[range(len(r)), r]): chances[range(len(r)), r].prod() for r in ranks}
         found = [prefixes[path] for path in paths(tree, row)[1:]]

@@ -11,11 +11,11 @@ from pdecode.models import Guess
 from pdecode.sampling import ranking
 
 # Rounded from a maximum-likelihood fit with a draft model and a small EAGLE-3, on other prompts than the benchmark's.
-_SHARPNESS = 1.5  # the target picks a draft's favourite more often than the draft's probabilities say
-_UNLISTED = 3.0  # what the tokens that are no candidate weigh together, as a multiple of the last candidate
-_DOUBT = 0.1  # the weight of the draft being wholly wrong
-_AGREED = 3.0  # how much a free guess, at a chance of 1, adds to the draft's weight for the same token
-_ALONE = 0.3  # and how much its odds weigh by themselves
+_SHARPNESS = 1.1  # multiplies the draft's logits
+_UNLISTED = 10.0  # what the tokens that are no candidate weigh together, as a multiple of the last candidate
+_DOUBT = 0.01  # the weight of the draft being wholly wrong
+_AGREED = 0.8  # how much a free guess, at a chance of 1, adds to the draft's weight for the same token
+_ALONE = 10.0  # how much its odds weigh by themselves: this, times the cube of how often the draft is wrong
 
 _BEFORE_CUTS = 64  # the likeliest tokens, among which top-k and top-p are looked for
 
@@ -55,7 +55,7 @@ def ranked(guess: Guess, vocabulary: Array | None, rows: Rows, depths: Array, co
     return Candidates(tokens, chances if guess.trust is None else chances * jnp.nan_to_num(guess.trust)[..., None])
 
 
-def blended(drafted: Candidates, free: Candidates | None, asked: Array, boldness: Array) -> Candidates:
+def blended(drafted: Candidates, free: Candidates | None, asked: Array, boldness: Array, agreement: float) -> Candidates:
     """One row's [T, n] from the draft's, for the nodes at which it was `asked` [T], and from recycling's `free` ones.
 
     The favourite's odds are multiplied by exp(`boldness`).
@@ -65,7 +65,7 @@ def blended(drafted: Candidates, free: Candidates | None, asked: Array, boldness
     if free is not None:
         agreed = jnp.where(tokens[:, :, None] == free.tokens[:, None], free.chances[:, None], 0).sum(-1)
         left = jnp.maximum(1 - free.chances.sum(-1, keepdims=True), 1e-3)
-        alone = unlisted / left * jnp.where(asked[:, None], _ALONE, 1) * free.chances
+        alone = unlisted / left * jnp.where(asked[:, None], min(_ALONE * (1 - agreement) ** 3, 1), 1) * free.chances
         tokens = jnp.concatenate([tokens, free.tokens], -1)
         weights = pooled(tokens, jnp.concatenate([weights * (1 + _AGREED * agreed), alone], -1))
     weights *= jnp.where(weights == weights.max(-1, keepdims=True), jnp.exp(boldness), 1)

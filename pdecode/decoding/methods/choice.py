@@ -14,8 +14,9 @@ from pdecode.models import Model, sharding
 # prompts (interpolated between widths 8 and 64), and at temperature 1 on the built-in ones.
 _GAINS = {2: (1.34, 1.13), 3: (1.51, 1.18), 4: (1.61, 1.23), 8: (1.82, 1.31), 16: (2.0, 1.44), 32: (2.2, 1.59)}
 # With a draft whose first choice is the target's as often as `_AGREEMENT`, when greedy: the tokens per pass, and the
-# rounds after its first pass. With one that agrees `_NO_BETTER` of the time, the gains are recycling's.
-_DRAFTED = {2: (1.73, 0), 3: (2.2, 0.9), 4: (2.5, 1.5), 6: (2.9, 2.1), 8: (3.1, 2.4), 16: (3.6, 3), 32: (4.0, 3.5)}
+# rounds after its first pass. The tokens at widths 4 to 8 are SmolLM2-135M's for 1.7B, and the rest is estimated. With
+# a draft that agrees `_NO_BETTER` of the time, the gains are recycling's.
+_DRAFTED = {2: (1.73, 0), 3: (2.15, 0.9), 4: (2.45, 1.5), 6: (3.0, 2.1), 8: (3.3, 2.4), 16: (3.9, 3), 32: (4.4, 3.5)}
 _AGREEMENT, _NO_BETTER = 0.75, 0.2
 
 

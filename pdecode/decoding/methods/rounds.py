@@ -88,7 +88,7 @@ class Grower:
             free = None
             if self.tables is not None:
                 free = Candidates(*jax.vmap(functools.partial(guesses, row, self.tables))(nodes.suffixes, nodes.depths))
-            tokens, chances = blended(drafted, free, asked, boldness)
+            tokens, chances = blended(drafted, free, asked, boldness, self.draft.agreement)
             own, is_root = nodes.suffixes[:, -1], jnp.arange(len(asked)) == 0
             matches = tokens[nodes.parents] == own[:, None]
             steps = jnp.where(is_root, 1, jnp.where(matches, chances[nodes.parents], 0).max(1))
