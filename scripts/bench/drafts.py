@@ -44,18 +44,14 @@ def ours(lm: pdecode.LanguageModel, **options: Any) -> Entrant:
 
 def race(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[pdecode.LanguageModel, dict[str, Entrant]]:
     lm, small = pdecode.load(TARGET, dtype="float32", draft=report.SMALL), pdecode.load(report.SMALL, dtype="float32")
-    narrow = pdecode.load(report.SMALL, dtype="float32", weights="int8").model
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     write_gguf(lm.replace(model=lm.model.without_draft()), "F16", target := folder / "target.gguf")
     write_gguf(small, "F16", draft := folder / "draft.gguf")
-    drafting = ["--spec-type", "draft-simple", "--model-draft", str(draft), *args.server_options.split()]
+    drafting = ["--spec-type", "draft-simple", "--model-draft", str(draft)]
     print(pdecode.generate(lm, "Hello", max_new_tokens=1).stats.method)
     return lm, {
         "pdecode, plain": ours(lm, method=Autoregressive()),
         "pdecode with the draft": ours(lm),
-        "pdecode with the draft in int8": ours(
-            lm.replace(model=lm.model.replace(draft=lm.model.draft.replace(model=narrow)))
-        ),
         "llama.cpp F16": stack.enter_context(LlamaServer(args.server, target)),
         "llama.cpp F16 with the draft": stack.enter_context(LlamaServer(args.server, target, *drafting)),
         f"transformers {args.torch} with the draft": Transformers(TARGET, args.torch, assistant=report.SMALL),
@@ -63,8 +59,9 @@ def race(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[pdecode
 
 
 def noise(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[pdecode.LanguageModel, dict[str, Entrant]]:
+    """Read only its passes and decode rates: the second to run finds the prompt in the cache."""
     lm = pdecode.load(TARGET, dtype="float32", draft=report.SMALL)
-    options = {"sampling": pdecode.Sampling(0.8)}
+    options = {"sampling": pdecode.Sampling(0.8), "cache": pdecode.PromptCache()}
     methods = {"with the noise": Speculative(args.width), "without it": Speculative(args.width, shared_noise=False)}
     return lm, {name: ours(lm, method=method, **options) for name, method in methods.items()}
 
@@ -106,10 +103,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["race", "noise", "shipped"])
     parser.add_argument("prompts")
-    parser.add_argument("--limit", type=int, default=96)
+    parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--width", type=int, default=6)
     parser.add_argument("--server", default="llama-server")
-    parser.add_argument("--server-options", default="", help="for its drafting")
     parser.add_argument("--torch", default="bfloat16", help="transformers' type")
     args = parser.parse_args()
     report.print_machine()

@@ -55,7 +55,9 @@ def ranked(guess: Guess, vocabulary: Array | None, rows: Rows, depths: Array, co
     return Candidates(tokens, chances if guess.trust is None else chances * jnp.nan_to_num(guess.trust)[..., None])
 
 
-def blended(drafted: Candidates, free: Candidates | None, asked: Array, boldness: Array, agreement: float) -> Candidates:
+def blended(
+    drafted: Candidates, free: Candidates | None, asked: Array, boldness: Array, agreement: float
+) -> Candidates:
     """One row's [T, n] from the draft's, for the nodes at which it was `asked` [T], and from recycling's `free` ones.
 
     The favourite's odds are multiplied by exp(`boldness`).
