@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 
+import numpy as np
 import pytest
 import tiny
 
@@ -10,6 +11,7 @@ import pdecode
 from pdecode import Recycling, Sampling, Speculative
 from pdecode.bench.steps import shape_config
 from pdecode.decoding.loop import Decoder
+from pdecode.decoding.methods.candidates import Candidates, blended
 from pdecode.devices import Device
 from pdecode.models.blueprint import Storage, blueprint
 from pdecode.models.drafts.small_model import SmallModel
@@ -37,6 +39,12 @@ def test_a_draft_with_the_targets_logits_is_followed_deep_at_any_temperature(twi
 
 def test_without_the_noise_it_is_not(twins):
     assert passes(twins, Speculative(6, recycle=False, shared_noise=False), sampling=Sampling(2.0)) > LIMIT / 1.5
+
+
+def test_boldness_moves_the_favourites_chance_and_never_the_order():
+    drafted = Candidates(np.array([[7, 8, 9]]), np.array([[0.4, 0.35, 0.05]]))
+    chances = np.array([blended(drafted, None, np.array([True]), x, 0.75).chances[0] for x in (-1.0, -0.1, 0.0, 2.0)])
+    assert (np.diff(chances, axis=1) < 0).all() and (np.diff(chances[:, 0]) > 0).all()
 
 
 @pytest.mark.full

@@ -60,7 +60,7 @@ def blended(
 ) -> Candidates:
     """One row's [T, n] from the draft's, for the nodes at which it was `asked` [T], and from recycling's `free` ones.
 
-    The favourite's odds are multiplied by exp(`boldness`).
+    The favourite's odds are multiplied by exp(`boldness`). Below 0 only its lead shrinks, so it stays the favourite.
     """
     tokens, weights = drafted.tokens, jnp.where(asked[:, None], drafted.chances, 0)
     unlisted = jnp.maximum(1 - weights.sum(-1, keepdims=True), 0) + _DOUBT
@@ -70,5 +70,7 @@ def blended(
         alone = unlisted / left * jnp.where(asked[:, None], min(_ALONE * (1 - agreement) ** 3, 1), 1) * free.chances
         tokens = jnp.concatenate([tokens, free.tokens], -1)
         weights = pooled(tokens, jnp.concatenate([weights * (1 + _AGREED * agreed), alone], -1))
-    weights *= jnp.where(weights == weights.max(-1, keepdims=True), jnp.exp(boldness), 1)
+    favourite, factor = weights == weights.max(-1, keepdims=True), jnp.exp(boldness)
+    runner_up = jnp.where(favourite, 0, weights).max(-1, keepdims=True)
+    weights = jnp.where(favourite, weights * factor + runner_up * jnp.maximum(1 - factor, 0), weights)
     return Candidates(tokens, weights / (weights.sum(-1, keepdims=True) + unlisted))
