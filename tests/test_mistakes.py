@@ -52,6 +52,7 @@ def calls(lm):
         yield kind, {}, [field.name for field in dataclasses.fields(kind)] if name != "PromptCache" else ["entries"]
 
 
+@pytest.mark.full
 def test_no_argument_of_a_wrong_kind_raises_a_raw_exception(lm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     raw, tried = [], 0

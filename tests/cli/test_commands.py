@@ -87,6 +87,7 @@ def test_batch_has_its_own_exit_code_for_failed_rows(run, tmp_path):
     ]
 
 
+@pytest.mark.full
 def test_convert_train_and_decode(run, folder, tmp_path):
     assert run("convert", folder, tmp_path / "orbax", model=None)[0] == 0
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, tiny.alphabet_rows()[:5])))

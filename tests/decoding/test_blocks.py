@@ -143,6 +143,7 @@ def test_only_masked_slots_go_through_the_head():
     assert widths == [3]
 
 
+@pytest.mark.full
 def test_a_diffusion_model_learns_its_task_and_infills(tmp_path):
     """It is trained until it is sure, and on given tails too, so that no processor's rounding decides a token."""
     lm, steps = pdecode.load(tiny.write(tmp_path, "llada")), 500

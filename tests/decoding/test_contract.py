@@ -51,12 +51,12 @@ PROMPTS = ["go C", "KLMNOPQRSTUV, from K", [40], "W", [tiny.END, 0, 50, tiny.END
 LIMIT = 20
 
 
-SUBJECTS = [*(name for name in METHODS if name != "speculative"), "speculative: eagle3"]
-SUBJECTS += ["wide recycling", "wide verified branches", "wide a user's drafter"]
-DRAFTED = "speculative: int8 model", "wide speculative: dflash", "speculative: PARD", "speculative: DeepSpec DSpark"
+SUBJECTS = [*(name for name in METHODS if name != "speculative"), "speculative: eagle3", "wide recycling"]
+FURTHER = ["speculative: int8 model", "wide speculative: dflash", "speculative: PARD", "speculative: DeepSpec DSpark"]
+FURTHER += ["wide verified branches", "wide a user's drafter"]
 
 
-@pytest.fixture(scope="module", params=[*SUBJECTS, *(pytest.param(name, marks=pytest.mark.full) for name in DRAFTED)])
+@pytest.fixture(scope="module", params=[*SUBJECTS, *(pytest.param(name, marks=pytest.mark.full) for name in FURTHER)])
 def subject(request, block_lm, diffusion_lm, trained_drafter, tmp_path_factory):
     """A wide subject runs an accelerator's forms. The drafts in a published format have random weights."""
     name, _, draft = request.param.removeprefix("wide ").partition(": ")

@@ -129,6 +129,7 @@ def test_the_automatic_choice_follows_the_cost_of_a_pass(lm, block_lm, diffusion
     assert 1 < widths[120, 16] < widths[120, 1]
 
 
+@pytest.mark.full
 def test_bfloat16_decodes_close_to_float32(folder):
     lm = pdecode.load(folder, dtype="bfloat16")
     result = generate(lm, tiny.PROBE, method=pdecode.Recycling(4), max_new_tokens=20, stop_tokens=[])

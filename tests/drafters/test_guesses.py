@@ -103,7 +103,7 @@ def test_samples_on_a_mesh(drafted, name):
         check_guesses(name, model, state := closed(decoder, state))
 
 
-@pytest.mark.parametrize("name", [EAGLE, *slow("speculators DFlash", "PARD")])
+@pytest.mark.parametrize("name", slow(EAGLE, "speculators DFlash", "PARD"))
 def test_in_the_engine_whatever_pages_a_text_is_given(drafted, name):
     """Packed chunks, shared beginnings, answers that come back in a prompt, a `PromptCache`, and too few pages."""
     lm, common, results, waits = drafted(name), tiny.words(3, 45), [], []

@@ -282,6 +282,7 @@ def test_what_can_never_fit_is_refused_at_once(lm):
         assert len(engine.submit(words(0, 200), max_new_tokens=56, **FREE).result().tokens) == 56
 
 
+@FULL
 def test_the_cache_grows_under_requests_that_run(long_folder, held):
     lm = pdecode.load(long_folder)
     with Engine(lm, 2, method=PLAIN) as engine:
@@ -337,7 +338,7 @@ def churn(engine, count, seed):
 
 @pytest.mark.parametrize(
     "count, mesh",
-    [(300, None), pytest.param(10_000, None, marks=FULL), pytest.param(300, "data=2,model=2", marks=FULL)],
+    [(300, None), pytest.param(10_000, None, marks=pytest.mark.long), pytest.param(300, "data=2,model=2", marks=FULL)],
 )
 def test_many_requests_leak_nothing_and_compile_nothing_after_warm_up(folder, count, mesh, request):
     jax.clear_caches()

@@ -65,7 +65,8 @@ def test_rows_take_turns_where_memory_is_short(lm, runners):
         assert_drawn_from_the_whole_text(lm, prompt, result.tokens, result.logprobs)
 
 
-@pytest.mark.parametrize("family", ["gemma3", pytest.param("mistral", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["gemma3", "mistral"])
 def test_a_window_is_all_that_its_layers_hold(tmp_path, runners, family):
     lm, prompt = pdecode.load(tiny.write(tmp_path, family, sliding_window=40)), words(0, 300)
     options = {"method": pdecode.Jacobi(4), "max_new_tokens": 200, "logprobs": True, **HOT}

@@ -140,6 +140,7 @@ def test_a_constraint_that_the_model_keeps_anyway_costs_no_pass(block_lm):
         assert (held.tokens, held.stats.forward_passes, held.valid) == (free.tokens, free.stats.forward_passes, True)
 
 
+@pytest.mark.full
 def test_rows_with_and_without_a_constraint(lm):
     options = {"method": METHODS["recycling"], "max_new_tokens": 12}
     free, held = generate_batch(lm, ["a", "a"], constraint=[None, Regex(r"\d+")], **options)

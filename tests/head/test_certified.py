@@ -132,6 +132,7 @@ def test_an_index_is_stored_and_a_stale_one_refused(lm, tmp_path, bound):
         certified_head(lm, index=tmp_path / "index")
 
 
+@pytest.mark.full
 def test_in_traced_code_the_sketch_follows_the_weights(lm):
     stale = certified_head(lm, measure=False)
 

@@ -47,6 +47,7 @@ def test_tokens_of_one_device(block_folder, diffusion_folder, mesh, method):
     np.testing.assert_array_equal(sharded.tokens, alone.tokens)
 
 
+@FULL
 @pytest.mark.parametrize("mesh", MESHES)
 def test_nothing_large_is_gathered(tmp_path, mesh):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 8, "hidden_size": 256, "intermediate_size": 512}
@@ -70,6 +71,7 @@ def test_nothing_large_is_gathered(tmp_path, mesh):
 @pytest.mark.parametrize(
     "kernels, mesh", [("auto", "model=4"), ("tpu-interpret", "data=2,model=2"), ("gpu-interpret", "data=2")]
 )
+@FULL
 def test_heads_and_a_vocabulary_that_do_not_divide(tmp_path, kernels, mesh):
     folder = tiny.write(tmp_path, "gpt2", tokenizer=False)  # 3 heads, 323 tokens
     lm, method = pdecode.load(folder, mesh=mesh, kernels=kernels), pdecode.Autoregressive()

@@ -109,6 +109,7 @@ def test_the_default_prompts_prefill_the_question_once_and_little_for_each_point
     assert first == second and first[: len(asked) + 1] == [*asked, {"role": "assistant", "content": "1. A\n2. B"}]
 
 
+@pytest.mark.full
 def test_batch_and_stream_equal_solo(lm, outline):
     skeleton = Skeleton(lambda question: "food" in question, 3, 10, **PROMPTS)
     questions, options = ["food", "2 + 2", "more food"], OPTIONS | {"skeleton": skeleton, "max_new_tokens": 70}
@@ -128,6 +129,7 @@ def test_batch_and_stream_equal_solo(lm, outline):
     assert previews != sorted(previews)
 
 
+@pytest.mark.full
 def test_the_limit_bounds_the_whole_answer(lm, outline):
     for limit in (1, 10, 19, 25, 30, 45):
         result = generate(lm, "food", skeleton=SHORT, max_new_tokens=limit, **OPTIONS)

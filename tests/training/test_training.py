@@ -99,6 +99,7 @@ def test_an_untrained_anchored_mask_reads_as_its_anchor_in_the_anchors_place(lm)
     assert np.abs(logits_of(lm.model, repeated) - expected).max() > 1e-2
 
 
+@pytest.mark.full
 def test_anchors_are_kept_or_dropped_by_further_training(lm, tmp_path):
     def trained(lm, name, **settings):
         train(lm, tiny.alphabet_rows()[:2], tmp_path / name, steps=1, rank=0, validation=0, **settings)
@@ -139,6 +140,7 @@ def test_labels_are_shifted_on_the_clean_half_only(block_lm):
     assert jax.jit(losses)(block_lm.model, nothing)[1] == 0
 
 
+@pytest.mark.full
 def test_a_gated_adapter_leaves_the_causal_model_untouched(lm, gated):
     adapted = pdecode.load(gated)
     assert adapted.model.gated and np.abs(np.float32(adapted.model.layers[0].up.lora.up)).max() > 0
@@ -161,6 +163,7 @@ def test_an_adapter_is_refused_on_another_model(folder, gated, tmp_path):
         pdecode.load(tiny.write(tmp_path, "llama", seed=1), adapter=gated)
 
 
+@pytest.mark.full
 def test_a_killed_run_resumes_to_the_same_result(lm, tmp_path):
     def die_at_step_4(entry):
         if entry["step"] == 4:
@@ -180,6 +183,7 @@ def test_a_killed_run_resumes_to_the_same_result(lm, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["killed", "whole"]
 
 
+@pytest.mark.full
 def test_accumulation_and_remat_change_nothing(lm, tmp_path):
     settings = QUICK | {"steps": 3, "save_every": 1, "validation": 0, "mask_token": 5}
     wide = train(lm, tiny.alphabet_rows(), tmp_path / "a", batch_size=4, **settings)
