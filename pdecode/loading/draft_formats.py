@@ -30,9 +30,9 @@ class Published(NamedTuple):
 
 def reader_of(hf: Json) -> Callable[[Published], Reader] | None:
     """What makes the plan of this kind of drafter; None for an ordinary model."""
-    if kind := hf.get("speculators_model_type"):
-        if kind not in ("eagle3", "dflash", "dspark"):
-            raise CheckpointError(f"Of speculators' drafters, eagle3, dflash and dspark are supported, not {kind!r}.")
+    if "speculators_model_type" in hf or "transformer_layer_config" in hf:
+        if (kind := hf.get("speculators_model_type")) not in ("eagle3", "dflash", "dspark"):
+            raise CheckpointError(f"Its speculators_model_type must be eagle3, dflash or dspark, not {kind!r}.")
         return _eagle if kind == "eagle3" else _block
     classes = str(hf.get("architectures")).lower()
     if "dflash_config" in hf or "dflash" in classes or "dspark" in classes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -154,6 +155,10 @@ def read_config(hf: Json, generation: Json) -> Config:
         raise CheckpointError("This checkpoint is quantised. Load the original one; weights='int8' then shrinks it.")
     with reading_config():
         config = family.read(hf)
+    for part in (config, *filter(None, config.ropes)):
+        for name, value in vars(part).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise CheckpointError(f"config.json gives {value} for the model's {name}, which must be finite.")
     if config.heads % config.key_heads:
         raise CheckpointError(f"config.json has {config.heads} heads, no multiple of its {config.key_heads} key heads.")
     declared = [part.get("eos_token_id") for part in (generation, hf, hf.get("text_config") or {})]
