@@ -139,6 +139,13 @@ def test_a_stored_model_index_and_adapter(stored, version):
         )
 
 
+@pytest.mark.parametrize("weights", ["auto", "int8"])
+def test_a_stored_model_with_a_scale_for_each_row(weights):
+    model = pdecode.load(SAMPLES / "model-int8-1", weights=weights).model
+    scores = pdecode.score(model, np.array([[5, 9, 4, 7]]), np.array([4]))
+    assert scores[0].tolist() == pytest.approx([0, -4.3527, -6.0867, -1.1722], abs=1e-3)
+
+
 @pytest.mark.parametrize("kind, expected", [("eagle3", [-0.064, -0.266, 0.406]), ("dflash", [0.527, -0.905, 0.255])])
 def test_a_stored_drafter(kind, expected):
     model = pdecode.load(SAMPLES / "model-1", draft=SAMPLES / f"drafter-{kind}-2").model

@@ -16,6 +16,7 @@ from pdecode.batch.sink import Sink
 from pdecode.decoding.method import Drafter, Method
 from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
+from pdecode.loading.description import has_groups, matrix_type
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models.adapter import adapter_arrays
 from pdecode.options import Options, with_trait
@@ -41,13 +42,15 @@ def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs
     ends = config.pop("end_tokens")
     del config["block_size"]  # which a lossy method names itself
     tokenizer, templated = lm.tokenizer, not options.raw or "raw" in survey.settings
+    quantised = lm.model.embedding.scale is not None
     cut = not {"top_k", "top_p", "min_p"}.isdisjoint(survey.settings)
     settings = {
         "template": inputs.template and inputs.template.text,
         "keep": list(inputs.keep),
         "model": [lm.identity, adapter.hexdigest()[:32]],
         "dtype": lm.model.dtype,
-        "weights": "int8" if lm.model.embedding.scale is not None else "auto",
+        "weights": matrix_type(lm.model) if quantised else "auto",
+        **({"grouping of scales": has_groups(lm.model)} if quantised else {}),
         "method": "lossless" if isinstance(method, Drafter) else dataclasses.asdict(method),  # type: ignore[call-overload]
         "epsilon": float(lossy.epsilon) if lossy else 0.0,
         **{name: float(getattr(sampling, name)) for name in Sampling.traced},

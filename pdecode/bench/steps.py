@@ -18,6 +18,7 @@ from pdecode.models import Cache, Config, Feed, Transformer
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import multiply
+from pdecode.native import Weights
 from pdecode.sampling import ranking
 
 _SIZES = (
@@ -59,7 +60,7 @@ def bandwidth_probe() -> Callable[[], float]:
     """Returns a function that measures bytes per second: the better of a plain sum and a one-row product."""
     block = jax.device_put(np.ones((_PROBE_BYTES // 4 // 2048, 2048), np.float32))
     backend = Backend("auto", Device.default())
-    readers = (jax.jit(jnp.sum), jax.jit(lambda block: multiply(jnp.ones((1, 2048)), [block], None, backend)))
+    readers = (jax.jit(jnp.sum), jax.jit(lambda block: multiply(jnp.ones((1, 2048)), [Weights(block)], None, backend)))
     return lambda: _PROBE_BYTES / min(best_seconds(functools.partial(reader, block), 2) for reader in readers)
 
 

@@ -27,10 +27,10 @@ METHOD_HELP = f"auto, {', '.join(METHODS)}. Settings follow a colon, as in set-b
 
 Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdecode folder.")]
 Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
-Weights = Annotated[str, Option(help="auto, or int8 for a smaller, lossy model.")]
+Weights = Annotated[str, Option(help="auto, or int8 or int4 for a smaller, lossy model.")]
 Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`.")]
 Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, or a drafter made for this model.")]
-DraftWeights = Annotated[str, Option(help="auto, or int8, which cannot change the output.")]
+DraftWeights = Annotated[str, Option(help="auto, or int8 or int4, which cannot change the output.")]
 Mesh = Annotated[str | None, Option(help="Shard over devices, as in data=2,model=4.")]
 Kernels = Annotated[str, Option(help="auto, or one that must run: xla, native, tpu or gpu.")]
 Method = Annotated[str, Option(help=METHOD_HELP)]

@@ -48,7 +48,9 @@ def _time_ridge(weights: str, dtype: str, kernel: bool) -> float:
 
     @jax.jit
     def product(x: Array, matrices: list[Array]) -> list[Array]:
-        return native.matmul(x, matrices) if kernel else [dot_transposed(x, w.astype(x.dtype)) for w in matrices]
+        if kernel:
+            return native.matmul(x, [native.Weights(w) for w in matrices])
+        return [dot_transposed(x, w.astype(x.dtype)) for w in matrices]
 
     best = {1: math.inf, _PROBE_ROWS: math.inf}
     for _ in range(4):

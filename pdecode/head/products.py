@@ -28,7 +28,7 @@ def sketch_product(x: Array, codes: Array, scales: Array, backend: Backend) -> A
     return dispatch(
         backend,
         on_shards(reference.sketch_product),
-        native=on_shards(lambda x, codes, scales: native.matmul(x, [codes])[0] * scales),
+        native=on_shards(lambda x, codes, scales: native.matmul(x, [native.Weights(codes, scales)])[0]),
         tpu=on_shards(tpu.sketch_product, interpret=backend.interprets),
         gpu=on_shards(gpu.sketch_product, interpret=backend.interprets) if gpu.supports(local, x.shape[-1]) else None,
     )(x, codes, scales)

@@ -10,16 +10,24 @@ import jax.numpy as jnp
 from pdecode.errors import CheckpointError
 from pdecode.loading.families import read_config
 from pdecode.loading.language_model import LanguageModel
-from pdecode.models import Config, Rope, Transformer
+from pdecode.models import Config, Matrix, Rope, Transformer, quantized
 from pdecode.models.adapter import Adaptation, adapter_arrays, with_additions
 from pdecode.models.blueprint import Storage, blueprint, named_arrays
 from pdecode.models.matrix import is_matrix
 
 
 def matrix_type(model: Transformer) -> str:
-    """The narrowest that holds all its matrices exactly."""
-    kinds = {x.weight.dtype.name for x in jax.tree.leaves(model, is_leaf=is_matrix) if is_matrix(x)}
-    return "int8" if "int8" in kinds else "bfloat16" if kinds == {"bfloat16"} else "float32"
+    """The narrowest that holds all its matrices exactly, or else how they were quantised."""
+    kinds = {quantized.kind_of(matrix.weight) for matrix in _matrices(model)}
+    return min(kinds & quantized.GROUPS.keys(), default="bfloat16" if kinds == {"bfloat16"} else "float32")
+
+
+def has_groups(model: Transformer) -> bool:
+    return any(matrix.grouped for matrix in _matrices(model))
+
+
+def _matrices(model: Transformer) -> list[Matrix]:
+    return [x for x in jax.tree.leaves(model.without_draft(), is_leaf=is_matrix) if is_matrix(x)]
 
 
 def changed_settings(lm: LanguageModel) -> dict[str, Any]:
@@ -33,12 +41,14 @@ def describe(lm: LanguageModel) -> dict[str, Any]:
     model, added = lm.model, adapter_arrays(lm.model)
     facts = {
         "weights": matrix_type(model),
+        "grouped": has_groups(model),
         "tied": model.head is None,
         "settings": changed_settings(lm) | {"end_tokens": model.config.end_tokens},
         "added": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in added.items()},
         "gated": model.gated,
     }
-    plan = restored_plan(facts, read_config(lm.config, lm.generation), Storage(weights=matrix_type(model)))
+    storage = Storage(weights=matrix_type(model), grouped=has_groups(model))
+    plan = restored_plan(facts, read_config(lm.config, lm.generation), storage)
     held, planned = ({(n, x.shape, x.dtype == jnp.int8) for n, x in named_arrays(m).items()} for m in (model, plan))
     if held != planned:
         name = min(held ^ planned)[0]

@@ -17,7 +17,7 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.tensors import Tensor
 from pdecode.loading.weights import check_no_surplus, check_tensor, fill
 from pdecode.models import Config, Draft
-from pdecode.models.blueprint import Storage, named_arrays
+from pdecode.models.blueprint import Storage, named_arrays, unquantized_arrays
 from pdecode.models.drafts.eagle import Eagle
 from pdecode.models.drafts.pard import Pard
 from pdecode.models.drafts.plans import Design, with_the_targets_head
@@ -80,7 +80,7 @@ def read_published(given: Published, make_plan: Callable[[Published], Reader]) -
             return f"{_NAMES[module]}.{rest}"
         return FAMILIES["llama"].source(name, prefix="").tensor.replace("layers.0.", layer)
 
-    wanted = {name: x for name, x in named_arrays(plan).items() if name != "vocabulary" and not name.endswith(".scale")}
+    wanted = {name: x for name, x in unquantized_arrays(plan).items() if name != "vocabulary"}
     for name, array in wanted.items():
         check_tensor(tensors, source(name), array.shape)
     check_no_surplus(tensors, {*map(source, wanted), *_FOR_TRAINING})
@@ -125,5 +125,5 @@ def read_trained(folder: Path, lm: LanguageModel, storage: Storage) -> Draft:
         warnings.warn(
             f"The drafter {folder} was trained for other weights ({base['name']}), and may guess badly.", stacklevel=4
         )
-    wanted = {name: x for name, x in named_arrays(plan).items() if not name.endswith(".scale")}
+    wanted = unquantized_arrays(plan)
     return with_the_targets_head(fill(plan, folders.read_arrays(folder, wanted, on_host=True).__getitem__), lm.model)

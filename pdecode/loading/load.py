@@ -27,8 +27,9 @@ from pdecode.loading.weights import fill, match_tensors, read_source
 from pdecode.models import Config, Transformer
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, with_arrays
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, unquantized_arrays, with_arrays
 from pdecode.models.memory import check_fits
+from pdecode.models.quantized import GROUPS
 from pdecode.models.sharding import axis_size, make_mesh
 
 
@@ -46,13 +47,13 @@ def load(
     """Loads a model. Code that comes with it is never run.
 
     `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
-    "int8" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
+    "int8" or "int4" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
 
     `draft` names a smaller model with the same tokens, or a drafter that was trained for this one. It makes decoding
     faster and cannot change the output, not even with `draft_weights="int8"`.
     """
     storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
-    check_choice("draft_weights", draft_weights, ("auto", "int8"))
+    check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
     if (kind := str(folders.kind_of(folder))) in extras and extras[kind] is None:
         with folders.reading(folder, kind) as manifest:
@@ -133,11 +134,13 @@ def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any, target: De
     if not isinstance(dtype, str):
         dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
     check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
-    check_choice("weights", weights, ("auto", "int8"))
+    check_choice("weights", weights, ("auto", *GROUPS))
     device = target or Device.of_mesh(mesh)
     Backend(kernels, device).check()
     dtype = device.dtype if dtype == "auto" else dtype
-    return Storage(dtype, "int8" if weights == "int8" else dtype, kernels, mesh, target)
+    # An accelerator's compiler folds a row's scale into the product. It has no such rule for groups.
+    grouped = weights == "int4" or device.platform == "cpu"
+    return Storage(dtype, dtype if weights == "auto" else weights, kernels, mesh, target, grouped)
 
 
 def declared_type(hf: dict[str, Any]) -> str:
@@ -164,7 +167,7 @@ def for_checkpoint(storage: Storage, stored: str) -> Storage:
 
 
 def check_room(plan: Transformer) -> None:
-    remedy = "Use weights='int8', a mesh with a larger model axis, or a smaller model."
+    remedy = "Use weights='int8' or 'int4', a mesh with a larger model axis, or a smaller model."
     check_fits(plan.device, {"weights": bytes_per_device(plan)}, "This model's weights need", remedy)
 
 
@@ -192,17 +195,20 @@ def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transf
     """Of a pdecode folder: the model without its values, the type of the stored matrices, and their identity."""
     with folders.reading(folder, "model") as manifest:
         stored = manifest["weights"]
-        storage = dataclasses.replace(storage, weights="int8") if stored == "int8" else for_checkpoint(storage, stored)
-        return restored_plan(manifest, config, storage), stored, manifest["identity"]
+        if stored in GROUPS:
+            if storage.weights in GROUPS.keys() - {stored}:
+                raise SettingError(f"{folder} holds {stored} weights. For {storage.weights}, load the full ones.")
+            storage = dataclasses.replace(storage, weights=stored, grouped=manifest.get("grouped", False))
+        return restored_plan(manifest, config, for_checkpoint(storage, stored)), stored, manifest["identity"]
 
 
 def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
     plan, stored, source = _stored_plan(folder, config, storage)
-    targets = named_arrays(plan)
-    if storage.weights == "int8" and stored != "int8":
+    if storage.weights in GROUPS and stored not in GROUPS:
+        targets = unquantized_arrays(plan)
         return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])
     check_room(plan)
-    return with_arrays(plan, folders.read_arrays(folder, targets)), source
+    return with_arrays(plan, folders.read_arrays(folder, named_arrays(plan))), source
 
 
 def _find_adapter(name: Location) -> Path:

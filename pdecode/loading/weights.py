@@ -10,13 +10,13 @@ from jax import Array
 from pdecode.errors import CheckpointError
 from pdecode.loading.families import UNUSED, Family, Source
 from pdecode.loading.tensors import FLOAT_TYPES, Tensor
-from pdecode.models import Config
-from pdecode.models.blueprint import Storage, blueprint, named_arrays, with_arrays
-from pdecode.models.matrix import quantize
+from pdecode.models import Config, quantized
+from pdecode.models.blueprint import Storage, blueprint, named_arrays, unquantized_arrays, with_arrays
 from pdecode.models.sharding import place
 from pdecode.progress import track
 
 _QUANTIZE_ROWS = 1024
+_QUANTIZE_GROUPS = 2**13
 
 
 def match_tensors(family: Family, config: Config, tensors: Mapping[str, Tensor]) -> tuple[Config, dict[str, Source]]:
@@ -60,18 +60,22 @@ def fill(plan: Any, read: Callable[[str], np.ndarray]) -> Any:
     """Sends each array from `read` straight to its shards. The largest go first, while memory is still empty."""
     targets = named_arrays(plan)
     arrays: dict[str, Array] = {}
-    names = sorted((name for name in targets if not name.endswith(".scale")), key=lambda name: -targets[name].size)
-    for name in track(names, "Loading weights"):
-        for stored, array in _convert(name, read(name), targets[name].dtype).items():
+    for name in track(sorted(unquantized_arrays(plan), key=lambda name: -targets[name].size), "Loading weights"):
+        scale = name.removesuffix("weight") + "scale"
+        for stored, array in zip((name, scale), _convert(read(name), targets[name], targets.get(scale))):
             arrays[stored] = place(array, targets[stored].sharding).block_until_ready()
     return with_arrays(plan, arrays)
 
 
-def _convert(name: str, array: np.ndarray, dtype: Any) -> dict[str, np.ndarray]:
-    if dtype != np.int8:
-        return {name: np.ascontiguousarray(array, dtype)}
-    codes, scales = np.empty(array.shape, np.int8), np.empty(len(array), np.float32)
-    for start in range(0, len(array), _QUANTIZE_ROWS):
-        rows = slice(start, start + _QUANTIZE_ROWS)
-        codes[rows], scales[rows] = quantize(array[rows])
-    return {name: codes, name.removesuffix("weight") + "scale": scales}
+def _convert(array: np.ndarray, target: Any, scale: Any) -> list[np.ndarray]:
+    """The array as it is held, and its scales if it has any. It is quantised in parts, which stay small."""
+    if scale is None:
+        return [np.ascontiguousarray(array, target.dtype)]
+    if scale.ndim == 1:
+        parts = [quantized.by_rows(array[at : at + _QUANTIZE_ROWS]) for at in range(0, len(array), _QUANTIZE_ROWS)]
+        return [np.concatenate(own) for own in zip(*parts)]
+    groups = array.reshape(scale.size, -1)
+    groups = np.pad(groups, [(0, -len(groups) % _QUANTIZE_GROUPS), (0, 0)])  # so that one program serves all
+    kind = quantized.kind_of(target)
+    parts = [quantized.by_groups(part, kind) for part in groups.reshape(-1, _QUANTIZE_GROUPS, groups.shape[1])]
+    return [np.concatenate(own)[: scale.size].reshape(len(array), -1) for own in zip(*parts)]

@@ -9,6 +9,7 @@ import jax
 
 from pdecode.models.blueprint import named_arrays
 from pdecode.models.matrix import Lora, is_matrix
+from pdecode.models.quantized import full_shape
 from pdecode.models.transformer import Transformer
 
 _OFFSETS = 16  # anchored masks that are further than this from the known text share the last offset
@@ -37,7 +38,8 @@ class Adaptation:
         for name, weight in named_arrays({"layers": model.layers}).items():
             if self.rank and name.endswith(".weight") and weight.ndim == 2:
                 lora = name.removesuffix("weight") + "lora"
-                shapes |= {f"{lora}.down": (self.rank, weight.shape[1]), f"{lora}.up": (weight.shape[0], self.rank)}
+                outs, ins = full_shape(weight)
+                shapes |= {f"{lora}.down": (self.rank, ins), f"{lora}.up": (outs, self.rank)}
         layout = {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
         layout["mask_embedding"] = {"shape": (width,), "dtype": "float32"}
         layout |= {"mask_offsets": {"shape": (_OFFSETS, width), "dtype": "float32"}} if self.anchored else {}

@@ -1,5 +1,6 @@
 """The mixer of full or windowed attention. Its state is a `Pool`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from flax import struct
 from jax import Array, lax
 
 from pallas_kernels.attention import Inputs, Store
+from pdecode import native
 from pdecode.models import attention_kernels, rope, sharding
 from pdecode.models.config import Config, Rope
 from pdecode.models.layer import Arithmetic, Layer, Norm, inverse_rms
@@ -23,6 +25,10 @@ class _Prepared(struct.PyTreeNode):
     plans: attention_kernels.Plans
     rows_axis: str | None = struct.field(pytree_node=False)
 
+    @property
+    def packed(self) -> bool:
+        return self.feed.owners is not None and self.feed.owners.shape[1] > 1
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -36,14 +42,10 @@ class Attention:
     def prepare(
         self, arithmetic: Arithmetic, feed: Feed, places: Array, pool: Pool | None, lengths: Array
     ) -> _Prepared:
-        config, mesh, shape = arithmetic.config, arithmetic.mesh, feed.tokens.shape
-        queries, keys = (
-            jax.ShapeDtypeStruct((*shape, heads, config.head_size), arithmetic.dtype)
-            for heads in (config.heads, config.key_heads)
-        )
+        config, mesh = arithmetic.config, arithmetic.mesh
         store = None if pool is None else pool.store(lengths, feed.owners)
-        rows = sharding.axis_for(mesh, "data", shape[0]) if pool is None else pool.rows_axis
-        inputs = Inputs(queries, keys, keys, feed.mask, feed.positions, jnp.int32(0), store)  # type: ignore[arg-type]
+        rows = sharding.axis_for(mesh, "data", len(feed.tokens)) if pool is None else pool.rows_axis
+        inputs = _outline(arithmetic, feed, jnp.int32(0), store)
         plans = attention_kernels.plan(inputs, self.window, arithmetic.backend, mesh, rows)
         rotation = None if self.rope is None else rope.rotation(self.rope, config.head_size, places)
         return _Prepared(feed, rotation, store, plans, rows)
@@ -63,11 +65,30 @@ class Attention:
         mixed, fresh = self.attend(arithmetic, query, KeysValues(key, value), prepared, index)
         return arithmetic.through(mixed.reshape(*x.shape[:2], -1), layer.output)[0], fresh
 
+    def fused(self, arithmetic: Arithmetic, layer: Layer) -> Callable | None:
+        fits = arithmetic.fuses(layer.query, layer.key, layer.value, layer.output)
+        return self._on_cpu if fits and arithmetic.config.head_size % 8 == 0 else None
+
+    def _on_cpu(
+        self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
+    ) -> tuple[Array, KeysValues]:
+        x, keys, values = native.mix(
+            arithmetic.stream(layer.attention_norm, x),
+            [matrix.for_kernel for matrix in (layer.query, layer.key, layer.value, layer.output)],
+            [None if norm is None else norm.weight for norm in (layer.query_norm, layer.key_norm)],
+            prepared.rotation,
+            _outline(arithmetic, prepared.feed, index, prepared.store),
+            self.window,
+            arithmetic.config.query_scale,
+            prepared.packed,
+        )
+        return x, KeysValues(keys, values)
+
     def attend(
         self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: Any, index: Array
     ) -> tuple[Array, KeysValues]:
         feed, (key, value) = prepared.feed, fresh
-        if feed.owners is not None and feed.owners.shape[1] > 1:
+        if prepared.packed:
             # A weight of zero does not silence a NaN value, which would spoil other texts. A NaN key is masked.
             key, value = key + 0 * value, jnp.where(jnp.isfinite(value), value, 0)
         # Otherwise XLA makes them again for the cache, and keeps every layer's float32 products until then.
@@ -85,6 +106,16 @@ class Attention:
         key = key if layer.key_norm is None else layer.key_norm(key, config)
         key = key if self.rope is None else rope.rotation(self.rope, config.head_size, places).apply(key)
         return KeysValues(key.astype(arithmetic.dtype), value.astype(arithmetic.dtype))
+
+
+def _outline(arithmetic: Arithmetic, feed: Feed, index: Array, store: Store | None) -> Inputs:
+    """With mere shapes for the queries, keys and values."""
+    config = arithmetic.config
+    queries, keys = (
+        jax.ShapeDtypeStruct((*feed.tokens.shape, heads, config.head_size), arithmetic.dtype)
+        for heads in (config.heads, config.key_heads)
+    )
+    return Inputs(queries, keys, keys, feed.mask, feed.positions, index, store)  # type: ignore[arg-type]
 
 
 def _norm_heads(query: Array, key: Array, query_norm: Norm, key_norm: Norm, config: Config) -> tuple[Array, Array]:

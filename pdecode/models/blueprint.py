@@ -13,10 +13,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pdecode.devices import Device
-from pdecode.models import sharding
+from pdecode.models import quantized, sharding
 from pdecode.models.config import Config
 from pdecode.models.layer import Layer, Norm
-from pdecode.models.matrix import Matrix, quantize
+from pdecode.models.matrix import Matrix
 from pdecode.models.transformer import Transformer
 
 
@@ -25,10 +25,11 @@ class Storage:
     """How a model is held and run."""
 
     dtype: str = "float32"  # of the arithmetic
-    weights: str = "float32"  # of the matrices: float32, bfloat16 or int8
+    weights: str = "float32"  # of the matrices: float32, bfloat16, int8 or int4
     kernels: str = "auto"
     mesh: sharding.AnyMesh | None = None
     target: Device | None = None  # None: the mesh's devices, or JAX's default one
+    grouped: bool = False  # whether quantised matrices have a scale for each group of columns, where they can
 
     @property
     def device(self) -> Device:
@@ -45,8 +46,16 @@ class Storage:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
 
     def matrix(self, axes: tuple[str, str], shape: tuple[int, int], bias: bool = False) -> Matrix:
-        weight = self.array(shape, self.weights, sharding.weight_spec(self.mesh, axes, shape))
-        return Matrix(weight, axes, *(self.array(shape[:1]) if has else None for has in (self.weights == "int8", bias)))
+        """One that is read by rows, or whose width is no multiple of a group, is int8 with a scale for each row."""
+        (outs, width), group = shape, quantized.GROUPS.get(self.weights)
+        offsets = self.array((outs,)) if bias else None
+        if group and self.grouped and width % group == 0 and axes[0] not in ("vocab", "context"):
+            spec = sharding.weight_spec(self.mesh, axes, groups := (outs, width // group))
+            columns = width // 2 if self.weights == "int4" else width
+            codes = self.array((outs, columns), quantized.stored_type(self.weights), spec)
+            return Matrix(codes, axes, self.array(groups, "bfloat16", spec), offsets)
+        weight = self.array(shape, "int8" if group else self.weights, sharding.weight_spec(self.mesh, axes, shape))
+        return Matrix(weight, axes, self.array((outs,)) if group else None, offsets)
 
     def norm(self, config: Config, size: int) -> Norm:
         return Norm(self.array((size,)), self.array((size,)) if config.layer_norm else None)
@@ -94,6 +103,12 @@ def named_arrays(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
+def unquantized_arrays(plan: Any) -> dict[str, Any]:
+    """The arrays that a plan is filled from, with the shapes that they have before they are quantised."""
+    arrays = {name: x for name, x in named_arrays(plan).items() if not name.endswith(".scale")}
+    return {name: x.update(shape=quantized.full_shape(x)) for name, x in arrays.items()}
+
+
 def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
     """`tree` with the named leaves replaced."""
     return jax.tree.unflatten(jax.tree.structure(tree), [arrays.get(n, x) for n, x in named_arrays(tree).items()])
@@ -107,25 +122,29 @@ def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _random_matrix(key: Array, shape: tuple[int, int], dtype: Any) -> tuple[Array, Array | None]:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _random_matrix(key: Array, shape: tuple[int, int], kind: str, grouped: bool) -> tuple[Array, Array | None]:
     """One program, so that no float32 copies pile up beside a model that nearly fills the device."""
     weight = jax.random.normal(key, shape) / math.sqrt(shape[1])
-    return quantize(weight) if dtype == jnp.int8 else (weight.astype(dtype), None)
+    if grouped:
+        return quantized.by_groups(weight, kind)
+    return quantized.by_rows(weight) if kind == "int8" else (weight.astype(kind), None)
 
 
 def random_model(config: Config, storage: Storage, seed: int = 0) -> Transformer:
     """Random weights of ordinary size, made on the device, for benchmarks that cannot download."""
     plan = blueprint(config, storage)
-    arrays: dict[str, Any] = {}
-    for index, (name, target) in enumerate(named_arrays(plan).items()):
-        if target.ndim == 2:
-            arrays[name], scale = _random_matrix(
-                jax.random.fold_in(jax.random.key(seed), index), target.shape, target.dtype
+    targets, arrays = named_arrays(plan), dict[str, Any]()
+    for index, (name, target) in enumerate(targets.items()):
+        if name not in arrays and target.ndim == 2:
+            key, scale = jax.random.fold_in(jax.random.key(seed), index), name.removesuffix("weight") + "scale"
+            form = (
+                quantized.full_shape(target),
+                quantized.kind_of(target),
+                scale in targets and targets[scale].ndim == 2,
             )
-            arrays[name] = jax.device_put(arrays[name], target.sharding)
-            arrays[name.removesuffix("weight") + "scale"] = scale
-        else:
-            neutral = jnp.full(target.shape, 1 - config.norm_offset if name.endswith("weight") else 0, jnp.float32)
-            arrays[name] = jax.device_put(arrays.get(name, neutral), target.sharding)
+            arrays[name], arrays[scale] = _random_matrix(key, *form)
+        elif name not in arrays:
+            arrays[name] = jnp.full(target.shape, 1 - config.norm_offset if name.endswith("weight") else 0, jnp.float32)
+        arrays[name] = jax.device_put(arrays[name], target.sharding)
     return with_arrays(plan, arrays)

@@ -1,7 +1,7 @@
 """A layer: a mixer, by which tokens see each other, and then a feed-forward part."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import jax
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pdecode import native
 from pdecode.models import sharding
-from pdecode.models.backends import Backend
+from pdecode.models.backends import Backend, dispatch
 from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix, project
 from pdecode.models.protocol import Feed, Model
@@ -83,6 +84,18 @@ class Arithmetic(struct.PyTreeNode):
         adapted = self.adapts if self.adapted is None else self.adapted
         return project(x.astype(self.dtype), matrices, self.backend, adapted)
 
+    def fuses(self, *matrices: Matrix) -> bool:
+        """Whether one CPU kernel can run a half of a layer with these matrices, of which the last gives its result."""
+        usual = self.dtype == "float32" and not (self.config.layer_norm or self.config.output_norms)
+        adapted = self.adapts and any(matrix.lora is not None for matrix in matrices)
+        alike = len({matrix.for_kernel.kind for matrix in matrices[:-1]}) == 1
+        readable = all(matrix.for_kernel.suits(self.dtype) for matrix in matrices)
+        return self.real is not None and self.mesh is None and usual and not adapted and alike and readable
+
+    def stream(self, norm: Norm, x: Array) -> native.Stream:
+        assert self.real is not None
+        return native.Stream(x, self.real, norm.weight, self.config.norm_eps, self.config.norm_offset)
+
 
 class Mixer(Protocol):
     """A frozen dataclass of settings. Layers whose mixers are equal are traced once.
@@ -100,21 +113,40 @@ class Mixer(Protocol):
     def mix(self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array) -> tuple[Array, Any]:
         """What it adds to the residual stream, and what its state would need to commit these tokens."""
 
+    def fused(self, arithmetic: Arithmetic, layer: Layer) -> Callable | None:
+        """A CPU kernel with the arguments of `mix`, if it has one. It takes the stream itself, and returns the sum."""
+
 
 @functools.partial(jax.jit, static_argnums=0, inline=False)
 def run_layer(
     mixer: Mixer, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
 ) -> tuple[Array, Any]:
-    config = arithmetic.config
+    def mix(arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array) -> tuple[Array, Any]:
+        mixed, fresh = mixer.mix(arithmetic, layer, arithmetic.normed(layer.attention_norm, x), prepared, index)
+        return _added(arithmetic, x, mixed, layer.attention_output_norm), fresh
 
-    def add(x: Array, addition: Array, norm: Norm | None) -> Array:
-        return sharding.constrain_rows(x + (addition if norm is None else norm(addition, config)), arithmetic.mesh)
+    def feed(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
+        return _added(arithmetic, x, feed_forward(arithmetic, layer, x), layer.mlp_output_norm)
+
+    def best(plain: Callable, kernel: Callable | None) -> Callable:
+        return plain if kernel is None else dispatch(arithmetic.backend, plain, native=kernel)
 
     with jax.named_scope("attention"):
-        mixed, fresh = mixer.mix(arithmetic, layer, arithmetic.normed(layer.attention_norm, x), prepared, index)
-        x = add(x, mixed, layer.attention_output_norm)
+        x, fresh = best(mix, mixer.fused(arithmetic, layer))(arithmetic, layer, x, prepared, index)
     with jax.named_scope("mlp"):
-        return add(x, feed_forward(arithmetic, layer, x), layer.mlp_output_norm), fresh
+        gate = layer.gate if arithmetic.config.activation == "silu" else None
+        fuses = gate is not None and arithmetic.fuses(gate, layer.up, layer.down)
+        return best(feed, _fused_feed_forward if fuses else None)(arithmetic, layer, x), fresh
+
+
+def _added(arithmetic: Arithmetic, x: Array, addition: Array, norm: Norm | None) -> Array:
+    addition = addition if norm is None else norm(addition, arithmetic.config)
+    return sharding.constrain_rows(x + addition, arithmetic.mesh)
+
+
+def _fused_feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
+    matrices = [matrix.for_kernel for matrix in (layer.gate, layer.up, layer.down) if matrix is not None]
+    return native.feed_forward(arithmetic.stream(layer.mlp_norm, x), matrices)
 
 
 def feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:

@@ -11,8 +11,9 @@ from jax import Array, lax
 from pallas_kernels.embedding import tpu
 from pallas_kernels.launch import dot_transposed
 from pdecode import native
-from pdecode.models import sharding
+from pdecode.models import quantized, sharding
 from pdecode.models.backends import Backend, dispatch
+from pdecode.native import Weights
 
 
 class Lora(struct.PyTreeNode):
@@ -23,14 +24,22 @@ class Lora(struct.PyTreeNode):
 
 
 class Matrix(struct.PyTreeNode):
-    weight: Array  # [out, in] float32, bfloat16, or int8 with a scale
+    weight: Array  # [out, in] float32, bfloat16, or codes as `quantized` describes
     axes: tuple[str, str] = struct.field(pytree_node=False)  # logical names, which decide the sharding
-    scale: Array | None = None  # [out]
+    scale: Array | None = None  # [out], or [out, groups]
     bias: Array | None = None  # [out]
     lora: Lora | None = None
 
+    @property
+    def grouped(self) -> bool:
+        return self.scale is not None and self.scale.ndim == 2
+
+    @property
+    def for_kernel(self) -> Weights:
+        return Weights(self.weight, self.scale, self.bias)
+
     def rows(self, ids: Array, backend: Backend) -> Array:
-        """[B, ..., in] float32 for `ids` [B, ...]."""
+        """[B, ..., in] float32 for `ids` [B, ...]. A matrix that is read so has no groups."""
 
         def gather(weight: Array, ids: Array) -> Array:
             return weight[ids].astype(jnp.float32)
@@ -60,66 +69,58 @@ class Matrix(struct.PyTreeNode):
 
     def dense(self) -> Array:
         """The whole matrix in float32, with its LoRA merged."""
-        weight = self.weight.astype(jnp.float32)
-        weight = weight if self.scale is None else weight * self.scale[:, None]
+        weight = self.weight.astype(jnp.float32) if self.scale is None else quantized.widened(self.weight, self.scale)
         if self.lora is None:
             return weight
         return weight + dot_transposed(self.lora.up.astype(jnp.float32), self.lora.down.astype(jnp.float32).T)
 
 
-def quantize(weight: Any) -> tuple[Any, Any]:
-    """int8 codes [out, in] and a scale [out], as NumPy or JAX arrays like `weight`."""
-    xp = weight.__array_namespace__()
-    wide = weight.astype(xp.float32)
-    scale = xp.maximum(xp.abs(wide).max(1), 1e-30) / 127
-    return xp.round(wide / scale[:, None]).astype(xp.int8), scale
-
-
 def project(x: Array, matrices: Sequence[Matrix], backend: Backend, adapted: Array | bool = True) -> list[Array]:
     """`x` [..., in] through each matrix, as float32. `adapted` [...] says which tokens get the LoRAs."""
-    results = multiply(x, [matrix.weight for matrix in matrices], matrices[0].axes, backend)
+    weights = [Weights(matrix.weight, matrix.scale if matrix.grouped else None) for matrix in matrices]
+    results = multiply(x, weights, matrices[0].axes, backend)
     for index, matrix in enumerate(matrices):
-        if matrix.scale is not None:
+        if matrix.scale is not None and not matrix.grouped:
             results[index] *= matrix.scale
         if matrix.bias is not None:
             results[index] += matrix.bias
     loras = {index: matrix.lora for index, matrix in enumerate(matrices) if matrix.lora is not None}
     if loras and adapted is not False:
-        lows = multiply(x, [lora.down for lora in loras.values()], None, backend)
+        lows = multiply(x, [Weights(lora.down) for lora in loras.values()], None, backend)
         for (index, lora), low in zip(loras.items(), lows):
             low = low if adapted is True else jnp.where(adapted[..., None], low, 0)
             results[index] += dot_transposed(low.astype(x.dtype), lora.up.astype(x.dtype))
     return results
 
 
-def multiply(x: Array, weights: Sequence[Array], axes: tuple[str, str] | None, backend: Backend) -> list[Array]:
-    """`x @ w.T` in float32 for each of `weights`, which are sharded as `axes` says, or replicated."""
+def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None, backend: Backend) -> list[Array]:
+    """`x @ w.T` in float32 for each matrix, with only its groups' scales. They are sharded as `axes` says, or not."""
 
-    def plain(x: Array, weights: list[Array]) -> list[Array]:
-        return [dot_transposed(x, weight.astype(x.dtype)) for weight in weights]
+    def plain(x: Array, matrices: list[Weights]) -> list[Array]:
+        wide = (values if scale is None else quantized.widened(values, scale) for values, scale, _ in matrices)
+        return [dot_transposed(x, weight.astype(x.dtype)) for weight in wide]
 
-    def on_cpu(x: Array, weights: list[Array]) -> list[Array]:
-        return sharded_product(native.matmul, x, weights, axes)
+    def on_cpu(x: Array, matrices: list[Weights]) -> list[Array]:
+        specs = [spec_of(mesh if axes else None, axes or ("", ""), matrix) for matrix in matrices]
+        if len({(matrix.kind, spec) for matrix, spec in zip(matrices, specs)}) > 1:
+            return [on_cpu(x, [matrix])[0] for matrix in matrices]
+        outputs, inputs = specs[0]
 
-    storable = {weight.dtype.name for weight in weights} <= {x.dtype.name, "bfloat16", "int8"}
-    fits = storable and not sharding.is_foreign(sharding.mesh_of(weights[0]))
-    return list(dispatch(backend, plain, native=on_cpu if fits else None)(x, list(weights)))
+        def on_shard(x: Array, matrices: list[Weights]) -> list[Array]:
+            products = native.matmul(x, matrices)
+            return lax.psum(products, inputs) if inputs else products
+
+        in_specs = (sharding.row_spec(mesh, x.shape, inputs), specs)
+        return sharding.per_shard(on_shard, mesh, in_specs, sharding.row_spec(mesh, x.shape, outputs))(x, matrices)
+
+    mesh = sharding.mesh_of(matrices[0].values)
+    fits = all(matrix.suits(x.dtype) for matrix in matrices) and not sharding.is_foreign(mesh)
+    return list(dispatch(backend, plain, native=on_cpu if fits else None)(x, list(matrices)))
 
 
-def sharded_product(kernel: Any, x: Array, weights: list[Array], axes: tuple[str, str] | None) -> list[Array]:
-    """Runs `kernel(x, weights)` on each shard, in one call if the weights have one type and one sharding."""
-    mesh = sharding.mesh_of(weights[0])
-    specs = [sharding.weight_spec(mesh if axes else None, axes or ("", ""), weight.shape) for weight in weights]
-    if len({(weight.dtype, spec) for weight, spec in zip(weights, specs)}) > 1:
-        return [sharded_product(kernel, x, [weight], axes)[0] for weight in weights]
-    outputs, inputs = specs[0]
-
-    def on_shard(x: Array, weights: list[Array]) -> list[Array]:
-        products = kernel(x, weights)
-        return lax.psum(products, inputs) if inputs else products
-
-    in_specs = (sharding.row_spec(mesh, x.shape, inputs), specs)
-    return sharding.per_shard(on_shard, mesh, in_specs, sharding.row_spec(mesh, x.shape, outputs))(x, weights)
+def spec_of(mesh: sharding.AnyMesh | None, axes: tuple[str, str], matrix: Weights) -> sharding.P:
+    """For both the weights and their groups' scales. No group is cut in two."""
+    return sharding.weight_spec(mesh, axes, (matrix.values if matrix.scale is None else matrix.scale).shape)
 
 
 def is_matrix(node: Any) -> bool:

@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +26,9 @@ from pdecode.errors import SettingError
 from pdecode.paths import cache_folder
 
 _SOURCES = Path(__file__).parent
-_TARGETS = ("pdecode_matmul", "pdecode_chosen_rows", "pdecode_take_rows", "pdecode_attention")
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden", "-w")
+_TARGETS = ("matmul", "chosen_rows", "take_rows", "attention", "mix", "feed_forward")
+_FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
+_UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1"}
 _INSTRUCTIONS = {"avx512": ("AVX512F", "-mavx512f"), "avx2": ("AVX2", "-mavx2")}  # best first
 
 
@@ -58,7 +60,7 @@ def status() -> Status:
             raise SettingError(f"PDECODE_CPU_KERNEL={wanted} cannot be used: {error}.") from None
         return Status(False, str(error))
     jax.devices()  # a handler registered before the back end exists can take all of JAX down with it
-    for target in _TARGETS:
+    for target in (f"pdecode_{name}" for name in _TARGETS):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
     return Status(True, instructions)
 
@@ -71,7 +73,7 @@ def _instructions(wanted: str) -> str:
 
 
 def _library(instructions: str) -> ctypes.CDLL:
-    digest = hashlib.sha256(repr((jaxlib.__version__, platform.libc_ver(), _FLAGS)).encode())
+    digest = hashlib.sha256(repr((jaxlib.__version__, platform.libc_ver(), _FLAGS, _UNITS)).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         digest.update(source.read_bytes())
     path = cache_folder() / f"kernels-{instructions}-{digest.hexdigest()[:16]}.so"
@@ -95,7 +97,16 @@ def _compile(instructions: str, output: Path) -> None:
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
         raise _UnavailableError("no C++ compiler was found")
-    options = [*_FLAGS, _INSTRUCTIONS[instructions][1], "-mfma", "-I", jax.ffi.include_dir(), "-o", str(output)]
-    run = subprocess.run([*compiler, *options, str(_SOURCES / "handlers.cc")], capture_output=True, text=True)
-    if run.returncode:
-        raise _UnavailableError(f"{compiler[0]} failed: {run.stderr.strip()[-300:]}")
+    options = [*_FLAGS, _INSTRUCTIONS[instructions][1], "-mfma", "-I", jax.ffi.include_dir()]
+
+    def make(target: Path, *arguments: str | Path) -> Path:
+        run = subprocess.run([*compiler, *arguments, "-o", target], capture_output=True, text=True)
+        if run.returncode:
+            raise _UnavailableError(f"{compiler[0]} failed: {run.stderr.strip()[-300:]}")
+        return target
+
+    def unit(name: str) -> Path:
+        return make(output.with_name(f"{name}.o"), *options, _UNITS[name], "-c", _SOURCES / name)
+
+    with ThreadPoolExecutor(len(_UNITS)) as threads:
+        make(output, "-shared", *threads.map(unit, _UNITS))

@@ -1,6 +1,7 @@
-"""The CPU kernels as JAX functions, each with the signature of its plain-JAX twin."""
+"""The CPU kernels as JAX functions. Their operands stand in the order in which handlers.cc reads them."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +13,101 @@ from pallas_kernels.attention import Inputs
 _NO_WINDOW = 2**30
 
 
-def _call(target: str, shapes: Sequence[tuple[int, ...]], *operands: Array, **attributes: np.generic) -> list[Array]:
+class Weights(NamedTuple):
+    values: Array  # [out, in] float32, bfloat16 or int8; or uint8 [out, in / 2]
+    scale: Array | None = None  # [out] float32, or [out, groups] bfloat16
+    bias: Array | None = None
+
+    @property
+    def kind(self) -> tuple[Any, bool]:
+        """Matrices of one kind can share a call."""
+        return self.values.dtype, self.scale is not None and self.scale.ndim == 2
+
+    def suits(self, arithmetic: Any) -> bool:
+        """Whether the kernels can read it, and widening it to the arithmetic's type would round nothing."""
+        return self.values.dtype.name in ("bfloat16", "int8", "uint8", jnp.dtype(arithmetic).name)
+
+
+class Stream(NamedTuple):
+    """The residual stream, and the RMS norm through which half a layer reads it."""
+
+    x: Array  # [B, T, E]
+    real: Array  # [B, T]
+    norm: Array  # [E]
+    epsilon: float
+    offset: float
+
+
+def _call(target: str, shapes: Sequence[tuple[int, ...]], *operands: Any, **attributes: Any) -> list[Array]:
+    """An operand may be a tuple of them, and None is passed as an empty array."""
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    return list(jax.ffi.ffi_call(target, results, vmap_method="sequential")(*operands, **attributes))
+    arrays = [np.zeros(0, np.float32) if x is None else x for x in jax.tree.leaves(operands, lambda x: x is None)]
+    return list(jax.ffi.ffi_call(f"pdecode_{target}", results, vmap_method="sequential")(*arrays, **attributes))
 
 
-def matmul(x: Array, weights: Sequence[Array]) -> list[Array]:
-    """`x @ w.T` in float32 for each [out, in] matrix. The matrices have one type. A row of zeros costs nothing."""
-    shapes = [(*x.shape[:-1], weight.shape[0]) for weight in weights]
-    return _call("pdecode_matmul", shapes, x.astype(jnp.float32), *weights)
+def _floats(*arrays: Array | None) -> list[Array | None]:
+    return [None if x is None else x.astype(jnp.float32) for x in arrays]
+
+
+def _checked(weights: Weights) -> tuple[Array | None, ...]:
+    """The kernels trust these types."""
+    values, scale, bias = weights
+    if scale is not None:
+        scale = scale.astype(jnp.bfloat16 if scale.ndim == 2 else jnp.float32)
+    return values, scale, *_floats(bias)
+
+
+def matmul(x: Array, matrices: Sequence[Weights]) -> list[Array]:
+    """`x @ w.T` in float32 for each of the matrices, which are of one kind. A row of zeros costs nothing."""
+    shapes = [(*x.shape[:-1], len(matrix.values)) for matrix in matrices]
+    return _call("matmul", shapes, _floats(x), *map(_checked, matrices))
 
 
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
-    return _call("pdecode_chosen_rows", [ids.shape], x.astype(jnp.float32), weight, ids, counts)[0]
+    return _call("chosen_rows", [ids.shape], _floats(x), Weights(weight), ids, counts)[0]
 
 
 def take_rows(weight: Array, ids: Array) -> Array:
     """Rows of a bfloat16 matrix, in float32. An id outside the matrix gives zeros."""
-    return _call("pdecode_take_rows", [(*ids.shape, weight.shape[1])], weight, ids.astype(jnp.int32))[0]
+    return _call("take_rows", [(*ids.shape, weight.shape[1])], weight, ids.astype(jnp.int32))[0]
 
 
 def attention(inputs: Inputs, window: int | None) -> Array:
-    operands = [inputs.queries, inputs.keys, inputs.values, inputs.mask, inputs.positions, inputs.layer]
-    reach = np.int32(min(window or _NO_WINDOW, _NO_WINDOW))
-    return _call("pdecode_attention", [inputs.queries.shape], *operands, *(inputs.store or ()), window=reach)[0]
+    return _attend("attention", [inputs.queries.shape], inputs, window, inputs.queries, inputs.keys, inputs.values)[0]
+
+
+def mix(
+    stream: Stream,
+    matrices: Sequence[Weights],
+    head_norms: Sequence[Array | None],
+    rotation: Sequence[Array] | None,
+    inputs: Inputs,
+    window: int | None,
+    query_scale: float,
+    packed: bool,
+) -> list[Array]:
+    """The stream after attention, and the new keys and values. Of those and the queries, `inputs` holds only shapes.
+
+    The matrices are the queries', keys', values' and output's.
+    """
+    operands, attributes = _half(stream, matrices)
+    turning = _floats(*head_norms), _floats(*rotation) if rotation else (None, None, None)
+    shapes = [stream.x.shape, inputs.keys.shape, inputs.keys.shape]
+    attributes |= {"query_scale": np.float32(query_scale), "packed": packed}
+    return _attend("mix", shapes, inputs, window, operands, turning, **attributes)
+
+
+def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
+    """The stream after the gate, up and down matrices, with SiLU."""
+    operands, attributes = _half(stream, matrices)
+    return _call("feed_forward", [stream.x.shape], operands, **attributes)[0]
+
+
+def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, Any]]:
+    operands = _floats(stream.x), stream.real, _floats(stream.norm), *map(_checked, matrices)
+    return operands, {"epsilon": np.float32(stream.epsilon), "offset": np.float32(stream.offset)}
+
+
+def _attend(target: str, shapes: Any, inputs: Inputs, window: int | None, *first: Any, **more: Any) -> list[Array]:
+    last = inputs.mask, inputs.positions, inputs.layer, inputs.store or ()
+    return _call(target, shapes, *first, *last, window=np.int32(min(window or _NO_WINDOW, _NO_WINDOW)), **more)

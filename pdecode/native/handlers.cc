@@ -1,92 +1,137 @@
-// The XLA FFI entry points of the CPU kernels. pdecode/native/calls.py supplies matching shapes.
-#include <type_traits>
+// The XLA FFI entry points of the CPU kernels. calls.py supplies matching types and shapes, in the order read here.
+#include <vector>
 
-#include "attention.h"
-#include "matmul.h"
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
-using F32 = ffi::Buffer<ffi::F32>;
-using S32 = ffi::Buffer<ffi::S32>;
 
 namespace {
 
-// Calls `body` with the bits per weight as a compile-time constant. uint8 holds two int4 weights.
-template <typename Body>
-ffi::Error WithBits(ffi::DataType type, Body body) {
-  switch (type) {
-    case ffi::F32: body(std::integral_constant<int, 32>()); break;
-    case ffi::BF16: body(std::integral_constant<int, 16>()); break;
-    case ffi::S8: body(std::integral_constant<int, 8>()); break;
-    case ffi::U8: body(std::integral_constant<int, 4>()); break;
-    default: return ffi::Error::InvalidArgument("unsupported weight type");
+template <typename T>
+T* Data(const ffi::AnyBuffer& buffer) {
+  return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
+}
+
+// A call's operands and results, taken in turn. An empty array stands for an operand that is absent.
+struct Call {
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+  Pool pool;
+  size_t taken = 0, given = 0;
+
+  ffi::AnyBuffer Next() { return *operands.get<ffi::AnyBuffer>(taken++); }
+  ffi::AnyBuffer NextResult() { return **results.get<ffi::AnyBuffer>(given++); }
+  template <typename T>
+  T Attribute(const char* name) { return *attributes.get<T>(name); }
+
+  Rows NextRows() {
+    const ffi::AnyBuffer x = Next();
+    const int64_t width = x.dimensions().back();
+    return {Data<float>(x), int64_t(x.element_count()) / width, width};
   }
-  return ffi::Error::Success();
+
+  Matrix NextMatrix() {
+    const ffi::AnyBuffer weights = Next(), scales = Next();
+    const ffi::DataType type = weights.element_type();
+    const bool grouped = scales.dimensions().size() == 2;
+    const Kind kind = type == ffi::S8   ? grouped ? kGroupedInt8 : kInt8
+                      : type == ffi::U8 ? grouped ? kGroupedInt4 : kInt4
+                      : type == ffi::BF16 ? kBfloat16 : kFloat32;
+    const int64_t outs = weights.dimensions()[0];
+    return {kind, Data<char>(weights), outs, int64_t(weights.size_bytes()) / outs, Data<void>(scales), Data<float>(Next())};
+  }
+
+  layer::Norm NextNorm() { return {Data<float>(Next()), Attribute<float>("epsilon"), Attribute<float>("offset")}; }
+  layer::Stream NextStream() { return {NextRows(), Data<bool>(Next()), NextNorm(), Data<float>(NextResult())}; }
+
+  // The last operands: a mask, positions, a layer's index, and perhaps a store.
+  attention::Problem NextProblem(int64_t heads, const ffi::AnyBuffer& keys) {
+    const auto shape = keys.dimensions();
+    attention::Problem problem{nullptr, nullptr, nullptr, Data<bool>(Next()), Data<int32_t>(Next()), {},
+                               shape[0], shape[1], heads, shape[2], shape[3], Attribute<int32_t>("window")};
+    const int64_t layer = *Data<int32_t>(Next());
+    if (taken == operands.size()) return problem;
+    const ffi::AnyBuffer all_keys = Next(), all_values = Next(), table = Next();
+    const auto stored = all_keys.dimensions();
+    const int64_t offset = layer * (all_keys.element_count() / stored[0]);
+    problem.store = {Data<float>(all_keys) + offset, Data<float>(all_values) + offset, Data<int32_t>(table),
+                     Data<int32_t>(Next()), stored[1], stored[3], table.dimensions()[1], table.dimensions()[2]};
+    return problem;
+  }
+};
+
+void Matmul(Call& call) {
+  const Rows x = call.NextRows();
+  std::vector<Matrix> matrices;
+  std::vector<float*> results;
+  while (call.taken < call.operands.size())
+    matrices.push_back(call.NextMatrix()), results.push_back(Data<float>(call.NextResult()));
+  Project(call.pool, x, matrices.data(), results.data(), matrices.size());
 }
 
-matmul::Matrix AsMatrix(const ffi::AnyBuffer& weights, float* result) {
-  const int64_t outs = weights.dimensions()[0];
-  return {static_cast<const char*>(weights.untyped_data()), outs, int64_t(weights.size_bytes()) / outs, result};
+void ChosenRows(Call& call) {
+  const Rows x = call.NextRows();
+  const Matrix matrix = call.NextMatrix();
+  const ffi::AnyBuffer ids = call.Next(), counts = call.Next();
+  ProjectChosen(x, matrix, Data<int32_t>(ids), Data<int32_t>(counts), ids.dimensions()[1], Data<float>(call.NextResult()));
 }
 
-ffi::Error Matmul(ffi::ThreadPool pool, F32 x, ffi::RemainingArgs weights, ffi::RemainingRets results) {
-  std::vector<matmul::Matrix> matrices;
-  for (size_t i = 0; i < weights.size(); ++i)
-    matrices.push_back(AsMatrix(*weights.get<ffi::AnyBuffer>(i), (*results.get<F32>(i))->typed_data()));
-  const int64_t width = x.dimensions().back();
-  return WithBits(weights.get<ffi::AnyBuffer>(0)->element_type(), [&](auto bits) {
-    matmul::Multiply<bits()>(pool, x.typed_data(), x.element_count() / width, width, matrices);
-  });
-}
-
-ffi::Error ChosenRows(F32 x, ffi::AnyBuffer weights, S32 ids, S32 counts, ffi::Result<F32> result) {
-  return WithBits(weights.element_type(), [&](auto bits) {
-    matmul::MultiplyChosen<bits()>(x.typed_data(), x.dimensions()[0], x.dimensions()[1],
-                                   AsMatrix(weights, result->typed_data()), ids.typed_data(), counts.typed_data(),
-                                   ids.dimensions()[1]);
-  });
-}
-
-ffi::Error TakeRows(ffi::Buffer<ffi::BF16> weights, S32 ids, ffi::Result<F32> result) {
+void TakeRows(Call& call) {
+  const ffi::AnyBuffer weights = call.Next(), ids = call.Next();
   const int64_t rows = weights.dimensions()[0], width = weights.dimensions()[1];
-  uint32_t* to = static_cast<uint32_t*>(result->untyped_data());
-  for (size_t i = 0; i < ids.element_count(); ++i) {
-    const int64_t id = ids.typed_data()[i];
-    for (int64_t k = 0; k < width; ++k)
-      *to++ = id < 0 || id >= rows ? 0 : uint32_t(weights.typed_data()[id * width + k]) << 16;
-  }
+  const uint16_t* from = Data<uint16_t>(weights);
+  uint32_t* to = Data<uint32_t>(call.NextResult());
+  for (const int32_t *id = Data<int32_t>(ids), *end = id + ids.element_count(); id < end; ++id)
+    for (int64_t k = 0; k < width; ++k) *to++ = *id < 0 || *id >= rows ? 0 : uint32_t(from[*id * width + k]) << 16;
+}
+
+void Attention(Call& call) {
+  const ffi::AnyBuffer queries = call.Next(), keys = call.Next(), values = call.Next();
+  attention::Problem problem = call.NextProblem(queries.dimensions()[2], keys);
+  problem.queries = Data<float>(queries), problem.keys = Data<float>(keys), problem.values = Data<float>(values);
+  problem.result = Data<float>(call.NextResult());
+  attention::Attend(call.pool, problem);
+}
+
+void Mix(Call& call) {
+  const layer::Stream stream = call.NextStream();
+  const ffi::AnyBuffer keys = call.NextResult(), values = call.NextResult();
+  const layer::Mixer mixer{{call.NextMatrix(), call.NextMatrix(), call.NextMatrix()}, call.NextMatrix(),
+                           call.NextNorm(), call.NextNorm(),
+                           Data<float>(call.Next()), Data<float>(call.Next()), Data<float>(call.Next()),
+                           call.Attribute<float>("query_scale"), call.Attribute<bool>("packed"),
+                           Data<float>(keys), Data<float>(values)};
+  layer::Mix(call.pool, stream, mixer, call.NextProblem(mixer.inputs->outs / keys.dimensions()[3], keys));
+}
+
+void FeedForward(Call& call) {
+  const layer::Stream stream = call.NextStream();
+  const Matrix gate = call.NextMatrix(), up = call.NextMatrix(), down = call.NextMatrix();
+  layer::FeedForward(call.pool, stream, gate, up, down);
+}
+
+template <void (*Kernel)(Call&)>
+ffi::Error Run(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  Call call{operands, results, attributes, {threads.num_threads(), [&](void (*task)()) { threads.Schedule([task] { task(); }); }}};
+  Kernel(call);
   return ffi::Error::Success();
 }
 
-// `stored` is empty, or holds a store's keys, values, table and lengths.
-ffi::Error Attention(ffi::ThreadPool pool, F32 queries, F32 keys, F32 values, ffi::Buffer<ffi::PRED> mask,
-                     S32 positions, S32 layer, ffi::RemainingArgs stored, ffi::Result<F32> result, int32_t window) {
-  const auto shape = queries.dimensions();
-  attention::Problem problem{queries.typed_data(), keys.typed_data(), values.typed_data(), mask.typed_data(),
-                             positions.typed_data(), {}, shape[0], shape[1], shape[2], keys.dimensions()[2], shape[3],
-                             window, result->typed_data()};
-  if (stored.size()) {
-    const F32 all_keys = *stored.get<F32>(0), all_values = *stored.get<F32>(1);
-    const S32 table = *stored.get<S32>(2);
-    const int64_t offset = *layer.typed_data() * (all_keys.element_count() / all_keys.dimensions()[0]);
-    problem.store = {all_keys.typed_data() + offset, all_values.typed_data() + offset, table.typed_data(),
-                     stored.get<S32>(3)->typed_data(), all_keys.dimensions()[1], all_keys.dimensions()[3],
-                     table.dimensions()[1], table.dimensions()[2]};
-  }
-  attention::Attend(pool, problem);
-  return ffi::Error::Success();
-}
+using Body = decltype(&Run<Matmul>);
 
 }  // namespace
 
+#define HANDLER(name, Kernel)                                   \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(pdecode_##name, Body(Run<Kernel>), \
+                                ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
+
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pdecode_matmul, Matmul,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pdecode_chosen_rows, ChosenRows,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pdecode_take_rows, TakeRows,
-                              ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::BF16>>().Arg<S32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pdecode_attention, Attention,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Arg<F32>().Arg<F32>()
-                                  .Arg<ffi::Buffer<ffi::PRED>>().Arg<S32>().Arg<S32>().RemainingArgs().Ret<F32>()
-                                  .Attr<int32_t>("window"));
+HANDLER(matmul, Matmul);
+HANDLER(chosen_rows, ChosenRows);
+HANDLER(take_rows, TakeRows);
+HANDLER(attention, Attention);
+HANDLER(mix, Mix);
+HANDLER(feed_forward, FeedForward);
 #pragma GCC visibility pop

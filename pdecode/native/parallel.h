@@ -9,15 +9,14 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <functional>
 #include <thread>
 
-#include "xla/ffi/api/ffi.h"
+#include "kernels.h"
 
 class Team {
  public:
-  static void Run(xla::ffi::ThreadPool& pool, int64_t tasks, const std::function<void(int64_t)>& body) {
-    const int workers = std::min<int64_t>({pool.num_threads(), Cores(), tasks, kMaxWorkers});
+  static void Run(const Pool& pool, int64_t tasks, const std::function<void(int64_t)>& body) {
+    const int workers = std::min<int64_t>({pool.threads, Cores(), tasks, kMaxWorkers});
     if (workers < 2 || taken_.exchange(true)) {
       for (int64_t task = 0; task < tasks; ++task) body(task);
       return;
@@ -27,7 +26,7 @@ class Team {
     ++serial_;
     for (int missing = workers - 1 - helpers_; missing > 0; --missing) {
       ++helpers_;
-      pool.Schedule([] { Help(); });
+      pool.schedule(Help);
     }
     job.Work();
     job_ = nullptr;

@@ -32,6 +32,25 @@ INLINE Words Load(const char* bytes) {
 
 INLINE Floats LoadFloats(const float* values) { return (Floats)Load(reinterpret_cast<const char*>(values)); }
 
+INLINE void Store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
+INLINE Floats AsFloats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+// A signed byte for each lane.
+INLINE Ints LoadBytes(const char* bytes) {
+#ifdef __AVX512F__
+  return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
+#else
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
+#endif
+}
+
+// 0, 1, 2, ...
+INLINE Ints LaneNumbers() {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
 // Lane i of the result is lane places[i] of x.
 INLINE Floats Shuffle(Floats x, Ints places) {
 #ifdef __AVX512F__
@@ -47,21 +66,38 @@ INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
   return sum;
 }
 
-// Sums of neighbouring lanes: those of `a`, then those of `b`.
-INLINE Floats AddPairs(Floats a, Floats b) {
+// What is in memory must be loaded again, and so holds no register meanwhile.
+INLINE void Forget() { asm volatile("" ::: "memory"); }
+
+// Every other lane from `First`: those of `a`, then those of `b`.
+template <int First>
+INLINE Floats EveryOther(Floats a, Floats b) {
 #ifdef __AVX512F__
-  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-  return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+  return _mm512_permutex2var_ps(a, (__m512i)(2 * LaneNumbers() + First), b);
 #else
-  return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+  return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, First ? 0xDD : 0x88), 0xD8);
 #endif
 }
 
-// Lane i of the result is the sum of v[i]. Every sum is taken in the same order, whatever its place.
-template <int N = kLanes>
+// Lane i of the result is the sum of v[i * Step]. Every sum is taken in the same order, whatever its place.
+template <int Step = 1, int N = kLanes>
 INLINE Floats SumEach(const Floats* v) {
   if constexpr (N == 1) return v[0];
-  else return AddPairs(SumEach<N / 2>(v), SumEach<N / 2>(v + N / 2));
+  else {
+    const Floats a = SumEach<Step, N / 2>(v), b = SumEach<Step, N / 2>(v + Step * N / 2);
+#ifdef __AVX512F__
+    return EveryOther<0>(a, b) + EveryOther<1>(a, b);
+#else  // a blend costs less than a shuffle
+    if constexpr (N == 2) return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
+    else if constexpr (N == 4) return _mm256_blend_ps(a, b, 0xCC) + _mm256_shuffle_ps(a, b, 0x4E);
+    else return _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
+#endif
+  }
+}
+
+INLINE float Sum(Floats x) {
+  UNROLL for (int apart = kLanes / 2; apart; apart /= 2) x += Shuffle(x, LaneNumbers() ^ apart);
+  return x[0];
 }
 
 // e^x for x <= 0, to float32 rounding: 2^n times a Taylor series on |r| <= ln(2) / 2.

@@ -81,8 +81,7 @@ struct Few : Running<1> {
   void Flush(const float* next_key, const float* next_value) {
     if (!count) return;
     const int64_t vectors = dim / kLanes;
-    Ints lanes;
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    const Ints lanes = LaneNumbers();
     const Floats before = Shuffle(peak[0], lanes % kFew);
     Floats weights[kKeys / kSide], top = before, sum = {};
     for (int at = 0; at < count; at += kSide) {

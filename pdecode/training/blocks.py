@@ -43,7 +43,7 @@ class BlockCourse:
         if has_lora(model):
             raise SettingError("This model already has an adapter. Train from the base model.")
         if model.embedding.scale is not None and not settings.rank:
-            raise SettingError("int8 weights cannot be trained. Use a LoRA, or load the full weights.")
+            raise SettingError("Quantised weights cannot be trained. Use a LoRA, or load the full weights.")
         if settings.mask_token is not None:
             check_integer("mask_token", settings.mask_token, 0, model.config.vocab - 1)
 

@@ -45,8 +45,8 @@ def ours(lm: pdecode.LanguageModel, **options: Any) -> Entrant:
 def race(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[pdecode.LanguageModel, dict[str, Entrant]]:
     lm, small = pdecode.load(TARGET, dtype="float32", draft=report.SMALL), pdecode.load(report.SMALL, dtype="float32")
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    write_gguf(lm.replace(model=lm.model.without_draft()), "F16", target := folder / "target.gguf")
-    write_gguf(small, "F16", draft := folder / "draft.gguf")
+    write_gguf(lm.replace(model=lm.model.without_draft()), target := folder / "target.gguf")
+    write_gguf(small, draft := folder / "draft.gguf")
     drafting = ["--spec-type", "draft-simple", "--model-draft", str(draft)]
     print(pdecode.generate(lm, "Hello", max_new_tokens=1).stats.method)
     return lm, {

@@ -70,12 +70,23 @@ class Transformers:
 
 
 class LlamaCpp:
-    def __init__(self, lm: pdecode.LanguageModel, kind: str, folder: Path) -> None:
+    """`kind` is F16, or what llama.cpp's own quantiser makes of that. The files in `folder` are this model's."""
+
+    def __init__(self, lm: pdecode.LanguageModel, kind: str, folder: Path, **options: Any) -> None:
         import llama_cpp
 
-        write_gguf(lm, kind, path := folder / f"{kind}.gguf")
-        threads = {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
-        self._llama = llama_cpp.Llama(str(path), n_ctx=2048, flash_attn=True, use_mmap=False, verbose=False, **threads)
+        full, path = folder / "F16.gguf", folder / f"{kind}.gguf"
+        if not full.exists():
+            write_gguf(lm, full)
+        if not path.exists():
+            llama_cpp._logger.set_verbose(False)
+            settings = llama_cpp.llama_model_quantize_default_params()
+            settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+            if llama_cpp.llama_model_quantize(bytes(full), bytes(path), settings):
+                raise RuntimeError(f"llama.cpp could not quantise to {kind}.")
+        options |= {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
+        self._llama = llama_cpp.Llama(str(path), n_ctx=2048, flash_attn=True, use_mmap=False, verbose=False, **options)
+        self.bytes = path.stat().st_size
         self._config = lm.model.config
 
     def _next(self, tokens: list[int]) -> int:
@@ -84,6 +95,12 @@ class LlamaCpp:
         self._llama.eval(tokens)
         logits = llama_cpp.llama_get_logits_ith(self._llama.ctx, -1)
         return int(np.ctypeslib.as_array(logits, (self._config.vocab,)).argmax())
+
+    def logits(self, tokens: np.ndarray) -> np.ndarray:
+        """After each token. It needs the option `logits_all`."""
+        self._llama.reset()
+        self._llama.eval(tokens.tolist())
+        return np.array(self._llama.scores[: len(tokens)])
 
     def __call__(self, prompt: list[int], limit: int) -> Run:
         self._llama.reset()
@@ -130,8 +147,8 @@ class LlamaServer:
         return Run(tokens, 1, took["prompt_ms"] / 1000, took["predicted_ms"] / 1000, passes)
 
 
-def write_gguf(lm: pdecode.LanguageModel, kind: str, path: Path) -> None:
-    """For Llama models with SmolLM's tokenizer."""
+def write_gguf(lm: pdecode.LanguageModel, path: Path) -> None:
+    """In F16, for Llama models with SmolLM's tokenizer."""
     import gguf
 
     config, writer = lm.model.config, gguf.GGUFWriter(path, "llama")
@@ -155,9 +172,8 @@ def write_gguf(lm: pdecode.LanguageModel, kind: str, path: Path) -> None:
         array = np.asarray(array, np.float32)
         if module in ("query", "key"):  # llama.cpp rotates neighbouring columns, not halves
             array = array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
-        stored = gguf.GGMLQuantizationType[kind if array.ndim == 2 else "F32"]
         theirs = f"{f'blk.{layer[1]}.' if layer else ''}{_GGUF_NAMES[module]}.weight"
-        writer.add_tensor(theirs, gguf.quantize(array, stored), raw_dtype=stored)
+        writer.add_tensor(theirs, array.astype(np.float16) if array.ndim == 2 else array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -28,11 +28,11 @@ def test_products(rows, width, dtype):
     values = [rng.integers(-8, 8, (outs, width)) for outs in (1, 37, 130)]
     weights = [v[:, 0::2] % 16 + v[:, 1::2] % 16 * 16 if dtype == "uint8" else v for v in values]
     weights = [jnp.asarray(weight, dtype) for weight in weights]
-    products = native.matmul(x, weights)
+    products = native.matmul(x, [*map(native.Weights, weights)])
     for product, value in zip(products, values):
         np.testing.assert_allclose(product, np.float64(x) @ value.T, atol=2e-4)
     # Bit for bit: a row does not depend on its company, and a chosen row is the dense one.
-    np.testing.assert_array_equal(native.matmul(x[-1:], weights[2:])[0], products[2][-1:])
+    np.testing.assert_array_equal(native.matmul(x[-1:], [native.Weights(weights[2])])[0], products[2][-1:])
     ids = np.int32(rng.integers(0, 130, (rows, 7)))
     chosen = native.chosen_rows(x, weights[2], ids, np.full(rows, 5, np.int32))
     np.testing.assert_array_equal(chosen, np.take_along_axis(np.array(products[2]), ids, 1) * (np.arange(7) < 5))
@@ -40,7 +40,7 @@ def test_products(rows, width, dtype):
 
 def test_calls_from_many_threads():
     weight = jnp.asarray(np.random.default_rng(0).integers(-8, 8, (512, 256)), jnp.bfloat16)
-    product = jax.jit(lambda scale: native.matmul(jnp.full((2, 256), scale), [weight])[0])
+    product = jax.jit(lambda scale: native.matmul(jnp.full((2, 256), scale), [native.Weights(weight)])[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: np.asarray(product(np.float32(n)))[1], range(400)))
     np.testing.assert_array_equal(results, np.outer(range(400), np.float32(weight).sum(1)))
@@ -50,7 +50,7 @@ def test_gradients_and_vmap_work_through_it():
     x, weight = jnp.arange(12.0).reshape(2, 6), jnp.arange(18.0).reshape(3, 6)
 
     def total(x, weight):
-        return multiply(x, [weight], None, Backend("native", Device.default()))[0].sum()
+        return multiply(x, [native.Weights(weight)], None, Backend("native", Device.default()))[0].sum()
 
     dx, dw = jax.grad(total, (0, 1))(x, weight)
     np.testing.assert_array_equal(dx, np.tile(weight.sum(0), (2, 1)))

@@ -14,6 +14,7 @@ from pdecode.head import products
 from pdecode.models import Matrix, attention_kernels
 from pdecode.models.backends import Backend
 from pdecode.models.matrix import multiply
+from pdecode.native import Weights
 
 DEVICE = Device.default()
 SMALL = DEVICE.platform == "cpu"
@@ -91,5 +92,5 @@ def test_rows_and_products_of_narrow_weights(backend, weights):
     values, ids = RNG.integers(-127, 128, (VOCAB, WIDTH), np.int8), np.array([[VOCAB - 1, 0, 33]])
     matrix, x = Matrix(jnp.asarray(values, weights), ("vocab", "width")), normal("float32", 2, WIDTH, scale=1e-4)
     np.testing.assert_array_equal(jax.jit(lambda matrix: matrix.rows(jnp.asarray(ids), backend))(matrix), values[ids])
-    [product] = jax.jit(lambda x, weight: multiply(x, [weight], None, backend))(x, matrix.weight)
+    [product] = jax.jit(lambda x, weight: multiply(x, [Weights(weight)], None, backend))(x, matrix.weight)
     assert_close(product[:, :300], np.float64(x) @ values[:300].T, "float32")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pdecode.models import quantized
 from pdecode.models.cache import Cache
 from pdecode.models.drafts.dflash import DFlash
 from pdecode.models.layer import Arithmetic
@@ -43,4 +44,5 @@ class DSpark(DFlash):
     def _trust(self, arithmetic: Arithmetic, x: Array) -> Array | None:
         if self.confidence is None:
             return None
-        return jax.nn.sigmoid(arithmetic.through(x[..., : self.confidence.weight.shape[1]], self.confidence)[0][..., 0])
+        width = quantized.full_shape(self.confidence.weight)[1]
+        return jax.nn.sigmoid(arithmetic.through(x[..., :width], self.confidence)[0][..., 0])

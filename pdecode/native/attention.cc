@@ -2,7 +2,6 @@
 //
 // Queries that see the same keys go through them together. So rows whose texts begin with the same pages go through
 // those as one, and then each through its own.
-#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -16,22 +15,6 @@ namespace attention {
 constexpr int kMaxVectors = 2;       // of queries per task: each key that is loaded serves them all
 constexpr int kSpan = kMaxVectors * kLanes;
 constexpr int64_t kWorthSharing = 64;  // keys
-
-struct Store {                           // one layer of it
-  const float *keys, *values;            // [pages, kv_heads, page_size, dim]
-  const int32_t *table, *lengths;        // [batch, runs, width] and [batch, runs]
-  int64_t pages, page_size = 1, runs = 1, width;
-};
-
-struct Problem {
-  const float *queries, *keys, *values;  // [batch, tokens, heads or kv_heads, dim]
-  const bool* mask;                      // [batch, tokens, tokens]
-  const int32_t* positions;              // [batch, tokens]
-  Store store;
-  int64_t batch, tokens, heads, kv_heads, dim;
-  int32_t window;
-  float* result;
-};
 
 // Up to kSpan queries of one key head that lie side by side and see the same stored text.
 struct Unit {
@@ -200,7 +183,7 @@ inline std::vector<Unit> FindUnits(const Problem& p) {
   return units;
 }
 
-inline void Attend(xla::ffi::ThreadPool& pool, const Problem& p) {
+void Attend(const Pool& pool, const Problem& p) {
   const int64_t page_size = p.store.page_size;
   std::vector<Unit> units = FindUnits(p);
   std::stable_sort(units.begin(), units.end(), [&](const Unit& a, const Unit& b) {

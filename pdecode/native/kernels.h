@@ -1,0 +1,88 @@
+// What the kernels take. The files that include this are compiled side by side, and only one sees XLA's headers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// XLA's threads.
+struct Pool {
+  int64_t threads;
+  std::function<void(void (*)())> schedule;
+};
+
+// How a row of weights is stored; see formats.h.
+enum Kind { kFloat32, kBfloat16, kInt8, kInt4, kGroupedInt8, kGroupedInt4 };
+
+struct Matrix {
+  Kind kind;
+  const char* weights;  // [outs, row_bytes]
+  int64_t outs, row_bytes;
+  const void* scales;  // null, float32 [outs], or bfloat16 [outs, groups] for the grouped kinds
+  const float* bias;   // null, or [outs]
+};
+
+struct Rows {
+  const float* values;  // [count, width]
+  int64_t count, width;
+  const float* operator[](int64_t row) const { return values + row * width; }
+};
+
+// results[i] = x @ matrices[i].T, for matrices of one kind. A row of zeros costs nothing.
+void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count);
+
+// result[row, i] = x[row] . m[ids[row, i]] for i < counts[row], and 0 after: the same bits as Project gives.
+void ProjectChosen(Rows x, const Matrix& m, const int32_t* ids, const int32_t* counts, int64_t slots, float* result);
+
+namespace attention {
+
+struct Store {                     // one layer of it
+  const float *keys, *values;      // [pages, kv_heads, page_size, dim]
+  const int32_t *table, *lengths;  // [batch, runs, width] and [batch, runs]
+  int64_t pages, page_size = 1, runs = 1, width;
+};
+
+struct Problem {
+  const float *queries, *keys, *values;  // [batch, tokens, heads or kv_heads, dim]
+  const bool* mask;                      // [batch, tokens, tokens]
+  const int32_t* positions;              // [batch, tokens]
+  Store store;
+  int64_t batch, tokens, heads, kv_heads, dim;
+  int32_t window;
+  float* result;
+};
+
+void Attend(const Pool& pool, const Problem& problem);
+
+}  // namespace attention
+
+namespace layer {
+
+struct Norm {
+  const float* weight;  // null: there is no norm
+  float epsilon, offset;
+};
+
+// The residual stream before and after one half of a layer. Padding passes through untouched.
+struct Stream {
+  Rows x;
+  const bool* real;  // [count]
+  Norm norm;
+  float* result;
+};
+
+struct Mixer {
+  Matrix inputs[3], output;  // queries, keys and values
+  Norm query_norm, key_norm;
+  const float *cos, *sin, *growth;  // null, or [count, dim / 2] twice and [count]
+  float query_scale;
+  bool packed;  // whether a row holds several texts
+  float *keys, *values;
+};
+
+// `problem` lacks its queries, keys, values and result.
+void Mix(const Pool& pool, const Stream& stream, const Mixer& mixer, attention::Problem problem);
+
+// down(silu(gate(x)) * up(x))
+void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, const Matrix& up, const Matrix& down);
+
+}  // namespace layer

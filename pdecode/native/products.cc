@@ -1,0 +1,178 @@
+// Products with weights: by themselves, and as the two halves of a layer with all that lies between them.
+//
+// XLA takes a few microseconds for each small operation, in which no weights are read. A half is therefore one call.
+#include <cmath>
+
+#include "matmul.h"
+
+using matmul::Block;
+using matmul::Gather;
+using matmul::Input;
+using matmul::kPanel;
+using matmul::Multiply;
+
+namespace {
+
+template <typename Wanted>
+std::vector<int64_t> Places(int64_t count, Wanted wanted) {
+  std::vector<int64_t> places;
+  for (int64_t row = 0; row < count; ++row)
+    if (wanted(row)) places.push_back(row);
+  return places;
+}
+
+bool AllZero(const float* x, int64_t width) {
+  if (x[0] != 0) return false;
+  uint32_t bits = 0, word;
+  for (int64_t at = 0; at < width; ++at) std::memcpy(&word, x + at, 4), bits |= word;
+  return !(bits << 1);
+}
+
+// The input's rows belong in these `places` among `rows` rows. The others get zeros.
+void Scatter(const Pool& pool, const Input& x, const std::vector<int64_t>& places, int64_t rows, const Matrix* matrices,
+             float* const* results, int count) {
+  for (int64_t row = 0, next = 0; row < rows; ++row) {
+    if (next < x.rows && places[next] == row) ++next;
+    else for (int i = 0; i < count; ++i) std::fill_n(results[i] + row * matrices[i].outs, matrices[i].outs, 0.0f);
+  }
+  Multiply(pool, x, matrices, count, [&](int i, Block& block) {
+    for (int64_t row = block.first; row < block.last; ++row)
+      std::copy_n(block.Row(row), block.outs, results[i] + places[row] * matrices[i].outs + block.out);
+  });
+}
+
+}  // namespace
+
+void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count) {
+  const auto places = Places(x.count, [&](int64_t row) { return !AllZero(x[row], x.width); });
+  const Input input = Gather(pool, matrices->kind, places.size(), x.width, [&](int64_t row, float*) { return x[places[row]]; });
+  Scatter(pool, input, places, x.count, matrices, results, count);
+}
+
+void ProjectChosen(Rows x, const Matrix& m, const int32_t* ids, const int32_t* counts, int64_t slots, float* result) {
+  const Input input(m.kind, 1, x.width);
+  std::fill_n(result, x.count * slots, 0.0f);
+  for (int64_t row = 0; row < x.count; ++row, ids += slots, result += slots) {
+    input.Set(0, x[row]);
+    for (int64_t at = 0, count = std::min<int64_t>(counts[row], slots); at < count; at += kPanel) {
+      const int64_t outs = std::min(kPanel, count - at);
+      float sums[kPanel];
+      matmul::Panel(m, input, outs, [&](int64_t o) { return std::clamp<int64_t>(ids[at + o], 0, m.outs - 1); })
+          .Compute(0, x.width, {m.weights, 0}, sums);
+      std::copy_n(sums, outs, result + at);
+    }
+  }
+}
+
+namespace layer {
+namespace {
+
+float* Normalise(const Norm& norm, const float* x, int64_t size, float* to) {
+  Floats squares = {};
+  int64_t at = 0;
+  for (; at + kLanes <= size; at += kLanes) squares += LoadFloats(x + at) * LoadFloats(x + at);
+  float sum = Sum(squares);
+  for (; at < size; ++at) sum += x[at] * x[at];
+  const float factor = 1 / std::sqrt(sum / size + norm.epsilon), offset = norm.offset;
+  for (at = 0; at < size; ++at) to[at] = x[at] * factor * (norm.weight[at] + offset);
+  return to;
+}
+
+Floats Silu(Floats x) {
+  const Floats small = Exp(Select(x < 0, x, -x));
+  return x * Select(x < 0, small, Splat(1)) / (1 + small);
+}
+
+// A half of a layer reads the stream's real rows, normed, and adds a product to them.
+class Half {
+ public:
+  Half(const Pool& pool, const Stream& s)
+      : places(Places(s.x.count, [&](int64_t row) { return s.real[row]; })), pool_(pool), s_(s) {}
+
+  Input Read(Kind kind) const {
+    return Gather(pool_, kind, places.size(), s_.x.width,
+                  [&](int64_t row, float* spare) { return Normalise(s_.norm, s_.x[places[row]], s_.x.width, spare); });
+  }
+
+  void Add(Rows inner, const Matrix& m) const {
+    for (int64_t row = 0; row < s_.x.count; ++row)
+      if (!s_.real[row]) std::copy_n(s_.x[row], m.outs, s_.result + row * m.outs);
+    const Input x = Gather(pool_, m.kind, places.size(), inner.width, [&](int64_t row, float*) { return inner[places[row]]; });
+    Multiply(pool_, x, &m, 1, [&](int, Block& block) {
+      for (int64_t row = block.first; row < block.last; ++row) {
+        const int64_t at = places[row] * m.outs + block.out;
+        for (int64_t o = 0; o < block.outs; ++o) s_.result[at + o] = s_.x.values[at + o] + block.Row(row)[o];
+      }
+    });
+  }
+
+  const std::vector<int64_t> places;
+
+ private:
+  const Pool& pool_;
+  const Stream& s_;
+};
+
+float* Scratch(int64_t size) {
+  thread_local std::vector<float> storage;
+  if (storage.size() < size_t(size)) storage.resize(size);
+  return storage.data();
+}
+
+// Norms, scales and rotates some heads of one token.
+void Turn(const Mixer& m, int64_t token, const Norm& norm, float scale, float* x, int64_t heads, int64_t dim) {
+  const int64_t half = dim / 2;
+  for (; heads--; x += dim) {
+    if (norm.weight) Normalise(norm, x, dim, x);
+    for (int64_t d = 0; d < dim; ++d) x[d] *= scale;
+    if (!m.cos) continue;
+    const float *cos = m.cos + token * half, *sin = m.sin + token * half;
+    for (int64_t d = 0; d < half; ++d) {
+      const float first = x[d], second = x[half + d];
+      x[d] = first * cos[d] - second * sin[d], x[half + d] = second * cos[d] + first * sin[d];
+    }
+  }
+}
+
+}  // namespace
+
+void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Problem p) {
+  const Half half(pool, stream);
+  const int64_t rows = stream.x.count, wide = p.heads * p.dim, narrow = p.kv_heads * p.dim;
+  float* const results[] = {Scratch(2 * rows * wide), m.keys, m.values};
+  const Input x = half.Read(m.inputs->kind);
+  Scatter(pool, x, half.places, rows, m.inputs, results, 3);
+  Team::Run(pool, x.strips, [&](int64_t strip) {
+    for (int64_t row = x.FirstRow(strip); row < x.FirstRow(strip + 1); ++row) {
+      const int64_t token = half.places[row];
+      float *keys = m.keys + token * narrow, *values = m.values + token * narrow;
+      Turn(m, token, m.query_norm, m.query_scale * (m.cos ? m.growth[token] : 1), *results + token * wide, p.heads, p.dim);
+      Turn(m, token, m.key_norm, 1, keys, p.kv_heads, p.dim);
+      if (!m.packed) continue;
+      for (int64_t d = 0; d < narrow; ++d) {  // as in Attention.attend
+        const float zero = 0 * values[d];
+        keys[d] += zero, values[d] = zero == 0 ? values[d] : 0;
+      }
+    }
+  });
+  p.queries = *results, p.keys = m.keys, p.values = m.values, p.result = *results + rows * wide;
+  attention::Attend(pool, p);
+  half.Add({p.result, rows, wide}, m.output);
+}
+
+void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, const Matrix& up, const Matrix& down) {
+  const Half half(pool, stream);
+  float* const inner = Scratch(stream.x.count * up.outs);
+  const Input x = half.Read(gate.kind);
+  Multiply(pool, x, &gate, 1, [&](int, Block& gates) {
+    Block ups(gates, up, x);
+    for (int64_t row = ups.first; row < ups.last; ++row) {
+      for (int64_t o = 0; o < ups.outs; o += kLanes)
+        Store(ups.Row(row) + o, Silu(LoadFloats(gates.Row(row) + o)) * LoadFloats(ups.Row(row) + o));
+      std::copy_n(ups.Row(row), ups.outs, inner + half.places[row] * up.outs + ups.out);
+    }
+  });
+  half.Add({inner, stream.x.count, up.outs}, down);
+}
+
+}  // namespace layer

@@ -1,0 +1,86 @@
+"""Quantised weights: their codes against a plain reading, and models against the oracle with the decoded weights."""
+
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import tiny
+
+import pdecode
+from pdecode import native
+from pdecode.loading.families import FAMILIES
+from pdecode.models import quantized
+from pdecode.models.blueprint import named_arrays
+
+KINDS = pytest.mark.parametrize("kind", ["int8", "int4"])
+
+
+def decoded(codes, scale):
+    codes, scale = np.asarray(codes), np.float64(scale).reshape(len(codes), -1)
+    if codes.dtype == np.uint8:
+        codes = np.dstack([codes % 16, codes // 16]).reshape(len(codes), -1) - 8.0
+    return codes * scale.repeat(codes.shape[1] // scale.shape[1], 1)
+
+
+def scores(lm):
+    return np.asarray(pdecode.score(lm.model, tiny.PROBE[None], np.array([len(tiny.PROBE)])))[0, 1:]
+
+
+@KINDS
+def test_groups_keep_small_columns_beside_large_ones(kind):
+    size, top = quantized.GROUPS[kind], {"int8": 127, "int4": 7}[kind]
+    sizes = np.repeat([1e-6, 1, 1e6, 0], size)
+    weight = np.float32(np.random.default_rng(0).standard_t(5, (200, 4 * size)) * sizes)
+    groups, ours = weight.reshape(200, 4, size)[:, :3], decoded(*quantized.by_groups(weight, kind)).reshape(200, 4, -1)
+    step = np.abs(groups).max(-1, keepdims=True) / top
+    error, rounding = (np.square(x - groups).sum((0, 2)) for x in (ours[:, :3], np.round(groups / step) * step))
+    assert (error < {"int8": 1.1, "int4": 0.75}[kind] * rounding).all() and not ours[:, 3].any()
+
+
+@pytest.mark.skipif(not native.available(), reason=native.status().detail)
+@KINDS
+@pytest.mark.parametrize("rows, groups", [(1, 1), (2, 3), (3, 6), (5, 9), (70, 27)])
+def test_the_kernels_products(kind, rows, groups):
+    rng = np.random.default_rng(rows)
+    x, weight = (np.float32(rng.normal(size=(n, groups * quantized.GROUPS[kind]))) for n in (rows, 37))
+    codes, scale = quantized.by_groups(weight, kind)
+    matrix = native.Weights(codes, scale, jnp.arange(37.0))
+    [product] = native.matmul(x, [matrix])
+    np.testing.assert_allclose(product, x @ decoded(codes, scale).T + np.arange(37), atol=5e-4)
+    np.testing.assert_array_equal(native.matmul(x[-1:], [matrix])[0], product[-1:])
+
+
+@pytest.mark.parametrize(
+    "kind, how",
+    [
+        ("int8", {}),
+        ("int4", {}),
+        ("int4", {"kernels": "xla"}),
+        ("int4", {"mesh": "model=2"}),  # which divides the output's groups, and not those of the way down
+        ("int8", {"mesh": "model=2", "kernels": "xla"}),
+    ],
+)
+def test_a_model_computes_with_its_codes(folder, kind, how):
+    lm = pdecode.load(folder, weights=kind, **how)
+    arrays, tensors, layer = named_arrays(lm.model), tiny.weights("llama"), lm.model.layers[0]
+    assert layer.up.scale.shape == (96, 64 // quantized.GROUPS[kind]) and lm.model.head.scale.ndim == 1
+    assert layer.down.grouped == (kind == "int4")  # 96 columns
+    for name in (name for name in arrays if name.endswith(".scale")):
+        source = FAMILIES["llama"].source(name.replace("scale", "weight"), "model.", "lm_head").tensor
+        weight = decoded(arrays[name.replace("scale", "weight")], arrays[name])
+        assert np.std(weight - tensors[source]) < {"int8": 0.01, "int4": 0.1}[kind] * tensors[source].std()
+        tensors[source] = weight
+    truth = np.log(oracle.softmax(oracle.Weights(tensors).logits(tiny.PROBE)))[range(39), tiny.PROBE[1:]]
+    np.testing.assert_allclose(scores(lm), truth, atol=1e-3)
+
+
+def test_int4_is_stored_and_is_not_quantised_again(folder, lm, tmp_path):
+    small = pdecode.load(folder, weights="int4")
+    pdecode.save(small, tmp_path / "small")
+    pdecode.save(lm, tmp_path / "full")
+    for again in (pdecode.load(tmp_path / "small"), pdecode.load(tmp_path / "full", weights="int4")):
+        np.testing.assert_equal(*({n: np.asarray(x) for n, x in named_arrays(m.model).items()} for m in (again, small)))
+    pdecode.save(small, tmp_path / "theirs", to="hf")
+    np.testing.assert_allclose(scores(pdecode.load(tmp_path / "theirs")), scores(small), atol=1e-3)
+    with pytest.raises(pdecode.SettingError, match="holds int4 weights"):
+        pdecode.load(tmp_path / "small", weights="int8")
