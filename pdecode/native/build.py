@@ -29,7 +29,7 @@ _SOURCES = Path(__file__).parent
 _TARGETS = ("matmul", "chosen_rows", "take_rows", "attention", "mix", "feed_forward")
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
 _UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1"}
-_INSTRUCTIONS = {"avx512": ("AVX512F", "-mavx512f"), "avx2": ("AVX2", "-mavx2")}  # best first
+_INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first
 
 
 class Status(NamedTuple):

@@ -74,10 +74,10 @@ struct GroupedInt4 : Format<4, 8, true> {
     return AsFloats((Ints)(part < 7 ? Load(span) & (15u << 4 * part) : Load(span) >> 28));
   }
   static INLINE Floats Scales(const uint16_t* scales) {
-    uint32_t pairs[2] = {};
-    std::memcpy(pairs, scales, kLanes / 2);
-    const Words lanes = (Words)LaneNumbers(), both = lanes < 8 ? Words{} + pairs[0] : Words{} + pairs[1];
-    return (Floats)(both << (~lanes & 4) * 4 & 0xFFFF0000u);
+    using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+    uint64_t all = 0;
+    std::memcpy(&all, scales, kLanes / 2);
+    return (Floats)ShuffleBytes((Words)(Pairs{} + all), (Words)LaneNumbers() / 4 * 0x02020000 + 0x01008080);
   }
 };
 

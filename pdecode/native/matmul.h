@@ -14,7 +14,10 @@ namespace matmul {
 
 constexpr int kRows = 6;                           // of the largest tile, with a register for each sum
 constexpr int64_t kPanel = 32, kStripsPerTask = 11;  // a task's outputs, and its strips of rows
-constexpr int64_t kLineBytes = 64, kLeadBytes = 6144;
+// A panel takes a segment of rows from each of so many distant parts of a matrix. Intel's cores read several such
+// streams faster than one.
+constexpr int kStreams = kLanes > 8 ? 4 : 1, kSegment = kPanel / kStreams;
+constexpr int64_t kLineBytes = 64, kLeadBytes = kStreams > 1 ? 1024 : 6144;
 constexpr int64_t kColumns = 768;  // so many of a tile's rows of x stay in the nearest cache
 
 // Into how many parts of at most `size` a `count` falls.
@@ -41,13 +44,12 @@ class Input {
 struct Stretch {
   const char* weights[kPanel];
   const uint16_t* scales[kPanel];
-  int64_t outs;
 };
 
 // Asks for weights ahead of their use, in the order in which they lie: `pace` bytes for each cache line that is read.
 struct Prefetcher {
   const char* ahead;
-  int64_t pace;
+  int64_t pace, apart;  // from one stream to the next
 };
 
 using Sums = Floats[kPanel][kRows];
@@ -58,39 +60,47 @@ void Tiles(const Stretch& w, int64_t first, int64_t count, const Floats* x, bool
            Sums& sums) {
   constexpr int kOuts = Rows <= 2 || kLanes > 8 ? 4 : 2;
   const char* ahead = prefetcher.ahead;
-  const int64_t pace = prefetcher.pace;
-  for (int64_t out = 0; out < w.outs; out += kOuts) {
-    Floats held[kOuts][Rows], (*const kept)[kRows] = sums + out;
+  const int64_t pace = prefetcher.pace, apart = prefetcher.apart;
+  // Sums that are scaled a group at a time need a second set of registers, or else stay in memory.
+  constexpr bool kByGroup = F::kVectors > F::kParts, kInMemory = kByGroup && kOuts * Rows > (kLanes > 8 ? 12 : 4);
+  constexpr int kStep = kPanel / kOuts;
+  for (int64_t tile = 0; tile < kStep; ++tile) {
+    const int64_t out = kStreams > 1 ? tile : tile * kOuts, step = kStreams > 1 ? kStep : 1;
+    Floats held[kOuts][Rows], totals[kOuts][Rows];
+    auto total = [&](int o, int n) -> Floats& { return kInMemory ? sums[out + o * step][n] : kByGroup ? totals[o][n] : held[o][n]; };
     const char* weights[kOuts];
     const uint16_t* scales[kOuts];
     UNROLL for (int o = 0; o < kOuts; ++o) {
-      weights[o] = w.weights[out + o], scales[o] = w.scales[out + o];
-      UNROLL for (int n = 0; n < Rows; ++n) (F::kGroup ? kept[o][n] : held[o][n]) = fresh ? Floats{} : kept[o][n];
+      weights[o] = w.weights[out + o * step], scales[o] = w.scales[out + o * step];
+      UNROLL for (int n = 0; n < Rows; ++n) total(o, n) = fresh ? Floats{} : sums[out + o * step][n];
     }
     const Floats* values = x;
     for (int64_t span = first; span < first + count; ++span, values += F::kVectors * Rows) {
-      UNROLL for (int line = 0; line < kOuts * F::kSpanBytes; line += kLineBytes, ahead += pace) __builtin_prefetch(ahead);
-      if constexpr (F::kVectors > F::kParts)
+      UNROLL for (int line = 0; line < kOuts * F::kSpanBytes; line += kStreams * kLineBytes, ahead += pace)
+        UNROLL for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(ahead + stream * apart);
+      if constexpr (kByGroup)
         UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) held[o][n] = values[F::kParts * Rows + n];
       UNROLL for (int part = 0; part < F::kParts; ++part) {
-        const bool starts = F::kGroup && F::kVectors == F::kParts && !part;
         Floats wide[kOuts];
-        UNROLL for (int o = 0; o < kOuts; ++o) wide[o] = F::Widen(weights[o] + span * F::kSpanBytes, part);
+        UNROLL for (int o = 0; o < kOuts; ++o) {
+          wide[o] = F::Widen(weights[o] + span * F::kSpanBytes, part);
+          if constexpr (F::kGroup && !kByGroup) wide[o] *= F::Scales(scales[o] + span);
+        }
         UNROLL for (int n = 0; n < Rows; ++n) {
           const Floats value = values[part * Rows + n];
-          UNROLL for (int o = 0; o < kOuts; ++o) held[o][n] = starts ? wide[o] * value : MultiplyAdd(wide[o], value, held[o][n]);
+          UNROLL for (int o = 0; o < kOuts; ++o) held[o][n] = MultiplyAdd(wide[o], value, held[o][n]);
         }
-        if constexpr (Rows > 4) Forget();  // no register is left to keep the words in
+        if constexpr (Rows > 4 && (!F::kGroup || kByGroup)) Forget();  // no register is left to keep the words in
       }
-      if constexpr (F::kGroup) {
+      if constexpr (kByGroup) {
         UNROLL for (int o = 0; o < kOuts; ++o) {
           const Floats scale = F::Scales(scales[o] + span * (F::kSpan / F::kGroup));
-          UNROLL for (int n = 0; n < Rows; ++n) kept[o][n] = MultiplyAdd(held[o][n], scale, kept[o][n]);
+          UNROLL for (int n = 0; n < Rows; ++n) total(o, n) = MultiplyAdd(held[o][n], scale, total(o, n));
         }
-        Forget();
+        if constexpr (kInMemory) Forget();
       }
     }
-    if constexpr (!F::kGroup) UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) kept[o][n] = held[o][n];
+    UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) sums[out + o * step][n] = total(o, n);
   }
   prefetcher.ahead = ahead;
 }
@@ -147,32 +157,35 @@ Input Gather(const Pool& pool, Kind kind, int64_t rows, int64_t width, ValuesOf 
   return x;
 }
 
-// The products of up to kPanel rows of weights, whose numbers `row_of` gives, with rows of x.
+// The products of kPanel rows of weights, whose numbers `row_of` gives, with rows of x.
 class Panel {
  public:
   template <typename RowOf>
-  Panel(const Matrix& m, const Input& x, int64_t outs, RowOf row_of) : f_(kKinds[m.kind]), x_(x), m_(m) {
+  Panel(const Matrix& m, const Input& x, RowOf row_of) : f_(kKinds[m.kind]), x_(x), m_(m) {
     const int64_t groups = f_.group ? x.width / f_.group : 0;
-    w_.outs = outs;
+    int64_t last = 0;
     for (int64_t o = 0; o < kPanel; ++o) {
-      const int64_t row = row_of(std::min(o, outs - 1));
+      const int64_t row = std::clamp<int64_t>(row_of(o), 0, m.outs - 1);
       w_.weights[o] = m.weights + row * m.row_bytes;
       w_.scales[o] = static_cast<const uint16_t*>(m.scales) + row * groups;
+      last = std::max(last, row);
     }
+    // A last span may run on into the next row, where x has zeros, unless that row could hold an infinity.
+    const bool runs_on = m.kind != kFloat32 && m.kind != kBfloat16 && (m.outs - 1 - last) * m.row_bytes >= f_.span_bytes;
+    spans_ = (m.row_bytes + runs_on * (f_.span_bytes - 1)) / f_.span_bytes;
   }
 
-  // Writes a strip's rows of kPanel results, of which those past `outs` mean nothing.
+  // Writes a strip's rows of kPanel results.
   void Compute(int64_t strip, int64_t columns, Prefetcher prefetcher, float* results) const {
     Sums sums;
     const int rows = x_.Rows(strip);
-    const int64_t spans = m_.row_bytes / f_.span_bytes, steps = Parts(x_.width, columns);
+    const int64_t steps = Parts(x_.width, columns);
     for (int64_t step = 0; step < steps; ++step) {
-      const int64_t first = spans * step / steps, count = spans * (step + 1) / steps - first;
+      const int64_t first = spans_ * step / steps, count = spans_ * (step + 1) / steps - first;
       f_.tiles[rows - 1](w_, first, count, x_.Strip(strip) + first * f_.vectors * rows, !step, prefetcher, sums);
     }
-    if (spans * f_.span < x_.width) AddRest(spans, strip, sums);
-    std::memset(sums + w_.outs, 0, (kPanel - w_.outs) * sizeof *sums);
-    for (int64_t out = 0; out < w_.outs; out += kLanes)
+    if (spans_ * f_.span < x_.width) AddRest(spans_, strip, sums);
+    for (int64_t out = 0; out < kPanel; out += kLanes)
       for (int n = 0; n < rows; ++n) Store(results + n * kPanel + out, SumEach<kRows>(sums[out] + n));
   }
 
@@ -181,13 +194,13 @@ class Panel {
   __attribute__((noinline)) void AddRest(int64_t spans, int64_t strip, Sums& sums) const {
     char bytes[kPanel][8 * kLanes] = {};
     uint16_t scales[kPanel][4] = {};
-    Stretch rest = w_;
+    Stretch rest;
     for (int64_t o = 0; o < kPanel; ++o) {
       std::memcpy(bytes[o], w_.weights[o] + spans * f_.span_bytes, m_.row_bytes - spans * f_.span_bytes);
       if (f_.group) std::copy(w_.scales[o] + spans * f_.span / f_.group, w_.scales[o] + x_.width / f_.group, scales[o]);
       rest.weights[o] = bytes[o], rest.scales[o] = scales[o];
     }
-    Prefetcher none{m_.weights, 0};
+    Prefetcher none{m_.weights};
     const int rows = x_.Rows(strip);
     f_.tiles[rows - 1](rest, 0, 1, x_.Strip(strip) + spans * f_.vectors * rows, false, none, sums);
   }
@@ -196,38 +209,56 @@ class Panel {
   const Input& x_;
   const Matrix& m_;
   Stretch w_;
+  int64_t spans_;
 };
 
-// One task's part of a product: its outputs from `out`, for some strips, which hold the rows from `first` to `last`.
+// One task's part of a product: a panel, for some strips, which hold the rows from `first` to `last`.
 struct Part {
-  int64_t out, outs, first_strip, strips, first, last;
+  int64_t panel, first_strip, strips, first, last;
 };
 
-struct Block : Part {
-  float values[kStripsPerTask * kRows * kPanel];
-
-  float* Row(int64_t row) { return values + (row - first) * kPanel; }
-
+class Block : public Part {
+ public:
   // With the matrix's scales and bias.
-  __attribute__((noinline)) Block(const Part& part, const Matrix& m, const Input& x) : Part(part) {
-    const Panel panel(m, x, outs, [&](int64_t o) { return out + o; });
+  __attribute__((noinline)) Block(const Part& part, const Matrix& m, const Input& x)
+      : Part(part), outs_(m.outs), apart_(Parts(m.outs, kPanel) * kSegment) {
+    const Panel rows(m, x, [&](int64_t o) { return Out(o / kSegment) + o % kSegment; });
     // The strips share the prefetching of the next panel, so that memory stays busy during all the arithmetic.
-    const int64_t pace = Parts(kLineBytes, strips);
-    const int64_t lead = strips > 1 ? kPanel * m.row_bytes : std::max(kLeadBytes, 4 * m.row_bytes);
-    if (const int group = kKinds[m.kind].group) {
-      const char* scales = static_cast<const char*>(m.scales) + 2 * (out + kPanel) * (x.width / group);
-      for (int64_t at = 0; at < 2 * kPanel * (x.width / group); at += kLineBytes) __builtin_prefetch(scales + at);
-    }
+    const int64_t pace = Parts(kLineBytes, strips), group = kKinds[m.kind].group;
+    const int64_t lead = strips > 1 ? kSegment * m.row_bytes : std::max(kLeadBytes, kStreams > 1 ? 0 : 4 * m.row_bytes);
+    for (int64_t stream = 0, bytes = group ? 2 * (x.width / group) : 0; stream < kStreams; ++stream)
+      for (int64_t at = 0; at < kSegment * bytes; at += kLineBytes)
+        __builtin_prefetch(static_cast<const char*>(m.scales) + (Out(stream) + kSegment) * bytes + at);
     for (int64_t strip = 0; strip < strips; ++strip) {
-      const Prefetcher prefetcher{m.weights + (out + kPanel * strip / strips) * m.row_bytes + lead, pace};
-      panel.Compute(first_strip + strip, strips > 1 ? kColumns : x.width, prefetcher, Row(x.FirstRow(first_strip + strip)));
+      const char* ahead = m.weights + Out(0) * m.row_bytes + kSegment * m.row_bytes * strip / strips + lead;
+      rows.Compute(first_strip + strip, strips > 1 ? kColumns : x.width, {ahead, pace, apart_ * m.row_bytes},
+                   Row(x.FirstRow(first_strip + strip)));
     }
-    const float* scales = kKinds[m.kind].group ? nullptr : static_cast<const float*>(m.scales);
-    for (int64_t row = first; row < last; ++row) {
-      if (scales) for (int64_t o = 0; o < outs; ++o) Row(row)[o] *= scales[out + o];
-      if (m.bias) for (int64_t o = 0; o < outs; ++o) Row(row)[o] += m.bias[out + o];
+    const float* scales = group ? nullptr : static_cast<const float*>(m.scales);
+    if (scales) Each([&](int64_t, int64_t out, float& value) { value *= scales[out]; });
+    if (m.bias) Each([&](int64_t, int64_t out, float& value) { value += m.bias[out]; });
+  }
+
+  float* Row(int64_t row) { return values_ + (row - first) * kPanel; }
+
+  // Calls `visit(row, output, value)`.
+  template <typename Visit>
+  INLINE void Each(Visit visit) {
+    for (int64_t stream = 0; stream < kStreams; ++stream) {
+      const int64_t out = Out(stream), count = std::min<int64_t>(kSegment, outs_ - out);
+      for (int64_t row = first; row < last; ++row) {
+        float* values = Row(row) + stream * kSegment;
+        if (count == kSegment) _Pragma("GCC ivdep") for (int o = 0; o < kSegment; ++o) visit(row, out + o, values[o]);
+        else _Pragma("GCC unroll 1") for (int o = 0; o < count; ++o) visit(row, out + o, values[o]);
+      }
     }
   }
+
+ private:
+  int64_t Out(int64_t stream) const { return stream * apart_ + panel * kSegment; }
+
+  const int64_t outs_, apart_;
+  float values_[kStripsPerTask * kRows * kPanel];
 };
 
 // Calls `finish(index of the matrix, block)` for each block of x times some matrices of one kind, as one parallel job.
@@ -241,9 +272,8 @@ void Multiply(const Pool& pool, const Input& x, const Matrix* matrices, int coun
     int64_t panel = task % panels, part = task / panels;
     int index = 0;
     for (; panel >= panels_of(index); ++index) panel -= panels_of(index);
-    const int64_t out = panel * kPanel, first = x.strips * part / parts, last = x.strips * (part + 1) / parts;
-    const int64_t outs = std::min(kPanel, matrices[index].outs - out);
-    Block block({out, outs, first, last - first, x.FirstRow(first), x.FirstRow(last)}, matrices[index], x);
+    const int64_t first = x.strips * part / parts, last = x.strips * (part + 1) / parts;
+    Block block({panel, first, last - first, x.FirstRow(first), x.FirstRow(last)}, matrices[index], x);
     finish(index, block);
   });
 }

@@ -36,8 +36,7 @@ void Scatter(const Pool& pool, const Input& x, const std::vector<int64_t>& place
     else for (int i = 0; i < count; ++i) std::fill_n(results[i] + row * matrices[i].outs, matrices[i].outs, 0.0f);
   }
   Multiply(pool, x, matrices, count, [&](int i, Block& block) {
-    for (int64_t row = block.first; row < block.last; ++row)
-      std::copy_n(block.Row(row), block.outs, results[i] + places[row] * matrices[i].outs + block.out);
+    block.Each([&](int64_t row, int64_t out, float value) { results[i][places[row] * matrices[i].outs + out] = value; });
   });
 }
 
@@ -57,8 +56,7 @@ void ProjectChosen(Rows x, const Matrix& m, const int32_t* ids, const int32_t* c
     for (int64_t at = 0, count = std::min<int64_t>(counts[row], slots); at < count; at += kPanel) {
       const int64_t outs = std::min(kPanel, count - at);
       float sums[kPanel];
-      matmul::Panel(m, input, outs, [&](int64_t o) { return std::clamp<int64_t>(ids[at + o], 0, m.outs - 1); })
-          .Compute(0, x.width, {m.weights, 0}, sums);
+      matmul::Panel(m, input, [&](int64_t o) { return ids[at + std::min(o, outs - 1)]; }).Compute(0, x.width, {m.weights}, sums);
       std::copy_n(sums, outs, result + at);
     }
   }
@@ -99,10 +97,9 @@ class Half {
       if (!s_.real[row]) std::copy_n(s_.x[row], m.outs, s_.result + row * m.outs);
     const Input x = Gather(pool_, m.kind, places.size(), inner.width, [&](int64_t row, float*) { return inner[places[row]]; });
     Multiply(pool_, x, &m, 1, [&](int, Block& block) {
-      for (int64_t row = block.first; row < block.last; ++row) {
-        const int64_t at = places[row] * m.outs + block.out;
-        for (int64_t o = 0; o < block.outs; ++o) s_.result[at + o] = s_.x.values[at + o] + block.Row(row)[o];
-      }
+      block.Each([&](int64_t row, int64_t out, float value) {
+        s_.result[places[row] * m.outs + out] = s_.x[places[row]][out] + value;
+      });
     });
   }
 
@@ -166,11 +163,10 @@ void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, con
   const Input x = half.Read(gate.kind);
   Multiply(pool, x, &gate, 1, [&](int, Block& gates) {
     Block ups(gates, up, x);
-    for (int64_t row = ups.first; row < ups.last; ++row) {
-      for (int64_t o = 0; o < ups.outs; o += kLanes)
+    for (int64_t row = ups.first; row < ups.last; ++row)
+      for (int64_t o = 0; o < kPanel; o += kLanes)
         Store(ups.Row(row) + o, Silu(LoadFloats(gates.Row(row) + o)) * LoadFloats(ups.Row(row) + o));
-      std::copy_n(ups.Row(row), ups.outs, inner + half.places[row] * up.outs + ups.out);
-    }
+    ups.Each([&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
   });
   half.Add({inner, stream.x.count, up.outs}, down);
 }

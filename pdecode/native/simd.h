@@ -60,6 +60,15 @@ INLINE Floats Shuffle(Floats x, Ints places) {
 #endif
 }
 
+// Within each 16 bytes, byte i of the result is byte places[i] of x, or 0 where that has its top bit set.
+INLINE Words ShuffleBytes(Words x, Words places) {
+#ifdef __AVX512F__
+  return (Words)_mm512_shuffle_epi8((__m512i)x, (__m512i)places);
+#else
+  return (Words)_mm256_shuffle_epi8((__m256i)x, (__m256i)places);
+#endif
+}
+
 // a * b + sum, from registers and in the order written. A compiler would load b again for each product, or spill.
 INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
   asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
