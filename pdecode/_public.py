@@ -15,6 +15,7 @@ from pdecode.decoding.pure import Decoded, decode, init, score, step
 from pdecode.decoding.state import State, Status
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.engine.engine import Engine
+from pdecode.engine.primed import prime
 from pdecode.engine.requests import Request
 from pdecode.engine.reuse import DraftMemory, PromptCache
 from pdecode.errors import (
@@ -87,6 +88,7 @@ __all__ = [
     "init",
     "kernels",
     "load",
+    "prime",
     "read_records",
     "run_batch",
     "save",

@@ -1,6 +1,7 @@
 """Times device work apart from the compilation that it may trigger."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,27 +10,42 @@ from typing import Any
 import jax
 
 from pdecode.paths import cache_folder
+from pdecode.progress import working
+
+_PREPARING = "/pdecode/preparing"
+_COMPILING = "/jax/core/compile/", _PREPARING
 
 
 @dataclass
 class Lap:
     working: float = 0.0
     compiling: float = 0.0
+    announced: bool = False  # whether somebody has been shown that it compiles
 
 
 @contextlib.contextmanager
-def timed() -> Iterator[Lap]:
+def timed(announces: bool = False) -> Iterator[Lap]:
+    """If it `announces`, a progress bar shows from the first compilation on."""
     spans: list[tuple[float, float]] = []
+    stack, thread = contextlib.ExitStack(), threading.get_ident()
+
+    def announce(event: str, *_: Any, **__: Any) -> None:
+        nonlocal announces
+        if announces and event.startswith(_COMPILING) and threading.get_ident() == thread:
+            announces, lap.announced = False, stack.enter_context(working("Compiling"))
 
     def listen(event: str, start_time: float, end_time: float, **_: Any) -> None:
-        if event.startswith("/jax/core/compile/"):
+        if event.startswith(_COMPILING):
             spans.append((start_time, end_time))
 
     lap, start = Lap(), time.perf_counter()
     jax.monitoring.register_event_time_span_listener(listen)
+    jax.monitoring.register_scalar_listener(announce)
     try:
-        yield lap
+        with stack:
+            yield lap
     finally:
+        jax.monitoring.unregister_scalar_listener(announce)
         jax.monitoring.unregister_event_time_span_listener(listen)
         covered = 0.0
         for begin, end in sorted(spans):  # traces nest, so the spans overlap
@@ -38,8 +54,16 @@ def timed() -> Iterator[Lap]:
         lap.working = max(time.perf_counter() - start - lap.compiling, 0)
 
 
+@contextlib.contextmanager
+def preparing() -> Iterator[None]:
+    """For other work that is done only once. It counts as compiling."""
+    jax.monitoring.record_scalar(_PREPARING, start := time.time())
+    yield
+    jax.monitoring.record_event_time_span(_PREPARING, start, time.time())
+
+
 def enable_compilation_cache() -> None:
     """Keeps compiled programs on disk between runs, unless JAX's cache is already set up."""
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

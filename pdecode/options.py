@@ -40,7 +40,7 @@ class Options:
     stop: Sequence[str] = _option((), flag="End the text before this string. May be repeated.")
     stop_tokens: Sequence[int] | None = None  # None: the model's end tokens
     seed: int | None = _option(flag="The same seed gives the same tokens. By default one is drawn.")
-    head: "Head | None" = _option(shared=True)  # None is dense
+    head: "Head | None" = _option(shared=True)  # None is dense, unless the method is None too
     constraint: "Constraint | None" = _option(
         kind=("pdecode.grammar:Constraint", "pdecode.JsonSchema(schema)"), per_prompt=True
     )

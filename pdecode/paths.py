@@ -1,4 +1,4 @@
-"""Where pdecode keeps what it can rebuild: compiled kernels, compiled programs and device measurements."""
+"""Where pdecode keeps what it can rebuild: kernels, programs, measurements, primed tables and sketches."""
 
 import os
 from pathlib import Path

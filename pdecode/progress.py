@@ -1,5 +1,7 @@
 """Progress bars. They go to standard error, and only to a terminal or a notebook."""
 
+import contextlib
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -8,10 +10,22 @@ from rich.console import Console
 
 T = TypeVar("T")
 
+_open = threading.local()
 
-def progress_bar(enabled: bool = True) -> progress.Progress:
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[progress.Progress]:
+    """Within another, it is that one, and its own tasks go when it ends."""
+    if (bar := getattr(_open, "bar", None)) is not None:
+        before = set(bar.task_ids)
+        try:
+            yield bar
+        finally:
+            for task in set(bar.task_ids) - before:
+                bar.remove_task(task)
+        return
     console = Console(stderr=True)
-    return progress.Progress(
+    bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -19,11 +33,25 @@ def progress_bar(enabled: bool = True) -> progress.Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (enabled and (console.is_terminal or console.is_jupyter)),
+        disable=not (console.is_terminal or console.is_jupyter),
     )
+    _open.bar = bar
+    try:
+        with bar:
+            yield bar
+    finally:
+        _open.bar = None
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:
     with progress_bar() as bar:
         steps: Iterable[T] = bar.track(items, description=description)
         yield from steps
+
+
+@contextlib.contextmanager
+def working(description: str) -> Iterator[bool]:
+    """For work of unknown length. Gives whether anybody sees it."""
+    with progress_bar() as bar:
+        bar.add_task(description, total=None)
+        yield not bar.disable

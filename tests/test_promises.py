@@ -34,12 +34,13 @@ ARGUMENTS = {
     "train": "lm data out report encoding",
     "run_batch": "lm source output batch_size template keep limit retry_failed file_format host hosts encoding",
     "read_records": "output",
+    "prime": "lm tokens",
     "kernels": "backend",
     "enable_compilation_cache": "",
     "Autoregressive": "",
     "Jacobi": "window",
     "Lookahead": "window ngram guesses",
-    "Recycling": "width",
+    "Recycling": "width adaptive",
     "Speculative": "width threshold recycle shared_noise",
     "SetBlock": "block_size gamma verify branches threshold in_order",
     "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
@@ -85,7 +86,7 @@ FLAGS = {
     "info": "model context batch-size dtype weights mesh kernels json device device-memory",
 }
 SINCE_THE_RELEASE = {"Engine", "Request", "encoding", "device", "device-memory", "Speculative", "draft", "drafter"}
-SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-window", "anchors"}
+SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-window", "anchors", "prime"}
 
 
 def test_public_names():

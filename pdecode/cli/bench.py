@@ -24,7 +24,7 @@ _COLUMNS = {
 def bench(
     prompts: Annotated[str | None, Option(help="A file of prompts. By default, six built-in ones.")] = None,
     method: Annotated[list[str] | None, Option(help=f"{flags.METHOD_HELP} May be repeated.")] = None,
-    head: Annotated[str, Option(help="With certified, each method is timed with both heads.")] = "dense",
+    head: Annotated[str, Option(help="With certified, each method is timed with both heads.")] = "auto",
     max_new_tokens: flags.MaxNewTokens = 96,
     temperature: flags.Temperature = None,
     top_k: flags.TopK = None,
@@ -73,7 +73,8 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
     runnable = [name for name, kind in flags.METHODS.items() if kind in runnable_methods(lm.model)]
     # The first runnable method is the reference that tokens are matched against.
     methods = {name: flags.parse_method(name) for name in (runnable[:1] if names else [*runnable, "auto"])} | methods
-    heads = {"": None} if head_arguments is None else {"": None, ", certified": flags.certified(lm, head_arguments)}
+    heads = {"": flags.plain_head(head if head_arguments is None else "dense")}
+    heads |= {} if head_arguments is None else {", certified": flags.certified(lm, head_arguments)}
     entrants = {a + b: Entrant(lm, method=m, head=h, **options) for a, m in methods.items() for b, h in heads.items()}
     rows = compare(entrants, prompts)
     return [

@@ -42,7 +42,7 @@ MinP = Annotated[float | None, Option(help="Drop tokens under this share of the 
 Repetition = Annotated[float | None, Option(help="Above 1, discourages tokens of the prompt or output.")]
 Presence = Annotated[float | None, Option(help="Is subtracted from the logits of tokens in the output.")]
 Raw = Annotated[bool, Option("--raw", help=with_trait("flag")["raw"])]
-Head = Annotated[str, Option(help="dense or certified. Settings follow a colon, as in certified:bound=int4,index=DIR.")]
+Head = Annotated[str, Option(help="auto, dense or certified, with settings as in certified:bound=int4,index=DIR.")]
 JsonSchema = Annotated[str | None, Option(help="A JSON Schema, as a file or inline, that the output must satisfy.")]
 Grammar = Annotated[str | None, Option(help="A file with a Lark grammar that the output must follow.")]
 Regex = Annotated[str | None, Option(help="A pattern that the whole output must match.")]
@@ -69,12 +69,12 @@ def parse_method(text: str) -> Any:
 
 
 def parse_head(text: str) -> dict[str, Any] | None:
-    """The arguments of `certified_head`, or None for the dense head."""
+    """The arguments of `certified_head`, or None for another head."""
     name, settings = _named(text)
-    if text == "dense":
+    if text in ("auto", "dense"):
         return None
     if name != "certified":
-        raise SettingError(f"--head must be dense or certified, not {text!r}.")
+        raise SettingError(f"--head must be auto, dense or certified, not {text!r}.")
     return _known(name, settings, ["bound", "epsilon", "budget", "index"])
 
 
@@ -123,7 +123,13 @@ def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str
     pdecode.Options(**options)
     head = parse_head(flags["head"])
     lm = load_model(flags)
-    return lm, options | {"head": None if head is None else certified(lm, head)}
+    return lm, options | {"head": plain_head(flags["head"]) if head is None else certified(lm, head)}
+
+
+def plain_head(name: str) -> Any:
+    from pdecode.head import DenseHead
+
+    return DenseHead() if name == "dense" else None
 
 
 def certified(lm: "pdecode.LanguageModel", arguments: dict[str, Any]) -> Any:

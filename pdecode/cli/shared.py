@@ -36,7 +36,7 @@ def decoding_options(
     min_p: flags.MinP = None,
     repetition_penalty: flags.Repetition = None,
     presence_penalty: flags.Presence = None,
-    head: flags.Head = "dense",
+    head: flags.Head = "auto",
     json_schema: flags.JsonSchema = None,
     grammar: flags.Grammar = None,
     regex: flags.Regex = None,

@@ -16,7 +16,7 @@ from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.verifier import extend
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.head import CertifiedHead, DenseHead, Head
+from pdecode.head import CertifiedHead, DenseHead, GreedyHead, Head
 from pdecode.models import Cache, Model, Paging, sharding
 
 _SMALLEST_BUCKET = 128
@@ -52,7 +52,7 @@ class Decoder(struct.PyTreeNode):
     def assemble(model: Model, method: Any, head: Any, batch: int) -> "Decoder":
         """Fills in the defaults, and refuses what cannot be combined."""
         check_type("method", method, Method, "pdecode.Lookahead()")
-        if not isinstance(head, DenseHead | None):
+        if not isinstance(head, DenseHead | GreedyHead | None):
             check_type("head", head, CertifiedHead, "pdecode.certified_head(lm)")
         model = model.located()
         method = (choose_method(model, batch) if method is None else method).prepare(model)
@@ -90,7 +90,8 @@ class Decoder(struct.PyTreeNode):
         That commits a first token, and counts as one pass. A row that resumes, or a canvas, goes on as it is.
         """
         if self.method.causal:
-            first, estimates = rows.running & (rows.produced == 0), self.head.scan(self.model, hidden[:, None])[:, 0]
+            first = rows.running & (rows.produced == 0)
+            estimates = self.head.scan(self.model, hidden[:, None], rows.sampler)[:, 0]
             rows, _ = extend(
                 self.model, self.head, rows.replace(passes=rows.passes + first), hidden, estimates, allowed, first
             )

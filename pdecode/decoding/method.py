@@ -96,6 +96,15 @@ class Drafter(Method):
         """Updates `state.scratch` or `state.memory` after the accepted tokens have been committed."""
         return state
 
+    @property
+    def asks_the_model(self) -> bool:
+        """Whether `open_pass` needs more of it than `without_layers` leaves."""
+        return self.uses_draft
+
+    def compiled_widths(self, model: Model, batch: int) -> tuple[int, ...]:
+        """See `run_tree`."""
+        return ()
+
     def longest_commit(self, state: State) -> int:
         return jax.eval_shape(self._checked_draft, state).tokens.shape[1]
 
@@ -103,7 +112,8 @@ class Drafter(Method):
         return state, self._checked_draft(state)
 
     def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
-        state, verdict = verify(model, head, state, run_tree(model, head, state, draft, self.target_layers), allowed)
+        seen = run_tree(model, head, state, draft, self.target_layers, self.compiled_widths(model, len(draft.tokens)))
+        state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
             return self.observe(state, verdict)
 

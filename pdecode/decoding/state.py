@@ -9,6 +9,7 @@ from jax import Array
 
 from pdecode.head import Tally
 from pdecode.models import Cache, Model
+from pdecode.models.backends import Backend
 from pdecode.sampling import Draw, Sampler
 from pdecode.sampling.draw import IN_OUTPUT, IN_PROMPT
 
@@ -53,6 +54,7 @@ class Rows(struct.PyTreeNode):
     commits: Array  # [B, outputs] the pass that settled each token, from 1
     tally: Tally
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
+    backend: Backend | None = struct.field(pytree_node=False, default=None)
 
     @staticmethod
     def start(model: Model, prompts: Prompts, outputs: int) -> "Rows":
@@ -83,6 +85,7 @@ class Rows(struct.PyTreeNode):
             commits=jnp.zeros((batch, outputs), jnp.int32),
             tally=Tally.zeros(batch),
             wide=model.device.wide,
+            backend=model.backend.anywhere(),
         )
 
     @property

@@ -4,13 +4,15 @@ Node 0 is the newest token of the text, which is not cached yet. A node sits `de
 cache and its ancestors.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from pallas_kernels.launch import pad_to
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
 from pdecode.head import Head
@@ -78,8 +80,13 @@ def path_to(last: Array, lineage: Array) -> Array:
     return (at_places(lineage, last)[:, None] & (depths[:, None] == jnp.arange(depths.shape[1])[:, None])).argmax(-1)
 
 
-def run_tree(model: Model, head: Head, state: State, tree: Tree, layers: Sequence[int]) -> Pass:
-    """Rows that have ended, and nodes that hold no token, are padding."""
+def run_tree(
+    model: Model, head: Head, state: State, tree: Tree, layers: Sequence[int], widths: Sequence[int] = ()
+) -> Pass:
+    """Rows that have ended, and nodes that hold no token, are padding.
+
+    Given several `widths` in rising order, it runs the first that leaves out only padding.
+    """
     mask = lineage = tree.lineage()
     positions = state.cache.lengths[:, None] + lineage.sum(-1, dtype=jnp.int32) - 1
     slots, real = None, tree.tokens >= 0
@@ -89,5 +96,18 @@ def run_tree(model: Model, head: Head, state: State, tree: Tree, layers: Sequenc
         mask |= slots[:, :, None] & (tree.blocks[:, :, None] == tree.blocks[:, None, :])
     tokens = jnp.clip(tree.tokens, 0, model.config.vocab - 1)
     feed = Feed(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])
-    hidden, fresh, states = model.forward(state.cache, feed, layers)
-    return Pass(tree, lineage, hidden, head.scan(model, hidden), fresh, states)
+
+    def run(width: int) -> tuple[Array, Array, Any, Array]:
+        narrow = jax.tree.map(lambda x: x[:, :width], feed)
+        hidden, fresh, states = model.forward(state.cache, narrow._replace(mask=narrow.mask[..., :width]), layers)
+        estimates = head.scan(model, hidden, state.rows.sampler)
+        if width == mask.shape[1]:
+            return hidden, estimates, fresh, states
+        hidden, estimates, states = (pad_to(x, 1, mask.shape[1]) for x in (hidden, estimates, states))
+        return hidden, estimates, jax.tree.map(lambda x: pad_to(x, 2, mask.shape[1]), fresh), states
+
+    if len(widths) < 2:
+        return Pass(tree, lineage, *run(mask.shape[1]))
+    needed = jnp.where(feed.mask.any(2), jnp.arange(mask.shape[1]) + 1, 0).max()
+    choice = (needed > jnp.array(widths[:-1])).sum()
+    return Pass(tree, lineage, *lax.switch(choice, [functools.partial(run, width) for width in widths]))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from pallas_kernels.launch import has_triton
@@ -145,7 +144,7 @@ class Device:
         ridge = probe.cpu_ridge(weights, dtype, kernel) if self.ridge is None else None
         if ridge is None:
             slowdown = _FLOAT32_SLOWDOWN if dtype == "float32" and self.platform != "cpu" else 1
-            ridge = (self.ridge or _TYPICAL_RIDGES["cpu"]) * jnp.dtype(weights).itemsize / 2 / slowdown
+            ridge = (self.ridge or _TYPICAL_RIDGES["cpu"]) * probe.bits(weights) / 16 / slowdown
         return math.cbrt(1 + (tokens / ridge) ** 3) + _PER_TOKEN * tokens * min(2 * _TYPICAL_RIDGES["cpu"] / ridge, 1)
 
 

@@ -20,6 +20,10 @@ _PROBE_ROWS = 32
 _known: dict[str, float] = {}  # so that a read-only cache folder costs one measurement per process
 
 
+def bits(weights: str) -> int:
+    return 4 if weights == "int4" else 8 * jnp.dtype(weights).itemsize
+
+
 def tracing() -> bool:
     """Whether a caller is building a program. A clock would then measure the tracing, or another machine."""
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
@@ -28,7 +32,7 @@ def tracing() -> bool:
 def cpu_ridge(weights: str, dtype: str, kernel: bool) -> float | None:
     """Measured once and stored. While a caller traces, it is only looked up, and None if it is not there."""
     matmul = "native" if kernel else "xla"
-    name = f"ridge-{platform.node()}-{os.cpu_count()}-{native.available()}-{weights}-{dtype}-{matmul}.json"
+    name = f"ridge-{platform.node()}-{os.cpu_count()}-{native.status().build}-{weights}-{dtype}-{matmul}.json"
     path = cache_folder() / name
     if name not in _known:
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -43,14 +47,18 @@ def cpu_ridge(weights: str, dtype: str, kernel: bool) -> float | None:
 
 def _time_ridge(weights: str, dtype: str, kernel: bool) -> float:
     """Times products with 1 and with many rows, over more weights than a processor's cache holds."""
-    cpu, count = jax.local_devices(backend="cpu")[0], 64 // jnp.dtype(weights).itemsize
-    matrices = [jax.device_put(np.ones((2048, 2048), jnp.dtype(weights)), cpu) for _ in range(count)]
+    cpu, group = jax.local_devices(backend="cpu")[0], native.GROUPS.get(weights) if kernel else None
+    values = (
+        np.ones((2048, 1024), np.uint8) if group and weights == "int4" else np.ones((2048, 2048), jnp.dtype(weights))
+    )
+    arrays = values, np.ones((2048, 2048 // group), jnp.bfloat16) if group else None
+    matrices = [
+        native.Weights(*jax.device_put(jax.tree.map(np.copy, arrays), cpu)) for _ in range(2**28 // values.nbytes)
+    ]
 
     @jax.jit
-    def product(x: Array, matrices: list[Array]) -> list[Array]:
-        if kernel:
-            return native.matmul(x, [native.Weights(w) for w in matrices])
-        return [dot_transposed(x, w.astype(x.dtype)) for w in matrices]
+    def product(x: Array, matrices: list[native.Weights]) -> list[Array]:
+        return native.matmul(x, matrices) if kernel else [dot_transposed(x, w.values.astype(x.dtype)) for w in matrices]
 
     best = {1: math.inf, _PROBE_ROWS: math.inf}
     for _ in range(4):

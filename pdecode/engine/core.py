@@ -13,7 +13,7 @@ from pdecode.checks import check_integer
 from pdecode.clock import timed
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.methods.autoregressive import Autoregressive
-from pdecode.engine import guided, programs
+from pdecode.engine import automatic, guided, programs
 from pdecode.engine.pages import NO_PAGE
 from pdecode.engine.programs import Sizes
 from pdecode.engine.progress import Progress, make_guide
@@ -77,7 +77,8 @@ class Core:
         self._arrivals: dict[Sequence, None] = {}
         self.scheduler: Any = None
         self.runner: Any = None
-        self._has_read = False
+        self._decoder: Decoder | None = None  # the runner's, before anything was added to it
+        self._has_read = self._has_spoken = False
 
     @property
     def busy(self) -> bool:
@@ -125,13 +126,17 @@ class Core:
 
         Where somebody may be waiting for the next token, the two take turns. Otherwise rows are filled first.
         """
-        with timed() as lap:
+        streams = not self._open_ended and any(p.watches for p in itertools.islice(self._progress.values(), 1))
+        # A bar would erase the line that a stream has begun. So for a stream all is compiled before its first piece.
+        with timed(announces=not self._open_ended and not (streams and self._has_spoken)) as lap:
             if self._arrivals and (self._open_ended or len(self._arrivals) == len(self._progress)):
                 self._take_in()
             decodes = self._open_ended and self._has_read and any(s.decoding for s in self.scheduler.running)
             read = None if decodes else self._read()
             served, gains = read or self._decode(hurried=decodes)
-        self._has_read = read is not None
+            if streams and lap.announced and read and not self._progress[served[0]].guide:
+                self.runner.run({}, 0)
+        self._has_read, self._has_spoken = read is not None, self._has_spoken or bool(gains)
         for sequence in served:
             self._progress[sequence].charge(lap, reading=self._has_read)
         for sequence, gain in gains.items():
@@ -198,7 +203,7 @@ class Core:
 
     def _resize(self, sizes: Sizes, decoder: Decoder) -> None:
         if self.runner is not None:
-            if self.runner.sizes == sizes and self.runner.decoder is decoder:
+            if self.runner.sizes == sizes and self._decoder is decoder:
                 return
             self._memory.tables[_memory_key(self.runner.decoder)] = self.runner.state.memory
             self._set_all_back()
@@ -206,7 +211,10 @@ class Core:
         self.scheduler, self.runner = Scheduler(limits), None  # the old pages go before the new ones come
         for sequence in waiting:
             self.scheduler.add(sequence)
-        self.runner = Runner(decoder, sizes, limits, self._memory.tables.get(_memory_key(decoder)))
+        if (memory := self._memory.tables.get(_memory_key(decoder))) is None:
+            memory = automatic.first_memory(self.lm, decoder)
+        self._decoder, decoder = decoder, automatic.with_its_head(self.lm, self.options, decoder, sizes.rows)
+        self.runner = Runner(decoder, sizes, limits, memory)
 
     def _set_all_back(self) -> None:
         for sequence in self.scheduler.running[::-1]:

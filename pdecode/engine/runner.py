@@ -84,7 +84,7 @@ class Runner:
         """A tree or a block's proposal, for the host to edit; and the block's logits."""
         active = _filled({sequence.row: True for sequence in sequences}, (self.sizes.rows,), dtype=bool)
         method = self.decoder.method
-        decoder = self._light if isinstance(method, Drafter) and not method.uses_draft else self.decoder
+        decoder = self._light if isinstance(method, Drafter) and not method.asks_the_model else self.decoder
         self.state, draft, logits = programs.open_pass(decoder, self._state(sequences), active)
         return jax.tree.map(np.array, draft), logits
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
+from pdecode.decoding.widths import skips_padding
 from pdecode.engine.pages import common_length
 from pdecode.engine.programs import Sizes, longest_commit
 from pdecode.engine.scheduler import AHEAD, Limits
@@ -20,6 +21,7 @@ from pdecode.text.query import Query
 
 _STOP_TOKENS = 8  # are padded to a multiple of this, so that their number decides no program
 _MOST_PIECES = 16
+_WHOLE_QUESTION = 64  # tokens: a short one with its template, which a second chunk would read the weights again for
 _FIRST_SIZES = 1024, 512  # the tokens of the longest text, and of the average one
 _FAMILY = 128  # tokens in common, for which prompts are worth running one after another
 
@@ -87,9 +89,14 @@ class Sizer:
         """All but the pages."""
         decoder, shards = self.decoder(rows), sharding.row_shards(self._model.mesh, rows)
         model, own, reach = decoder.model, rows // shards, longest_commit(decoder, rows, shape)
-        device, kernel = model.device, "native" in model.backend.candidates and model.dtype == "float32"
+        device, kernel = model.device, skips_padding(model)
         room, chunk = power_of_two(shape.text * own), device.chunk_size(1)
-        chunk = min(chunk if self._open_ended else max(chunk, min(device.largest_chunk(kernel), room // 8)), room)
+        chunk = min(
+            chunk
+            if self._open_ended
+            else max(chunk, min(device.largest_chunk(kernel), max(room // 8, _WHOLE_QUESTION))),
+            room,
+        )
         run = chunk if own == 1 else device.run_size(kernel)
         pieces = min(own, chunk // run, _MOST_PIECES)
         return Limits(decoder.paging, (), rows, shards, chunk, pieces, run, reach, decoder.method.causal)

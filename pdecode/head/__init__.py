@@ -2,7 +2,8 @@
 
 from pdecode.head.certified import CertifiedHead
 from pdecode.head.dense import DenseHead, Tally
+from pdecode.head.greedy import GreedyHead
 
-Head = DenseHead | CertifiedHead
+Head = DenseHead | CertifiedHead | GreedyHead
 
-__all__ = ["CertifiedHead", "DenseHead", "Head", "Tally"]
+__all__ = ["CertifiedHead", "DenseHead", "GreedyHead", "Head", "Tally"]

@@ -5,6 +5,7 @@ from flax import struct
 from jax import Array
 
 from pallas_kernels.launch import dot_transposed
+from pdecode import native
 from pdecode.head.products import sketch_product
 from pdecode.models.backends import Backend
 
@@ -38,11 +39,20 @@ class Sketch(struct.PyTreeNode):
         return len(self.codes), len(self.mean)
 
     def centres(self, hidden: Array, backend: Backend) -> Array:
-        products = sketch_product((hidden * self.columns).astype(hidden.dtype), self.codes, self.scales, backend)
-        return products + (hidden * self.mean).sum(-1, keepdims=True)
+        """Less their `offset`, which ranks nothing."""
+        return sketch_product((hidden * self.columns).astype(hidden.dtype), self.codes, self.scales, backend)
+
+    def offset(self, hidden: Array) -> Array:
+        return (hidden * self.mean).sum(-1, keepdims=True)
 
     def errors(self, hidden: Array) -> Array:
         return self.radii * length(hidden * self.columns)[:, None] + self.slack * length(hidden)[:, None] + _UNDERFLOW
+
+    def contenders(self, hidden: Array, centres: Array, slots: int) -> tuple[Array, Array]:
+        """By the CPU kernel, which makes each token's bounds in registers and keeps none."""
+        lengths = length(hidden * self.columns), length(hidden)
+        factors = jnp.stack([self.offset(hidden)[:, 0], *lengths, jnp.full(len(hidden), _UNDERFLOW)], 1)
+        return native.contenders(centres, factors, self.radii, self.slack, slots)
 
 
 class Clusters(struct.PyTreeNode):
@@ -58,6 +68,9 @@ class Clusters(struct.PyTreeNode):
 
     def centres(self, hidden: Array, backend: Backend) -> Array:
         return dot_transposed(hidden.astype(jnp.float32), self.means)[..., self.members]
+
+    def offset(self, hidden: Array) -> float:
+        return 0.0
 
     def errors(self, hidden: Array) -> Array:
         return self.radii[self.members] * length(hidden)[:, None] + _UNDERFLOW

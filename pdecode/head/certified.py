@@ -4,6 +4,7 @@ Bound every logit from both sides, score exactly the few tokens that the bounds 
 other token could have changed the outcome. Where the check fails, run the dense head.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,12 +13,13 @@ from flax import struct
 from jax import Array, lax
 
 from pallas_kernels.launch import pad_to
-from pdecode.head.bounds import Bound
+from pdecode.head.bounds import Bound, Sketch
 from pdecode.head.dense import Tally, Used
 from pdecode.head.index import fingerprint
 from pdecode.head.products import exact_logits
 from pdecode.models import Model
-from pdecode.sampling import Draw, Logprobs, Pick, ranking
+from pdecode.models.backends import dispatch
+from pdecode.sampling import Draw, Logprobs, Pick, Sampler, ranking
 
 _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
 _MASS_ROUNDING = 1 + 2.0**-12
@@ -40,13 +42,13 @@ class CertifiedHead(struct.PyTreeNode):
     def fits(self, model: Model) -> Array:
         return (fingerprint(model) == self.fingerprint).all()
 
-    def scan(self, model: Model, hidden: Array) -> Array:
+    def scan(self, model: Model, hidden: Array, sampler: Sampler | None = None) -> Array:
         with jax.named_scope("head_bounds"):
             return model.by_token(self.bound.centres(hidden, model.backend))
 
     def bounds(self, model: Model, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
         """[B, V] twice: values that each logit of `hidden` [B, E] lies between."""
-        centres = self.scan(model, hidden) if centres is None else centres
+        centres = (self.scan(model, hidden) if centres is None else centres) + self.bound.offset(hidden)
         errors, bias, cap = self.bound.errors(hidden), model.output.bias, model.config.logit_cap
         low, high = (model.cap(x if bias is None else x + bias) for x in (centres - errors, centres + errors))
         return (low, high) if cap is None else (low - cap * _CAP_ROUNDING, high + cap * _CAP_ROUNDING)
@@ -76,30 +78,34 @@ class CertifiedHead(struct.PyTreeNode):
         return shortlist._replace(certified=shortlist.certified & small)
 
     def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
-        def greedy() -> tuple[Array, Shortlist]:
+        ways = (functools.partial(way, model, hidden, estimates, draw) for way in (self._sample, self.greedy))
+        return or_dense(model, hidden, draw, used, *lax.cond(draw.sampler.random.any(), *ways))
+
+    def greedy(self, model: Model, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
+        """The best token's slot in a shortlist."""
+
+        def plain(hidden: Array, estimates: Array) -> tuple[Array, Array]:
             low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
-            shortlist = self._score(model, hidden, high, high >= low.max(-1, keepdims=True))
-            return draw.adjust(shortlist.logits, shortlist.ids).argmax(-1), shortlist
+            ids, counts = ranking.compact((high >= low.max(-1, keepdims=True)) & (high > -jnp.inf), self.budget)
+            return ids, counts * jnp.isfinite(estimates.sum(-1))
 
-        def sample() -> tuple[Array, Shortlist]:
-            return self._sample(model, hidden, estimates, draw)
+        def on_cpu(hidden: Array, estimates: Array) -> tuple[Array, Array]:
+            assert isinstance(self.bound, Sketch)
+            return lax.cond(
+                draw.neutral, functools.partial(self.bound.contenders, slots=self.budget), plain, hidden, estimates
+            )
 
-        slot, shortlist = lax.cond(draw.sampler.random.any(), sample, greedy)
-        # A log-probability needs every logit.
-        proved = shortlist.certified & jnp.isfinite(estimates.sum(-1)) & (draw.sampler.logprobs == Logprobs.NONE)
-        token = jnp.take_along_axis(shortlist.ids, slot[:, None], 1)[:, 0]
-        certain = Pick(token, jnp.zeros(len(token), jnp.float32), jnp.ones_like(proved))
-
-        def fall_back() -> Pick:
-            return Pick(*(jnp.where(proved, a, b) for a, b in zip(certain, draw.pick(model.logits(hidden)))))
-
-        # The first unproved node on the true path is on the path that these tokens give too.
-        pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)
-        return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab)
+        bare = model.output.bias is None and model.config.logit_cap is None and model.mesh is None
+        fuses = bare and isinstance(self.bound, Sketch) and draw.neutral is not False
+        find = dispatch(model.backend, plain, native=on_cpu) if fuses else plain
+        shortlist = self._listed(model, hidden, *find(hidden, estimates))
+        return draw.adjust(shortlist.logits, shortlist.ids).argmax(-1), shortlist
 
     def _score(self, model: Model, hidden: Array, high: Array, wanted: Array) -> Shortlist:
         """Exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
-        ids, counts = ranking.compact(wanted & (high > -jnp.inf), self.budget)
+        return self._listed(model, hidden, *ranking.compact(wanted & (high > -jnp.inf), self.budget))
+
+    def _listed(self, model: Model, hidden: Array, ids: Array, counts: Array) -> Shortlist:
         fits = (counts > 0) & (counts <= self.budget)
         logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.backend))
         return Shortlist(ids, jnp.where(jnp.arange(self.budget) < counts[:, None], logits, -jnp.inf), fits, counts)
@@ -134,7 +140,8 @@ class CertifiedHead(struct.PyTreeNode):
         kept = (sampler.top_p >= 1) | (ahead < sampler.top_p * (weights.sum(-1) + least))
         unbeaten = jnp.where(rest_high >= floor, rest_high + noise, -jnp.inf).max(-1) < noisy.max(-1)
         negligible = most < self.epsilon * (weights.sum(-1) + most)
-        return slot, shortlist._replace(certified=shortlist.certified & (closed | (kept & unbeaten) | negligible))
+        certified = shortlist.certified & jnp.isfinite(estimates.sum(-1)) & (closed | (kept & unbeaten) | negligible)
+        return slot, shortlist._replace(certified=certified)
 
     def _kth_floor(self, values: Array, k: Array, wide: bool) -> Array:
         """[B, 1] a level that at least k of each row's values reach: the k-th largest of the maxima of groups."""
@@ -147,3 +154,21 @@ class CertifiedHead(struct.PyTreeNode):
         depths = maxima - maxima.max(-1, keepdims=True)
         reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0, wide)
         return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]
+
+
+def or_dense(
+    model: Model, hidden: Array, draw: Draw, used: Used, slot: Array, shortlist: Shortlist
+) -> tuple[Pick, Tally]:
+    """The token in each row's `slot` where that is proved, and the dense head's elsewhere."""
+    # A log-probability needs every logit.
+    proved = shortlist.certified & (draw.sampler.logprobs == Logprobs.NONE)
+    proved &= jnp.isfinite(shortlist.logits.max(-1))
+    token = jnp.take_along_axis(shortlist.ids, slot[:, None], 1)[:, 0]
+    certain = Pick(token, jnp.zeros(len(token), jnp.float32), jnp.ones_like(proved))
+
+    def fall_back() -> Pick:
+        return Pick(*(jnp.where(proved, a, b) for a, b in zip(certain, draw.pick(model.logits(hidden)))))
+
+    # The first unproved node on the true path is on the path that these tokens give too.
+    pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)
+    return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab)

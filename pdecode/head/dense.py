@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from pdecode.models import Model
-from pdecode.sampling import Draw, Pick
+from pdecode.sampling import Draw, Pick, Sampler
 
 Used = Callable[[Array], Array]  # given a token for each row [B], the rows [B] whose answers will be used
 
@@ -26,8 +26,11 @@ class Tally(NamedTuple):
 
 
 class DenseHead(struct.PyTreeNode):
-    def scan(self, model: Model, hidden: Array) -> Array:
-        """[B, T, V] estimates of the logits, good enough to rank drafts by. This head's are exact."""
+    def scan(self, model: Model, hidden: Array, sampler: Sampler | None = None) -> Array:
+        """[B, T, V] estimates of the logits, up to a constant for each token of the pass. This head's are exact.
+
+        Those that `pick` is to take need the `sampler` that it will draw with.
+        """
         return model.logits(hidden)
 
     def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.launch import round_up
+from pdecode import kept
 from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.devices import tracing
 from pdecode.errors import CheckpointError, SettingError
@@ -23,6 +24,7 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import MANIFEST, Folder, Location, folder_at
 from pdecode.models import Feed, Transformer, model_of
 from pdecode.models.blueprint import named_arrays
+from pdecode.paths import cache_folder
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler, Sampling
 
@@ -54,7 +56,7 @@ def certified_head(
     if np.ndim(epsilon):
         raise SettingError("epsilon must be one number.")
     bound, vocab = _BOUNDS[bound], model.config.vocab
-    budget = round_up(max(vocab // _BUDGET_SHARE[bound], 1), 128) if budget is None else budget
+    budget = _usual_budget(vocab, bound) if budget is None else budget
     check_integer("budget", budget, 1)
     if bound == "int4" and model.config.width % 2:
         raise SettingError("The int4 sketch packs pairs of weights, so it needs a model of even width.")
@@ -79,6 +81,22 @@ def certified_head(
         message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
         warnings.warn(message, stacklevel=2)
     return head
+
+
+def kept_head(lm: LanguageModel) -> CertifiedHead:
+    """The default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
+    path, stamp = cache_folder() / f"sketch-1-{lm.source_identity}-{lm.model.dtype}.safetensors", lm.head_fingerprint
+    stored = kept.read(path)
+    if stored is None or not np.array_equal(stored.pop("fingerprint"), stamp):
+        stored = jax.device_get(vars(certified_head(lm, measure=False).bound))
+        kept.write(path, {"fingerprint": stamp, **stored})
+    vocab = lm.model.config.vocab
+    head = CertifiedHead(Sketch(**stored), jnp.asarray(stamp), jnp.float32(0), min(_usual_budget(vocab, "int8"), vocab))
+    return jax.device_put(head, lm.model.output.weight.sharding)
+
+
+def _usual_budget(vocab: int, bound: str) -> int:
+    return round_up(max(vocab // _BUDGET_SHARE[bound], 1), 128)
 
 
 def _store(folder: Folder, bound: str, built: Bound, stamp: np.ndarray) -> None:

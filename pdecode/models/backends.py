@@ -1,5 +1,6 @@
 """Chooses between an operation's kernels and its plain-JAX form."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,6 +39,10 @@ class Backend(NamedTuple):
     def interprets(self) -> bool:
         return self.asked.endswith("-interpret")
 
+    def anywhere(self) -> "Backend":
+        """For a state, which a program for another platform may yet take."""
+        return self._replace(device=dataclasses.replace(self.device, certain=False))
+
     def summary(self) -> dict[str, str]:
         self.check()
         chosen = next(iter(self.candidates), "xla") if self.asked == "auto" else self.asked
@@ -61,6 +66,7 @@ def dispatch(backend: Backend, plain: Callable, **offered: Callable | None) -> C
     if backend.asked == "auto":
         branches = {_PLATFORMS[name]: kernel for name, kernel in chosen.items() if kernel}
         fast: Callable = functools.partial(lax.platform_dependent, default=plain, **branches)
+        fast = branches.get("cpu", fast) if backend.device.certain else fast  # which saves tracing the plain form
         return _with_gradient_of(plain, fast) if branches else plain
     if not chosen:
         return plain

@@ -179,7 +179,8 @@ def _set_rows(stored: Array, at: Array, new: Array) -> Array:
 
     def as_it_is(stored: Array) -> Array:
         """The CPU's compiler copies an array that is reshaped in a loop, if it has an axis of size 1."""
-        index = (at // (count // leading[0]), *jnp.unravel_index(at % count, leading)[1:])
+        strides = [math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
+        index = (lax.div(at, strides[0]), *(lax.rem(lax.div(at, s), n) for s, n in zip(strides[1:], leading[1:])))
         return stored.at[index].set(new, mode="drop", unique_indices=True)
 
     return lax.platform_dependent(stored, cpu=as_it_is, default=flattened)

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-GROUPS = {"int8": 64, "int4": 32}  # columns; native/formats.h has the same
+from pdecode.native import GROUPS as GROUPS
+
 # The code that a group's largest weight may get. Its sign goes into the scale, since the codes reach further below 0.
 _PEAKS = {"int8": (-127.0,), "int4": (-8.0, -7.5, -8.5, -7.0, -9.0, 7.0)}
 

@@ -15,7 +15,7 @@ from jax import Array
 from pallas_kernels.launch import round_up
 from pdecode.devices import Device
 from pdecode.errors import SettingError
-from pdecode.models import block_inputs, sharding
+from pdecode.models import block_inputs, quantized, sharding
 from pdecode.models.attention import Attention
 from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache
@@ -96,7 +96,7 @@ class Transformer(struct.PyTreeNode):
         return self.replace(draft=None)
 
     def pass_cost(self, tokens: int) -> float:
-        weights = self.layers[0].up.weight.dtype.name
+        weights = quantized.kind_of(self.layers[0].up.weight)
         return self.device.pass_cost(tokens, weights, self.dtype, "native" in self.backend.candidates)
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:

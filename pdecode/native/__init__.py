@@ -1,17 +1,32 @@
 """Optional CPU kernels, called through `jax.ffi`."""
 
 from pdecode.native.build import available, status
-from pdecode.native.calls import Stream, Weights, attention, chosen_rows, feed_forward, matmul, mix, take_rows
+from pdecode.native.calls import (
+    GROUPS,
+    Stream,
+    Weights,
+    attention,
+    chosen_rows,
+    contenders,
+    feed_forward,
+    matmul,
+    mix,
+    take_rows,
+    top_k,
+)
 
 __all__ = [
+    "GROUPS",
     "Stream",
     "Weights",
     "attention",
     "available",
     "chosen_rows",
+    "contenders",
     "feed_forward",
     "matmul",
     "mix",
     "status",
     "take_rows",
+    "top_k",
 ]

@@ -68,6 +68,9 @@ class Lanes {
       const int64_t page = std::clamp<int64_t>(table[position / s.page_size], 0, s.pages - 1);
       return ((page * p_.kv_heads + head_) * s.page_size + position % s.page_size) * p_.dim;
     };
+    if (const int64_t first = std::max(from, earliest_); first < to)  // later blocks are asked for by the one before
+      for (int64_t at = place(first), end = at + std::min<int64_t>(to - first, kKeys) * p_.dim; at < end; at += 16)
+        __builtin_prefetch(s.keys + at), __builtin_prefetch(s.values + at);
     for (int64_t position = std::max(from, earliest_); position < to;) {
       const int64_t end = std::min(to, (position / s.page_size + 1) * s.page_size);
       for (int64_t at = place(position); position < end; at += p_.dim) {

@@ -24,17 +24,19 @@ from numpy._core._multiarray_umath import __cpu_features__
 from pdecode.checks import check_choice
 from pdecode.errors import SettingError
 from pdecode.paths import cache_folder
+from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
-_TARGETS = ("matmul", "chosen_rows", "take_rows", "attention", "mix", "feed_forward")
+_TARGETS = ("matmul", "chosen_rows", "take_rows", "top_k", "contenders", "attention", "mix", "feed_forward")
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
-_UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1"}
+_UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2"}
 _INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first
 
 
 class Status(NamedTuple):
     available: bool
     detail: str  # the instruction set in use, or why there is none
+    build: str = "none"  # tells one build of the kernels from another
 
 
 class _UnavailableError(Exception):
@@ -62,7 +64,7 @@ def status() -> Status:
     jax.devices()  # a handler registered before the back end exists can take all of JAX down with it
     for target in (f"pdecode_{name}" for name in _TARGETS):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
-    return Status(True, instructions)
+    return Status(True, instructions, _build_name(instructions))
 
 
 def _instructions(wanted: str) -> str:
@@ -72,18 +74,23 @@ def _instructions(wanted: str) -> str:
     raise _UnavailableError(f"this {platform.machine()} processor lacks {'avx2' if wanted == 'auto' else wanted}")
 
 
-def _library(instructions: str) -> ctypes.CDLL:
+def _build_name(instructions: str) -> str:
     digest = hashlib.sha256(repr((jaxlib.__version__, platform.libc_ver(), _FLAGS, _UNITS)).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         digest.update(source.read_bytes())
-    path = cache_folder() / f"kernels-{instructions}-{digest.hexdigest()[:16]}.so"
+    return f"{instructions}-{digest.hexdigest()[:16]}"
+
+
+def _library(instructions: str) -> ctypes.CDLL:
+    path = cache_folder() / f"kernels-{_build_name(instructions)}.so"
     try:
         return ctypes.CDLL(str(path))
     except OSError:
         pass  # not built yet, or damaged
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / path.name
-        _compile(instructions, built)
+        with working("Building the CPU kernels"):
+            _compile(instructions, built)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             built = Path(shutil.copy(built, f"{path}.{os.getpid()}")).replace(path)

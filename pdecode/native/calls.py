@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_kernels.attention import Inputs
 
+GROUPS = {"int8": 64, "int4": 32}  # the columns that share a scale, as in formats.h
 _NO_WINDOW = 2**30
 
 
@@ -38,9 +39,9 @@ class Stream(NamedTuple):
     offset: float
 
 
-def _call(target: str, shapes: Sequence[tuple[int, ...]], *operands: Any, **attributes: Any) -> list[Array]:
-    """An operand may be a tuple of them, and None is passed as an empty array."""
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+def _call(target: str, shapes: Sequence[Any], *operands: Any, **attributes: Any) -> list[Array]:
+    """An operand may be a tuple of them, and None is passed as an empty array. A bare shape is of float32."""
+    results = [jax.ShapeDtypeStruct(x, jnp.float32) if isinstance(x, tuple) else x for x in shapes]
     arrays = [np.zeros(0, np.float32) if x is None else x for x in jax.tree.leaves(operands, lambda x: x is None)]
     return list(jax.ffi.ffi_call(f"pdecode_{target}", results, vmap_method="sequential")(*arrays, **attributes))
 
@@ -70,6 +71,20 @@ def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
 def take_rows(weight: Array, ids: Array) -> Array:
     """Rows of a bfloat16 matrix, in float32. An id outside the matrix gives zeros."""
     return _call("take_rows", [(*ids.shape, weight.shape[1])], weight, ids.astype(jnp.int32))[0]
+
+
+def top_k(values: Array, k: int, wanted: Array | None = None) -> tuple[Array, Array]:
+    """As `lax.top_k`, for a small k. NaN counts as -inf. Rows that are not `wanted` [...] are not searched."""
+    shape = (*values.shape[:-1], k)
+    best, ids = _call("top_k", [shape, jax.ShapeDtypeStruct(shape, jnp.int32)], _floats(values), wanted)
+    return best, ids
+
+
+def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots: int) -> tuple[Array, Array]:
+    """The ids [B, slots] and the number [B] of the tokens that may have the largest logit. See kernels.h."""
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((len(centres), slots), (len(centres),))]
+    ids, counts = _call("contenders", shapes, _floats(centres, factors, radii, slack))
+    return ids, counts
 
 
 def attention(inputs: Inputs, window: int | None) -> Array:

@@ -87,6 +87,19 @@ void TakeRows(Call& call) {
     for (int64_t k = 0; k < width; ++k) *to++ = *id < 0 || *id >= rows ? 0 : uint32_t(from[*id * width + k]) << 16;
 }
 
+void Largest(Call& call) {
+  const ffi::AnyBuffer values = call.NextResult(), ids = call.NextResult();
+  const Rows x = call.NextRows();
+  TopK(x, Data<bool>(call.Next()), values.dimensions().back(), Data<float>(values), Data<int32_t>(ids));
+}
+
+void Contending(Call& call) {
+  const Rows centres = call.NextRows(), factors = call.NextRows();
+  const float *radii = Data<float>(call.Next()), *slack = Data<float>(call.Next());
+  const ffi::AnyBuffer ids = call.NextResult(), counts = call.NextResult();
+  Contenders(centres, radii, slack, factors, ids.dimensions().back(), Data<int32_t>(ids), Data<int32_t>(counts));
+}
+
 void Attention(Call& call) {
   const ffi::AnyBuffer queries = call.Next(), keys = call.Next(), values = call.Next();
   attention::Problem problem = call.NextProblem(queries.dimensions()[2], keys);
@@ -131,6 +144,8 @@ using Body = decltype(&Run<Matmul>);
 HANDLER(matmul, Matmul);
 HANDLER(chosen_rows, ChosenRows);
 HANDLER(take_rows, TakeRows);
+HANDLER(top_k, Largest);
+HANDLER(contenders, Contending);
 HANDLER(attention, Attention);
 HANDLER(mix, Mix);
 HANDLER(feed_forward, FeedForward);

@@ -33,6 +33,15 @@ void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* res
 // result[row, i] = x[row] . m[ids[row, i]] for i < counts[row], and 0 after: the same bits as Project gives.
 void ProjectChosen(Rows x, const Matrix& m, const int32_t* ids, const int32_t* counts, int64_t slots, float* result);
 
+// Each row's k largest values and their places, largest and then earliest first. NaN counts as -infinity.
+// Of a row that is not `wanted`, only the first k are looked at.
+void TopK(Rows x, const bool* wanted, int64_t k, float* values, int32_t* ids);
+
+// The tokens whose upper bound reaches the largest lower one: how many for each row, and the first `slots` of them.
+// With a row's four factors, the bounds are centres + f0 +- (radii * f1 + slack * f2 + f3). If any is not finite, none.
+void Contenders(Rows centres, const float* radii, const float* slack, Rows factors, int64_t slots, int32_t* ids,
+                int32_t* counts);
+
 namespace attention {
 
 struct Store {                     // one layer of it

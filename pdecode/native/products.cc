@@ -28,12 +28,19 @@ bool AllZero(const float* x, int64_t width) {
   return !(bits << 1);
 }
 
+// A long row is cleared without being read into the caches.
+void Clear(float* row, int64_t size) {
+  if (size < 8192 || size % 4 || reinterpret_cast<uintptr_t>(row) % 16) return void(std::fill_n(row, size, 0.0f));
+  for (int64_t at = 0; at < size; at += 4) _mm_stream_ps(row + at, _mm_setzero_ps());
+  _mm_sfence();
+}
+
 // The input's rows belong in these `places` among `rows` rows. The others get zeros.
 void Scatter(const Pool& pool, const Input& x, const std::vector<int64_t>& places, int64_t rows, const Matrix* matrices,
              float* const* results, int count) {
   for (int64_t row = 0, next = 0; row < rows; ++row) {
     if (next < x.rows && places[next] == row) ++next;
-    else for (int i = 0; i < count; ++i) std::fill_n(results[i] + row * matrices[i].outs, matrices[i].outs, 0.0f);
+    else for (int i = 0; i < count; ++i) Clear(results[i] + row * matrices[i].outs, matrices[i].outs);
   }
   Multiply(pool, x, matrices, count, [&](int i, Block& block) {
     block.Each([&](int64_t row, int64_t out, float value) { results[i][places[row] * matrices[i].outs + out] = value; });

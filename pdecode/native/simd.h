@@ -32,6 +32,14 @@ INLINE Words Load(const char* bytes) {
 
 INLINE Floats LoadFloats(const float* values) { return (Floats)Load(reinterpret_cast<const char*>(values)); }
 
+// Zeros after the first `count`.
+INLINE Floats LoadFirst(const float* values, int count) {
+  if (__builtin_expect(count == kLanes, 1)) return LoadFloats(values);
+  float padded[kLanes] = {};
+  std::memcpy(padded, values, 4 * count);
+  return LoadFloats(padded);
+}
+
 INLINE void Store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 INLINE Floats AsFloats(Ints values) { return __builtin_convertvector(values, Floats); }
 
@@ -41,6 +49,15 @@ INLINE Ints LoadBytes(const char* bytes) {
   return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
 #else
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
+#endif
+}
+
+// A bit for each lane of a comparison.
+INLINE uint32_t Bits(Ints mask) {
+#ifdef __AVX512F__
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#else
+  return _mm256_movemask_ps((__m256)mask);
 #endif
 }
 

@@ -81,6 +81,13 @@ class Draw(struct.PyTreeNode):
     def every_id(self) -> Array:
         return lax.broadcasted_iota(jnp.int32, self.seen.shape, 1)
 
+    @property
+    def neutral(self) -> Array | bool:
+        """Whether `adjust` changes nothing."""
+        if self.banned.size or self.allowed is not None:
+            return False
+        return jnp.all((self.sampler.repetition_penalty == 1) & (self.sampler.presence_penalty == 0))
+
     def adjust(self, logits: Array, ids: Array | None = None) -> Array:
         """Penalties and bans, on the whole vocabulary or on `ids`. It never swaps two values of a token's logit."""
         seen = self.seen if ids is None else ranking.take(self.seen, ids)

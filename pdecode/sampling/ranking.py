@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.launch import pad_to
+from pdecode import native
 from pdecode.models import sharding
+from pdecode.models.backends import Backend, dispatch
 
 _BLOCK = 128
 _INFINITY = 0x7F800000  # as the bits of a float32
@@ -64,10 +66,15 @@ def argmax(values: Array) -> Array:
     return jnp.take_along_axis(ids, best.argmax(-1)[..., None], -1, mode="clip")[..., 0]
 
 
-def top_k(values: Array, k: int) -> tuple[Array, Array]:
-    """The k largest values along the last axis of [B, ..., V], and their indices."""
+def top_k(values: Array, k: int, backend: Backend | None = None, wanted: Array | None = None) -> tuple[Array, Array]:
+    """The k largest values along the last axis of [B, ..., V], and their indices. Any, where not `wanted`."""
     if shards_of(values) == 1:
-        return _top_k(values, k)
+        if backend is None or sharding.mesh_of(values) is not None:
+            return _top_k(values, k)
+        search = dispatch(
+            backend, lambda x, _: tuple(_top_k(x, k)), native=lambda x, wanted: native.top_k(x, k, wanted)
+        )
+        return search(values.astype(jnp.float32), wanted)
     best, ids = _of_all_shards(lambda part: _top_k(part, min(k, part.shape[-1])), values)
     top, at = lax.top_k(best, k)
     return top, jnp.take_along_axis(ids, at, -1, mode="clip")

@@ -19,7 +19,7 @@ from pdecode.models import Feed, Transformer, rope
 from pdecode.models.attention import Attention
 from pdecode.models.drafts.dflash import DFlash
 from pdecode.models.drafts.eagle import Eagle
-from pdecode.models.layer import Arithmetic
+from pdecode.models.layer import Arithmetic, Layer
 from pdecode.models.pool import KeysValues
 from pdecode.models.protocol import at_places
 from pdecode.training.data import Example
@@ -92,6 +92,9 @@ class _Earlier(NamedTuple):
 @dataclass(frozen=True)
 class _Recalling(Attention):
     """Attention whose earlier keys are plain arrays, through which gradients flow."""
+
+    def fused(self, arithmetic: Arithmetic, layer: Layer) -> None:
+        return None
 
     def attend(
         self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: _Earlier, index: Array

@@ -19,7 +19,7 @@ from pdecode import Autoregressive, Recycling, Speculative
 from pdecode.bench.methods import PROMPTS, read_prompts
 from pdecode.text.prompts import encode_prompt
 
-TARGET, SHIPPED = "HuggingFaceTB/SmolLM2-1.7B-Instruct", report.ROOT / "checkpoints" / "smollm2-135m-eagle3"
+TARGET, SHIPPED = report.LARGEST, report.ROOT / "checkpoints" / "smollm2-135m-eagle3"
 EVERYDAY = (
     *PROMPTS,
     "What should I cook tonight with eggs, rice and spinach?",

@@ -1,64 +1,77 @@
-"""Races pdecode, transformers and llama.cpp on the same prompts and threads, interleaved in one run."""
+"""Races pdecode, llama.cpp and transformers on the same prompts and threads, interleaved in one run.
+
+First come short everyday prompts with nothing remembered between them, for each model. Then come the given prompts.
+"""
 
 import argparse
 import functools
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import report
 from peers import DTYPES, LlamaCpp, Run, Transformers
 
 import pdecode
-from pdecode.bench.methods import PROMPTS, Entrant, read_prompts
+from pdecode.bench.methods import PROMPTS, read_prompts
 from pdecode.bench.steps import bandwidth_probe, bytes_per_pass
 from pdecode.text.prompts import encode_prompt
 
 LIMIT = 96
-PLAIN, AUTOMATIC = "pdecode, autoregressive", "pdecode, automatic"
+PLAIN, AUTOMATIC = "pdecode, plain", "pdecode"
+QUANTISED = {"int8": "Q8_0", "int4": "Q4_0"}
+EVERYDAY = (  # nothing was tuned on these
+    "How long should I boil an egg?",
+    "What is the difference between weather and climate?",
+    "Write a thank-you note to a neighbour who watered my plants.",
+    "Give me some ideas for a rainy Sunday with two children.",
+    "How do I read a text file line by line in Python?",
+    "Why do cats purr?",
+    "I have 3 boxes of 12 apples and give away 7. How many are left?",
+    "What should I see on a first visit to Rome?",
+    "Explain what a mortgage is.",
+    "How can I start running without getting injured?",
+)
+
+Entrants = dict[str, Callable[[list[int], int], Run]]
 
 
-def ours(lm: pdecode.LanguageModel, **options: object) -> Callable[[list[int], int], Run]:
-    entrant = Entrant(lm, max_new_tokens=LIMIT, **options)
-
+def ours(lm: pdecode.LanguageModel, **options: Any) -> Callable[[list[int], int], Run]:
     def run(prompt: list[int], limit: int) -> Run:
-        result = entrant.run(prompt)
-        return Run(result.tokens, 1, result.stats.prefill_seconds, result.stats.decode_seconds)
+        stats = (result := pdecode.generate(lm, prompt, max_new_tokens=limit, **options)).stats
+        return Run(result.tokens, 1, stats.prefill_seconds, stats.decode_seconds, stats.forward_passes)
 
     return run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts")
-    parser.add_argument("--model", default=report.SMALL)
-    parser.add_argument("--count", type=int, help="only the first prompts")
-    parser.add_argument("--plot", help="a PNG file to write")
-    args = parser.parse_args()
-    report.print_machine()
-    pdecode.enable_compilation_cache()
-    lm, small = (pdecode.load(args.model, dtype="float32", weights=weights) for weights in ("auto", "int8"))
-    prompts = [encode_prompt(lm, prompt, pdecode.Options()) for prompt in read_prompts(args.prompts)[: args.count]]
+def entrants_for(lm: pdecode.LanguageModel, quantised: bool) -> Entrants:
+    entrants = {AUTOMATIC: ours(lm), PLAIN: ours(lm, method=pdecode.Autoregressive())}
     with tempfile.TemporaryDirectory() as scratch:
-        llama = {f"llama.cpp {kind}": LlamaCpp(lm, kind, Path(scratch)) for kind in ("F16", "Q8_0")}
-    peer = functools.partial(Transformers, args.model)
-    lookups = {dtype: peer(dtype, lookup=True) for dtype in DTYPES}
-    trial = encode_prompt(lm, PROMPTS[4], pdecode.Options())  # a text to copy, so that lookup has drafts to check
-    best = min(DTYPES, key=lambda dtype: min(lookups[dtype](trial, 24).decode_seconds for _ in range(2)))
-    entrants = {
-        PLAIN: ours(lm, method=pdecode.Autoregressive()),
-        AUTOMATIC: ours(lm),
-        "pdecode int8, autoregressive": ours(small, method=pdecode.Autoregressive()),
-        "pdecode int8, automatic": ours(small),
-        **llama,
-        **{f"transformers {dtype}": peer(dtype) for dtype in DTYPES},
-        f"transformers {best}, prompt lookup": lookups[best],
-    }
-    for entrant in entrants.values():
-        entrant(encode_prompt(lm, "Say hello.", pdecode.Options()), 8)
+        entrants["llama.cpp F16"] = LlamaCpp(lm, "F16", Path(scratch))
+        for weights, kind in QUANTISED.items() if quantised else ():
+            entrants[f"pdecode {weights}"] = ours(pdecode.load(lm.name, "float32", weights=weights))
+            entrants[f"llama.cpp {kind}"] = LlamaCpp(lm, kind, Path(scratch))
+    return entrants
 
-    runs: dict[str, list[Run]] = {name: [] for name in entrants}
+
+def best_transformers(lm: pdecode.LanguageModel, lookup: bool) -> Entrants:
+    """In the type that wins a short trial, on a text to copy."""
+    peers, trial = {dtype: Transformers(lm.name, dtype, lookup) for dtype in DTYPES}, encoded(lm, PROMPTS[4])
+    best = min(DTYPES, key=lambda dtype: min(peers[dtype](trial, 24).decode_seconds for _ in range(2)))
+    return {f"transformers {best}" + ", prompt lookup" * lookup: peers[best]}
+
+
+def encoded(lm: pdecode.LanguageModel, prompt: Any) -> list[int]:
+    return encode_prompt(lm, prompt, pdecode.Options())
+
+
+def race(title: str, lm: pdecode.LanguageModel, entrants: Entrants, texts: Sequence[Any]) -> dict[str, float]:
+    """Prints a table, and returns the decode rates."""
+    prompts, runs = list(map(functools.partial(encoded, lm), texts)), {name: list[Run]() for name in entrants}
+    for entrant in entrants.values():
+        entrant(encoded(lm, "Say hello."), 8)
     probe, bandwidths, names = bandwidth_probe(), [], list(entrants)
     for turn, prompt in enumerate(prompts):
         bandwidths.append(probe())
@@ -71,24 +84,49 @@ def main() -> None:
             name,
             f"{rates[name]:.1f}",
             f"{rates[AUTOMATIC] / rates[name]:.2f}x",
+            sum(len(run.tokens) for run in own) / sum(run.passes or len(run.tokens) for run in own),
             round(sum(map(len, prompts)) / sum(run.prefill_seconds for run in own)),
             f"{sum(a.tokens == b.tokens for a, b in zip(own, runs[PLAIN]))}/{len(prompts)}",
         )
         for name, own in runs.items()
     ]
-    report.print_table(["", "decode tokens/s", "automatic over it", "prefill tokens/s", "same tokens"], rows)
-    bandwidth = statistics.median(bandwidths)
-    print(
-        f"Of {bandwidth / 1e9:.1f} GB/s, one token reaches {bytes_per_pass(lm.model) * rates[PLAIN] / bandwidth:.0%}."
-    )
-    print(f"The automatic choice was {pdecode.generate(lm, prompts[0], max_new_tokens=1).stats.method}.")
+    print(f"{title}: {pdecode.generate(lm, prompts[0], max_new_tokens=1).stats.method}")
+    report.print_table(["", "decode tokens/s", "pdecode over it", "tokens per pass", "prefill tokens/s", "same"], rows)
+    read, bandwidth = bytes_per_pass(lm.model) * rates[PLAIN], statistics.median(bandwidths)
+    print(f"Of {bandwidth / 1e9:.1f} GB/s, the plain loop reaches {read / bandwidth:.0%}.\n", flush=True)
+    return rates
+
+
+def plot(rates: Mapping[str, float], title: str, path: str) -> None:
+    picture, axes = report.figure()
+    order = sorted(rates, key=rates.__getitem__)
+    colours = [report.OURS if name.startswith("pdecode") else report.THEIRS for name in order]
+    axes.bar_label(axes.barh(order, [rates[name] for name in order], color=colours), fmt="%.0f", padding=3)
+    axes.set(xlabel="decode tokens per second", title=title)
+    picture.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", nargs="?", help="a file of further prompts, for the first model")
+    parser.add_argument("--model", action="append", help="may be repeated; by default SmolLM2 in three sizes")
+    parser.add_argument("--count", type=int, help="only the first prompts")
+    parser.add_argument("--plot", help="a PNG file to write, of the first race")
+    args = parser.parse_args()
+    report.print_machine()
+    pdecode.enable_compilation_cache()
+    first, *others = args.model or [report.SMALL, report.LARGER, report.LARGEST]
+    lm, everyday = pdecode.load(first, "float32"), EVERYDAY[: args.count]
+    entrants = entrants_for(lm, quantised=True)
+    rates = race(f"{first}, cold", lm, entrants | best_transformers(lm, lookup=False), everyday)
     if args.plot:
-        picture, axes = report.figure()
-        order = sorted(rates, key=rates.__getitem__)
-        colours = [report.OURS if name.startswith("pdecode") else report.THEIRS for name in order]
-        axes.bar_label(axes.barh(order, [rates[name] for name in order], color=colours), fmt="%.0f", padding=3)
-        axes.set(xlabel="decode tokens per second", title=args.model.rpartition("/")[2])
-        picture.savefig(args.plot)
+        plot(rates, first.rpartition("/")[2], args.plot)
+    for name in others:
+        other = pdecode.load(name, "float32")
+        race(f"{name}, cold", other, entrants_for(other, quantised=False), everyday)
+    if args.prompts:
+        entrants |= {"pdecode, remembering": ours(lm, memory=pdecode.DraftMemory())} | best_transformers(lm, True)
+        race(f"{first}, {args.prompts}", lm, entrants, read_prompts(args.prompts)[: args.count])
 
 
 if __name__ == "__main__":

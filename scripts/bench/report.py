@@ -12,6 +12,7 @@ import jax
 import pdecode
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ROOT = Path(__file__).parents[2]
 OURS, THEIRS = "#2a6fdb", "#9aa3ad"
 

@@ -151,6 +151,6 @@ def test_of_writes_to_one_slot_only_the_last_is_made(rows):
     assert {int(kept[turn]): turn for turn in np.flatnonzero(kept < 9)} == last and (kept < 9).sum() == len(last)
 
     learn = functools.partial(successors.Successors.empty().learn, jnp.full((1, 3, 3), 7))
-    predictions = np.zeros((1, 3, 8), np.float32), np.arange(24, dtype=np.int32).reshape(1, 3, 8)
+    predictions = np.full((1, 3, 8), 0.125, np.float32), np.arange(24, dtype=np.int32).reshape(1, 3, 8)
     tokens, _ = learn(predictions, np.array([[True, True, False]])).lookup(jnp.full(3, 7))
     assert tokens.tolist() == [list(range(8, 16))] * 3

@@ -74,3 +74,27 @@ def test_same_tokens_without_a_compiler_and_with_avx2(environment, matmul, tmp_p
     lm = pdecode.load(folder)
     assert lm.model.embedding.weight.dtype == jnp.bfloat16
     assert json.loads(output.stdout) == [matmul, pdecode.generate(lm, list(range(4, 50)), max_new_tokens=24).tokens]
+
+
+@pytest.mark.parametrize("size, k", [(5, 5), (37, 8), (1000, 40)])
+def test_top_k(size, k):
+    values = np.float32(np.random.default_rng(size).integers(-20, 20, (2, 3, size)))  # with many ties
+    values[0, 0, 1], values[0, 1, :-2], values[1, 0, -1] = np.nan, -np.inf, np.inf
+    clean = np.where(np.isnan(values), -np.inf, values)
+    ids = np.argsort(-clean, kind="stable")[..., :k]
+    np.testing.assert_equal(jax.device_get(native.top_k(values, k)), (np.take_along_axis(clean, ids, -1), ids))
+
+
+@pytest.mark.parametrize("size", [3, 16, 333])
+def test_contenders(size):
+    """Whole numbers, so that nothing is rounded and bounds meet exactly."""
+    rng = np.random.default_rng(size)
+    centres, radii, slack = np.float32(rng.integers(-90, -10, (5, size))), *np.float32(rng.integers(0, 3, (2, size)))
+    factors = np.float32(rng.integers(0, 4, (5, 4)))
+    centres[3, -1], centres[4, 0] = np.nan, np.inf
+    ids, counts = native.contenders(centres, factors, radii, slack, 6)
+    for row, (_, a, b, c) in enumerate(factors[:3]):
+        errors = radii * a + slack * b + c
+        expected = np.flatnonzero(centres[row] + errors >= (centres[row] - errors).max())
+        assert counts[row] == len(expected) and ids[row, : len(expected)].tolist() == expected[:6].tolist()
+    assert not counts[3:].any()

@@ -37,14 +37,14 @@ def ranked(guess: Guess, vocabulary: Array | None, rows: Rows, depths: Array, co
 
     def sampled() -> tuple[Array, Array]:
         scaled = (logits - logits.max(-1, keepdims=True)) / sampler.divisor
-        top = ranking.top_k(scaled, min(_BEFORE_CUTS, size))[0]
+        top = ranking.top_k(scaled, min(_BEFORE_CUTS, size), rows.backend)[0]
         counted = (sampler.top_k > 0) & (sampler.top_k <= _BEFORE_CUTS)
         floor = draw.floor(top, jnp.where(counted, 0, jnp.exp(scaled).sum(-1) - jnp.exp(top).sum(-1)))
         luck = sampler.divisor * draw.noise(jnp.broadcast_to(ids, logits.shape))
         return best(jnp.where(scaled >= floor, logits + luck, -jnp.inf))
 
     def best(scores: Array) -> tuple[Array, Array]:
-        scores, at = ranking.top_k(scores, min(count, size))
+        scores, at = ranking.top_k(scores, min(count, size), rows.backend)
         return scores, at if vocabulary is None else vocabulary[at]
 
     scores, tokens = lax.cond(sampler.random.any(), sampled, lambda: best(logits))

@@ -1,14 +1,18 @@
 """Picks a method for a model, a device and a batch size."""
 
+import dataclasses
+import functools
+
 import numpy as np
 
+from pdecode.decoding import widths
 from pdecode.decoding.method import Method
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
 from pdecode.decoding.methods.speculative import Speculative
-from pdecode.models import Model, sharding
+from pdecode.models import Model
 
 # Recycling's tokens per pass by width, from `pdecode bench` on SmolLM2-135M: greedy and before loops on Spec-Bench
 # prompts (interpolated between widths 8 and 64), and at temperature 1 on the built-in ones.
@@ -27,11 +31,7 @@ def choose_method(model: Model, batch: int) -> Method:
     """
     if not model.config.causal:
         return MaskedDiffusion()
-    rows = -(-batch // sharding.axis_size(model.mesh, "data"))
-
-    def slowdown(width: float) -> float:
-        return model.pass_cost(round(rows * width)) / model.pass_cost(rows)
-
+    slowdown = functools.partial(widths.slowdown, model, batch)
     speeds: dict[Method, float] = {Autoregressive(): 1}
     speeds |= {Recycling(w): greedy / slowdown(w) for w, (greedy, hot) in _GAINS.items() if hot >= slowdown(w)}
     for width, (tokens, rounds) in _DRAFTED.items() if model.draft else ():
@@ -41,4 +41,11 @@ def choose_method(model: Model, batch: int) -> Method:
         drafting = model.draft_cost * (1 + rounds * model.draft.guess_cost) * slowdown(max(width / 2, 1))
         speeds[Speculative(width)] = tokens / (slowdown(width) + drafting)
     best = max(speeds, key=speeds.__getitem__)
-    return best if model.config.block_size is None or best.uses_draft else SetBlock()
+    if model.config.block_size is not None and not best.uses_draft:
+        return SetBlock()
+    if not isinstance(best, Recycling):
+        return best
+    widest = min(2 * best.width, max(_GAINS))
+    if widths.compiled_widths(model, batch, widest) == (widest,) and not widths.skips_padding(model):
+        return best
+    return dataclasses.replace(best, width=widest, adaptive=True)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pdecode.decoding.methods.guesses import SUFFIX, guesses, longest_match, match_lengths
+from pdecode.decoding.methods.guesses import SUFFIX, Hints, guesses, longest_match, match_lengths
 from pdecode.decoding.methods.successors import Successors
 from pdecode.decoding.state import Rows
 from pdecode.decoding.tree import Tree
@@ -56,9 +56,9 @@ class Nodes(NamedTuple):
         return nodes, jnp.maximum(new.parents, 0)
 
 
-def _guess(row: Rows, tables: Successors, node: Nodes) -> tuple[Array, Array]:
+def _guess(row: Rows, tables: Successors, hints: Hints | None, node: Nodes) -> tuple[Array, Array]:
     """The tokens [n] that may follow one node, and the chance that the path to each is accepted."""
-    tokens, chances = guesses(row, tables, node.suffixes, node.depths)
+    tokens, chances = guesses(row, tables, node.suffixes, node.depths, hints)
     return tokens, node.reached * chances
 
 
@@ -68,29 +68,43 @@ def cheaper_form(rows: Rows, width: int) -> Callable[..., Tree]:
     return level_by_level if rows.wide or large else node_by_node
 
 
-def node_by_node(row: Rows, recent: Array, tables: Successors, width: int) -> Tree:
-    """Best first: the least work, in `width` steps that each wait for the last."""
+def node_by_node(
+    row: Rows, recent: Array, tables: Successors, width: int, hints: Hints | None = None, prices: Array | None = None
+) -> Tree:
+    """Best first: the least work, in steps that each wait for the last. It stops at a node under its `prices`."""
 
-    def add_best(index: Array, tree: tuple[Nodes, Array, Array]) -> tuple[Nodes, Array, Array]:
-        nodes, tokens, chances = tree
+    def pays(grown: tuple[Array, tuple[Nodes, Array, Array]]) -> Array:
+        index, (_, _, chances) = grown
+        return (index < width) & (True if prices is None else chances.max() >= prices.at[index].get(mode="clip"))
+
+    def add_best(grown: tuple[Array, tuple[Nodes, Array, Array]]) -> tuple[Array, tuple[Nodes, Array, Array]]:
+        index, (nodes, tokens, chances) = grown
         new = nodes.children(tokens, chances, chances.argmax().astype(jnp.int32))
         tree = nodes, tokens, chances.at[new.parents, new.slots].set(-1)
-        return jax.tree.map(lambda all_nodes, x: all_nodes.at[index].set(x), tree, (new, *_guess(row, tables, new)))
+        added = new, *_guess(row, tables, hints, new)
+        return index + 1, jax.tree.map(lambda all_nodes, x: all_nodes.at[index].set(x), tree, added)
 
     root = Nodes.root(recent)
-    first = (root, *_guess(row, tables, root))
+    first = (root, *_guess(row, tables, hints, root))
     tree = jax.tree.map(lambda x: jnp.full((width, *x.shape), -1, x.dtype).at[0].set(x), first)
-    nodes = lax.fori_loop(1, width, add_best, tree)[0]
-    return nodes.as_tree()
+    return lax.while_loop(pays, add_best, (jnp.int32(1), tree))[1][0].as_tree()
 
 
-def level_by_level(row: Rows, recent: Array, tables: Successors, width: int, rounds: int = _ROUNDS) -> Tree:
+def level_by_level(
+    row: Rows,
+    recent: Array,
+    tables: Successors,
+    width: int,
+    hints: Hints | None = None,
+    prices: Array | None = None,
+    rounds: int = _ROUNDS,
+) -> Tree:
     """Each round replaces the tree by the best of all its nodes' guesses, among which are its own nodes.
 
     That adds a level, and `width` rounds give the best-first tree. A few do as well, since deep paths are nearly always
-    copies: the tree starts as a chain that copies what followed the text's longest match.
+    copies: the tree starts as a chain that copies what followed the text's longest match. `prices` would save no work.
     """
-    guess_all, places = jax.vmap(lambda node: _guess(row, tables, node)), jnp.arange(width)
+    guess_all, places = jax.vmap(lambda node: _guess(row, tables, hints, node)), jnp.arange(width)
     copied = copy_of_longest_match(row, recent, width)
     chain = Nodes.chain(recent, copied[:-1])
     tokens, chances = guess_all(chain)

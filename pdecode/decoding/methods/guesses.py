@@ -1,5 +1,7 @@
 """The tokens that may follow a node of recycling's tree, and the chance of each. Everything here is for one row."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -8,15 +10,23 @@ from pdecode.decoding.state import Rows
 from pdecode.sampling import noise
 
 # Rounded from a maximum-likelihood fit to SmolLM2-135M's answers, on other prompts than the benchmark's.
-_MATCH_TRUST = (0.0, 0.01, 0.05, 0.2, 0.3, 0.35, 0.4, 0.6, 0.85)  # by the length of the suffix that matches
-_TABLE_TRUST = (0.07, 0.09, 0.2)  # by order; each takes this share of what longer contexts leave
-_FLATTENING = 0.72
-_SEEN_ODDS = 6.0  # for a token that is already in the text
-_UNLISTED = 0.58  # the weight of all the tokens that are no candidate
+# Each source adds to a token's odds against all those that are no candidate.
+_MATCH_TRUST = (0.0, 0.11, 0.8, 1.8, 2.0, 2.5, 7.0, 10.0, 16.0)  # by the length of the suffix that matches
+_SECOND_MATCH = 0.35
+_TABLE_TRUST = (0.5, 2.4, 5.0)  # by order
+_HINT_TRUST = 0.07
+_SEEN, _TWICE = 2.2, 0.3  # for a token that is in the text, and for a prediction that one follows itself
 
-_UNLISTED_NOISE = 3.0  # what the noise typically does for the best of those
+_UNLISTED_NOISE = 3.0  # what the noise typically does for the best token that is no candidate
 
 SUFFIX = len(_MATCH_TRUST) - 1  # the tokens that a node's guesses depend on
+
+
+class Hints(NamedTuple):
+    """What the model expected after the drafts that the newest token displaced. It often holds after that one too."""
+
+    tokens: Array  # [n]
+    weights: Array  # [n]
 
 
 def match_lengths(row: Rows, suffix: Array) -> Array:
@@ -35,27 +45,30 @@ def longest_match(matches: Array) -> tuple[Array, Array]:
     return jnp.divmod((matches * len(matches) + jnp.arange(len(matches))).max(), len(matches))
 
 
-def guesses(row: Rows, tables: Successors, suffix: Array, depth: Array) -> tuple[Array, Array]:
+def guesses(
+    row: Rows, tables: Successors, suffix: Array, depth: Array, hints: Hints | None = None
+) -> tuple[Array, Array]:
     """Tokens and chances [n] after a node whose path ends in `suffix`. A repeated token has its chance only once."""
-    tokens, chances, left = [], [], jnp.float32(1)
+    successors, found = tables.lookup(suffix[: -ORDERS - 1 : -1])
+    found = jnp.where(
+        jnp.arange(ORDERS)[:, None] > 0, found**2, found
+    )  # after a longer context, favourites hold better
+    tokens, weights = [successors.ravel()], [(jnp.array(_TABLE_TRUST)[:, None] * found).ravel()]
+    if hints is not None:
+        tokens.append(hints.tokens)
+        weights.append(_HINT_TRUST * hints.weights * (depth == 0))
+    weights = [weight * jnp.where(own == suffix[-1], _TWICE, 1) for own, weight in zip(tokens, weights)]
     matches, followers = match_lengths(row, suffix), jnp.roll(row.text, -1)
-    for _ in range(2):  # the longest, latest match, then the best one that goes on differently
+    for share in (1, _SECOND_MATCH):  # the longest, latest match, then the best one that goes on differently
         length, at = longest_match(matches)
-        trust = jnp.array(_MATCH_TRUST)[length]
         tokens.append(followers[at][None])
-        chances.append((left * trust)[None])
-        matches, left = jnp.where(followers == followers[at], 0, matches), left * (1 - trust)
-    successors, probabilities = tables.lookup(suffix[: -ORDERS - 1 : -1])
-    for order in reversed(range(ORDERS)):
-        trust = _TABLE_TRUST[order] * probabilities[order].any()
-        tokens.append(successors[order])
-        chances.append(left * trust * probabilities[order])
-        left *= 1 - trust
+        weights.append(share * jnp.array(_MATCH_TRUST)[length][None])
+        matches = jnp.where(followers == followers[at], 0, matches)
     children = jnp.concatenate(tokens)
-    chance = pooled(children, jnp.concatenate(chances)) ** _FLATTENING
-    chance *= jnp.where(row.seen[children] > 0, _SEEN_ODDS, 1)
+    odds = pooled(children, jnp.concatenate(weights))
+    odds *= jnp.where(row.seen[children] > 0, _SEEN, 1)
 
     # The sampling noise is known in advance, so it can favour the candidates that it will favour in the verifier.
     strength = jnp.minimum(row.sampler.temperature, 1)
-    chance *= jnp.exp(strength * noise.gumbel(row.sampler.keys, row.produced + depth, children))
-    return children, chance / (chance.sum() + left * _UNLISTED * _UNLISTED_NOISE**strength)
+    odds *= jnp.exp(strength * noise.gumbel(row.sampler.keys, row.produced + depth, children))
+    return children, odds / (odds.sum() + _UNLISTED_NOISE**strength)

@@ -5,63 +5,94 @@ not, leaves its likeliest successors in tables. Those are blended with the token
 occurrence of the current suffix, and the tree grows best first by the chance that a path is accepted.
 """
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pdecode.checks import check_integer
+from pdecode.checks import check_choice, check_integer
+from pdecode.decoding import widths
 from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.methods import growth
-from pdecode.decoding.methods.guesses import SUFFIX
-from pdecode.decoding.methods.successors import ORDERS, Successors, likeliest
-from pdecode.decoding.prefill import Chunk
-from pdecode.decoding.state import State
+from pdecode.decoding.methods.guesses import SUFFIX, Hints
+from pdecode.decoding.methods.successors import ORDERS, SUCCESSORS, Successors, likeliest, real_nodes, weight_of
+from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.head import Head
 from pdecode.models import Model
+from pdecode.models.protocol import at_places
 
-_PROMPT_TAIL = 80  # tokens to learn from: running the head on a whole long prompt costs more than it saves
+_HINTS = 3 * SUCCESSORS
 
 
 @dataclass(frozen=True)
 class Recycling(Drafter):
     width: int = 8  # tokens per pass, the newest included
+    adaptive: bool = field(default=False, kw_only=True)  # whether a pass leaves out the drafts that would not pay
+
+    rate: ClassVar[float] = 1.4  # the tokens that it typically gains in the time of a plain pass
 
     def __post_init__(self) -> None:
         check_integer("width", self.width, 1, MAX_WIDTH)
+        check_choice("adaptive", self.adaptive, (True, False))
+
+    @property
+    def asks_the_model(self) -> bool:
+        return self.adaptive or self.uses_draft
+
+    def prepare(self, model: Model) -> "Recycling":
+        super().prepare(model)
+        if self.adaptive:
+            model.pass_cost(1)  # which cannot be measured once a program is being traced
+        return self
+
+    def compiled_widths(self, model: Model, batch: int) -> tuple[int, ...]:
+        return widths.compiled_widths(model, batch, self.width) if self.adaptive else ()
 
     def new_memory(self, model: Model) -> Successors:
         return Successors.empty()
 
-    def follow_prompt(self, model: Model, head: Head, memory: Successors, chunk: Chunk) -> Successors:
-        contexts = jnp.stack([chunk.read(back) for back in range(ORDERS)], -1)
-        tail = max(_PROMPT_TAIL, chunk.real.shape[1] * model.device.wide)  # where the head is free, a whole chunk
-        valid, hidden = chunk.real & (chunk.remaining <= tail), chunk.hidden
-        if (most := tail * chunk.texts.shape[1]) < valid.shape[1]:
-            places = jnp.argsort(~valid, 1)[:, :most]
-            contexts, hidden, valid = (jax.vmap(lambda x, at: x[at])(x, places) for x in (contexts, hidden, valid))
+    def new_scratch(self, model: Model, rows: Rows) -> Any:
+        shape = len(rows.text), min(_HINTS, self.width * min(SUCCESSORS, model.config.vocab))
+        return Hints(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
-        def predict() -> tuple[Array, Array]:
-            return likeliest(head.scan(model, jnp.where(valid[..., None], hidden, 0)))
+    def longest_commit(self, state: State) -> int:
+        return self.width
 
-        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(predict))
-        return memory.learn(contexts, lax.cond(valid.any(), predict, lambda: nothing), valid)
+    def propose(self, state: State, prices: Array | None = None) -> Tree:
+        rows, form = state.rows, growth.cheaper_form(state.rows, self.width)
+        grow = jax.vmap(lambda row, recent, hints: form(row, recent, state.memory, self.width, hints, prices))
+        return grow(rows, rows.newest(SUFFIX), state.scratch)
 
-    def propose(self, state: State) -> Tree:
+    def open_pass(self, model: Model, state: State) -> tuple[State, Tree]:
+        if not self.adaptive:
+            return super().open_pass(model, state)
         rows = state.rows
-        grow = functools.partial(growth.cheaper_form(rows, self.width), width=self.width)
-        return jax.vmap(grow, (0, 0, None))(rows, rows.newest(SUFFIX), state.memory)
+        with jax.named_scope("propose"):
+            prices = widths.prices(model, rows.running, self.width, self.rate)
+            tree = self.propose(state, prices if widths.skips_padding(model) else None)
+            return state, widths.narrowed(model, tree, rows.running, prices).rooted(rows.newest())
 
     def observe(self, state: State, verdict: Verdict) -> State:
-        tree, before = verdict.tree, verdict.before
-        is_root = jnp.arange(self.width) == 0
-        history = before.newest(ORDERS)
-        contexts = [tree.tokens]
-        for back in range(1, ORDERS):
-            inherited = jnp.take_along_axis(contexts[-1], tree.parents, 1, mode="clip")
-            contexts.append(jnp.where(is_root, history[:, -1 - back, None], inherited))
-        valid = before.running[:, None] & (tree.tokens >= 0)
-        return state.replace(memory=state.memory.learn(jnp.stack(contexts, -1), likeliest(verdict.estimates), valid))
+        predictions = likeliest(verdict)
+        hints = _hints(verdict, predictions, state.scratch.tokens.shape[1])
+        return state.replace(memory=learned(state.memory, verdict, predictions), scratch=hints)
+
+
+def learned(tables: Successors, verdict: Verdict, predictions: tuple[Array, Array]) -> Successors:
+    tree, before = verdict.tree, verdict.before
+    is_root = jnp.arange(tree.tokens.shape[1]) == 0
+    history = before.newest(ORDERS)
+    contexts = [tree.tokens]
+    for back in range(1, ORDERS):
+        inherited = jnp.take_along_axis(contexts[-1], tree.parents, 1, mode="clip")
+        contexts.append(jnp.where(is_root, history[:, -1 - back, None], inherited))
+    return tables.learn(jnp.stack(contexts, -1), predictions, real_nodes(verdict))
+
+
+def _hints(verdict: Verdict, predictions: tuple[Array, Array], count: int) -> Hints:
+    depths, (chances, tokens) = verdict.tree.lineage().sum(-1), predictions
+    displaced = (depths == at_places(depths, verdict.last)[:, None] + 1) & real_nodes(verdict)
+    chances, at = lax.top_k(lax.collapse(jnp.where(displaced[..., None], chances, 0), 1), count)
+    return Hints(jnp.take_along_axis(lax.collapse(tokens, 1), at, 1, mode="clip"), weight_of(chances))

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.checks import check_choice, check_number
-from pdecode.decoding.methods.recycling import Recycling
+from pdecode.decoding import widths
+from pdecode.decoding.methods.recycling import Recycling, learned
 from pdecode.decoding.methods.rounds import Grower
-from pdecode.decoding.prefill import Chunk
+from pdecode.decoding.methods.successors import likeliest
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict, path_to, run_tree
 from pdecode.decoding.verifier import verify
@@ -42,7 +43,7 @@ class Speculative(Recycling):
     recycle: bool = True  # whether recycling's guesses share the tree
     shared_noise: bool = True  # whether drafts are ranked with the verifier's sampling noise
 
-    uses_draft = True
+    uses_draft, rate = True, 2.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,12 +66,6 @@ class Speculative(Recycling):
         shape = len(rows.text), self.width, len(_draft_of(model).target_layers), model.config.width
         return Progress(jnp.zeros_like(rows.lengths), jnp.zeros(shape, model.dtype), jnp.zeros(shape[0], jnp.float32))
 
-    def follow_prompt(self, model: Model, head: Head, memory: Any, chunk: Chunk) -> Any:
-        return super().follow_prompt(model, head, memory, chunk) if self.recycle else memory
-
-    def longest_commit(self, state: State) -> int:
-        return self.width
-
     def behind(self, state: State) -> Array:
         return state.scratch.behind
 
@@ -84,15 +79,23 @@ class Speculative(Recycling):
         with jax.named_scope("propose"):
             ask = functools.partial(draft.guess, model, cache, context=context)
             tree = Grower(draft, ask, rows, tables, state.scratch.boldness, self.threshold).grow(first, self.width)
+            if self.adaptive:
+                prices = widths.prices(model, rows.running, self.width, self.rate)
+                tree = widths.narrowed(model, tree, rows.running, prices)
         progress = state.scratch._replace(behind=jnp.where(state.rows.running, 0, state.scratch.behind))
         return state.replace(cache=state.cache.with_draft(cache), scratch=progress), tree.rooted(state.rows.newest())
 
     def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
-        seen = run_tree(model, head, state, draft, _draft_of(model).target_layers)
+        compiled = self.compiled_widths(model, len(draft.tokens))
+        seen = run_tree(model, head, state, draft, _draft_of(model).target_layers, compiled)
         state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
-            state = state.replace(scratch=_heard(state, verdict, seen.lineage))
-            return self.observe(state, verdict) if self.recycle else state
+            return self.observe(state.replace(scratch=_heard(state, verdict, seen.lineage)), verdict)
+
+    def observe(self, state: State, verdict: Verdict) -> State:
+        if not self.recycle:
+            return state
+        return state.replace(memory=learned(state.memory, verdict, likeliest(verdict)))
 
 
 def catch_up(model: Model, state: State) -> tuple[Cache, Guess, Any]:

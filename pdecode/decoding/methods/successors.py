@@ -1,17 +1,18 @@
-"""Tables of what the model predicted after the last one, two and three tokens. Their size is fixed: 6.8 MB."""
+"""Tables of what the model predicted after the last one, two and three tokens. Their size is fixed: 7.1 MB."""
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pdecode.decoding.tree import Verdict
 from pdecode.models import sharding
 from pdecode.sampling import noise, ranking
 
 ORDERS = 3
 SUCCESSORS = 8
-_SLOTS = 2**16
-_ID_BITS = 20  # an entry is a token id under an 11-bit probability
+SLOTS = 2**16
+_ID_BITS = 20  # an entry is a token id under an 11-bit weight
 _LEVELS = 2**11 - 1
 _SHARPNESS = 1.5  # the model's own choice is its favourite more often than the probabilities say
 _NEW_SHARE = (0.2, 0.4, 0.6)  # of an entry that a new prediction replaces; short contexts are better averaged
@@ -19,42 +20,63 @@ _FEW_WRITES = 256  # comparing all pairs of so many costs less than clearing an 
 
 
 class Successors(struct.PyTreeNode):
-    tags: Array  # [ORDERS * slots] the hash of the context that holds each slot
-    entries: Array  # [ORDERS * slots * SUCCESSORS] flat, since a TPU would pad so short a last axis sixteenfold
+    """Each slot holds the hash of its context, and then its entries."""
+
+    words: Array  # [ORDERS * SLOTS * (1 + SUCCESSORS)] flat, since a TPU would pad so short a last axis sixteenfold
 
     @staticmethod
     def empty() -> "Successors":
-        return Successors(jnp.zeros(ORDERS * _SLOTS, jnp.uint32), jnp.zeros(ORDERS * _SLOTS * SUCCESSORS, jnp.int32))
+        return Successors(jnp.zeros(ORDERS * SLOTS * (1 + SUCCESSORS), jnp.int32))
 
     def lookup(self, contexts: Array) -> tuple[Array, Array]:
-        """Tokens and probabilities [..., ORDERS, SUCCESSORS] after `contexts` [..., ORDERS], newest token first."""
-        slots, tags = _address(contexts)
-        entries = jnp.where((self.tags[slots] == tags)[..., None], self.entries[_places(slots)], 0)
+        """Tokens and `weight_of` their chances [..., ORDERS, SUCCESSORS] after `contexts` [..., ORDERS].
+
+        A context has its newest token first. The chances add up to less than 1 while it has been seen seldom.
+        """
+        slots, tags = address(contexts)
+        words = self.words[_places(slots)]
+        entries = jnp.where(words[..., :1] == tags[..., None], words[..., 1:], 0)
         return entries & (2**_ID_BITS - 1), (entries >> _ID_BITS) / _LEVELS
 
     def learn(self, contexts: Array, predictions: tuple[Array, Array], valid: Array) -> "Successors":
         """Takes in what `likeliest` found after each of the `valid` contexts. Of those that share a slot, the last."""
-        logits, tokens = predictions
+        probabilities, tokens = predictions
         old_tokens, old = self.lookup(contexts)
-        share = jnp.where(old.any(-1), jnp.array(_NEW_SHARE), 1)[..., None]
-        new = share * jnp.nan_to_num(jax.nn.softmax(_SHARPNESS * logits))[..., None, :]
+        share = jnp.array(_NEW_SHARE)[:, None]
+        new = share * probabilities[..., None, :]
         tokens = jnp.concatenate([jnp.broadcast_to(tokens[..., None, :], new.shape), old_tokens], -1)
-        chances, at = lax.top_k(pooled(tokens, jnp.concatenate([new, (1 - share) * old], -1)), SUCCESSORS)
-        levels = jnp.minimum(jnp.ceil(chances * _LEVELS), _LEVELS).astype(jnp.int32)
-        entries = levels << _ID_BITS | jnp.take_along_axis(tokens, at, -1, mode="clip") % 2**_ID_BITS
+        chances, at = lax.top_k(pooled(tokens, jnp.concatenate([new, (1 - share) * old**3], -1)), SUCCESSORS)
+        slots, tags = address(contexts)
+        words = packed(tags, jnp.take_along_axis(tokens, at, -1, mode="clip"), chances)
         # Every device keeps the whole tables, so it needs every row's writes.
-        slots, tags, entries, valid = sharding.replicate(
-            (*_address(contexts), entries, valid), sharding.mesh_of(logits)
-        )
-        slots = _last_writers(slots, valid[..., None], len(self.tags))
-        entries = self.entries.at[_places(slots)].set(entries, mode="drop")
-        return Successors(self.tags.at[slots].set(tags, mode="drop"), entries)
+        slots, words, valid = sharding.replicate((slots, words, valid), sharding.mesh_of(probabilities))
+        slots = _last_writers(slots, valid[..., None], ORDERS * SLOTS)
+        return Successors(self.words.at[_places(slots)].set(words, mode="drop"))
 
 
-def likeliest(estimates: Array) -> tuple[Array, Array]:
-    """The best few of logits [..., V], and their tokens."""
-    logits, tokens = ranking.top_k(estimates, min(SUCCESSORS, estimates.shape[-1]))
-    return logits, tokens
+def likeliest(verdict: Verdict) -> tuple[Array, Array]:
+    """The chances of the best few tokens after each node, and those tokens."""
+    estimates, rows = verdict.estimates, verdict.before
+    logits, tokens = ranking.top_k(estimates, min(SUCCESSORS, estimates.shape[-1]), rows.backend, real_nodes(verdict))
+    return chances_of(logits), tokens
+
+
+def real_nodes(verdict: Verdict) -> Array:
+    return verdict.before.running[:, None] & (verdict.tree.tokens >= 0)
+
+
+def chances_of(logits: Array) -> Array:
+    return jnp.nan_to_num(jax.nn.softmax(_SHARPNESS * logits))
+
+
+def weight_of(chances: Array) -> Array:
+    """What held after one text says little about the next, so the runners-up count for much."""
+    return chances ** (1 / 3)
+
+
+def packed(tags: Array, tokens: Array, chances: Array) -> Array:
+    levels = jnp.minimum(jnp.round(weight_of(chances) * _LEVELS), _LEVELS).astype(jnp.int32)
+    return jnp.concatenate([tags[..., None], levels << _ID_BITS | tokens % 2**_ID_BITS], -1)
 
 
 def pooled(tokens: Array, weights: Array) -> Array:
@@ -65,7 +87,7 @@ def pooled(tokens: Array, weights: Array) -> Array:
 
 
 def _places(slots: Array) -> Array:
-    return slots[..., None] * SUCCESSORS + jnp.arange(SUCCESSORS)
+    return slots[..., None] * (1 + SUCCESSORS) + jnp.arange(1 + SUCCESSORS)
 
 
 def _last_writers(slots: Array, valid: Array, size: int) -> Array:
@@ -77,10 +99,10 @@ def _last_writers(slots: Array, valid: Array, size: int) -> Array:
     return jnp.where(last.at[slots].get(mode="clip") == turns, slots, size)
 
 
-def _address(contexts: Array) -> tuple[Array, Array]:
+def address(contexts: Array) -> tuple[Array, Array]:
     hashes = [noise.mix(contexts[..., 0].astype(jnp.uint32) + 2)]
     for order in range(1, ORDERS):
         hashes.append(noise.mix(hashes[-1] + contexts[..., order].astype(jnp.uint32)))
     tags = jnp.stack(hashes, -1)
-    index = tags.at[..., 0].set(contexts[..., 0].astype(jnp.uint32)) % _SLOTS  # single tokens need not collide
-    return index.astype(jnp.int32) + _SLOTS * jnp.arange(ORDERS), tags
+    index = tags.at[..., 0].set(contexts[..., 0].astype(jnp.uint32)) % SLOTS  # single tokens need not collide
+    return index.astype(jnp.int32) + SLOTS * jnp.arange(ORDERS), tags.astype(jnp.int32)

@@ -1,0 +1,62 @@
+"""Chooses each pass's width: a draft stays if it is likelier to be accepted than its place in the pass costs.
+
+The CPU kernels skip padding, so there each row has its own width. Elsewhere all rows take one of a few compiled ones.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pdecode.decoding.tree import Tree
+from pdecode.models import Model, sharding
+
+_WORTH_COMPILING = 1.1  # a narrower pass, beside one that costs so many plain ones
+_NEARLY_PLAIN = 1.03
+_MOST_COMPILED = 3
+
+
+def skips_padding(model: Model) -> bool:
+    return "native" in model.backend.candidates and model.dtype == "float32"
+
+
+def slowdown(model: Model, batch: int, width: float) -> float:
+    """The time of a pass with so many tokens in each row, over that of a plain one."""
+    rows = _rows_per_shard(model, batch)
+    return model.pass_cost(round(rows * width)) / model.pass_cost(rows)
+
+
+def compiled_widths(model: Model, batch: int, width: int) -> tuple[int, ...]:
+    """In rising order. The last is `width`, and the first costs next to nothing over a plain pass."""
+    widths = [width]
+    while not skips_padding(model) and slowdown(model, batch, widths[0]) > _WORTH_COMPILING:
+        if len(widths) < _MOST_COMPILED - 1 and slowdown(model, batch, width // 2) > _WORTH_COMPILING:
+            widths.insert(0, width // 2)
+        else:
+            widths.insert(0, max(w for w in range(1, widths[0]) if slowdown(model, batch, w) <= _NEARLY_PLAIN))
+    return tuple(widths)
+
+
+def prices(model: Model, running: Array, width: int, rate: float) -> Array:
+    """[width] the tokens that each place must bring, where a plain pass's time usually brings `rate` of them."""
+    most = _rows_per_shard(model, len(running))
+    counts = range(1, most + 1) if skips_padding(model) else [most]
+    costs = np.array([[model.pass_cost(rows * tokens) for tokens in range(1, width + 1)] for rows in counts])
+    table = jnp.asarray(rate * np.diff(costs, prepend=costs[:, :1]) / costs[:, :1], jnp.float32)
+    return table[0] if len(table) == 1 else table[jnp.maximum(running.sum() * most // len(running) - 1, 0)]
+
+
+def narrowed(model: Model, tree: Tree, running: Array, prices: Array) -> Tree:
+    """Without the drafts that do not pay. The nodes must stand in the order of their confidences."""
+    assert tree.confidences is not None
+    profits, places = tree.confidences - prices, jnp.arange(len(prices))
+    if skips_padding(model):
+        kept = places < jnp.where(profits < 0, places, len(places)).min(1, keepdims=True)
+    else:
+        widths = np.array(compiled_widths(model, *profits.shape))
+        totals = jnp.cumsum(jnp.where(running[:, None], tree.confidences, 0).sum(0) - running.sum() * prices)
+        kept = places < jnp.asarray(widths)[totals[widths - 1].argmax()]
+    return tree._replace(tokens=jnp.where(kept, tree.tokens, -1), confidences=jnp.where(kept, tree.confidences, 0))
+
+
+def _rows_per_shard(model: Model, batch: int) -> int:
+    return -(-batch // sharding.axis_size(model.mesh, "data"))

@@ -1,0 +1,102 @@
+"""What the engine adds unasked: primed tables and the certified head. Both are let in here for a tiny model."""
+
+import collections
+import io
+
+import jax
+import numpy as np
+import oracle
+import pytest
+import tiny
+from rich.console import Console
+
+import pdecode
+from pdecode import native, progress
+from pdecode.decoding.methods import priming
+from pdecode.engine import automatic, primed
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    native.available()  # which is built in the usual place
+    monkeypatch.setenv("PDECODE_CACHE", str(tmp_path))
+    monkeypatch.setattr(primed, "_TOY", 0)
+    monkeypatch.setattr(primed, "_MOST", 1536)
+    return tmp_path
+
+
+def test_the_tables_hold_the_models_own_predictions(lm):
+    seen = priming.write(lm.model.located(), [5, 6], 72, iter)
+    texts = np.column_stack([np.full(12, 5), seen.contexts[:, 0].reshape(6, 12).T])
+    assert len({*map(tuple, texts)}) > 6
+    expected = np.argsort(-np.array([oracle.logits(text)[1:] for text in texts]), -1)[..., :3]
+    np.testing.assert_array_equal(seen.tokens.reshape(6, 12, -1).swapaxes(0, 1)[..., :3], expected)
+
+    totals = collections.defaultdict(collections.Counter)
+    for context, chances, tokens in zip(*seen):
+        for key in (context[0], None):
+            totals[key].update(dict(zip(tokens.tolist(), chances)))
+    unseen = next(token for token in range(300) if token not in totals)
+    contexts = np.array([[unseen if key is None else key, 0, 0] for key in totals])
+    found = jax.jit(type(tables := priming.tabulate(seen)).lookup)(tables, contexts)[0][:, 0, 0]
+    assert found.tolist() == [own.most_common(1)[0][0] for own in totals.values()]
+
+
+def test_primed_tables_save_passes_and_are_built_once(block_lm, cache, monkeypatch):
+    def run():
+        primed._known.clear()  # as in a new process
+        return pdecode.generate(block_lm, "go C", method=pdecode.Recycling(2), max_new_tokens=14)
+
+    first = run()
+    [file] = cache.glob("tables-*")
+    with monkeypatch.context() as patch:
+        patch.setattr(priming, "write", None)
+        assert run().commits == first.commits
+        patch.setenv("PDECODE_PRIME", "off")
+        unprimed = run()
+    assert unprimed.tokens == first.tokens and unprimed.stats.forward_passes > first.stats.forward_passes + 3
+    whole = file.read_bytes()
+    for damaged in (whole[:1000], whole[:-9] + b"\xff" + whole[-8:]):
+        file.write_bytes(damaged)
+        assert run().commits == first.commits and file.read_bytes() == whole
+
+
+def test_what_cannot_be_primed_is_refused(lm, diffusion_lm):
+    with pytest.raises(pdecode.SettingError, match="tokens"):
+        pdecode.prime(lm, 0)
+    with pytest.raises(pdecode.SettingError, match="causal"):
+        pdecode.prime(diffusion_lm)
+
+
+@pytest.mark.skipif(not native.available(), reason=native.status().detail)
+def test_the_automatic_head_is_exact_and_follows_the_weights(lm, cache, monkeypatch):
+    monkeypatch.setattr(automatic, "_SMALLEST_HEAD", 0)
+    monkeypatch.setenv("PDECODE_PRIME", "off")
+    lm, prompt, options = tiny.on_device(lm, ridge=4.0), [5, 9, 4], {"max_new_tokens": 12, "stop_tokens": [], "seed": 1}
+    for penalty in (1.0, 1.5):
+        result = pdecode.generate(lm, prompt, sampling=pdecode.Sampling(repetition_penalty=penalty), **options)
+        assert result.tokens == oracle.greedy(prompt, 12, penalty) and result.stats.head_fallback_rate == 0
+    for needs_all in ({"sampling": pdecode.Sampling(2.0)}, {"logprobs": True}):
+        ours, plain = (
+            pdecode.generate(lm, prompt, method=m, **needs_all, **options) for m in (None, pdecode.Autoregressive())
+        )
+        assert ours.tokens == plain.tokens and ours.stats.head_fallback_rate is None
+        assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    head = lm.model.head
+    other = lm.replace(model=lm.model.replace(head=head.replace(weight=-head.weight)))
+    assert pdecode.generate(other, prompt, **options).tokens[0] == oracle.logits(prompt)[-1].argmin()
+
+
+def test_a_terminal_is_shown_that_it_compiles_and_only_then(lm, monkeypatch):
+    screen = io.StringIO()
+    monkeypatch.setattr(
+        progress, "Console", lambda **_: Console(file=screen, force_terminal=True, width=80, _environ={})
+    )
+    for compiles in (True, False):
+        if compiles:
+            jax.clear_caches()
+        pieces = pdecode.stream(lm, [5, 6], method=pdecode.Autoregressive(), max_new_tokens=4)
+        next(pieces)
+        assert ("Compiling" in screen.getvalue()) == compiles
+        screen.seek(0), screen.truncate()
+        assert list(pieces) and not screen.getvalue()
