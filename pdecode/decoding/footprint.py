@@ -46,7 +46,7 @@ class Footprint:
         activations = 4 * (3 * sharding.share(model.mesh, "model", config.mlp_width) + 4 * config.width)
         read = min(chunk, shape.text) * own if self.together else chunk
         prefill = read * (activations + 2 * sum(paging.page_bytes) // paging.page_size)
-        # A drafter with tables learns from the logits of a whole chunk.
+        # A drafter with tables may learn from the logits of a whole chunk.
         scored = max(_LOGIT_COPIES * max(own, model.device.free_width), read if self.draft_tables else 0)
         return {
             "weights": self.weights,

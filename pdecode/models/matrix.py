@@ -97,7 +97,13 @@ def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None
     """`x @ w.T` in float32 for each matrix, with only its groups' scales. They are sharded as `axes` says, or not."""
 
     def plain(x: Array, matrices: list[Weights]) -> list[Array]:
-        wide = (values if scale is None else quantized.widened(values, scale) for values, scale, _ in matrices)
+        # A 1 that depends on x. Without it, XLA widens every layer's codes before the loop, and keeps them all.
+        one = (
+            1 + 0 * lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]))
+            if any(m.scale is not None for m in matrices)
+            else 1
+        )
+        wide = (values if scale is None else quantized.widened(values, scale * one) for values, scale, _ in matrices)
         return [dot_transposed(x, weight.astype(x.dtype)) for weight in wide]
 
     def on_cpu(x: Array, matrices: list[Weights]) -> list[Array]:

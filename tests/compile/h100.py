@@ -95,7 +95,7 @@ def mesh_of(data, model):
 def compiled(job):
     mesh = mesh_of(job.data, job.cards)
     config = dataclasses.replace(CONFIG, windows=CONFIG.windows[: job.layers], ropes=CONFIG.ropes[: job.layers])
-    model = blueprint(config, Storage("bfloat16", job.weights, mesh=mesh))
+    model = blueprint(config, Storage("bfloat16", job.weights, mesh=mesh, grouped=job.weights == "int4"))
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)
     if job.draft:

@@ -30,6 +30,8 @@ BUDGETS = {
     "verified blocks": (Job(SetBlock()), 60, 170),
     "certified": (Job(certified=True), 40, 320),
     "recycling, certified": (Job(Recycling(32), certified=True), 210, 480),
+    "adaptive recycling, 32 rows": (Job(Recycling(8, adaptive=True), batch=32), 180, 300),
+    "int4": (Job(weights="int4"), 10, 130),
     "int8": (Job(weights="int8"), 10, 130),
     "recycling, int8, 8 rows": (Job(Recycling(8), weights="int8", batch=8), 180, 300),
     # For a draft, the first figure is with no round after its first pass, and the second with all.

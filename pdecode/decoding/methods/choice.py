@@ -45,7 +45,7 @@ def choose_method(model: Model, batch: int) -> Method:
         return SetBlock()
     if not isinstance(best, Recycling):
         return best
-    widest = min(2 * best.width, max(_GAINS))
+    widest = min(-(-3 * best.width // 2), max(_GAINS))  # room for a sure copy; even an unused place costs a little
     if widths.compiled_widths(model, batch, widest) == (widest,) and not widths.skips_padding(model):
         return best
     return dataclasses.replace(best, width=widest, adaptive=True)
