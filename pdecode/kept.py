@@ -11,6 +11,13 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from pdecode.paths import cache_folder
+
+
+def path_of(kind: str, *facts: Any) -> Path:
+    """The `facts` tell it from others of its kind. They may come from a model's files, and so are hashed."""
+    return cache_folder() / f"{kind}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}.safetensors"
+
 
 def read(path: Path) -> dict[str, Any] | None:
     with contextlib.suppress(OSError, SafetensorError, KeyError, TypeError):

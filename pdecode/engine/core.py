@@ -131,11 +131,11 @@ class Core:
         with timed(announces=not self._open_ended and not (streams and self._has_spoken)) as lap:
             if self._arrivals and (self._open_ended or len(self._arrivals) == len(self._progress)):
                 self._take_in()
+                if streams and lap.announced and not any(p.query.options.constraint for p in self._progress.values()):
+                    self.runner.run({}, 0)  # no row has started, so none is stopped
             decodes = self._open_ended and self._has_read and any(s.decoding for s in self.scheduler.running)
             read = None if decodes else self._read()
             served, gains = read or self._decode(hurried=decodes)
-            if streams and lap.announced and read and not self._progress[served[0]].guide:
-                self.runner.run({}, 0)
         self._has_read, self._has_spoken = read is not None, self._has_spoken or bool(gains)
         for sequence in served:
             self._progress[sequence].charge(lap, reading=self._has_read)

@@ -19,10 +19,9 @@ from pdecode.decoding.methods.successors import Successors
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.models.quantized import full_shape
-from pdecode.paths import cache_folder
 from pdecode.progress import track
 
-_LAYOUT = 1  # of the tables; it is part of their file's name
+_LAYOUT = 1  # of the tables; a new one makes them anew
 _WORK = 2**38  # weights times tokens that a first call spends on a CPU: a few seconds of two cores
 _FEWEST, _MOST = 512, 4096
 _TOY = 10**7  # weights
@@ -39,7 +38,7 @@ def prime(lm: LanguageModel, tokens: int = 32768) -> Successors:
     check_integer("tokens", tokens, 1, 2**22)
     if not lm.model.config.causal or jax.process_count() > 1:
         raise SettingError("prime needs a causal model on one host.")
-    path = cache_folder() / f"tables-{_LAYOUT}-{lm.source_identity}.safetensors"
+    path = kept.path_of("tables", _LAYOUT, lm.source_identity)
     if path not in _known and (stored := kept.read(path)):
         _known[path] = int(stored.pop("tokens")), Successors(**stored)
     if path not in _known or _known[path][0] < tokens:

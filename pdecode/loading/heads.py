@@ -24,7 +24,6 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import MANIFEST, Folder, Location, folder_at
 from pdecode.models import Feed, Transformer, model_of
 from pdecode.models.blueprint import named_arrays
-from pdecode.paths import cache_folder
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler, Sampling
 
@@ -85,7 +84,7 @@ def certified_head(
 
 def kept_head(lm: LanguageModel) -> CertifiedHead:
     """The default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
-    path, stamp = cache_folder() / f"sketch-1-{lm.source_identity}-{lm.model.dtype}.safetensors", lm.head_fingerprint
+    path, stamp = kept.path_of("sketch", folders.FORMAT_VERSION, lm.source_identity), lm.head_fingerprint
     stored = kept.read(path)
     if stored is None or not np.array_equal(stored.pop("fingerprint"), stamp):
         stored = jax.device_get(vars(certified_head(lm, measure=False).bound))

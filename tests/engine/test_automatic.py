@@ -12,6 +12,7 @@ from rich.console import Console
 
 import pdecode
 from pdecode import native, progress
+from pdecode.clock import timed
 from pdecode.decoding.methods import priming
 from pdecode.engine import automatic, primed
 
@@ -25,8 +26,9 @@ def cache(monkeypatch, tmp_path):
     return tmp_path
 
 
-def test_the_tables_hold_the_models_own_predictions(lm):
-    seen = priming.write(lm.model.located(), [5, 6], 72, iter)
+@pytest.mark.parametrize("mesh", [None, "data=2,model=2"])
+def test_the_tables_hold_the_models_own_predictions(folder, mesh):
+    seen = priming.write(pdecode.load(folder, mesh=mesh).model.located(), [5, 6], 72, iter)
     texts = np.column_stack([np.full(12, 5), seen.contexts[:, 0].reshape(6, 12).T])
     assert len({*map(tuple, texts)}) > 6
     expected = np.argsort(-np.array([oracle.logits(text)[1:] for text in texts]), -1)[..., :3]
@@ -92,11 +94,12 @@ def test_a_terminal_is_shown_that_it_compiles_and_only_then(lm, monkeypatch):
     monkeypatch.setattr(
         progress, "Console", lambda **_: Console(file=screen, force_terminal=True, width=80, _environ={})
     )
+    jax.clear_caches()
     for compiles in (True, False):
-        if compiles:
-            jax.clear_caches()
-        pieces = pdecode.stream(lm, [5, 6], method=pdecode.Autoregressive(), max_new_tokens=4)
+        pieces = pdecode.stream(lm, [5, 6], method=pdecode.Autoregressive(), max_new_tokens=12, stop_tokens=[])
         next(pieces)
         assert ("Compiling" in screen.getvalue()) == compiles
         screen.seek(0), screen.truncate()
-        assert list(pieces) and not screen.getvalue()
+        with timed() as lap:
+            assert list(pieces)[-1].result.tokens == oracle.greedy([5, 6], 12)
+        assert not screen.getvalue() and not lap.compiling
