@@ -15,7 +15,7 @@ _MATCH_TRUST = (0.0, 0.11, 0.8, 1.8, 2.0, 2.5, 7.0, 10.0, 16.0)  # by the length
 _SECOND_MATCH = 0.35
 _TABLE_TRUST = (0.5, 2.4, 5.0)  # by order
 _HINT_TRUST = 0.07
-_SEEN, _TWICE = 2.2, 0.3  # for a token that is in the text, and for a prediction that one follows itself
+_SEEN, _TWICE = 2.2, 0.3  # for a token that is in the text, and for a hint that names the newest one again
 
 _UNLISTED_NOISE = 3.0  # what the noise typically does for the best token that is no candidate
 
@@ -56,8 +56,7 @@ def guesses(
     tokens, weights = [successors.ravel()], [(jnp.array(_TABLE_TRUST)[:, None] * found).ravel()]
     if hints is not None:
         tokens.append(hints.tokens)
-        weights.append(_HINT_TRUST * hints.weights * (depth == 0))
-    weights = [weight * jnp.where(own == suffix[-1], _TWICE, 1) for own, weight in zip(tokens, weights)]
+        weights.append(_HINT_TRUST * hints.weights * (depth == 0) * jnp.where(hints.tokens == suffix[-1], _TWICE, 1))
     matches, followers = match_lengths(row, suffix), jnp.roll(row.text, -1)
     for share in (1, _SECOND_MATCH):  # the longest, latest match, then the best one that goes on differently
         length, at = longest_match(matches)
