@@ -10,6 +10,7 @@ from pdecode.decoding.state import Rows
 from pdecode.sampling import noise
 
 # Rounded from a maximum-likelihood fit to SmolLM2-135M's answers, on other prompts than the benchmark's.
+# The longest context's weight is set above its fit of 3.1, so that a text that was seen before is followed deep.
 # Each source adds to a token's odds against all those that are no candidate.
 _MATCH_TRUST = (0.0, 0.11, 0.8, 1.8, 2.0, 2.5, 7.0, 10.0, 16.0)  # by the length of the suffix that matches
 _SECOND_MATCH = 0.35
