@@ -15,6 +15,8 @@ from pdecode.models import quantized, sharding
 from pdecode.models.backends import Backend, dispatch
 from pdecode.native import Weights
 
+_FUSED_ROWS = 4  # up to here a product is a reduction, into which XLA fuses the widening; a dot has it written out
+
 
 class Lora(struct.PyTreeNode):
     """A low-rank addition, `up @ down` (arXiv 2106.09685)."""
@@ -97,14 +99,7 @@ def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None
     """`x @ w.T` in float32 for each matrix, with only its groups' scales. They are sharded as `axes` says, or not."""
 
     def plain(x: Array, matrices: list[Weights]) -> list[Array]:
-        # A 1 that depends on x. Without it, XLA widens every layer's codes before the loop, and keeps them all.
-        one = (
-            1 + 0 * lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]))
-            if any(m.scale is not None for m in matrices)
-            else 1
-        )
-        wide = (values if scale is None else quantized.widened(values, scale * one) for values, scale, _ in matrices)
-        return [dot_transposed(x, weight.astype(x.dtype)) for weight in wide]
+        return [dot_transposed(x, w.astype(x.dtype)) if s is None else _by_groups(x, w, s) for w, s, _ in matrices]
 
     def on_cpu(x: Array, matrices: list[Weights]) -> list[Array]:
         specs = [spec_of(mesh if axes else None, axes or ("", ""), matrix) for matrix in matrices]
@@ -122,6 +117,15 @@ def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None
     mesh = sharding.mesh_of(matrices[0].values)
     fits = all(matrix.suits(x.dtype) for matrix in matrices) and not sharding.is_foreign(mesh)
     return list(dispatch(backend, plain, native=on_cpu if fits else None)(x, list(matrices)))
+
+
+def _by_groups(x: Array, codes: Array, scale: Array) -> Array:
+    # A 1 that depends on x. Without it, XLA widens every layer's codes before the loop, and keeps them all.
+    one = 1 + 0 * lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]))
+    weight = quantized.widened(codes, scale * one).astype(x.dtype)
+    if x.size > _FUSED_ROWS * x.shape[-1]:
+        return dot_transposed(x, weight)
+    return (x[..., None, :].astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)
 
 
 def spec_of(mesh: sharding.AnyMesh | None, axes: tuple[str, str], matrix: Weights) -> sharding.P:
