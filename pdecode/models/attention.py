@@ -73,8 +73,7 @@ class Attention:
         self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
     ) -> tuple[Array, KeysValues]:
         x, keys, values = native.mix(
-            arithmetic.stream(layer.attention_norm, x),
-            [matrix.for_kernel for matrix in (layer.query, layer.key, layer.value, layer.output)],
+            *arithmetic.for_kernel(layer.attention_norm, x, layer.query, layer.key, layer.value, layer.output),
             [None if norm is None else norm.weight for norm in (layer.query_norm, layer.key_norm)],
             prepared.rotation,
             _outline(arithmetic, prepared.feed, index, prepared.store),

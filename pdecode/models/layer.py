@@ -1,7 +1,7 @@
 """A layer: a mixer, by which tokens see each other, and then a feed-forward part."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -87,14 +87,21 @@ class Arithmetic(struct.PyTreeNode):
     def fuses(self, *matrices: Matrix) -> bool:
         """Whether one CPU kernel can run a half of a layer with these matrices, of which the last gives its result."""
         usual = self.dtype == "float32" and not (self.config.layer_norm or self.config.output_norms)
-        adapted = self.adapts and any(matrix.lora is not None for matrix in matrices)
-        alike = len({matrix.for_kernel.kind for matrix in matrices[:-1]}) == 1
-        readable = all(matrix.for_kernel.suits(self.dtype) for matrix in matrices)
-        return self.real is not None and self.mesh is None and usual and not adapted and alike and readable
+        loras = self._loras(matrices)
+        alike = len({matrix.for_kernel.kind for matrix in matrices[:-1]}) == 1 and len(loras) in (0, len(matrices))
+        weights = [matrix.for_kernel for matrix in matrices] + [native.Weights(x) for lora in loras for x in lora]
+        readable = all(each.suits(self.dtype) for each in weights)
+        return self.real is not None and self.mesh is None and usual and alike and readable
 
-    def stream(self, norm: Norm, x: Array) -> native.Stream:
+    def for_kernel(self, norm: Norm, x: Array, *matrices: Matrix) -> tuple[native.Stream, list[native.Weights]]:
+        """The first operands of a half that `fuses`."""
         assert self.real is not None
-        return native.Stream(x, self.real, norm.weight, self.config.norm_eps, self.config.norm_offset)
+        adapted, settings = self.real if self.adapted is None else self.adapted, self.config
+        stream = x, self.real, norm.weight, settings.norm_eps, settings.norm_offset, adapted, self._loras(matrices)
+        return native.Stream(*stream), [matrix.for_kernel for matrix in matrices]
+
+    def _loras(self, matrices: Sequence[Matrix]) -> list[tuple[Array, Array]]:
+        return [(each.lora.down, each.lora.up) for each in matrices if self.adapts and each.lora is not None]
 
 
 class Mixer(Protocol):
@@ -145,8 +152,8 @@ def _added(arithmetic: Arithmetic, x: Array, addition: Array, norm: Norm | None)
 
 
 def _fused_feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
-    matrices = [matrix.for_kernel for matrix in (layer.gate, layer.up, layer.down) if matrix is not None]
-    return native.feed_forward(arithmetic.stream(layer.mlp_norm, x), matrices)
+    assert layer.gate is not None
+    return native.feed_forward(*arithmetic.for_kernel(layer.mlp_norm, x, layer.gate, layer.up, layer.down))
 
 
 def feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:

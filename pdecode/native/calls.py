@@ -37,6 +37,8 @@ class Stream(NamedTuple):
     norm: Array  # [E]
     epsilon: float
     offset: float
+    adapted: Array  # [B, T] the tokens that the LoRAs act on
+    loras: Sequence[tuple[Array, Array]]  # down and up, for each of the half's matrices or for none
 
 
 def _call(target: str, shapes: Sequence[Any], *operands: Any, **attributes: Any) -> list[Array]:
@@ -119,8 +121,10 @@ def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
 
 
 def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, Any]]:
-    operands = _floats(stream.x), stream.real, _floats(stream.norm), *map(_checked, matrices)
-    return operands, {"epsilon": np.float32(stream.epsilon), "offset": np.float32(stream.offset)}
+    loras = (stream.adapted, [Weights(x) for lora in stream.loras for x in lora]) if stream.loras else ()
+    operands = _floats(stream.x), stream.real, _floats(stream.norm), loras, *map(_checked, matrices)
+    attributes = {"epsilon": np.float32(stream.epsilon), "offset": np.float32(stream.offset)}
+    return operands, attributes | {"loras": np.int32(len(stream.loras))}
 
 
 def _attend(target: str, shapes: Any, inputs: Inputs, window: int | None, *first: Any, **more: Any) -> list[Array]:

@@ -44,7 +44,13 @@ struct Call {
   }
 
   layer::Norm NextNorm() { return {Data<float>(Next()), Attribute<float>("epsilon"), Attribute<float>("offset")}; }
-  layer::Stream NextStream() { return {NextRows(), Data<bool>(Next()), NextNorm(), Data<float>(NextResult())}; }
+  layer::Stream NextStream() {
+    layer::Stream stream{NextRows(), Data<bool>(Next()), NextNorm(), Data<float>(NextResult())};
+    const int32_t loras = Attribute<int32_t>("loras");
+    if (loras) stream.adapted = Data<bool>(Next());
+    for (int32_t i = 0; i < loras; ++i) stream.loras[i] = {NextMatrix(), NextMatrix()};
+    return stream;
+  }
 
   // The last operands: a mask, positions, a layer's index, and perhaps a store.
   attention::Problem NextProblem(int64_t heads, const ffi::AnyBuffer& keys) {

@@ -71,12 +71,18 @@ struct Norm {
   float epsilon, offset;
 };
 
+struct Lora {
+  Matrix down, up;
+};
+
 // The residual stream before and after one half of a layer. Padding passes through untouched.
 struct Stream {
   Rows x;
   const bool* real;  // [count]
   Norm norm;
   float* result;
+  const bool* adapted;  // null, or [count]: the rows that the LoRAs act on. The others come out as they would without
+  Lora loras[4];        // if so, one for each of the half's matrices
 };
 
 struct Mixer {

@@ -88,6 +88,12 @@ Floats Silu(Floats x) {
   return x * Select(x < 0, small, Splat(1)) / (1 + small);
 }
 
+using Additions = std::vector<float>;
+
+void AddTo(float* values, const Additions& additions) {
+  for (float addition : additions) *values++ += addition;
+}
+
 // A half of a layer reads the stream's real rows, normed, and adds a product to them.
 class Half {
  public:
@@ -99,7 +105,19 @@ class Half {
                   [&](int64_t row, float* spare) { return Normalise(s_.norm, s_.x[places[row]], s_.x.width, spare); });
   }
 
-  void Add(Rows inner, const Matrix& m) const {
+  // [rows, outs] what each of the first `count` LoRAs adds to its product with the normed stream; none without LoRAs.
+  std::vector<Additions> Adapt(int count) const {
+    std::vector<Additions> all;
+    if (!s_.adapted) return all;
+    std::vector<float> x(s_.x.count * s_.x.width);
+    for (int64_t row : places)
+      if (s_.adapted[row]) Normalise(s_.norm, s_.x[row], s_.x.width, &x[row * s_.x.width]);
+    for (int i = 0; i < count; ++i) all.push_back(Through(s_.loras[i], {x.data(), s_.x.count, s_.x.width}));
+    return all;
+  }
+
+  // Adds the product with the half's last matrix, which has this `index`.
+  void Add(Rows inner, const Matrix& m, int index) const {
     for (int64_t row = 0; row < s_.x.count; ++row)
       if (!s_.real[row]) std::copy_n(s_.x[row], m.outs, s_.result + row * m.outs);
     const Input x = Gather(pool_, m.kind, places.size(), inner.width, [&](int64_t row, float*) { return inner[places[row]]; });
@@ -108,11 +126,24 @@ class Half {
         s_.result[places[row] * m.outs + out] = s_.x[places[row]][out] + value;
       });
     });
+    if (!s_.adapted) return;
+    std::vector<float> chosen(inner.count * inner.width);
+    for (int64_t row : places)
+      if (s_.adapted[row]) std::copy_n(inner[row], inner.width, &chosen[row * inner.width]);
+    AddTo(s_.result, Through(s_.loras[index], {chosen.data(), inner.count, inner.width}));
   }
 
   const std::vector<int64_t> places;
 
  private:
+  Additions Through(const Lora& lora, Rows x) const {
+    Additions low(x.count * lora.down.outs), high(x.count * lora.up.outs);
+    float* const results[] = {low.data(), high.data()};
+    Project(pool_, x, &lora.down, results, 1);
+    Project(pool_, {low.data(), x.count, lora.down.outs}, &lora.up, results + 1, 1);
+    return high;
+  }
+
   const Pool& pool_;
   const Stream& s_;
 };
@@ -144,8 +175,10 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Prob
   const Half half(pool, stream);
   const int64_t rows = stream.x.count, wide = p.heads * p.dim, narrow = p.kv_heads * p.dim;
   float* const results[] = {Scratch(2 * rows * wide), m.keys, m.values};
+  const std::vector<Additions> additions = half.Adapt(3);
   const Input x = half.Read(m.inputs->kind);
   Scatter(pool, x, half.places, rows, m.inputs, results, 3);
+  for (size_t i = 0; i < additions.size(); ++i) AddTo(results[i], additions[i]);
   Team::Run(pool, x.strips, [&](int64_t strip) {
     for (int64_t row = x.FirstRow(strip); row < x.FirstRow(strip + 1); ++row) {
       const int64_t token = half.places[row];
@@ -161,21 +194,24 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Prob
   });
   p.queries = *results, p.keys = m.keys, p.values = m.values, p.result = *results + rows * wide;
   attention::Attend(pool, p);
-  half.Add({p.result, rows, wide}, m.output);
+  half.Add({p.result, rows, wide}, m.output, 3);
 }
 
 void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, const Matrix& up, const Matrix& down) {
   const Half half(pool, stream);
   float* const inner = Scratch(stream.x.count * up.outs);
+  const std::vector<Additions> additions = half.Adapt(2);
   const Input x = half.Read(gate.kind);
   Multiply(pool, x, &gate, 1, [&](int, Block& gates) {
     Block ups(gates, up, x);
+    for (size_t i = 0; i < additions.size(); ++i)
+      (i ? ups : gates).Each([&](int64_t row, int64_t out, float& value) { value += additions[i][half.places[row] * up.outs + out]; });
     for (int64_t row = ups.first; row < ups.last; ++row)
       for (int64_t o = 0; o < kPanel; o += kLanes)
         Store(ups.Row(row) + o, Silu(LoadFloats(gates.Row(row) + o)) * LoadFloats(ups.Row(row) + o));
     ups.Each([&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
   });
-  half.Add({inner, stream.x.count, up.outs}, down);
+  half.Add({inner, stream.x.count, up.outs}, down, 2);
 }
 
 }  // namespace layer

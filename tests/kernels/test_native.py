@@ -13,6 +13,8 @@ import tiny
 import pdecode
 from pdecode import native
 from pdecode.devices import Device
+from pdecode.models import Feed
+from pdecode.models.adapter import Adaptation
 from pdecode.models.backends import Backend
 from pdecode.models.matrix import multiply
 
@@ -98,3 +100,20 @@ def test_contenders(size):
         expected = np.flatnonzero(centres[row] + errors >= (centres[row] - errors).max())
         assert counts[row] == len(expected) and ids[row, : len(expected)].tolist() == expected[:6].tolist()
     assert not counts[3:].any()
+
+
+@pytest.mark.parametrize("gated, dtype", [(True, "bfloat16"), (False, "float32")])
+def test_loras_inside_the_halves_of_a_layer(lm, gated, dtype):
+    rng = np.random.default_rng(0)
+
+    def filled(x):
+        return jnp.asarray(rng.normal(0, 0.1, x.shape), x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+
+    model = jax.tree.map(filled, Adaptation(4, rank=3, gated=gated, dtype=dtype).attach(lm.model))
+    feed = Feed.chain(jnp.arange(10, 32).reshape(2, 11), jnp.zeros(2, jnp.int32))
+    feed = feed._replace(slots=jnp.arange(11) >= jnp.array([[7], [9]]), mask=feed.mask.at[0, -1].set(False))
+    states = jax.jit(lambda model: model.forward(None, feed)[0][:, :10])
+    assert "pdecode_mix" in (text := states.lower(model).as_text()) and "pdecode_feed_forward" in text
+    ours, base = states(model), states(lm.model)
+    np.testing.assert_allclose(ours, states(model.replace(kernels="xla")), atol=1e-4)
+    np.testing.assert_array_equal((ours != base).any(-1), feed.slots[:, :10] | (not gated))
