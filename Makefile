@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 COMPILER = $(VENV)-compile
+COMPILE = $(COMPILER)/bin/python -m pytest -q --confcutdir tests/compile
 PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 TESTS ?= -n 2 --dist loadfile
 
@@ -19,8 +20,11 @@ test-full: $(VENV)/.installed-dev
 test-long: $(VENV)/.installed
 	$(BIN)/python -m pytest -q $(TESTS) --dist load -m long
 
+# Mosaic builds for one generation of cards in a process. Workers may share a folder of dumps, so they share a shape.
 test-compile: $(COMPILER)/.installed
-	$(COMPILER)/bin/python -m pytest -q -n 2 --dist loadgroup --confcutdir tests/compile tests/compile
+	$(COMPILE) tests/compile/test_kernels.py -k B200
+	$(COMPILE) tests/compile/test_kernels.py -k "not B200"
+	$(COMPILE) tests/compile/test_budgets.py -n 2 --dist loadgroup
 
 # A Python whose JAX sees an accelerator is used as it is, so that nothing is downloaded. Otherwise it is $(VENV)'s.
 test-device:

@@ -45,5 +45,5 @@ def triton_options(interpret: Interpret) -> dict[str, Any]:
 
 
 def has_triton() -> bool:
-    """Whether this JAX has the back end that the GPU kernels are written for."""
+    """Whether this JAX still has that back end."""
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None

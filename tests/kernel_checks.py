@@ -1,30 +1,62 @@
 """The checks that a Pallas kernel can get without its hardware."""
 
 import contextlib
+import functools
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-PLATFORMS = {"tpu": ("tpu", "tpu_custom_call"), "gpu": ("cuda", "triton")}
-HAS_TRITON = jax.__version_info__ < (0, 12, 2)
-LOWERABLE = ["tpu", pytest.param("gpu", marks=pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton"))]
+from pallas_kernels.mosaic import IMAGINED
+
+PLATFORMS = {"tpu": ("tpu", "tpu_custom_call"), "triton": ("cuda", "triton"), "mosaic": ("cuda", "mosaic_gpu")}
+HAS_TRITON, HAS_MOSAIC = jax.__version_info__ < (0, 12, 2), jax.__version_info__ >= (0, 11, 2)
+WITH_TRITON = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton")
+WITH_MOSAIC = pytest.mark.skipif(not HAS_MOSAIC, reason="this JAX's Mosaic is too old")
+INTERPRETS_MOSAIC = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="this JAX's interpreter is too old")
+LOWERABLE = ["tpu", pytest.param("triton", marks=WITH_TRITON), pytest.param("mosaic", marks=WITH_MOSAIC)]
+INTERPRETABLE = ["tpu", "triton", pytest.param("mosaic", marks=INTERPRETS_MOSAIC)]
 
 
-def memory_checked(run, capfd):
-    """Runs a kernel in the interpreter that raises on out-of-bounds access and prints races."""
+def memory_checked(name, run, capfd):
+    """Runs a kernel in the interpreter that raises on out-of-bounds access, and prints races or raises on them too."""
+    if name == "mosaic":
+        from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state as reset
+        from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams as Parameters
+    else:
+        reset, Parameters = pltpu.reset_tpu_interpret_mode_state, pltpu.InterpretParams
     try:
-        result = jax.block_until_ready(run(pltpu.InterpretParams(detect_races=True)))
+        result = jax.block_until_ready(run(Parameters(detect_races=True)))
     finally:
-        pltpu.reset_tpu_interpret_mode_state()
+        reset()
     assert "RACE" not in capfd.readouterr().out
     return result
 
 
+def interpreted(name, kernel, capfd, *operands, **options):
+    """Mosaic has only the interpreter that checks, and takes float32 on an imagined card."""
+    if name != "mosaic":
+        return jax.jit(functools.partial(kernel, interpret=True, **options))(*operands)
+    kernel = functools.partial(kernel, **{"chip": IMAGINED, **options})
+    return memory_checked(name, lambda how: jax.jit(functools.partial(kernel, interpret=how))(*operands), capfd)
+
+
+@contextlib.contextmanager
+def blackwell():
+    """The interpreter cannot run `mma`, so a plain product stands in for that one operation."""
+
+    def mma(total, left, right):
+        return total + jax.numpy.dot(left, right, preferred_element_type=total.dtype)
+
+    with mock.patch("jax.experimental.pallas.mosaic_gpu.mma", mma):
+        yield IMAGINED._replace(capability=10.0)
+
+
 def mesh_on(platform, sizes, names):
-    """From JAX 0.11, lowering for Triton without a GPU needs a mesh that names a card."""
+    """From JAX 0.11, lowering for a GPU without one needs a mesh that names a card."""
     kinds = (jax.sharding.AxisType.Auto,) * len(names)
-    if platform != "gpu" or jax.__version_info__ < (0, 11):
+    if platform == "tpu" or jax.__version_info__ < (0, 11):
         return jax.make_mesh(sizes, names, kinds)
     device = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="gpu")
     return jax.sharding.AbstractMesh(sizes, names, kinds, abstract_device=device)

@@ -1,6 +1,5 @@
-"""Block-masked attention. `reference.attend`, `tpu.attend` and `gpu.attend` compute the same function of `Inputs`."""
+"""Block-masked attention. `reference`, `tpu`, `mosaic`, `triton` and `cudnn` each `attend` to the same `Inputs`."""
 
 from pallas_kernels.attention.inputs import Inputs, Store
-from pallas_kernels.attention.tiles import Plan
 
-__all__ = ["Inputs", "Plan", "Store"]
+__all__ = ["Inputs", "Store"]

@@ -3,13 +3,15 @@
 A query sees a text that is stored in pages, from position 0, and the new tokens that the mask allows. With a window,
 it sees only keys less than `window` positions behind it. Slots that nothing sees may hold anything, NaN included, and
 the table may say anything about pages that nothing sees. A query that the mask allows nothing is padding: its result is
-finite, and means nothing.
+finite, and means nothing. With a soft `cap`, a score s counts as cap * tanh(s / cap).
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+BLIND = 2**30  # the horizon of a query that sees nothing
 
 
 class Store(NamedTuple):
@@ -35,6 +37,11 @@ class Store(NamedTuple):
 
     def safe_table(self) -> Array:
         return jnp.clip(self.table, 0, self.keys.shape[1] - 1)
+
+    def pages_at(self, columns: Array) -> Array:
+        """[B, runs, n] of `columns` [n] or [B, runs, n]. Past a text's end its last page comes again, and no other."""
+        columns = jnp.minimum(columns, jnp.maximum(self.lengths[..., None] - 1, 0) // self.page_size)
+        return jnp.take_along_axis(self.safe_table(), columns, 2, mode="clip")
 
 
 class Inputs(NamedTuple):
@@ -62,4 +69,4 @@ class Inputs(NamedTuple):
     def horizons(self, window: int | None) -> Array:
         """[B, T] the last position that is out of each query's sight. Padding sees no stored key."""
         horizons = jnp.full_like(self.positions, -1) if window is None else self.positions - window
-        return jnp.where(self.mask.any(2), horizons, 2**30)
+        return jnp.where(self.mask.any(2), horizons, BLIND)

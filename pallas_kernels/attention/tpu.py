@@ -47,7 +47,13 @@ def _as_tiles(inputs: Inputs, sizes: Sizes) -> tuple[Array, Array, Array]:
     return queries, keys, values
 
 
-def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = False, tiles: Plan | None = None) -> Array:
+def attend(
+    inputs: Inputs,
+    window: int | None = None,
+    interpret: Interpret = False,
+    tiles: Plan | None = None,
+    cap: float | None = None,
+) -> Array:
     """Returns [B, T, H, D]. `tiles` is `plan(inputs, window)`, for callers that have it."""
     sizes = block_sizes(inputs)
     tiles = plan(inputs, window) if tiles is None else tiles
@@ -89,7 +95,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
             @pl.when((block >= field(FIRST)) & (block < field(END)))
             def add() -> None:
                 arrays = (queries[...], stored[2 * turn][...], stored[2 * turn + 1][...])
-                keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...]))
+                keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...], cap))
 
         pl.when(step == 0)(lambda: keep(Partial.empty(height, dim)))
         for turn in range(at_once):
@@ -98,7 +104,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
         @pl.when((step >= stored_steps) & (latest_seen(latest, row, tile, step) == step - stored_steps))
         def add_new() -> None:
             visible = jnp.broadcast_to(mask[...][None], (sizes.group, *mask.shape)).reshape(height, -1) != 0
-            keep(running().add(queries[...], keys[...], values[...], visible))
+            keep(running().add(queries[...], keys[...], values[...], visible, cap))
 
         @pl.when(step == stored_steps + new_blocks - 1)
         def finish() -> None:

@@ -33,6 +33,21 @@ def sketch_product(x: Array, codes: Array, scales: Array) -> Array:
     return planes_product(input_planes(x, codes), codes) * scales
 
 
+def around(centres: Array, factors: Array, radii: Array, slack: Array) -> tuple[Array, Array]:
+    """With a row's four `factors` [N, 4], its bounds are centres + f0 -+ (radii * f1 + slack * f2 + f3)."""
+    return interval(centres, [factors[:, index, None] for index in range(4)], radii, slack)
+
+
+def interval(centres: Array, factors: list[Array], radii: Array, slack: Array) -> tuple[Array, Array]:
+    """The same for operands that broadcast to the centres."""
+    centres, errors = centres + factors[0], radii * factors[1] + slack * factors[2] + factors[3]
+    return centres - errors, centres + errors
+
+
+def sketch_bounds(x: Array, codes: Array, scales: Array, *margins: Array) -> tuple[Array, Array]:
+    return around(sketch_product(x, codes, scales), *margins)
+
+
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
     """[B, R] float32: x[b] . weight[ids[b, r]] for r < counts[b], and 0 after."""
     rows = weight[ids].astype(x.dtype)

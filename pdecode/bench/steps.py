@@ -80,13 +80,14 @@ def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Arr
     return cache.replace(lengths=cache.lengths - _PASSES), tokens
 
 
-def time_steps(model: Transformer, widths: Sequence[int], contexts: Sequence[int]) -> Iterator[dict[str, Any]]:
+def time_steps(
+    model: Transformer, widths: Sequence[int], contexts: Sequence[int], bandwidth: float
+) -> Iterator[dict[str, Any]]:
     """Each of the platform's kernels against plain XLA; on a GPU, with and without command buffers (CUDA graphs)."""
     model = model.located()
     graphs: dict[str, Any] = {"default": {}}
     if model.device.platform == "gpu":
         graphs = {"on": {}, "off": {"xla_gpu_enable_command_buffer": ""}}
-    bandwidth = bandwidth_probe()()
     models = {"auto": model, "xla": model.replace(kernels="xla")}
     if model.device.platform == "cpu":  # as `load` does for plain XLA, which is very slow on narrow weights
         models["xla"] = jax.tree.map(lambda x: x.astype(model.dtype) if x.dtype == jnp.bfloat16 else x, models["xla"])

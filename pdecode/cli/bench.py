@@ -31,7 +31,8 @@ def bench(
     top_p: flags.TopP = None,
     raw: flags.Raw = False,
     shape: Annotated[
-        str | None, Option(help="Time single passes on random weights: qwen3-8b, llama-3.1-8b, smollm2-135m or tiny.")
+        str | None,
+        Option(help="Time single passes and kernels on random weights: qwen3-8b, llama-3.1-8b, smollm2-135m or tiny."),
     ] = None,
     width: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 1, 4, 16, 64]")] = None,
     context: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 512, 4096]")] = None,
@@ -48,20 +49,25 @@ def bench(
     kernels = pdecode.kernels(given["kernels"])
     note(f"{jax.devices()[0].device_kind}; kernels: " + ", ".join(f"{name} {kind}" for name, kind in kernels.items()))
     if shape is not None:
-        rows = _steps(shape, width or [1, 4, 16, 64], context or [512, 4096], given)
-        table = [[f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
-        headings = [name.replace("_", " ") for name in rows[0]]
+        results = _steps(shape, width or [1, 4, 16, 64], context or [512, 4096], given)
+        tables = [_table(rows) for rows in results.values()]
     else:
         sampling = flags.sampling_of({"temperature": temperature, "top_k": top_k, "top_p": top_p})
         texts = PROMPTS if prompts is None else read_prompts(prompts, encoding)
         rows = _methods(texts, method, head, given, max_new_tokens=max_new_tokens, sampling=sampling, raw=raw, seed=0)
         cells = [{**row, "peak_gigabytes": row["peak_bytes"] / 1e9} for row in rows]
         table = [[row["name"], *(form.format(**row) for form in _COLUMNS.values())] for row in cells]
-        headings = ["method", *_COLUMNS]
+        results, tables = {"rows": rows}, [(["method", *_COLUMNS], table)]
     if as_json:
-        print(json.dumps({"kernels": kernels, "rows": rows}, indent=2))
+        print(json.dumps({"kernels": kernels, **results}, indent=2))
     else:
-        show_table(headings, table)
+        for headings, table in tables:
+            show_table(headings, table)
+
+
+def _table(rows: list[dict]) -> tuple[list[str], list[list[str]]]:
+    cells = [[f"{x:.2f}" if isinstance(x, float) else str(x or "") for x in row.values()] for row in rows]
+    return [name.replace("_", " ") for name in rows[0]], cells
 
 
 def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, Any], **options: Any) -> list[dict]:
@@ -83,8 +89,9 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
     ]
 
 
-def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> list[dict]:
-    from pdecode.bench.steps import SHAPES, shape_config, time_steps
+def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> dict[str, list[dict]]:
+    from pdecode.bench.kernels import time_kernels
+    from pdecode.bench.steps import SHAPES, bandwidth_probe, shape_config, time_steps
     from pdecode.checks import check_choice
     from pdecode.loading.load import check_room, choose_storage, for_checkpoint
     from pdecode.models.blueprint import blueprint, random_model
@@ -96,4 +103,6 @@ def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, 
     storage = choose_storage(given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]))
     storage = for_checkpoint(storage, "bfloat16")
     check_room(blueprint(shape_config(shape), storage))
-    return list(time_steps(random_model(shape_config(shape), storage), widths, contexts))
+    config, sizes = shape_config(shape), (widths, contexts, bandwidth_probe()())
+    rows = list(time_steps(random_model(config, storage), *sizes))
+    return {"rows": rows, "kernel_rows": list(time_kernels(config, storage.dtype, *sizes))}

@@ -15,6 +15,7 @@ from pdecode.cli import flags
 from pdecode.errors import SettingError
 
 _UNITS = {"b": 1, "mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
+_USUAL_HEAD_SIZE = 128
 
 
 def info(
@@ -39,8 +40,7 @@ def info(
     from pdecode import native
     from pdecode.cli.display import show
     from pdecode.devices import Device
-    from pdecode.loading.load import choose_storage, memory_needed
-    from pdecode.models.backends import Backend
+    from pdecode.loading.load import choose_storage, memory_needed, read_sizes
     from pdecode.models.memory import amount
     from pdecode.models.sharding import abstract_mesh
 
@@ -48,16 +48,17 @@ def info(
     target = target if device_memory is None else dataclasses.replace(target, memory=_parse_bytes(device_memory))
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "transformers", "llguidance")}
     cpu_kernels = native.status().detail if target.platform == "cpu" else "the device is not a CPU"
+    storage = choose_storage(dtype, weights, kernels, abstract_mesh(mesh), target)
+    head_size = _USUAL_HEAD_SIZE if model is None else read_sizes(model).head_size
     facts: dict[str, Any] = {
         "versions": {"pdecode": pdecode.__version__, "python": platform.python_version(), **libraries},
         "devices": dict(Counter(present.device_kind for present in jax.devices())),
         "target": {"name": target.name, "platform": target.platform},
-        "kernels": {**Backend(kernels, target).summary(), "native": cpu_kernels},
+        "kernels": {**_kernels(storage, head_size), "native": cpu_kernels},
         "memory": {"available": target.memory},
     }
     largest = {}
     if model is not None:
-        storage = choose_storage(dtype, weights, kernels, abstract_mesh(mesh), target)
         parts, largest["largest_batch"] = memory_needed(model, batch_size, context, storage)
         total = sum(parts.values())
         facts["target"]["dtype"] = storage.dtype
@@ -66,10 +67,23 @@ def info(
         print(json.dumps({**facts, "memory": facts["memory"] | largest, **largest}, indent=2))
         return
     memory = {name: amount(x) if type(x) is int else x for name, x in facts.pop("memory").items()}
+    why = facts["kernels"].pop("why")
     for title, entries in {**facts, "memory per device": memory}.items():
         show(f"{title}: {', '.join(f'{name} {value}' for name, value in entries.items())}", end="\n")
+        if title == "kernels":
+            show(f"why: {why}", end="\n")
     if largest.get("largest_batch") is not None:
         show(f"largest batch at {context} tokens: {largest['largest_batch']}", end="\n")
+
+
+def _kernels(storage: Any, head_size: int) -> dict[str, str]:
+    from pdecode.models import attention_kernels
+    from pdecode.models.backends import Backend
+
+    backend = Backend(storage.kernels, storage.device)
+    needs = attention_kernels.needs(head_size, storage.dtype, backend)
+    head = backend.summary({"mosaic": None if backend.device.chip.multiplies(storage.dtype) else "bfloat16"})["head"]
+    return backend.summary(needs) | {"head": head} | backend.reasons(needs)
 
 
 def _parse_bytes(text: str) -> int:

@@ -1,6 +1,6 @@
 """The one description of a device, present or absent. Nothing else in pdecode asks what it is running on."""
 
-from pdecode.devices.device import Device
+from pdecode.devices.device import KERNEL_PLATFORMS, Device
 from pdecode.devices.probe import tracing
 
-__all__ = ["Device", "tracing"]
+__all__ = ["KERNEL_PLATFORMS", "Device", "tracing"]

@@ -11,6 +11,7 @@ class Card(NamedTuple):
     bandwidth: float  # GB/s
     arithmetic: float  # dense 16-bit TFLOP/s
     capability: float = 0.0  # CUDA's
+    cores: int = 0  # multiprocessors, where Mosaic's kernels run
 
 
 CARDS = {
@@ -27,9 +28,9 @@ CARDS = {
     "a10": Card("gpu", r"\bA10G?\b", 22.5, 600, 125, 8.6),
     "a100-40gb": Card("gpu", r"\bA100\b.*40GB", 40, 1555, 312, 8.0),
     "a100-80gb": Card("gpu", r"\bA100\b", 80, 2039, 312, 8.0),
-    "h100": Card("gpu", r"\bH100\b", 79.1, 3350, 989, 9.0),
-    "h200": Card("gpu", r"\bH200\b", 139.7, 4800, 989, 9.0),
-    "b200": Card("gpu", r"\bB200\b", 178.3, 8000, 2250, 10.0),
+    "h100": Card("gpu", r"\bH100\b", 79.1, 3350, 989, 9.0, 132),
+    "h200": Card("gpu", r"\bH200\b", 139.7, 4800, 989, 9.0, 132),
+    "b200": Card("gpu", r"\bB200\b", 178.3, 8000, 2250, 10.0, 148),
 }
 ALIASES = {"a100": "a100-80gb", "a10g": "a10", "v5lite": "v5e", "v5litepod": "v5e"}
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from pallas_kernels import mosaic
 from pallas_kernels.launch import has_triton
 from pdecode import native
 from pdecode.checks import check_choice
@@ -23,7 +24,9 @@ _FLOAT32_SLOWDOWN = 8  # of an accelerator's full-precision products
 _PER_TOKEN = 0.015  # attention and drafting for one more token on a CPU, as a share of a one-token pass
 _GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
 _HOST_CACHE_SHARE = 0.25
-_AMPERE = 8.0
+_AMPERE, _HOPPER = 8.0, 9.0
+# In the order in which they are preferred.
+KERNEL_PLATFORMS = {"native": "cpu", "tpu": "tpu", "mosaic": "gpu", "triton": "gpu", "cudnn": "gpu"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Device:
     wide: bool  # whether a few large operations cost less than many small ones, even if they do more work
     capability: float = 0.0  # CUDA's; 0 for other devices
     certain: bool = True  # False where the program may yet be compiled for another platform
+    cores: int = 0  # a GPU's multiprocessors
+    present: bool = False  # whether it is an accelerator of this process, on which kernels can be tried
 
     @staticmethod
     def named(name: str) -> "Device":
@@ -49,7 +54,8 @@ class Device:
         card = cards.CARDS[name]
         share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or _GPU_SHARE) if card.platform == "gpu" else 1
         ridge = _ATTAINED * 1000 * card.arithmetic / card.bandwidth
-        return Device(name, card.platform, int(share * card.gibibytes * 2**30), ridge, True, card.capability)
+        memory = int(share * card.gibibytes * 2**30)
+        return Device(name, card.platform, memory, ridge, True, card.capability, cores=card.cores)
 
     @staticmethod
     def default() -> "Device":
@@ -82,17 +88,25 @@ class Device:
         return device if certain else dataclasses.replace(device, certain=False)
 
     def lacks(self, kernels: str) -> str | None:
-        """What the "native", "tpu" or "gpu" kernels need and do not find here."""
-        platform = "cpu" if kernels == "native" else kernels
-        if platform != self.platform and (self.certain or platform == "cpu"):
+        """What one of `KERNEL_PLATFORMS` needs and does not find here."""
+        platform = KERNEL_PLATFORMS[kernels]
+        # A program that may yet go to some GPU can hold Triton's kernels. The others must know the card.
+        if platform != self.platform and (self.certain or kernels not in ("tpu", "triton")):
             return f"a {platform.upper()}; this is a {self.platform.upper()}"
         if kernels == "native" and not native.available():
             return f"the CPU kernels, but {native.status().detail}"
-        if kernels == "gpu" and not has_triton():
+        generation, capability = ("Hopper", _HOPPER) if kernels == "mosaic" else ("Ampere", _AMPERE)
+        if platform == self.platform == "gpu" and self.capability < capability:
+            return f"an NVIDIA card of the {generation} generation or newer"
+        if kernels == "triton" and not has_triton():
             return f"Pallas's Triton back end, which JAX {jax.__version__} lacks; install 'jax<0.12.2'"
-        if kernels == self.platform == "gpu" and self.capability < _AMPERE:
-            return "an NVIDIA card of the Ampere generation or newer"
-        return None
+        return mosaic.lacks() if kernels == "mosaic" else None
+
+    @property
+    def chip(self) -> mosaic.Chip:
+        """What Mosaic's kernels are cut for. On another device they are only interpreted."""
+        known = self.capability >= _HOPPER
+        return mosaic.Chip(self.capability, self.cores or mosaic.H100.cores) if known else mosaic.IMAGINED
 
     @property
     def dtype(self) -> str:
@@ -164,6 +178,8 @@ def _describe(platform: str, kind: str) -> Device:
         device,
         memory=(present.memory_stats() or {}).get("bytes_limit") or device.memory,
         capability=float(capability) if capability.replace(".", "").isdigit() else 0.0,
+        cores=getattr(present, "core_count", device.cores),
+        present=platform != "cpu",
     )
 
 

@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pallas_kernels.head.reference import around
 from pallas_kernels.launch import dot_transposed
 from pdecode import native
-from pdecode.head.products import sketch_product
+from pdecode.head.products import sketch_bounds, sketch_product
 from pdecode.models.backends import Backend
 
 _UNDERFLOW = 1e-30  # more than all the products of a row can lose by being flushed to zero
@@ -39,20 +40,25 @@ class Sketch(struct.PyTreeNode):
         return len(self.codes), len(self.mean)
 
     def centres(self, hidden: Array, backend: Backend) -> Array:
-        """Less their `offset`, which ranks nothing."""
-        return sketch_product((hidden * self.columns).astype(hidden.dtype), self.codes, self.scales, backend)
+        """Less the mean's share, which ranks nothing."""
+        return sketch_product(self._evened(hidden), self.codes, self.scales, backend)
 
-    def offset(self, hidden: Array) -> Array:
-        return (hidden * self.mean).sum(-1, keepdims=True)
-
-    def errors(self, hidden: Array) -> Array:
-        return self.radii * length(hidden * self.columns)[:, None] + self.slack * length(hidden)[:, None] + _UNDERFLOW
+    def interval(self, hidden: Array, centres: Array | None, backend: Backend) -> tuple[Array, Array]:
+        """[B, V] twice: the bounds around the `centres`, for callers that have them."""
+        if centres is None:
+            return sketch_bounds(self._evened(hidden), self.codes, self.scales, self._margins(hidden), backend)
+        return around(centres, *self._margins(hidden))
 
     def contenders(self, hidden: Array, centres: Array, slots: int) -> tuple[Array, Array]:
         """By the CPU kernel, which makes each token's bounds in registers and keeps none."""
-        lengths = length(hidden * self.columns), length(hidden)
-        factors = jnp.stack([self.offset(hidden)[:, 0], *lengths, jnp.full(len(hidden), _UNDERFLOW)], 1)
-        return native.contenders(centres, factors, self.radii, self.slack, slots)
+        return native.contenders(centres, *self._margins(hidden), slots)
+
+    def _evened(self, hidden: Array) -> Array:
+        return (hidden * self.columns).astype(hidden.dtype)
+
+    def _margins(self, hidden: Array) -> tuple[Array, Array, Array]:
+        offset, lengths = (hidden * self.mean).sum(-1), (length(hidden * self.columns), length(hidden))
+        return jnp.stack([offset, *lengths, jnp.full(len(hidden), _UNDERFLOW)], 1), self.radii, self.slack
 
 
 class Clusters(struct.PyTreeNode):
@@ -69,11 +75,10 @@ class Clusters(struct.PyTreeNode):
     def centres(self, hidden: Array, backend: Backend) -> Array:
         return dot_transposed(hidden.astype(jnp.float32), self.means)[..., self.members]
 
-    def offset(self, hidden: Array) -> float:
-        return 0.0
-
-    def errors(self, hidden: Array) -> Array:
-        return self.radii[self.members] * length(hidden)[:, None] + _UNDERFLOW
+    def interval(self, hidden: Array, centres: Array | None, backend: Backend) -> tuple[Array, Array]:
+        centres = self.centres(hidden, backend) if centres is None else centres
+        errors = self.radii[self.members] * length(hidden)[:, None] + _UNDERFLOW
+        return centres - errors, centres + errors
 
 
 Bound = Sketch | Clusters

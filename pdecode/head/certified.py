@@ -48,9 +48,9 @@ class CertifiedHead(struct.PyTreeNode):
 
     def bounds(self, model: Model, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
         """[B, V] twice: values that each logit of `hidden` [B, E] lies between."""
-        centres = (self.scan(model, hidden) if centres is None else centres) + self.bound.offset(hidden)
-        errors, bias, cap = self.bound.errors(hidden), model.output.bias, model.config.logit_cap
-        low, high = (model.cap(x if bias is None else x + bias) for x in (centres - errors, centres + errors))
+        bias, cap = model.output.bias, model.config.logit_cap
+        bounds = map(model.by_token, self.bound.interval(hidden, centres, model.backend))
+        low, high = (model.cap(x if bias is None else x + bias) for x in bounds)
         return (low, high) if cap is None else (low - cap * _CAP_ROUNDING, high + cap * _CAP_ROUNDING)
 
     def top_k(self, model: Model, hidden: Array, k: int) -> Shortlist:

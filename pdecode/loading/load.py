@@ -113,6 +113,10 @@ def _with_draft(lm: LanguageModel, name: Location, storage: Storage) -> Language
     return lm.replace(model=model)
 
 
+def read_sizes(name: Location) -> Config:
+    return read_config(read_json(find_folder(name, weights=False) / "config.json"), {})
+
+
 def memory_needed(name: Location, rows: int, context: int, storage: Storage) -> tuple[dict[str, int], int | None]:
     """The bytes on each device for `generate_batch`, and the largest batch that fits. No weights are read."""
     folder = find_folder(name, weights=False)

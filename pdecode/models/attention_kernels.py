@@ -1,55 +1,105 @@
 """The model's one attention operation: the device's kernel, on each shard."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.attention import Inputs, Plan, Store, gpu, reference, tpu
+from pallas_kernels import samples
+from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, reference, tpu, triton
 from pdecode import native
 from pdecode.models import sharding
 from pdecode.models.backends import Backend, dispatch
+from pdecode.models.trials import Trial
 
-Plans = dict[str, Plan]  # by kernel
+Plans = dict[str, Any]  # by kernel
 
-_PALLAS = {"tpu": tpu, "gpu": gpu}
+_PALLAS = {"tpu": tpu, "mosaic": mosaic, "triton": triton}
+# Each run's length, by tokens and window: one token of many rows, a tree in a window, and a chunk, whole and packed.
+_TRIED = {
+    (1, None): [[170 * row + 1] for row in range(16)],
+    (40, 300): [[2500], [7]],
+    (256, None): [[1500], [0]],
+    (128, None): [[700, 64]],
+}
+
+
+def needs(head_size: int, dtype: Any, backend: Backend) -> dict[str, str | None]:
+    """What each kernel needs of a model and does not find in this one."""
+    dtype = jnp.dtype(dtype)
+    return {
+        "native": None if head_size % 8 == 0 and dtype == jnp.float32 else "float32, and heads of 8, 16, 24, ...",
+        "tpu": None,
+        "mosaic": mosaic.lacks(head_size, dtype, backend.device.chip),
+        "triton": triton.lacks(head_size),
+        "cudnn": cudnn.lacks(head_size, dtype),
+    }
 
 
 def plan(inputs: Inputs, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any) -> Plans:
     """The kernels' masks, which all of a pass's layers with this window share. Queries and keys may be mere shapes."""
-    specs, kernels = _specs(inputs, mesh, rows), {name: _PALLAS[name] for name in backend.candidates if name in _PALLAS}
+    specs, chosen = _specs(inputs, mesh, rows), backend.choose(_usable(inputs, backend, mesh), _trial(inputs, backend))
+    shards, names = sharding.axis_size(mesh, "model") if specs.keys[2] else 1, [x for x in chosen if x in _PALLAS]
 
     def of_shard(mask: Array, positions: Array, store: Store | None) -> Plans:
-        own = inputs._replace(mask=mask, positions=positions, store=store)
-        return {name: kernel.plan(own, window) for name, kernel in kernels.items()}
+        queries, keys = (
+            jax.ShapeDtypeStruct((*positions.shape, x.shape[2] // shards, x.shape[3]), x.dtype) for x in inputs[:2]
+        )
+        own = Inputs(queries, keys, keys, mask, positions, inputs.layer, store)  # type: ignore[arg-type]
+        return {name: _PALLAS[name].plan(own, window, **backend.tuning(name)) for name in names}
 
     on_shards = sharding.per_shard(of_shard, mesh, (specs.mask, specs.positions, specs.store), specs.mask)
-    return on_shards(inputs.mask, inputs.positions, inputs.store) if kernels else {}
+    return on_shards(inputs.mask, inputs.positions, inputs.store) if names else {}
 
 
 def attend(
     inputs: Inputs, plans: Plans, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any
 ) -> Array:
     """Returns [B, T, H, D]. `rows` is the mesh axis that the rows are split over, or None."""
-    specs, head_size = _specs(inputs, mesh, rows), inputs.keys.shape[3]
+    specs = _specs(inputs, mesh, rows)
 
-    def on_shards(kernel: Callable[[Inputs, Plans], Array]) -> Callable:
-        return sharding.per_shard(kernel, mesh, (specs, specs.mask), specs.queries)
+    def on_shards(name: str) -> Callable:
+        return sharding.per_shard(functools.partial(_run, name, window, backend), mesh, (specs, specs.mask), specs.keys)
 
-    def pallas(name: str) -> Callable:
-        return on_shards(lambda inputs, plans: _PALLAS[name].attend(inputs, window, backend.interprets, plans[name]))
+    offered = {name: on_shards(name) if usable else None for name, usable in _usable(inputs, backend, mesh).items()}
+    return dispatch(backend, on_shards("xla"), _trial(inputs, backend), **offered)(inputs, plans)
 
-    usable = not sharding.is_foreign(mesh)
-    native_fits = usable and head_size % 8 == 0 and inputs.queries.dtype == jnp.float32
-    return dispatch(
-        backend,
-        on_shards(lambda inputs, _: reference.attend(inputs, window)),
-        native=on_shards(lambda inputs, _: native.attention(inputs, window)) if native_fits else None,
-        tpu=pallas("tpu") if usable else None,
-        gpu=pallas("gpu") if usable and gpu.supports(head_size) else None,
-    )(inputs, plans)
+
+def _run(name: str, window: int | None, backend: Backend, inputs: Inputs, plans: Plans) -> Array:
+    if name in _PALLAS:
+        return _PALLAS[name].attend(inputs, window, backend.interprets, plans.get(name), **backend.tuning(name))
+    if name == "xla":
+        return reference.attend(inputs, window, wide=backend.device.wide)
+    return (native.attention if name == "native" else cudnn.attend)(inputs, window)
+
+
+def _usable(inputs: Inputs, backend: Backend, mesh: sharding.AnyMesh | None) -> dict[str, bool]:
+    lacking = needs(inputs.keys.shape[3], inputs.queries.dtype, backend)
+    usable = {name: not need and not sharding.is_foreign(mesh) for name, need in lacking.items()}
+    return usable | {"cudnn": usable["cudnn"] and (backend.asked == "cudnn" or cudnn.pays(inputs))}
+
+
+def _trial(inputs: Inputs, backend: Backend) -> Trial:
+    (_, _, heads, size), dtype = inputs.queries.shape, jnp.dtype(inputs.queries.dtype)
+    group = heads // inputs.keys.shape[2]
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def result(name: str, window: int | None, sample: Inputs) -> Array:
+        return jnp.where(sample.mask.any(2)[..., None, None], _run(name, window, backend, sample, {}), 0)
+
+    def results(name: str) -> Iterator[tuple[Array, Array]]:
+        for (tokens, window), lengths in _TRIED.items():
+            sample = samples.attention(tokens, lengths, 2 * group, 2, size, backend.device.page_size, dtype)
+            if name != "cudnn" or sample.runs == 1 < tokens:
+                yield result(name, window, sample), result("xla", window, sample)
+
+    return Trial(
+        f"attention ({dtype}, groups of {group} heads of {size})", results, max(4 * jnp.finfo(dtype).eps, 1e-3)
+    )
 
 
 def _specs(inputs: Inputs, mesh: sharding.AnyMesh | None, rows: Any) -> Any:

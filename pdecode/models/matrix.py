@@ -8,14 +8,24 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pallas_kernels import samples
 from pallas_kernels.embedding import tpu
 from pallas_kernels.launch import dot_transposed
 from pdecode import native
 from pdecode.models import quantized, sharding
 from pdecode.models.backends import Backend, dispatch
+from pdecode.models.trials import Trial
 from pdecode.native import Weights
 
 _FUSED_ROWS = 4  # up to here a product is a reduction, into which XLA fuses the widening; a dot has it written out
+
+
+def _sampled_rows(_kernel: str) -> list[tuple[Array, Array]]:
+    _, weight, ids, _ = samples.chosen(5, 301, 256, jnp.int8, jnp.float32)
+    return [(tpu.take_rows(weight, ids), weight[ids])]
+
+
+_ROWS = Trial("rows of an int8 embedding", _sampled_rows, 0)
 
 
 class Lora(struct.PyTreeNode):
@@ -65,7 +75,7 @@ class Matrix(struct.PyTreeNode):
             offered["native"] = on_shards(native.take_rows)
         elif self.weight.dtype == jnp.int8 and ids.size <= tpu.MAX_ROWS:
             offered["tpu"] = on_shards(functools.partial(tpu.take_rows, interpret=backend.interprets))
-        take = gather if sharding.is_foreign(mesh) else dispatch(backend, on_shards(gather), **offered)
+        take = gather if sharding.is_foreign(mesh) else dispatch(backend, on_shards(gather), _ROWS, **offered)
         rows = take(self.weight, ids)
         return rows if self.scale is None else rows * self.scale[ids][..., None]
 

@@ -8,6 +8,7 @@ from unittest import mock
 import drafts_at_size
 import jax
 import numpy as np
+import ptxas
 from hlo import Program
 from jax._src import xla_bridge
 from jax.experimental import topologies
@@ -57,6 +58,7 @@ class Job:
     certified: bool = False
     wide: bool = True  # False: with the forms that suit a CPU
     draft: str | None = None  # see `drafts_at_size`
+    kernels: str = "auto"
 
 
 class Compiled(NamedTuple):
@@ -64,6 +66,7 @@ class Compiled(NamedTuple):
     temporaries: int  # bytes on each card, the cache included
     foreseen: dict  # by `Footprint`
     pools: list  # the elements of each pool's keys on each card, and their last axis
+    built: list  # Mosaic's kernels
 
     def launches(self, branch):
         """In one pass. Settings are traced, so `min` is greedy decoding, and `max` has every cut-off and fallback."""
@@ -85,9 +88,10 @@ def compile_for(mesh, function, *shapes):
         return jax.jit(function).lower(*shapes).compile()
 
 
-def mesh_of(data, model):
+def mesh_of(data, model, generation=9):
     jax.devices()  # loads the plug-ins
-    cards = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology=f"1x1x{data * model}").devices
+    target = _TARGET.replace("capability { major: 9", f"capability {{ major: {generation}")
+    cards = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{data * model}").devices
     return jax.sharding.Mesh(np.reshape(cards, (data, model)), ("data", "model"))
 
 
@@ -95,7 +99,7 @@ def mesh_of(data, model):
 def compiled(job):
     mesh = mesh_of(job.data, job.cards)
     config = dataclasses.replace(CONFIG, windows=CONFIG.windows[: job.layers], ropes=CONFIG.ropes[: job.layers])
-    model = blueprint(config, Storage("bfloat16", job.weights, mesh=mesh, grouped=job.weights == "int4"))
+    model = blueprint(config, Storage("bfloat16", job.weights, job.kernels, mesh=mesh, grouped=job.weights == "int4"))
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)
     if job.draft:
@@ -117,9 +121,10 @@ def compiled(job):
 
     sampling = jax.tree.map(lambda _: array((), "float32"), pdecode.Sampling())
     prompts = array((job.batch, CONTEXT // 2), "int32"), array((job.batch,), "int32")
-    result = compile_for(mesh, run, model, head, sampling, *prompts)
+    with ptxas.watching() as built:
+        result = compile_for(mesh, run, model, head, sampling, *prompts)
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
     foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
     pages = job.batch // job.data * footprint.paging.pages(CONTEXT)
     pools = [(pages * size // 2 // 2, pool.size) for size, pool in zip(footprint.paging.page_bytes, model.pools)]
-    return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools)
+    return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools, built)

@@ -1,5 +1,6 @@
 """Counts in the text of a compiled program."""
 
+import copy
 import math
 import re
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Instruction(NamedTuple):
 
 class Program:
     def __init__(self, text):
-        self.computations = {}
+        self.computations, self.unknown_trips = {}, math.inf
         for name, body in re.findall(r"^(?:ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M):
             self.computations[name] = [Instruction(*m.groups()) for m in map(_INSTRUCTION.match, body.split("\n")) if m]
         self.instructions = [instruction for body in self.computations.values() for instruction in body]
@@ -47,12 +48,18 @@ class Program:
 
         if instruction.operation == "while":
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)', instruction.rest)
-            return int(trips[1]) * self.trip(instruction, branch) if trips else math.inf
+            return (int(trips[1]) if trips else self.unknown_trips) * self.trip(instruction, branch)
         if instruction.operation == "conditional":
             return branch(map(of, instruction.called("branch_computations", "true_computation", "false_computation")))
         if instruction.operation == "call":
             return of(*instruction.called("to_apply"))
         return instruction.operation not in FREE and not instruction.operation.endswith("-done")
+
+    def assuming(self, trips):
+        """The same program, if each loop of unknown length goes round so often."""
+        program = copy.copy(self)
+        program.unknown_trips = trips
+        return program
 
     def largest_exchange(self, kinds=COLLECTIVES):
         """In elements, of any one array that a collective gives."""

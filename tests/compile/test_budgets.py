@@ -5,17 +5,18 @@ Tests that share programs share a group, so that each is compiled by one worker.
 
 import dataclasses
 import math
+import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
-from h100 import CONFIG, Job, compile_for, compiled, mesh_of
+from h100 import CONFIG, CONTEXT, Job, compiled
 from jax import lax
 
-from pallas_kernels.attention import Inputs, Store, gpu
-from pallas_kernels.head import gpu as head_kernels
-from pdecode import Lookahead, Recycling, SetBlock, Speculative
+from pallas_kernels.attention import mosaic
+from pallas_kernels.mosaic import H100
+from pdecode import Jacobi, Lookahead, Recycling, SetBlock, Speculative
 from pdecode.models import matrix, pool
 from pdecode.sampling import ranking
 
@@ -31,6 +32,7 @@ BUDGETS = {
     "certified": (Job(certified=True), 40, 320),
     "recycling, certified": (Job(Recycling(32), certified=True), 210, 480),
     "adaptive recycling, 32 rows": (Job(Recycling(8, adaptive=True), batch=32), 180, 300),
+    "recycling, Triton": (Job(Recycling(32), kernels="triton"), 180, 300),
     "int4": (Job(weights="int4"), 10, 130),
     "int8": (Job(weights="int8"), 10, 130),
     "recycling, int8, 8 rows": (Job(Recycling(8), weights="int8", batch=8), 180, 300),
@@ -78,6 +80,39 @@ def test_the_cache_is_not_copied(name):
     assert not compiled(BUDGETS[name][0]).cache_copies()
 
 
+@EACH
+def test_mosaics_kernels_spill_nothing_and_fit_two_to_a_multiprocessor(name):
+    job, expected = BUDGETS[name][0], {"block_masked_attention"}
+    expected |= {"average_splits"} if job.batch == 1 else set()
+    expected |= {"sketch_product", "chosen_rows"} if job.certified else set()
+    built = compiled(job).built
+    assert job.kernels == "triton" or {each.name for each in built} >= expected
+    assert not [
+        each for each in built if each.spilled or each.serialised or each.shared > H100.shared_memory / 2 - 1024
+    ]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(Job(kernels="xla"), marks=ONE_CARD),
+        pytest.param(Job(Jacobi(15), 4, kernels="xla"), marks=FOUR_CARDS),
+    ],
+    ids=["plain", "four cards, 16 tokens"],
+)
+def test_plain_jax(job):
+    """What a T4 runs, and an A100 without Triton, with the context full."""
+    result = compiled(job)
+    in_a_pass = [x for x in result.program.instructions if re.search(r"jit\(_finish\).*/attention/", x.rest)]
+    largest = max(n for x in in_a_pass if x.operation == "fusion" for kind, n in x.arrays if kind == "bf16")
+    block = largest * job.cards // (CONFIG.key_heads * CONFIG.head_size)
+    assert block == (2048 if job.cards == 1 else CONTEXT)  # tokens of one layer, each key once and not for each head
+    program = result.program.assuming(CONTEXT // block)
+    launches = program.trip(program.loop("jit(_finish)"), min)
+    print(f"{launches} launches")
+    assert launches <= 50 + 45 * job.layers and within_memory(result) and not result.cache_copies()
+
+
 @FOUR_CARDS
 @pytest.mark.parametrize("name", [name for name in BUDGETS if "four" in name])
 def test_nothing_the_size_of_the_vocabulary_crosses(name):
@@ -114,10 +149,11 @@ def test_the_serial_forms_would_fail():
 
 @ONE_CARD
 def test_a_merge_by_xla_would_fail():
-    def by_reductions(results, log_totals, dtype, _):
-        return (jax.nn.softmax(log_totals, 0) * results).sum(0).astype(dtype)
+    def by_reductions(results, log_totals, like, _):
+        shares = jax.nn.softmax(log_totals[..., : results.shape[4], None], 0)
+        return (shares * results).sum(0).astype(like.dtype).reshape(-1)[: like.size].reshape(like.shape)
 
-    assert faulty(Job(**WHOLE), gpu, "_average", by_reductions).launches(min) > PER_LAYER * CONFIG.layers
+    assert faulty(Job(**WHOLE), mosaic, "_average", by_reductions).launches(min) > PER_LAYER * CONFIG.layers
 
 
 @FOUR_CARDS
@@ -144,34 +180,3 @@ def test_widened_weights_would_fail():
         return x.astype(jnp.float32) @ lax.optimization_barrier(weight.astype(jnp.float32)).T
 
     assert not within_memory(faulty(dataclasses.replace(PLAIN, weights="int8"), matrix, "dot_transposed", widening))
-
-
-def compiles(kernel, *shapes):
-    mesh = mesh_of(1, 1)
-    on_card = jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P())), shapes)
-    return "triton" in compile_for(mesh, kernel, *on_card).as_text()
-
-
-@FOUR_CARDS
-@pytest.mark.parametrize("tokens", [1, 3, 512])
-@pytest.mark.parametrize(
-    "heads, key_heads, size, dtype", [(9, 3, 64, "float32"), (12, 12, 64, "bfloat16"), (4, 1, 256, "bfloat16")]
-)
-def test_attention_compiles_at_other_models_shapes(tokens, heads, key_heads, size, dtype):
-    array = jax.ShapeDtypeStruct
-    stored, runs = array((2, 32, key_heads, 64, size), dtype), max(tokens // 32, 1)
-    new = [array((2, tokens, count, size), dtype) for count in (heads, key_heads, key_heads)]
-    layout = array((2, tokens, tokens), bool), array((2, tokens), "int32"), array((), "int32")
-    inputs = Inputs(*new, *layout, Store(stored, stored, array((2, runs, 16), "int32"), array((2, runs), "int32")))
-    assert compiles(lambda inputs: gpu.attend(inputs, 100), inputs)
-
-
-@FOUR_CARDS
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_head_compiles_at_an_odd_vocabulary(dtype):
-    array = jax.ShapeDtypeStruct
-    x, ids = array((2, 768), dtype), (array((2, 896), "int32"), array((2,), "int32"))
-    for codes in (array((50_257, 768), "int8"), array((50_257, 384), "uint8")):
-        assert compiles(head_kernels.sketch_product, x, codes, array((50_257,), "float32"))
-    for weights in (dtype, "int8"):
-        assert compiles(head_kernels.chosen_rows, x, array((50_257, 768), weights), *ids)

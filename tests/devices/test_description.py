@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from kernel_checks import HAS_TRITON, absent
+from kernel_checks import absent
 
 import pdecode
 from pdecode.bench.steps import shape_config
@@ -47,7 +47,7 @@ def test_weights_on_an_absent_device_describe_it(platform, kind, name):
 def test_the_default_back_end_is_not_asked(lm, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert (lm.model.device.platform, lm.model.device.wide) == ("cpu", False)
-    assert not {"tpu", "gpu"} & set(lm.model.backend.candidates)
+    assert not {"tpu", "mosaic", "triton", "cudnn"} & set(lm.model.backend.candidates)
 
 
 @pytest.mark.parametrize("capability, dtype", [("9.0", "bfloat16"), ("7.5", "float32"), ("gfx90a", "float32")])
@@ -57,7 +57,7 @@ def test_a_card_that_is_here_decides_the_kernels_the_type_and_the_memory(monkeyp
     monkeypatch.setattr(jax, "local_devices", lambda backend=None: [card])
     monkeypatch.setattr(device, "_describe", device._describe.__wrapped__)
     assert (Device.default().dtype, Device.default().memory) == (dtype, 123)
-    assert pdecode.kernels()["attention"] == ("pallas-gpu" if dtype == "bfloat16" and HAS_TRITON else "xla")
+    assert pdecode.kernels()["attention"] == ("pallas-gpu" if dtype == "bfloat16" else "xla")
     assert Backend("auto", Device.named("t4")).candidates == []
 
 

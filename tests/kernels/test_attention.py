@@ -1,17 +1,32 @@
 """One suite for every implementation, with odd sizes, and NaN wherever nothing may look."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_checks import LOWERABLE, PLATFORMS, lowered, memory_checked
+from kernel_checks import (
+    INTERPRETABLE,
+    INTERPRETS_MOSAIC,
+    LOWERABLE,
+    PLATFORMS,
+    blackwell,
+    interpreted,
+    lowered,
+    memory_checked,
+)
 
-from pallas_kernels.attention import Inputs, Store, gpu, reference, tiles, tpu
+from pallas_kernels import samples
+from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, reference, tiles, tpu, triton
+from pallas_kernels.mosaic import H100, IMAGINED
 from pdecode import native
 
-KERNELS = {"tpu": tpu, "gpu": gpu}
+KERNELS = {"tpu": tpu, "triton": triton, "mosaic": mosaic}
+PLAIN = {
+    "reference": reference.attend,
+    "wide": lambda *operands, **options: reference.attend(*operands, **options, wide=True),
+    "native": native.attention,
+    "cudnn": lambda *operands: cudnn.attend(*operands, "xla"),  # all but cuDNN itself, which needs a card
+}
 PAGE, COLUMNS = 32, 9
 CASES = {  # tokens, layout, each run's length, the pages that all texts begin with, window
     "one token": (1, "chain", [[0], [131], [288]], 0, None),
@@ -42,6 +57,7 @@ def make_store(rng, lengths, shared, dtype, dim):
 def make(tokens, layout, lengths, shared, window, dtype=np.float32, dim=16):
     rng, batch = np.random.default_rng(tokens), len(lengths or [0])
     queries, keys, values = (rng.normal(size=(batch, tokens, heads, dim)).astype(dtype) for heads in (6, 2, 2))
+    queries = (queries * 4 / dim**0.5).astype(dtype)
     store = lengths and make_store(rng, np.int32(lengths), shared, dtype, dim)
     starts = np.repeat(lengths, tokens // len(lengths[0]), 1) if lengths else np.zeros((1, tokens), int)
     mask = (np.tri(tokens, dtype=bool) | (layout == "block")) & (starts[:, :, None] == starts[:, None])
@@ -53,34 +69,79 @@ def make(tokens, layout, lengths, shared, window, dtype=np.float32, dim=16):
     return jax.tree.map(jnp.asarray, Inputs(queries, keys, values, mask, positions, np.int32(1), store)), window
 
 
-def assert_right(result, inputs, window, tolerance=2e-5):
+def assert_right(result, inputs, window, tolerance=2e-5, cap=None, log_totals=None):
     x = jax.tree.map(lambda a: np.asarray(a, np.float64 if jnp.issubdtype(a.dtype, jnp.floating) else None), inputs)
     real, expected = x.mask.any(2), np.zeros(x.queries.shape)
+    group, log_totals = x.queries.shape[2] // x.keys.shape[2], jax.device_get(log_totals)
     for row, token, head in np.ndindex(expected.shape[:3]):
         seen, run = x.mask[row, token], (row, token * x.runs // real.shape[1])
-        pairs = [np.stack([a[row, seen, head // 3] for a in (x.keys, x.values)])]
+        pairs = [np.stack([a[row, seen, head // group] for a in (x.keys, x.values)])]
         if x.store:
-            text = np.stack([np.concatenate(a[1, x.store.table[run], head // 3]) for a in x.store[:2]])
+            text = np.stack([np.concatenate(a[1, x.store.table[run], head // group]) for a in x.store[:2]])
             pairs.insert(0, text[:, : x.store.lengths[run]])
         keys, values = np.concatenate(pairs, 1)
         positions = np.concatenate([np.arange(len(keys) - seen.sum()), x.positions[row, seen]])
         near = x.positions[row, token] - positions < (window or np.inf)
-        weights = np.exp(keys[near] @ x.queries[row, token, head])
+        scores = keys[near] @ x.queries[row, token, head]
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
+        if log_totals is not None and real[row, token]:
+            assert abs(log_totals[row, token, head] - np.log(weights.sum())) < tolerance
         expected[row, token, head] = weights @ values[near] / (weights.sum() or 1)
     result = np.float32(result)
     assert np.isfinite(result).all() and np.isfinite(expected).all()
     np.testing.assert_allclose(result[real], expected[real], atol=tolerance)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", ["reference", "native", "tpu", "gpu"])
-def test_values(name, case):
+def attended(name, inputs, window, capfd, **options):
     if name == "native" and not native.available():
         pytest.skip(native.status().detail)
-    attend = {"reference": reference.attend, "native": native.attention}.get(name)
-    attend = attend or functools.partial(KERNELS[name].attend, interpret=jax.default_backend() != name)
-    inputs, window = make(*CASES[case])
-    assert_right(jax.jit(lambda x: attend(x, window))(inputs), inputs, window)
+    if name in PLAIN:
+        return jax.jit(lambda x: PLAIN[name](x, window, **options))(inputs)
+    return interpreted(name, KERNELS[name].attend, capfd, inputs, window=window, **options)
+
+
+def smallest_head(name):
+    return 64 if name == "mosaic" else 16
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", [*PLAIN, *INTERPRETABLE])
+def test_values(name, case, capfd):
+    inputs, window = make(*CASES[case], dim=smallest_head(name))
+    assert_right(attended(name, inputs, window, capfd), inputs, window)
+
+
+@pytest.mark.parametrize("name", ["reference", *INTERPRETABLE])
+def test_soft_caps_and_the_log_sum_exp(name, capfd):
+    inputs, window = make(*CASES["window over shared pages"], dim=smallest_head(name))
+    options = {"with_log_totals": True} if name in ("reference", "mosaic") else {}
+    options |= {"chip": IMAGINED._replace(cores=6)} if name == "mosaic" else {}  # so that there are two splits
+    result = attended(name, inputs, window, capfd, cap=3.0, **options)
+    result, log_totals = result if options else (result, None)
+    assert_right(result, inputs, window, cap=3.0, log_totals=log_totals)
+
+
+@INTERPRETS_MOSAIC
+@pytest.mark.parametrize(
+    "tokens, lengths, heads, size, page, cores, tiling",
+    [
+        (1, [[900]], 4, 128, 64, 2, (1, 1, 4)),
+        (37, [[450]], 7, 128, 64, 8, (8, 1, 2)),
+        (128, [[200]], 5, 64, 128, 1, (8, 2, 1)),
+        (64, [[300, 64]], 4, 256, 64, 1, (2, 1, 1)),
+    ],
+)
+def test_mosaics_clusters_splits_and_head_sizes(tokens, lengths, heads, size, page, cores, tiling, capfd):
+    inputs, chip = samples.attention(tokens, lengths, heads, 1, size, page, np.float32), IMAGINED._replace(cores=cores)
+    assert mosaic.tiling(inputs, None, chip)[1:4] == tiling  # peers, tiles and splits
+    assert_right(attended("mosaic", inputs, None, capfd, chip=chip), inputs, None)
+
+
+@INTERPRETS_MOSAIC
+def test_mosaic_on_cards_after_hopper(capfd):
+    inputs = samples.attention(20, [[330]], 4, 1, 128, 64, np.float32)
+    with blackwell() as chip:
+        assert_right(attended("mosaic", inputs, 290, capfd, chip=chip._replace(cores=1)), inputs, 290)
 
 
 @pytest.mark.skipif(not native.available(), reason="no CPU kernels")
@@ -88,15 +149,13 @@ def test_values(name, case):
 def test_the_cpu_kernels_forms_for_each_head_size(dim):
     for case in CASES.values():
         inputs, window = make(*case, dim=dim)
-        inputs = inputs._replace(queries=inputs.queries * 4 / dim**0.5)
         assert_right(native.attention(inputs, window), inputs, window)
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_bfloat16(name):
-    inputs, window = make(*CASES["tree on shared pages"], dtype=jnp.bfloat16)
-    result = jax.jit(lambda x: KERNELS[name].attend(x, window, interpret=jax.default_backend() != name))(inputs)
-    assert_right(result, inputs, window, 0.03)
+@pytest.mark.parametrize("name", ["cudnn", *INTERPRETABLE])
+def test_bfloat16(name, capfd):
+    inputs, window = make(*CASES["tree on shared pages"], dtype=jnp.bfloat16, dim=smallest_head(name))
+    assert_right(attended(name, inputs, window, capfd), inputs, window, 0.03)
 
 
 def test_reference_takes_many_new_tokens():
@@ -104,10 +163,10 @@ def test_reference_takes_many_new_tokens():
     assert_right(jax.jit(reference.attend)(inputs), inputs, None)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ["tpu", "triton"])
 def test_memory(name, capfd):
     inputs, window = make(*CASES["window over shared pages"])
-    result = memory_checked(lambda interpret: KERNELS[name].attend(inputs, window, interpret), capfd)
+    result = memory_checked(name, lambda interpret: KERNELS[name].attend(inputs, window, interpret), capfd)
     assert_right(result, inputs, window)
 
 
@@ -123,11 +182,14 @@ def shapes(tokens, heads, key_heads, dim, dtype, batch=2, page=64, runs=1):
 @pytest.mark.parametrize("model", [(32, 8, 128, jnp.bfloat16), (9, 3, 64, jnp.float32)], ids=["llama-8b", "smollm2"])
 @pytest.mark.parametrize("name", LOWERABLE)
 def test_lowers_and_fits_on_chip(name, model, tokens, runs):
-    inputs = shapes(tokens, *model, page={"gpu": 64, "tpu": 128}[name], runs=runs)
+    model = (*model[:3], jnp.bfloat16) if name == "mosaic" else model
+    inputs = shapes(tokens, *model, page=128 if name == "tpu" else 64, runs=runs)
     assert PLATFORMS[name][1] in lowered(lambda x: KERNELS[name].attend(x, 1024), name, inputs)
+    if name == "mosaic":
+        return  # its compiler counts; see tests/compile
     sizes, (*_, dim, dtype) = KERNELS[name].block_sizes(inputs), model
     height, item = max(sizes.group * sizes.tokens, 16), jnp.dtype(dtype).itemsize
-    if name == "gpu":  # shared memory: the queries, two stages of keys and values, and the weights
+    if name == "triton":  # shared memory: the queries, two stages of keys and values, and the weights
         assert item * (height * dim + 4 * sizes.stored * dim + height * sizes.stored) <= 99 * 1024
     else:  # vector memory, in lanes of 128: double-buffered blocks, scratch, and four score-sized temporaries
         stored = 2 * tpu.PAGES_PER_STEP * sizes.stored
@@ -135,10 +197,10 @@ def test_lowers_and_fits_on_chip(name, model, tokens, runs):
         assert blocks + 4 * height * (3 * 128 + 4 * sizes.stored) <= 16 * 2**20
 
 
-def test_gpu_splits_keys_only_at_decode_widths():
-    assert gpu.key_splits(shapes(1, 32, 8, 128, jnp.bfloat16, batch=1)) == 16
-    assert gpu.key_splits(shapes(1, 32, 8, 128, jnp.bfloat16, batch=3)) == 8
-    assert gpu.key_splits(shapes(512, 32, 8, 128, jnp.bfloat16, batch=1)) == 1
+def test_triton_splits_keys_only_at_decode_widths():
+    assert triton.key_splits(shapes(1, 32, 8, 128, jnp.bfloat16, batch=1)) == 16
+    assert triton.key_splits(shapes(1, 32, 8, 128, jnp.bfloat16, batch=3)) == 8
+    assert triton.key_splits(shapes(512, 32, 8, 128, jnp.bfloat16, batch=1)) == 1
 
 
 def test_blocks_that_nothing_sees_are_skipped():
@@ -146,3 +208,40 @@ def test_blocks_that_nothing_sees_are_skipped():
     assert cut.spans[1, 0, tiles.FIRST :].tolist() == [5, 7]  # slots 190 to 199
     cut = tiles.cut(*make(*CASES["long chain, no cache"]), tiles.Sizes(3, 32, 32, 64))
     assert cut.seen[0].tolist() == [[int(0 <= tile - block <= 3) for block in range(5)] for tile in range(5)]
+
+
+def visits(inputs, window):
+    """For each tile and split of Mosaic's grid, the stored and the new blocks that it fetches."""
+    cut, spans = mosaic.tiling(inputs, window, H100), np.array(mosaic.plan(inputs, window, H100).spans)
+    for first, stored, first_new, blocks in spans.reshape(-1, spans.shape[-1])[:, mosaic.FIRST :]:
+        for mine in (np.arange(split, blocks, cut.splits) for split in range(cut.splits)):
+            yield list(first + mine[mine < stored]), list(first_new + mine[mine >= stored] - stored)
+
+
+def causal(tokens, length, key_heads=8):
+    inputs = shapes(tokens, 4 * key_heads, key_heads, 128, jnp.bfloat16, batch=1)
+    store = inputs.store._replace(table=np.arange(128)[None, None], lengths=np.array([[length]]))
+    return inputs._replace(
+        mask=np.tri(tokens, dtype=bool)[None], positions=length + np.arange(tokens)[None], store=store
+    )
+
+
+@pytest.mark.parametrize("key_heads", [8, 2], ids=["one card", "a quarter"])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 32, 64, 100, 128])
+def test_mosaic_reads_each_page_once_and_fills_an_h100(tokens, key_heads):
+    inputs = causal(tokens, 4096, key_heads)
+    stored, new = zip(*visits(inputs, None))  # of one key head; a cluster's peers share each read
+    assert sorted(page for pages in stored for page in pages) == list(range(64))
+    working = key_heads * mosaic.tiling(inputs, None, H100).peers * sum(bool(a + b) for a, b in zip(stored, new))
+    assert 0.98 * H100.cores <= working <= 2 * H100.cores  # and all are on the card at once
+
+
+def test_mosaic_skips_blocks_that_nothing_sees():
+    stored, new = zip(*visits(causal(512, 4000), 200))
+    assert stored[0] == [59, 60, 61, 62] and stored[1] == [61, 62] and not stored[2] + stored[3]
+    assert new == ([0, 1], [0, 1, 2, 3], [0, 1, 2, 3, 4, 5], [2, 3, 4, 5, 6, 7])
+
+
+def test_plain_jax_names_only_pages_in_use():
+    store = Store(*np.zeros((2, 1, 99, 1, 4, 1)), np.arange(10, 28).reshape(3, 1, 6), np.array([[9], [8], [0]]))
+    assert store.pages_at(np.arange(5))[:, 0].tolist() == [[10, 11, 12, 12, 12], [16, 17, 17, 17, 17], [22] * 5]

@@ -19,7 +19,7 @@ def test_values():
 
 def test_memory(capfd):
     run = functools.partial(tpu.take_rows, jnp.asarray(WEIGHT), jnp.asarray(IDS))
-    np.testing.assert_array_equal(memory_checked(run, capfd), EXPECTED)
+    np.testing.assert_array_equal(memory_checked("tpu", run, capfd), EXPECTED)
 
 
 def test_lowers():

@@ -4,17 +4,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_checks import LOWERABLE, PLATFORMS, lowered, memory_checked
+from kernel_checks import (
+    INTERPRETABLE,
+    INTERPRETS_MOSAIC,
+    LOWERABLE,
+    PLATFORMS,
+    blackwell,
+    interpreted,
+    lowered,
+    memory_checked,
+)
 
-from pallas_kernels.head import gpu, reference, tpu
+from pallas_kernels import samples
+from pallas_kernels.head import mosaic, reference, tpu, triton
 
-KERNELS = {"tpu": tpu, "gpu": gpu}
+KERNELS = {"tpu": tpu, "triton": triton, "mosaic": mosaic}
 RNG = np.random.default_rng(0)
-X = RNG.normal(size=(3, 96)).astype(np.float32)
+X = RNG.normal(size=(3, 192)).astype(np.float32)
 
 
 def sketch(bits):
-    values = RNG.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (301, 96))
+    values = RNG.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (301, 192))
     scales = RNG.random(301).astype(np.float32)
     codes = np.int8(values) if bits == 8 else np.uint8(values[:, 0::2] % 16 + values[:, 1::2] % 16 * 16)
     return (X, codes, scales), np.float64(X) @ values.T * scales
@@ -22,8 +32,8 @@ def sketch(bits):
 
 def rows(dtype):
     ids, counts = np.int32([[300, 0, 17, 5, 5], [8, 299, 1, 1, 1], [2, 2, 2, 2, 2]]), np.int32([5, 2, 0])
-    weight = np.full((301, 96), np.nan, dtype)  # only the chosen rows may be used
-    weight[[300, 0, 17, 5, 8, 299]] = RNG.normal(size=(6, 96))
+    weight = np.full((301, 192), np.nan, dtype)  # only the chosen rows may be used
+    weight[[300, 0, 17, 5, 8, 299]] = RNG.normal(size=(6, 192))
     products = np.einsum("be,bre->br", np.float64(X), np.float64(weight)[ids])
     return (X, weight, ids, counts), np.where(np.arange(5) < counts[:, None], products, 0)
 
@@ -37,20 +47,46 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", ["reference", *KERNELS])
-def test_values(name, case):
+@pytest.mark.parametrize("name", ["reference", *INTERPRETABLE])
+def test_values(name, case, capfd):
     operation, operands, expected = CASES[case]
     function = getattr(KERNELS.get(name, reference), operation)
-    function = functools.partial(function, interpret=jax.default_backend() != name) if name in KERNELS else function
-    np.testing.assert_allclose(jax.jit(function)(*operands), expected, atol=1e-3)
+    result = interpreted(name, function, capfd, *operands) if name in KERNELS else jax.jit(function)(*operands)
+    np.testing.assert_allclose(result, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["reference", *INTERPRETABLE[2:]])
+def test_bounds(name, capfd):
+    """With more rows than a program takes, and more steps than it has stages."""
+    x, codes, scales, factors, radii, slack = operands = (
+        *samples.sketch(70, 136, 768, 8, "bfloat16"),
+        *samples.margins(70, 136),
+    )
+    offset, first, second, least = np.float64(factors).T[:, :, None]
+    centres, errors = np.float64(x) @ np.float64(codes).T * scales + offset, first * radii + second * slack + least
+    ours = (
+        reference.sketch_bounds(*operands)
+        if name == "reference"
+        else interpreted(name, mosaic.sketch_bounds, capfd, *operands)
+    )
+    np.testing.assert_allclose(ours, [centres - errors, centres + errors], atol=1e-4)
+
+
+@INTERPRETS_MOSAIC
+def test_mosaic_on_cards_after_hopper(capfd):
+    _, operands, expected = CASES["int4"]
+    with blackwell() as chip:
+        np.testing.assert_allclose(
+            interpreted("mosaic", mosaic.sketch_product, capfd, *operands, chip=chip), expected, atol=1e-3
+        )
 
 
 @pytest.mark.parametrize("case", ["int4", "bfloat16 rows"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ["tpu", "triton"])
 def test_memory(name, case, capfd):
     operation, operands, expected = CASES[case]
     run = functools.partial(getattr(KERNELS[name], operation), *map(jnp.asarray, operands))
-    np.testing.assert_allclose(memory_checked(run, capfd), expected, atol=1e-3)
+    np.testing.assert_allclose(memory_checked(name, run, capfd), expected, atol=1e-3)
 
 
 def test_the_tpu_takes_more_ids_than_its_scalar_memory_holds(monkeypatch):
@@ -64,7 +100,7 @@ def test_the_tpu_takes_more_ids_than_its_scalar_memory_holds(monkeypatch):
 )
 @pytest.mark.parametrize("name", LOWERABLE)
 def test_lowers(name, vocab, width, dtype):
-    array, kernels = jax.ShapeDtypeStruct, KERNELS[name]
+    array, kernels, dtype = jax.ShapeDtypeStruct, KERNELS[name], "bfloat16" if name == "mosaic" else dtype
     x, scales = array((2, width), dtype), array((vocab,), "float32")
     for codes in (array((vocab, width), "int8"), array((vocab, width // 2), "uint8")):
         assert PLATFORMS[name][1] in lowered(kernels.sketch_product, name, x, codes, scales)

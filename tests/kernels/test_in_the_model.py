@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from kernel_checks import HAS_TRITON, LOWERABLE, PLATFORMS, lowered, mesh_on
+import tiny
+from kernel_checks import HAS_MOSAIC, INTERPRETS_MOSAIC, LOWERABLE, PLATFORMS, lowered, mesh_on
 
 import pdecode
 from pdecode.bench.steps import shape_config
@@ -29,6 +30,20 @@ def test_a_whole_decode_gives_the_reference_tokens(folder, kernels):
     assert result.stats.head_fallback_rate == 0
 
 
+@INTERPRETS_MOSAIC
+def test_a_whole_decode_through_mosaic(tmp_path):
+    folder = tiny.write(tmp_path, "llama", tokenizer=False, head_dim=64, hidden_size=64)
+    lm = pdecode.load(folder, kernels="mosaic-interpret")
+    head = pdecode.certified_head(lm, measure=False)
+    result = pdecode.generate(lm, PROMPT, method=pdecode.Jacobi(3), head=head, max_new_tokens=4, stop_tokens=[])
+    plain = pdecode.load(folder, kernels="xla")
+    assert result.tokens == pdecode.generate(plain, PROMPT, max_new_tokens=4, stop_tokens=[]).tokens
+    assert result.stats.head_fallback_rate == 0
+    hidden = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
+    (low, high), logits = head.bounds(lm.model, hidden), plain.model.logits(hidden)
+    assert (low <= logits).all() and (logits <= high).all() and (high - low).max() < logits.std()
+
+
 def lowered_decode(model, platform):
     def run(model, tokens):
         head = pdecode.certified_head(model)
@@ -37,7 +52,7 @@ def lowered_decode(model, platform):
     return lowered(run, platform, model, np.ones((1, 4), np.int32))
 
 
-@pytest.mark.parametrize("platform", LOWERABLE)
+@pytest.mark.parametrize("platform", LOWERABLE[:2])
 def test_no_platform_pays_for_another(lm, platform):
     text = lowered_decode(lm.model, platform)
     assert all(name in text for name in ("block_masked_attention", "sketch_product", "chosen_rows"))
@@ -46,14 +61,14 @@ def test_no_platform_pays_for_another(lm, platform):
 
 
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", pytest.param("llama-3.1-70b", marks=pytest.mark.full)])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", ["tpu", "mosaic" if HAS_MOSAIC else "triton"])
 def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
     mesh = mesh_on(platform, (1, 8), ("data", "model"))
     model = blueprint(shape_config(shape), Storage("bfloat16", "bfloat16", mesh=mesh))
     run = functools.partial(pdecode.decode, method=pdecode.Recycling(16), max_new_tokens=1024)
     array = jax.ShapeDtypeStruct
     text = lowered(run, platform, model, array((8, 3072), "int32"), array((8,), "int32"), mesh=mesh)
-    assert (PLATFORMS[platform][1] in text) == (platform == "tpu" or HAS_TRITON)
+    assert PLATFORMS[platform][1] in text
     parameters = {"llama-3.1-8b": 8.03e9, "llama-3.1-70b": 70.55e9}[shape]
     assert bytes_per_device(model) == pytest.approx(2 * parameters / 8, rel=0.01)
 
@@ -61,8 +76,8 @@ def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
 def test_a_jax_without_triton_takes_plain_jax_on_a_gpu(lm, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     untraced = lm.model.replace(config=dataclasses.replace(lm.model.config, norm_eps=3e-5))
-    assert "triton" not in lowered_decode(untraced, "gpu")
-    card = Device.named("h100")
+    assert "triton" not in lowered_decode(untraced, "triton")
+    card = Device.named("a100")
     assert set(Backend("auto", card).summary().values()) == {"xla"}
     assert choose_storage("auto", "auto", "auto", None, card).dtype == "bfloat16"
     with pytest.raises(pdecode.SettingError, match=r"Triton back end.*jax<0\.12\.2"):

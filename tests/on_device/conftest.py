@@ -3,7 +3,14 @@
 import jax
 
 import pdecode
+from pdecode.devices import Device
+from pdecode.models.backends import Backend
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error:.*failed its check")  # plain JAX must not stand in unnoticed
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"{len(jax.devices())} x {jax.devices()[0].device_kind}; kernels: {pdecode.kernels()}")
+    kernels = pdecode.kernels() | Backend("auto", Device.default()).reasons()
+    terminalreporter.write_line(f"{len(jax.devices())} x {jax.devices()[0].device_kind}; kernels: {kernels}")

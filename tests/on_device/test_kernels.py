@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import Inputs, Store, reference
+from pallas_kernels import samples
+from pallas_kernels.attention import mosaic, reference
 from pallas_kernels.head import reference as head_reference
 from pdecode.devices import Device
 from pdecode.head import products
@@ -24,12 +25,15 @@ TOLERANCES = {"float32": 5e-4, "bfloat16": 3e-2}
 RNG = np.random.default_rng(0)
 
 
-@pytest.fixture(params=[*Backend("auto", DEVICE).candidates, *["tpu-interpret", "gpu-interpret"] * SMALL] or [None])
+@pytest.fixture(params=[*Backend("auto", DEVICE).candidates, "xla", *["tpu-interpret", "gpu-interpret"] * SMALL])
 def backend(request):
     """Named, so that a kernel runs or fails."""
-    if request.param is None:
-        pytest.skip(f"{DEVICE.name} has no kernels, which need {DEVICE.lacks(DEVICE.platform)}")
     return Backend(request.param, DEVICE)
+
+
+def skip_if_lacking(backend, dtype, head_size=128):
+    if need := attention_kernels.needs(head_size, dtype, backend).get(backend.asked):
+        pytest.skip(f"{backend.asked} needs {need}")
 
 
 def normal(dtype, *shape, scale=1.0):
@@ -42,36 +46,38 @@ def assert_close(ours, theirs, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "tokens, heads, key_heads, size, window",
-    [(1, 32, 8, 128, None), (3, 9, 3, 64, None), (32, 32, 8, 128, 100), (200, 14, 2, 64, None)],
+    "tokens, heads, key_heads, size, window, runs",
+    [(1, 32, 8, 128, None, 1), (3, 9, 3, 64, None, 1), (32, 32, 8, 128, 100, 1), (200, 14, 2, 64, None, 1)]
+    + [(128, 32, 8, 128, None, 1), (512, 32, 8, 128, None, 16), (16, 8, 4, 256, 1024, 1)] * (not SMALL),
 )
-def test_attention(backend, tokens, heads, key_heads, size, window, dtype):
-    columns = CONTEXT // DEVICE.page_size
-    table, lengths = RNG.permutation(2 * columns).reshape(2, columns), np.array([CONTEXT - 5, CONTEXT // 2 + 1])
-    table[1, : columns // 2] = table[0, : columns // 2]
-    used = np.zeros((2 * columns, DEVICE.page_size), bool)
-    for pages, length in zip(table, lengths):
-        used[pages] = np.arange(CONTEXT).reshape(columns, -1) < length
-    shape = (2, 2 * columns, key_heads, DEVICE.page_size, size)
-    arrays = (jnp.where(used[:, None, :, None], normal(dtype, *shape), jnp.nan) for _ in "kv")
-    store = Store(*arrays, jnp.asarray(table)[:, None], jnp.asarray(lengths)[:, None])
-    mask = np.tri(tokens, dtype=bool) & (RNG.random((2, tokens, tokens)) < 0.5) | np.eye(tokens, dtype=bool)
-    positions = store.lengths + jnp.arange(tokens)
-    new = [normal(dtype, 2, tokens, key_heads, size) for _ in "kv"]
-    queries = normal(dtype, 2, tokens, heads, size, scale=2 / size**0.5)
-    inputs = Inputs(queries, *new, jnp.asarray(mask), positions, jnp.int32(1), store)
+def test_attention(backend, tokens, heads, key_heads, size, window, runs, dtype):
+    skip_if_lacking(backend, dtype, size)
+    lengths = np.array([[CONTEXT - 5], [CONTEXT // 2 + 1]]) - 63 * np.arange(runs)
+    inputs = samples.attention(tokens, lengths, heads, key_heads, size, DEVICE.page_size, dtype)
 
     @jax.jit
     def both(inputs):
         plans = attention_kernels.plan(inputs, window, backend, None, None)
         return attention_kernels.attend(inputs, plans, window, backend, None, None), reference.attend(inputs, window)
 
-    assert_close(*both(inputs), dtype)
+    assert_close(*(np.float32(x)[np.any(inputs.mask, 2)] for x in both(inputs)), dtype)
+
+
+@pytest.mark.skipif(bool(DEVICE.lacks("mosaic")), reason="Mosaic does not run here")
+def test_soft_caps_the_log_sum_exp_and_the_sketchs_bounds():
+    inputs, options = samples.attention(1, [[4000]], 32, 8, 128, 64, "bfloat16"), {"cap": 3.0, "with_log_totals": True}
+    ours = jax.jit(functools.partial(mosaic.attend, chip=DEVICE.chip, **options))(inputs)
+    for pair in zip(ours, jax.jit(functools.partial(reference.attend, **options))(inputs)):
+        assert_close(*pair, "bfloat16")
+    sketch, margins = samples.sketch(3, VOCAB, WIDTH, 8, "bfloat16"), samples.margins(3, VOCAB)
+    ours = products.sketch_bounds(*sketch, margins, Backend("mosaic", DEVICE))
+    assert_close(ours, head_reference.sketch_bounds(*sketch, *margins), "float32")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind, columns", [(np.int8, WIDTH), (np.uint8, WIDTH // 2)])
 def test_the_sketch_product(backend, kind, columns, dtype):
+    skip_if_lacking(backend, dtype)
     codes = jnp.asarray(RNG.integers(0, 256, (VOCAB, columns), np.uint8).view(kind))
     operands = normal(dtype, 3, WIDTH, scale=WIDTH**-0.5), codes, normal("float32", VOCAB, scale=0.01)
     ours = jax.jit(functools.partial(products.sketch_product, backend=backend))(*operands)

@@ -15,6 +15,7 @@ from pdecode.cli import main
 from pdecode.devices import Device
 from pdecode.loading.load import choose_storage
 from pdecode.models.adapter import Adaptation, adapter_arrays
+from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model, with_arrays
 from pdecode.models.drafts.plans import Design
 from pdecode.models.drafts.small_model import SmallModel
@@ -26,7 +27,9 @@ SMALL = DEVICE.platform == "cpu"
 LIMIT = 32
 CONFIG = shape_config("tiny")
 if not SMALL:
-    CONFIG = dataclasses.replace(CONFIG, vocab=32_000, width=1024, mlp_width=2048, heads=8, key_heads=2)
+    CONFIG = dataclasses.replace(
+        CONFIG, vocab=32_000, width=1024, mlp_width=2048, heads=8, key_heads=2, head_size=128, query_scale=128**-0.5
+    )
 CONFIG = dataclasses.replace(CONFIG, windows=(None, 50), ropes=CONFIG.ropes * 2)
 TOKENS, LENGTHS = np.random.default_rng(0).integers(4, 60, (4, 90)), np.array([90, 1, 33, 64])
 # The last row is rewarded for repeating itself, so that even a random model accepts drafts.
@@ -101,10 +104,15 @@ def test_lossy_methods_do_not_depend_on_the_kernels(model, causal):
     np.testing.assert_array_equal(decoded(model, method).tokens, decoded(model.replace(kernels="xla"), method).tokens)
 
 
-def test_int8_in_the_devices_own_arithmetic():
+@pytest.mark.parametrize("width, certified", [(8, False)] + [(1, True), (64, True)] * (not SMALL))
+def test_int8_in_the_devices_own_arithmetic(width, certified):
     """Near ties are routine in bfloat16, so the tokens are scored again, in one pass, and not compared."""
     model = random_model(CONFIG, Storage(DEVICE.dtype, "int8"))
-    ours = decoded(model, pdecode.Recycling(8))
+    method = pdecode.Recycling(width) if width > 1 else pdecode.Autoregressive()
+    ours = decoded(model, method)
+    if certified:
+        same = decoded(model, method, head=pdecode.certified_head(model, measure=False)).tokens == ours.tokens
+        assert same.all(1).sum() >= len(same) - 1  # a row may meet a near tie
     text = np.pad(TOKENS, [(0, 0), (0, LIMIT)])
     at = LENGTHS[:, None] + np.arange(LIMIT)
     np.put_along_axis(text, at, ours.tokens, 1)
@@ -131,11 +139,13 @@ def test_the_benchmark(monkeypatch, capsys):
 
     larger = [] if SMALL else [("qwen3-8b", "auto"), ("qwen3-8b", "int8"), ("smollm2-135m", "auto")]
     shape, weights = next((pair for pair in larger if fits(*pair)), ("tiny", "auto"))
-    flags = f"--shape {shape} --weights {weights} --width 1 --width 32 --context {128 if SMALL else 4096} --json"
+    flags = f"--shape {shape} --weights {weights} --width 1 --width 32 --context {128 if SMALL else 8192} --json"
     monkeypatch.setattr(sys, "argv", ["pdecode", "bench", *flags.split()])
     with pytest.raises(SystemExit, match="0"):
         main()
-    rows = json.loads(capsys.readouterr().out)["rows"]
+    _, rows, kernel_rows = json.loads(capsys.readouterr().out).values()
     with capsys.disabled():
-        print(f"\npdecode bench {flags}", *rows, sep="\n")
+        print(f"\npdecode bench {flags}", *rows, *kernel_rows, sep="\n")
     assert {row["width"] for row in rows} == {1, 32} and all(row["milliseconds"] > 0 for row in rows)
+    timed = {row["kernels"] for row in kernel_rows if row["operation"] == "attention"}
+    assert timed >= {*Backend("auto", DEVICE).candidates, "xla"}

@@ -1,4 +1,4 @@
-"""Block-masked attention for GPUs, through Triton.
+"""Block-masked attention for Ampere and newer GPUs, through Triton.
 
 The kernel reads and writes the model's own layouts. At decode widths there are too few tiles to fill the card, so each
 tile's key blocks are dealt out to several programs, whose results one more operation averages (flash-decoding).
@@ -24,8 +24,8 @@ _SMALLEST_DOT = 16  # rows; a smaller block is repeated, inside the kernel, unti
 _BLOCK_BYTES = 16 * 1024  # of one block of keys or queries, so that two stages fit in 99 KB of shared memory
 
 
-def supports(head_size: int) -> bool:
-    return head_size >= _SMALLEST_DOT and head_size == power_of_two(head_size)
+def lacks(head_size: int) -> str | None:
+    return None if head_size == power_of_two(max(head_size, _SMALLEST_DOT)) else "a head size of 16, 32, 64, ..."
 
 
 def block_sizes(inputs: Inputs) -> Sizes:
@@ -63,7 +63,9 @@ def _repeated(block: Array) -> Array:
     return jnp.broadcast_to(block[None], (_SMALLEST_DOT // len(block), *block.shape)).reshape(_SMALLEST_DOT, -1)
 
 
-def _kernel(sizes: Sizes, splits: int, layer: Any, spans: Any, seen: Any, queries: Any, *refs: Any) -> None:
+def _kernel(
+    sizes: Sizes, splits: int, cap: float | None, layer: Any, spans: Any, seen: Any, queries: Any, *refs: Any
+) -> None:
     horizon_ref, keys, values, mask, table, *stored, out, log_total = refs
     head, split = pl.program_id(1), pl.program_id(2)
     height = sizes.tokens * sizes.group
@@ -77,7 +79,7 @@ def _kernel(sizes: Sizes, splits: int, layer: Any, spans: Any, seen: Any, querie
             position = (first + split + turn * splits) * sizes.stored
             page, slots = table[run, lax.div(position, page_size)], pl.ds(lax.rem(position, page_size), sizes.stored)
             block = (layer[0], page, head, slots, slice(None))
-            return partial.add_stored(tile, stored[0][block], stored[1][block], position, length, horizon)
+            return partial.add_stored(tile, stored[0][block], stored[1][block], position, length, horizon, cap)
 
         return lax.fori_loop(0, lax.div(end - first - split + splits - 1, splits), add_block, partial)
 
@@ -87,7 +89,7 @@ def _kernel(sizes: Sizes, splits: int, layer: Any, spans: Any, seen: Any, querie
             key, value = _repeated(keys[at, :]), _repeated(values[at, :])
             visible = mask[:, pl.ds(block * len(key), len(key))]
             value = jnp.where(visible.max(0)[:, None] != 0, value, jnp.zeros_like(value))  # 0 * NaN is NaN
-            return partial.add(tile, key, value, visible != 0)
+            return partial.add(tile, key, value, visible != 0, cap)
 
         return lax.cond((seen[block] != 0) & (lax.rem(block, splits) == splits - 1 - split), add, lambda: partial)
 
@@ -99,7 +101,7 @@ def _kernel(sizes: Sizes, splits: int, layer: Any, spans: Any, seen: Any, querie
     partial = add_store(partial) if stored else partial
     partial = lax.fori_loop(0, seen.shape[0], add_new, partial)
     write(out, partial.result())
-    write(log_total, partial.peak + jnp.log(jnp.maximum(partial.total, 1)))  # a total is 0 or at least 1
+    write(log_total, partial.log_total())
 
 
 def _average(results: Array, log_totals: Array, dtype: Any, interpret: Interpret) -> Array:
@@ -121,11 +123,17 @@ def _average(results: Array, log_totals: Array, dtype: Any, interpret: Interpret
     )(results, log_totals)
 
 
-def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = False, tiles: Plan | None = None) -> Array:
+def attend(
+    inputs: Inputs,
+    window: int | None = None,
+    interpret: Interpret = False,
+    tiles: Plan | None = None,
+    cap: float | None = None,
+) -> Array:
     """Returns [B, T, H, D]. `tiles` is `plan(inputs, window)`, for callers that have it."""
     batch, tokens, heads, dim = inputs.queries.shape
-    if not supports(dim):
-        raise ValueError(f"The GPU kernel needs a head size of 16, 32, 64, ..., not {dim}.")
+    if lacks(dim):
+        raise ValueError(f"The Triton kernel needs {lacks(dim)}, not {dim}.")
     sizes, splits, key_heads = block_sizes(inputs), key_splits(inputs), inputs.keys.shape[2]
     tiles = plan(inputs, window) if tiles is None else tiles
     count, stored, layer = tiles.seen.shape[1], (inputs.store or ())[:2], inputs.layer.reshape(1)
@@ -143,7 +151,7 @@ def attend(inputs: Inputs, window: int | None = None, interpret: Interpret = Fal
     tile = (None, sizes.tokens, None, sizes.group)
     new_spec = pl.BlockSpec((None, keys.shape[1], None, dim), lambda i, h, s: (i // count, 0, h, 0))
     results, log_totals = pl.pallas_call(
-        functools.partial(_kernel, sizes, splits),
+        functools.partial(_kernel, sizes, splits, cap),
         out_shape=[
             jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype if splits == 1 else jnp.float32),
             jax.ShapeDtypeStruct((splits, *queries.shape[:-1], 1), jnp.float32),

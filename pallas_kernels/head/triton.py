@@ -1,4 +1,4 @@
-"""The head's products for GPUs, through Triton."""
+"""The head's products for Ampere and newer GPUs, through Triton."""
 
 import math
 from typing import Any

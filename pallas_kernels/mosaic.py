@@ -1,0 +1,231 @@
+"""All that depends on Mosaic GPU's interface, which changes with each release of JAX. No other file imports it.
+
+A program is one warpgroup, so its steps are in order. It overlaps copies with arithmetic by `pipeline`, and a
+multiprocessor that holds two programs overlaps one's products with the other's softmax.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.launch import Interpret
+
+ROWS = 64  # of the left operand of a product
+TILE_ROWS = 8  # an array that is copied in tiles has at most so many rows, or a multiple
+_SWIZZLE = 128  # bytes
+_LANES, _WARPS = 32, 4
+_PEERS = "peer"
+
+Carry = TypeVar("Carry")
+
+
+class Chip(NamedTuple):
+    capability: float  # CUDA's
+    cores: int  # multiprocessors
+    imagined: bool = False  # by the interpreter
+
+    def multiplies(self, dtype: Any) -> bool:
+        """Real tensor cores would round float32."""
+        return jnp.dtype(dtype) == jnp.bfloat16 or self.imagined
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper's own products. Later cards take `mma`, which came before."""
+        return self.capability < 10
+
+    @property
+    def shared_memory(self) -> int:
+        """The most bytes for one program."""
+        return 1024 * (227 if self.capability < 12 else 99)
+
+
+H100 = Chip(9.0, 132)
+IMAGINED = Chip(9.0, 2, imagined=True)  # small, since the interpreter runs one program after another
+
+
+def lacks(interpreted: bool = False) -> str | None:
+    """The JAX that is needed, if this one is too old. Before 0.12.1 the interpreter could not carry an accumulator."""
+    oldest = (0, 12, 1) if interpreted else (0, 11, 2)
+    if jax.__version_info__[:3] >= oldest:
+        return None
+    return f"JAX {'.'.join(map(str, oldest))} or later, on Python 3.12; this is JAX {jax.__version__}"
+
+
+def _gpu() -> Any:
+    """Imported late, since most devices have no use for it."""
+    return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+
+
+def launch(
+    body: Callable[..., None],
+    name: str,
+    results: Any,
+    grid: Sequence[int],
+    scratch: Sequence[Any] = (),
+    peers: int = 1,
+    interpret: Interpret = False,
+) -> Callable:
+    """Calls `body(at, *operands, *results, *scratch)` for each index `at` of the grid.
+
+    With `peers`, there is a cluster of so many programs at each index, and `peer` tells them apart.
+    """
+    gpu, names = _gpu(), tuple(f"grid{axis}" for axis in range(len(grid)))
+    return gpu.kernel(
+        lambda *refs: body([lax.axis_index(axis) for axis in names], *refs),
+        out_type=results,
+        scratch_types=list(scratch),
+        grid=tuple(grid),
+        grid_names=names,
+        cluster=(peers,) if peers > 1 else (),
+        cluster_names=(_PEERS,) if peers > 1 else (),
+        compiler_params=gpu.CompilerParams(approx_math=True, lowering_semantics=gpu.LoweringSemantics.Warpgroup),
+        interpret=gpu.InterpretGPUParams() if interpret is True else interpret or None,
+        kernel_name=name,
+    )
+
+
+def peer(peers: int) -> Array | int:
+    return lax.axis_index(_PEERS) if peers > 1 else 0
+
+
+def tiled(shape: Sequence[int], dtype: Any, rows: int = TILE_ROWS) -> Any:
+    """Shared memory, in the layout that tensor cores read. Tiles of fewer `rows` serve only `read_operand`."""
+    gpu, item = _gpu(), jnp.dtype(dtype).itemsize
+    swizzle = min(_SWIZZLE, shape[-1] * item)
+    transforms = gpu.TilingTransform((rows, swizzle // item)), gpu.SwizzleTransform(swizzle)
+    return gpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def barrier() -> Any:
+    return _gpu().Barrier()
+
+
+def fetch(source: Any, target: Any, arrived: Any, peers: int = 1) -> None:
+    """Starts a copy to shared memory; what lies past the source's end reads as zero. `peers` share one read."""
+    _gpu().copy_gmem_to_smem(source, target, arrived, collective_axes=_PEERS if peers > 1 else None)
+
+
+def wait(arrived: Any) -> None:
+    _gpu().barrier_wait(arrived)
+
+
+def publish() -> None:
+    """Lets products and copies see what was written to shared memory."""
+    _gpu().commit_smem()
+
+
+def send(source: Any, target: Any) -> None:
+    """Copies from shared memory, and drops what lies past the target's end."""
+    publish()
+    _gpu().copy_smem_to_gmem(source, target)
+    _gpu().wait_smem_to_gmem(0)
+
+
+def pipeline_barriers(stages: int, copies: int, peers: int = 1) -> list[Any]:
+    """For `pipeline`, if each step makes so many `copies`."""
+    gpu = _gpu()
+    freed = [gpu.ClusterBarrier(collective_axes=(_PEERS,), num_barriers=stages)] if peers > 1 else []
+    return [gpu.Barrier(num_arrivals=copies, num_barriers=stages), *freed]
+
+
+def pipeline(
+    steps: Array | int,
+    start: Callable[[Array, Array, Any], None],
+    use: Callable[[Array, Array, Carry], Carry],
+    carry: Carry,
+    barriers: Sequence[Any],
+) -> Carry:
+    """`start(step, stage, barrier)` fetches into a stage of shared memory, well before `use(step, stage, carry)`.
+
+    Peers must take the same number of steps: a stage is filled again only when all have used it.
+    """
+    arrived, *freed = barriers
+    stages, steps = arrived.shape[0], jnp.int32(steps)
+
+    def step(index: Array, carry: Carry) -> Carry:
+        stage = lax.rem(index, jnp.int32(stages))
+        wait(arrived.at[stage])
+        carry = use(index, stage, carry)
+
+        @pl.when(index + stages < steps)
+        def _() -> None:
+            for everyone in freed:
+                _gpu().barrier_arrive(everyone.at[stage])
+                wait(everyone.at[stage])
+            start(index + stages, stage, arrived.at[stage])
+
+        return carry
+
+    pl.loop(jnp.int32(0), jnp.minimum(steps, stages))(lambda index: start(index, index, arrived.at[index]))
+    return lax.fori_loop(jnp.int32(0), steps, step, carry)
+
+
+def matrix(x: Array) -> Array:
+    """Spreads [64 n, 8 m] over the registers as products do."""
+    return _gpu().layout_cast(x, _gpu().Layout.WGMMA)
+
+
+def column(x: Array) -> Array:
+    """Likewise for a value for each row of a `matrix`."""
+    return _gpu().layout_cast(x, _gpu().Layout.WGMMA.reduce(1))
+
+
+def row(x: Array) -> Array:
+    return _gpu().layout_cast(x, _gpu().Layout.WGMMA.reduce(0))
+
+
+def across(x: Array, shape: Sequence[int], axis: int = 0) -> Array:
+    """Repeats a `column`, or for axis 1 a `row`, over a matrix."""
+    return lax.broadcast_in_dim(x, shape, [axis])
+
+
+def indices(shape: Sequence[int], axis: int) -> Array:
+    return matrix(lax.broadcasted_iota(jnp.int32, shape, axis))
+
+
+def read(ref: Any, spread: Callable[[Array], Array]) -> Array:
+    """A small array, straight from global memory."""
+    return spread(_gpu().load(ref, optimized=False))
+
+
+def vector(x: Array) -> Array:
+    """Spreads [64 n] over the threads. Where there are too few elements for all, each warp holds them all."""
+    gpu = _gpu()
+    if len(x) % (_LANES * _WARPS) == 0:
+        return x
+    tiling = gpu.Tiling(((2 * _LANES,), (2,)))
+    return gpu.layout_cast(x, gpu.Layout.TILED(tiling, (gpu.Replicated(_WARPS),), (-2,), -1))
+
+
+def read_operand(ref: Any, dtype: Any, chip: Chip) -> Array:
+    """From shared memory, as the left operand of a product in `dtype`."""
+    gpu = _gpu()
+    return gpu.load(ref, layout=gpu.Layout.WGMMA if chip.has_wgmma else gpu.Layout.MMA_LHS(dtype), optimized=False)
+
+
+def held_operand(ref: Any, chip: Chip) -> Any:
+    """The same for what needs no conversion, which `wgmma` reads where it is."""
+    return ref if chip.has_wgmma else read_operand(ref, ref.dtype, chip)
+
+
+def as_operand(x: Array, chip: Chip) -> Array:
+    """A `matrix` as the left operand of a product. Without `wgmma`, Mosaic gets it there only through memory."""
+
+    def through(ref: Any) -> Array:
+        ref[...] = x
+        return read_operand(ref, x.dtype, chip)
+
+    return x if chip.has_wgmma else pl.run_scoped(through, tiled(x.shape, x.dtype))
+
+
+def multiply_add(total: Array, left: Any, right: Any, chip: Chip, transposed: bool = False) -> Array:
+    """`total + left @ right`, or `right.T`. `right` is in shared memory, and `left` is an operand."""
+    gpu, right = _gpu(), right.transpose((1, 0)) if transposed else right
+    if chip.has_wgmma:
+        return pl.run_state(lambda total: gpu.wgmma(total, left, right))(gpu.ACC.init(total))
+    return gpu.mma(total, left, gpu.load(right, optimized=False))
