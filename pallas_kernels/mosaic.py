@@ -27,6 +27,7 @@ Carry = TypeVar("Carry")
 class Chip(NamedTuple):
     capability: float  # CUDA's
     cores: int  # multiprocessors
+    peers: int = 8  # the most programs in a cluster
     imagined: bool = False  # by the interpreter
 
     def multiplies(self, dtype: Any) -> bool:
@@ -45,7 +46,8 @@ class Chip(NamedTuple):
 
 
 H100 = Chip(9.0, 132)
-IMAGINED = Chip(9.0, 2, imagined=True)  # small, since the interpreter runs one program after another
+# The interpreter runs one cluster after another. It hangs unless XLA has more CPU threads than a cluster has programs.
+IMAGINED = Chip(9.0, 2, peers=1, imagined=True)
 
 
 def lacks(interpreted: bool = False) -> str | None:

@@ -10,6 +10,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.mosaic import IMAGINED
 
+CLUSTERED = IMAGINED._replace(peers=4)  # the tests' eight CPU devices give XLA eight threads
+
 PLATFORMS = {"tpu": ("tpu", "tpu_custom_call"), "triton": ("cuda", "triton"), "mosaic": ("cuda", "mosaic_gpu")}
 HAS_TRITON, HAS_MOSAIC = jax.__version_info__ < (0, 12, 2), jax.__version_info__ >= (0, 11, 2)
 WITH_TRITON = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton")
@@ -38,7 +40,7 @@ def interpreted(name, kernel, capfd, *operands, **options):
     """Mosaic has only the interpreter that checks, and takes float32 on an imagined card."""
     if name != "mosaic":
         return jax.jit(functools.partial(kernel, interpret=True, **options))(*operands)
-    kernel = functools.partial(kernel, **{"chip": IMAGINED, **options})
+    kernel = functools.partial(kernel, **{"chip": CLUSTERED, **options})
     return memory_checked(name, lambda how: jax.jit(functools.partial(kernel, interpret=how))(*operands), capfd)
 
 
@@ -50,7 +52,7 @@ def blackwell():
         return total + jax.numpy.dot(left, right, preferred_element_type=total.dtype)
 
     with mock.patch("jax.experimental.pallas.mosaic_gpu.mma", mma):
-        yield IMAGINED._replace(capability=10.0)
+        yield CLUSTERED._replace(capability=10.0)
 
 
 def mesh_on(platform, sizes, names):

@@ -22,7 +22,6 @@ from pallas_kernels.mosaic import H100, ROWS, Chip
 
 _HEAD_SIZES = (64, 128, 256)
 _KEYS = 64  # in a block
-_MOST_PEERS = 8  # in a cluster, on every card
 _MOST_SPLITS = 66
 _STAGE_BYTES = 64 * 1024  # of keys and values in flight, where two stages take no more
 _LOG2_E = math.log2(math.e)
@@ -72,7 +71,7 @@ def lacks(head_size: int, dtype: Any, chip: Chip) -> str | None:
 def tiling(inputs: Inputs, window: int | None, chip: Chip) -> Tiling:
     (batch, tokens, heads, dim), key_heads = inputs.queries.shape, inputs.keys.shape[2]
     rows = tokens // inputs.runs * heads // key_heads
-    peers = min(power_of_two(pl.cdiv(rows, ROWS)), _MOST_PEERS)
+    peers = min(power_of_two(pl.cdiv(rows, ROWS)), chip.peers)
     tiles = pl.cdiv(rows, peers * ROWS)
     reach = 0 if inputs.store is None else min(inputs.store.capacity, window + _KEYS if window else math.inf)
     resident = chip.cores * min(chip.shared_memory // shared_memory(dim, chip), 2)  # registers allow no more

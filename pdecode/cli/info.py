@@ -82,7 +82,7 @@ def _kernels(storage: Any, head_size: int) -> dict[str, str]:
 
     backend = Backend(storage.kernels, storage.device)
     needs = attention_kernels.needs(head_size, storage.dtype, backend)
-    head = backend.summary({"mosaic": None if backend.device.chip.multiplies(storage.dtype) else "bfloat16"})["head"]
+    head = backend.summary({"mosaic": None if backend.chip.multiplies(storage.dtype) else "bfloat16"})["head"]
     return backend.summary(needs) | {"head": head} | backend.reasons(needs)
 
 

@@ -103,12 +103,6 @@ class Device:
         return mosaic.lacks() if kernels == "mosaic" else None
 
     @property
-    def chip(self) -> mosaic.Chip:
-        """What Mosaic's kernels are cut for. On another device they are only interpreted."""
-        known = self.capability >= _HOPPER
-        return mosaic.Chip(self.capability, self.cores or mosaic.H100.cores) if known else mosaic.IMAGINED
-
-    @property
     def dtype(self) -> str:
         """The arithmetic that suits it."""
         return "bfloat16" if self.platform == "tpu" or self.capability >= _AMPERE else "float32"

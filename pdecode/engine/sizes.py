@@ -91,12 +91,9 @@ class Sizer:
         model, own, reach = decoder.model, rows // shards, longest_commit(decoder, rows, shape)
         device, kernel = model.device, skips_padding(model)
         room, chunk = power_of_two(shape.text * own), device.chunk_size(1)
-        chunk = min(
-            chunk
-            if self._open_ended
-            else max(chunk, min(device.largest_chunk(kernel), max(room // 8, _WHOLE_QUESTION))),
-            room,
-        )
+        if not self._open_ended:
+            chunk = max(chunk, min(device.largest_chunk(kernel), max(room // 8, _WHOLE_QUESTION)))
+        chunk = min(chunk, room)
         run = chunk if own == 1 else device.run_size(kernel)
         pieces = min(own, chunk // run, _MOST_PIECES)
         return Limits(decoder.paging, (), rows, shards, chunk, pieces, run, reach, decoder.method.causal)

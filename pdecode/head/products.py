@@ -57,7 +57,7 @@ def sketch_product(x: Array, codes: Array, scales: Array, backend: Backend) -> A
 
     usable = {
         "tpu": True,
-        "mosaic": mosaic.supports_sketch(codes.shape[1], x.dtype, backend.device.chip),
+        "mosaic": mosaic.supports_sketch(codes.shape[1], x.dtype, backend.chip),
         "triton": triton.supports(len(codes) // shards, x.shape[-1]),
     }
     return dispatch(
@@ -80,7 +80,7 @@ def sketch_bounds(x: Array, codes: Array, scales: Array, margins: tuple, backend
         return [(*each, *samples.margins(len(each[0]), len(each[1]))) for each in _sketch_samples(x, codes, shards)]
 
     rows, tokens, offered = sharding.row_spec(mesh, x.shape), sharding.P(vocab), {}
-    if mosaic.supports_sketch(codes.shape[1], x.dtype, backend.device.chip):
+    if mosaic.supports_sketch(codes.shape[1], x.dtype, backend.chip):
         specs = (rows, tokens, tokens, rows, tokens, tokens), sharding.row_spec(mesh, x.shape, vocab)
         offered["mosaic"] = sharding.per_shard(_pallas("sketch_bounds", "mosaic", backend), mesh, *specs)
     trial = _trial("sketch_bounds", x, codes, backend, make)

@@ -34,7 +34,7 @@ def needs(head_size: int, dtype: Any, backend: Backend) -> dict[str, str | None]
     return {
         "native": None if head_size % 8 == 0 and dtype == jnp.float32 else "float32, and heads of 8, 16, 24, ...",
         "tpu": None,
-        "mosaic": mosaic.lacks(head_size, dtype, backend.device.chip),
+        "mosaic": mosaic.lacks(head_size, dtype, backend.chip),
         "triton": triton.lacks(head_size),
         "cudnn": cudnn.lacks(head_size, dtype),
     }

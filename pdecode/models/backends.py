@@ -51,9 +51,15 @@ class Backend(NamedTuple):
     def interprets(self) -> bool:
         return self.asked in _INTERPRETED
 
+    @property
+    def chip(self) -> mosaic.Chip:
+        """What Mosaic's kernels are cut for."""
+        real = mosaic.Chip(self.device.capability, self.device.cores or mosaic.H100.cores)
+        return mosaic.IMAGINED if self.interprets else real
+
     def tuning(self, kernel: str) -> dict[str, Any]:
         """What its functions need to know of the device."""
-        return {"chip": self.device.chip} if kernel == "mosaic" else {}
+        return {"chip": self.chip} if kernel == "mosaic" else {}
 
     def anywhere(self) -> "Backend":
         """For a state, which a program for another platform may yet take."""

@@ -17,9 +17,10 @@ from pallas_kernels.head import triton as triton_head
 from pallas_kernels.mosaic import H100
 from pdecode.devices import Device
 from pdecode.models.attention_kernels import _TRIED
+from pdecode.models.backends import Backend
 
 array = jax.ShapeDtypeStruct
-B200 = Device.named("b200").chip
+B200 = Backend("mosaic", Device.named("b200")).chip
 
 
 def compiled(kernel, *shapes, chip=H100):

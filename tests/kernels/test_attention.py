@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from kernel_checks import (
+    CLUSTERED,
     INTERPRETABLE,
     INTERPRETS_MOSAIC,
     LOWERABLE,
@@ -17,7 +18,7 @@ from kernel_checks import (
 
 from pallas_kernels import samples
 from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, reference, tiles, tpu, triton
-from pallas_kernels.mosaic import H100, IMAGINED
+from pallas_kernels.mosaic import H100
 from pdecode import native
 
 KERNELS = {"tpu": tpu, "triton": triton, "mosaic": mosaic}
@@ -115,7 +116,7 @@ def test_values(name, case, capfd):
 def test_soft_caps_and_the_log_sum_exp(name, capfd):
     inputs, window = make(*CASES["window over shared pages"], dim=smallest_head(name))
     options = {"with_log_totals": True} if name in ("reference", "mosaic") else {}
-    options |= {"chip": IMAGINED._replace(cores=6)} if name == "mosaic" else {}  # so that there are two splits
+    options |= {"chip": CLUSTERED._replace(cores=6)} if name == "mosaic" else {}  # so that there are two splits
     result = attended(name, inputs, window, capfd, cap=3.0, **options)
     result, log_totals = result if options else (result, None)
     assert_right(result, inputs, window, cap=3.0, log_totals=log_totals)
@@ -126,13 +127,13 @@ def test_soft_caps_and_the_log_sum_exp(name, capfd):
     "tokens, lengths, heads, size, page, cores, tiling",
     [
         (1, [[900]], 4, 128, 64, 2, (1, 1, 4)),
-        (37, [[450]], 7, 128, 64, 8, (8, 1, 2)),
-        (128, [[200]], 5, 64, 128, 1, (8, 2, 1)),
+        (37, [[450]], 7, 128, 64, 8, (4, 2, 2)),
+        (128, [[200]], 5, 64, 128, 1, (4, 3, 1)),
         (64, [[300, 64]], 4, 256, 64, 1, (2, 1, 1)),
     ],
 )
 def test_mosaics_clusters_splits_and_head_sizes(tokens, lengths, heads, size, page, cores, tiling, capfd):
-    inputs, chip = samples.attention(tokens, lengths, heads, 1, size, page, np.float32), IMAGINED._replace(cores=cores)
+    inputs, chip = samples.attention(tokens, lengths, heads, 1, size, page, np.float32), CLUSTERED._replace(cores=cores)
     assert mosaic.tiling(inputs, None, chip)[1:4] == tiling  # peers, tiles and splits
     assert_right(attended("mosaic", inputs, None, capfd, chip=chip), inputs, None)
 

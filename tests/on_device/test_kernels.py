@@ -66,7 +66,7 @@ def test_attention(backend, tokens, heads, key_heads, size, window, runs, dtype)
 @pytest.mark.skipif(bool(DEVICE.lacks("mosaic")), reason="Mosaic does not run here")
 def test_soft_caps_the_log_sum_exp_and_the_sketchs_bounds():
     inputs, options = samples.attention(1, [[4000]], 32, 8, 128, 64, "bfloat16"), {"cap": 3.0, "with_log_totals": True}
-    ours = jax.jit(functools.partial(mosaic.attend, chip=DEVICE.chip, **options))(inputs)
+    ours = jax.jit(functools.partial(mosaic.attend, chip=Backend("mosaic", DEVICE).chip, **options))(inputs)
     for pair in zip(ours, jax.jit(functools.partial(reference.attend, **options))(inputs)):
         assert_close(*pair, "bfloat16")
     sketch, margins = samples.sketch(3, VOCAB, WIDTH, 8, "bfloat16"), samples.margins(3, VOCAB)

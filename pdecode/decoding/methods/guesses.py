@@ -51,9 +51,8 @@ def guesses(
 ) -> tuple[Array, Array]:
     """Tokens and chances [n] after a node whose path ends in `suffix`. A repeated token has its chance only once."""
     successors, found = tables.lookup(suffix[: -ORDERS - 1 : -1])
-    found = jnp.where(
-        jnp.arange(ORDERS)[:, None] > 0, found**2, found
-    )  # after a longer context, favourites hold better
+    # After a longer context, favourites hold better.
+    found = jnp.where(jnp.arange(ORDERS)[:, None] > 0, found**2, found)
     tokens, weights = [successors.ravel()], [(jnp.array(_TABLE_TRUST)[:, None] * found).ravel()]
     if hints is not None:
         tokens.append(hints.tokens)

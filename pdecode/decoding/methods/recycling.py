@@ -2,7 +2,8 @@
 
 After Token Recycling (arXiv 2408.08696) and suffix matching (arXiv 2411.10666). Every node of every pass, accepted or
 not, leaves its likeliest successors in tables. Those are blended with the token that followed the longest earlier
-occurrence of the current suffix, and the tree grows best first by the chance that a path is accepted.
+occurrence of the current suffix, and with hints from the drafts that the last pass rejected. The tree grows best first
+by the chance that a path is accepted.
 """
 
 from dataclasses import dataclass, field
