@@ -27,9 +27,7 @@ SMALL = DEVICE.platform == "cpu"
 LIMIT = 32
 CONFIG = shape_config("tiny")
 if not SMALL:
-    CONFIG = dataclasses.replace(
-        CONFIG, vocab=32_000, width=1024, mlp_width=2048, heads=8, key_heads=2, head_size=128, query_scale=128**-0.5
-    )
+    CONFIG = dataclasses.replace(CONFIG, vocab=32_000, width=1024, mlp_width=2048, heads=8, key_heads=2)
 CONFIG = dataclasses.replace(CONFIG, windows=(None, 50), ropes=CONFIG.ropes * 2)
 TOKENS, LENGTHS = np.random.default_rng(0).integers(4, 60, (4, 90)), np.array([90, 1, 33, 64])
 # The last row is rewarded for repeating itself, so that even a random model accepts drafts.
