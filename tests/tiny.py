@@ -65,6 +65,9 @@ _GEMMA = _SIZES | {
     "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     "final_logit_softcapping": 5.0,
 }
+_GRANITE = _SIZES | {"tie_word_embeddings": True, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+_GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.5}
+EXPERT_FAMILIES = ("granitemoe", "mixtral", "qwen3_moe")
 CONFIGS = {
     "llama": _SIZES | {"model_type": "llama", "rope_theta": 1e4},
     "llama3": _SIZES
@@ -77,6 +80,13 @@ CONFIGS = {
     "gpt2": {"model_type": "gpt2", "vocab_size": VOCAB + 3, "n_embd": 48, "n_head": 3, "n_layer": 2, "n_positions": 64}
     | {"eos_token_id": END, "bos_token_id": 0},
     "gemma3": _GEMMA,
+    "granite": _GRANITE | {"model_type": "granite"},
+    "granitemoe": _GRANITE
+    | {"model_type": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64},
+    "mixtral": _SIZES | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 9, "intermediate_size": 40},
+    "qwen3_moe": _SIZES
+    | {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     "dream": _SIZES | {"model_type": "Dream", "mask_token_id": MASK, "rope_theta": 1e3},
     "llada": {"model_type": "llada", "vocab_size": VOCAB - 20, "embedding_size": VOCAB, "d_model": 64, "n_heads": 4}
     | {"n_kv_heads": 2, "n_layers": 2, "mlp_hidden_size": 96, "max_sequence_length": 256, "weight_tying": False}
@@ -112,7 +122,7 @@ def shapes(family, config):
     matrices |= {"self_attn.v_proj": (keys, width), "self_attn.o_proj": (width, queries)}
     matrices |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
     norms = {"input_layernorm": width, "post_attention_layernorm": width}
-    norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head} if family in ("qwen3", "gemma3") else {}
+    norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head} if family in ("qwen3", "qwen3_moe", "gemma3") else {}
     norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width} if family == "gemma3" else {}
     biased = list(matrices)[: {"llama3": 7, "qwen2": 3, "dream": 3}.get(family, 0)]
     layer = {f"{name}.weight": shape for name, shape in matrices.items()}
@@ -121,8 +131,25 @@ def shapes(family, config):
     }
     body, top = ("encoder", "diffusion_head") if family == "nemotron" else ("model", "lm_head")
     named = {f"{body}.layers.{i}.{n}": s for i in range(config["num_hidden_layers"]) for n, s in layer.items()}
+    for i in range(config["num_hidden_layers"]):
+        if family in EXPERT_FAMILIES and i not in config.get("mlp_only_layers", ()):
+            named = {name: shape for name, shape in named.items() if f".{i}.mlp." not in name}
+            named |= {f"model.layers.{i}.{name}.weight": shape for name, shape in expert_shapes(family, config).items()}
     named |= {f"{body}.embed_tokens.weight": (config["vocab_size"], width), f"{body}.norm.weight": (width,)}
     return named if config["tie_word_embeddings"] else named | {f"{top}.weight": (config["vocab_size"], width)}
+
+
+def expert_shapes(family, config):
+    count, width = config.get("num_experts") or config["num_local_experts"], config["hidden_size"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    if family == "granitemoe":
+        named = {"router.layer": (count, width), "input_linear": (count, 2 * inner, width)}
+        return {f"block_sparse_moe.{n}": s for n, s in (named | {"output_linear": (count, width, inner)}).items()}
+    block, *names = (
+        "block_sparse_moe w1 w3 w2".split() if family == "mixtral" else "mlp gate_proj up_proj down_proj".split()
+    )
+    each = list(zip(names, [(inner, width), (inner, width), (width, inner)]))
+    return {f"{block}.gate": (count, width)} | {f"{block}.experts.{e}.{n}": s for e in range(count) for n, s in each}
 
 
 def weights(family, seed=0, **changes):
@@ -130,7 +157,7 @@ def weights(family, seed=0, **changes):
     rng = np.random.RandomState(seed)
 
     def draw(name, shape):
-        if len(shape) == 2:
+        if len(shape) >= 2:
             return rng.normal(0, 1 if "embed" in name and family == "llama" else 0.2, shape)
         return rng.normal(1 if name.endswith("weight") and family != "gemma3" else 0, 0.2, shape)
 

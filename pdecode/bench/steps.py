@@ -17,6 +17,7 @@ from pdecode.loading.families import read_config
 from pdecode.models import Cache, Config, Feed, Transformer
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.experts import read_by_a_token
 from pdecode.models.matrix import multiply
 from pdecode.native import Weights
 from pdecode.sampling import ranking
@@ -33,6 +34,7 @@ _SIZES = (
 )
 SHAPES = {
     "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 151_936, False),
+    "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, False),
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128_256, False),
     "llama-3.1-70b": ("llama", 80, 8192, 28672, 64, 8, 128_256, False),
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 49_152, True),
@@ -43,7 +45,8 @@ _PROBE_BYTES = 2**29
 
 
 def shape_config(name: str) -> Config:
-    return read_config({**dict(zip(_SIZES, SHAPES[name])), "max_position_embeddings": 32_768}, {})
+    more = {"head_dim": 128, "norm_topk_prob": True} if SHAPES[name][0] == "qwen3_moe" else {}
+    return read_config({**dict(zip(_SIZES, SHAPES[name])), **more, "max_position_embeddings": 32_768}, {})
 
 
 def best_seconds(run: Callable[[], Any], repeats: int = 5) -> float:
@@ -66,7 +69,7 @@ def bandwidth_probe() -> Callable[[], float]:
 
 def bytes_per_pass(model: Transformer) -> int:
     """Of the weights that every pass reads. An embedding that is not also the head is only looked up."""
-    return bytes_per_device((model.layers, model.output))
+    return int(read_by_a_token((model.layers, model.output), bytes_per_device))
 
 
 def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Array]:
@@ -78,6 +81,14 @@ def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Arr
     # A dynamic bound, like decoding's own loop, which XLA cannot unroll.
     cache, tokens = lax.fori_loop(0, _PASSES * (cache.lengths[0] >= 0), one, (cache, tokens))
     return cache.replace(lengths=cache.lengths - _PASSES), tokens
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
+def _full_cache(model: Transformer, context: int, capacity: int) -> Cache:
+    pages = model.paging.held(capacity)
+    return (
+        model.empty_cache(pages, 1).with_own_pages(1, capacity, pages).replace(lengths=jnp.array([context], jnp.int32))
+    )
 
 
 def time_steps(
@@ -95,8 +106,7 @@ def time_steps(
     for context, width, kernels, buffers in itertools.product(contexts, widths, models, graphs):
         run = jax.jit(_passes, donate_argnums=1, compiler_options=graphs[buffers])
         capacity, paging = bucket(context + _PASSES + width), model.paging
-        cache = model.empty_cache(paging.held(capacity), 1).with_own_pages(1, capacity, paging.held(capacity))
-        carry = [cache.replace(lengths=jnp.array([context], jnp.int32)), jnp.ones((1, width), jnp.int32)]
+        carry = [_full_cache(model, context, capacity), jnp.ones((1, width), jnp.int32)]
 
         def passes(run: Any = run, carry: list = carry, model: Transformer = models[kernels]) -> Any:
             carry[:] = run(model, *carry)

@@ -32,7 +32,7 @@ def bench(
     raw: flags.Raw = False,
     shape: Annotated[
         str | None,
-        Option(help="Time single passes and kernels on random weights: qwen3-8b, llama-3.1-8b, smollm2-135m or tiny."),
+        Option(help="Time passes and kernels on random weights: qwen3-8b, qwen3-30b-a3b, llama-3.1-8b, ..."),
     ] = None,
     width: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 1, 4, 16, 64]")] = None,
     context: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 512, 4096]")] = None,

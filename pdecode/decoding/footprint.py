@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.models import Model, Paging, sharding
@@ -44,8 +45,13 @@ class Footprint:
             pages = [own * count for count in paging.held(shape.text, 0 if self.together else chunk)]
 
         activations = 4 * (3 * sharding.share(model.mesh, "model", config.mlp_width) + 4 * config.width)
+        activations += 4 * 4 * config.chosen_experts * config.width  # a round of experts has twice the usual room
         read = min(chunk, shape.text) * own if self.together else chunk
         prefill = read * (activations + 2 * sum(paging.page_bytes) // paging.page_size)
+        if model.output.scale is not None and "native" not in model.backend.candidates:
+            # Two of a layer's stacks of experts may be widened at once.
+            stack = sharding.share(model.mesh, "model", config.experts) * config.expert_width * config.width
+            prefill += 2 * stack * jnp.dtype(model.dtype).itemsize
         # A drafter with tables may learn from the logits of a whole chunk.
         scored = max(_LOGIT_COPIES * max(own, model.device.free_width), read if self.draft_tables else 0)
         return {

@@ -147,7 +147,7 @@ class Device:
         """
         return 1 if kernel else {"cpu": 8, "gpu": 32, "tpu": 64}.get(self.platform, 32)
 
-    def pass_cost(self, tokens: int, weights: str, dtype: str, kernel: bool) -> float:
+    def pass_cost(self, tokens: float, weights: str, dtype: str, kernel: bool) -> float:
         """In units of reading the weights: about the larger of that and the arithmetic. `kernel`: the CPU's own."""
         ridge = probe.cpu_ridge(weights, dtype, kernel) if self.ridge is None else None
         if ridge is None:

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -18,6 +19,7 @@ from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.methods.successors import Successors
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.models.experts import read_by_a_token
 from pdecode.models.quantized import full_shape
 from pdecode.progress import track
 
@@ -68,8 +70,10 @@ def _build(lm: LanguageModel, tokens: int) -> Successors:
 
 
 def _weights(lm: LanguageModel) -> int:
-    layer = sum(math.prod(full_shape(x)) for x in jax.tree.leaves(lm.model.layers[0]))
-    return layer * lm.model.config.layers + lm.model.output.weight.size
+    def count(tree: Any) -> int:
+        return sum(math.prod(full_shape(x)) for x in jax.tree.leaves(tree))
+
+    return int(read_by_a_token(lm.model.layers, count)) + lm.model.output.weight.size
 
 
 def _opening(lm: LanguageModel) -> list[int]:

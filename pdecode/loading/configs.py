@@ -80,6 +80,46 @@ def _qwen(hf: Json) -> Config:
     return dataclasses.replace(config, windows=layer_windows(hf, window, sliding))
 
 
+def granite(hf: Json) -> Config:
+    return dataclasses.replace(
+        llama(hf),
+        embedding_scale=float(hf.get("embedding_multiplier", 1)),
+        query_scale=float(hf.get("attention_multiplier", 1)),
+        residual_scale=float(hf.get("residual_multiplier", 1)),
+        logit_scale=1 / float(hf.get("logits_scaling", 1)),
+    )
+
+
+def granite_moe(hf: Json) -> Config:
+    return _with_experts(granite(hf), hf, size(hf, "intermediate_size"), (8, 2))
+
+
+def mixtral(hf: Json) -> Config:
+    defaults = {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_position_embeddings": 131_072}
+    return _with_experts(mistral({**defaults, **hf}), hf, size(hf, "intermediate_size"), (8, 2))
+
+
+def qwen3_moe(hf: Json) -> Config:
+    window = hf.get("sliding_window", 4096) if hf.get("use_sliding_window") else None
+    config, period = llama({"max_position_embeddings": 32_768, **hf}), size(hf, "decoder_sparse_step", 1)
+    dense = tuple(i for i in range(config.layers) if i in (hf.get("mlp_only_layers") or ()) or (i + 1) % period)
+    config = dataclasses.replace(config, windows=(window,) * config.layers, head_norms=True, dense_layers=dense)
+    config = _with_experts(config, hf, size(hf, "moe_intermediate_size", 768), (128, 8))
+    return dataclasses.replace(config, normalised_shares=bool(hf.get("norm_topk_prob")))
+
+
+def _with_experts(config: Config, hf: Json, width: int, usual: tuple[int, int]) -> Config:
+    """`usual` is how many experts the family has, and how many of them a token chooses, unless the config says."""
+    count = size(hf, "num_local_experts" if "num_local_experts" in hf else "num_experts", usual[0])
+    chosen = size(hf, "num_experts_per_tok", usual[1])
+    if chosen > count:
+        raise CheckpointError(f"config.json lets a token choose {chosen} of only {count} experts.")
+    if config.activation != "silu":
+        raise CheckpointError(f"Experts with the activation {hf['hidden_act']!r} are not supported; 'silu' is.")
+    mlp_width = config.mlp_width if config.dense_layers else chosen * width  # by which drafters and scratch are sized
+    return dataclasses.replace(config, experts=count, chosen_experts=chosen, expert_width=width, mlp_width=mlp_width)
+
+
 def gpt2(hf: Json) -> Config:
     require(hf, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     layers, heads, width = size(hf, "n_layer"), size(hf, "n_head"), size(hf, "n_embd")

@@ -4,13 +4,16 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pdecode.errors import CheckpointError
 from pdecode.loading import configs
 from pdecode.loading.configs import Json
+from pdecode.loading.tensors import Tensor
 from pdecode.models import Config
 
 _LLAMA = {
@@ -62,6 +65,27 @@ _LLADA = {
     "up": "up_proj",
     "down": "ff_out",
 }
+
+
+def _experts(router: str, block: str, gate: str, up: str, down: str) -> dict[str, str]:
+    return {"router": f"{router}.weight", "gate": f"{block}.{gate}", "up": f"{block}.{up}", "down": f"{block}.{down}"}
+
+
+# In a name, {} stands for an expert's number. Without it, one tensor holds them all.
+_FUSED = "gate_up_proj", "gate_up_proj", "down_proj"
+_LINEAR = "input_linear.weight", "input_linear.weight", "output_linear.weight"
+_QWEN_EXPERTS = (
+    _experts("mlp.gate", "mlp.experts.{}", "gate_proj.weight", "up_proj.weight", "down_proj.weight"),
+    _experts("mlp.gate", "mlp.experts", *_FUSED),
+)
+_MIXTRAL_EXPERTS = (
+    _experts("block_sparse_moe.gate", "block_sparse_moe.experts.{}", "w1.weight", "w3.weight", "w2.weight"),
+    _QWEN_EXPERTS[1],
+)
+_GRANITE_EXPERTS = (
+    _experts("block_sparse_moe.router.layer", "block_sparse_moe", *_LINEAR),
+    _experts("block_sparse_moe.router", "block_sparse_moe.experts", *_FUSED),
+)
 # Buffers that old versions of transformers saved, and the parts of a multimodal model that are not text.
 UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\.")
 
@@ -73,6 +97,30 @@ class Source(NamedTuple):
     transposed: bool = False
     part: int = 0  # of `parts` equal pieces along the outputs
     parts: int = 1
+    experts: int = 0  # that the array stacks along its rows
+
+    def shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The tensors that hold an array of this shape."""
+        whole = (shape[0] // max(self.experts, 1) * self.parts, *shape[1:])
+        if "{}" in self.tensor:
+            return dict.fromkeys(map(self.tensor.format, range(self.experts)), whole)
+        return {self.tensor: (self.experts, *whole) if self.experts else whole[::-1] if self.transposed else whole}
+
+    def read(self, tensors: Mapping[str, Tensor]) -> np.ndarray:
+        if "{}" in self.tensor:
+            return np.concatenate([tensors[self.tensor.format(index)].read() for index in range(self.experts)])
+        array = tensors[self.tensor].read()
+        if self.experts:
+            return np.split(array, self.parts, 1)[self.part].reshape(-1, array.shape[2])
+        return np.split(array.T if self.transposed else array, self.parts)[self.part]
+
+    def written(self, parts: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """The tensors for the arrays of all its parts."""
+        if not self.experts:
+            whole = np.concatenate(parts)
+            return {self.tensor: np.ascontiguousarray(whole.T if self.transposed else whole)}
+        whole = np.concatenate([part.reshape(self.experts, -1, part.shape[1]) for part in parts], 1)
+        return {self.tensor.format(i): x for i, x in enumerate(whole)} if "{}" in self.tensor else {self.tensor: whole}
 
 
 @dataclass(frozen=True)
@@ -84,18 +132,27 @@ class Family:
     transposed: bool = False  # the layers' matrices are stored [in, out]
     tokenizer: str = "AutoTokenizer"  # a class of transformers, in place of one that ships with the checkpoint
     own_code: bool = False  # transformers runs it only with code from the checkpoint
+    expert_names: tuple[Mapping[str, str], ...] = ()  # each form in which they are stored; the first is written
 
-    def source(self, name: str, prefix: str | None = None, head: str | None = None) -> Source:
+    def source(self, name: str, prefix: str | None = None, head: str | None = None, experts: int = 0) -> Source:
         *path, module, kind = name.split(".")
         prefix = self.prefixes[0] if prefix is None else prefix
         if module == "head":
             return Source(f"{head or self.heads[0]}.{kind}")
         if not path:
             return Source(f"{prefix}{self.names[module]}.{kind}")
-        fused = [other for other, theirs in self.names.items() if theirs == self.names[module]]
-        tensor = f"{prefix}{self.names['layers']}.{path[1]}.{self.names[module]}.{kind}"
+        names, layer = self.expert_names[0] if "experts" in path else self.names, f"{self.names['layers']}.{path[1]}"
+        fused = [other for other, theirs in names.items() if theirs == names[module]]
+        tensor = f"{prefix}{layer}.{names[module]}"
+        if "experts" in path:
+            return Source(tensor, False, fused.index(module), len(fused), 0 if module == "router" else experts)
         transposed = self.transposed and kind == "weight" and not module.endswith("norm")
-        return Source(tensor, transposed, fused.index(module), len(fused))
+        return Source(f"{tensor}.{kind}", transposed, fused.index(module), len(fused))
+
+    def as_stored_in(self, tensors: Collection[str]) -> "Family":
+        """With the form of its experts that a checkpoint has."""
+        found = [x for x in self.expert_names if any(name.endswith(x["down"].format(0)) for name in tensors)]
+        return dataclasses.replace(self, expert_names=(*found, *self.expert_names))
 
 
 FAMILIES = {
@@ -103,6 +160,10 @@ FAMILIES = {
     "mistral": Family(configs.mistral, _LLAMA),
     "qwen2": Family(configs.qwen2, _LLAMA),
     "qwen3": Family(configs.qwen3, _LLAMA),
+    "granite": Family(configs.granite, _LLAMA),
+    "granitemoe": Family(configs.granite_moe, _LLAMA, expert_names=_GRANITE_EXPERTS),
+    "mixtral": Family(configs.mixtral, _LLAMA, expert_names=_MIXTRAL_EXPERTS),
+    "qwen3_moe": Family(configs.qwen3_moe, _LLAMA, expert_names=_QWEN_EXPERTS),
     "gpt2": Family(configs.gpt2, _GPT2, ("transformer.", ""), transposed=True),
     "gemma3_text": Family(configs.gemma3, _GEMMA),
     "gemma3": Family(
@@ -144,7 +205,7 @@ def reading_config() -> Iterator[None]:
         yield
     except KeyError as error:
         raise CheckpointError(f"config.json lacks {error}.") from None
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise CheckpointError(f"config.json holds a value of the wrong kind: {error}.") from None
 
 

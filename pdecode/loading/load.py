@@ -23,7 +23,7 @@ from pdecode.loading.language_model import LanguageModel, identity, sample
 from pdecode.loading.places import Location, folder_at, is_url
 from pdecode.loading.tensors import Tensor, list_tensors
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
-from pdecode.loading.weights import fill, match_tensors, read_source
+from pdecode.loading.weights import fill, match_tensors
 from pdecode.models import Config, Transformer
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.backends import Backend
@@ -160,7 +160,7 @@ def stored_type(name: Location) -> str:
 
 
 def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
-    narrow = all(tensor.dtype == "bfloat16" for tensor in tensors.values() if len(tensor.shape) == 2)
+    narrow = all(tensor.dtype == "bfloat16" for tensor in tensors.values() if len(tensor.shape) in (2, 3))
     return "bfloat16" if narrow else "float32"
 
 
@@ -179,7 +179,7 @@ def _from_hugging_face(folder: Path, family: Family, config: Config, storage: St
     tensors = list_tensors(folder)
     config, sources = match_tensors(family, config, tensors)
     plan = blueprint(config, for_checkpoint(storage, _type_of_matrices(tensors)))
-    return _fill(plan, lambda name: read_source(sources[name], tensors))
+    return _fill(plan, lambda name: sources[name].read(tensors))
 
 
 def _fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> tuple[Transformer, str]:

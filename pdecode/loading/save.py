@@ -16,7 +16,7 @@ from pdecode.checks import check_choice
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
 from pdecode.loading.description import changed_settings, describe, matrix_type
-from pdecode.loading.families import Source, family_of
+from pdecode.loading.families import family_of
 from pdecode.loading.hub import code_files
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.places import Location, folder_at
@@ -120,11 +120,10 @@ def _hugging_face_tensors(lm: LanguageModel, dtype: str) -> Iterator[tuple[str, 
         arrays = {f"{name}.weight": node, f"{name}.bias": node.bias} if is_matrix(node) else {name: node}
         for ours, array in arrays.items():
             if array is not None:
-                source: Source = family.source(ours)
+                source = family.source(ours, experts=lm.model.config.experts)
                 pieces.setdefault(source.tensor, []).append(np.asarray(_gathered(array)).astype(dtype))
                 if len(pieces[source.tensor]) == source.parts:
-                    whole = np.concatenate(pieces.pop(source.tensor))
-                    yield source.tensor, np.ascontiguousarray(whole.T if source.transposed else whole)
+                    yield from source.written(pieces.pop(source.tensor)).items()
 
 
 @jax.jit

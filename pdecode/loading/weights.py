@@ -28,12 +28,13 @@ def match_tensors(family: Family, config: Config, tensors: Mapping[str, Tensor])
         if not np.array_equal(embedding.read(), tensors[f"{head}.weight"].read()):
             config = dataclasses.replace(config, tied=False)  # as transformers does: a head of its own wins
 
-    sources = {}
+    family, sources, used = family.as_stored_in(tensors), {}, {f"{head}.weight"}
     for name, target in named_arrays(blueprint(config, Storage())).items():
-        source = sources[name] = family.source(name, prefix, head)
-        shape = (target.shape[0] * source.parts, *target.shape[1:])
-        check_tensor(tensors, source.tensor, shape[::-1] if source.transposed else shape)
-    check_no_surplus(tensors, {source.tensor for source in sources.values()} | {f"{head}.weight"})
+        sources[name] = family.source(name, prefix, head, config.experts)
+        for tensor, shape in sources[name].shapes(target.shape).items():
+            check_tensor(tensors, tensor, shape)
+            used.add(tensor)
+    check_no_surplus(tensors, used)
     return config, sources
 
 
@@ -49,11 +50,6 @@ def check_tensor(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...
 def check_no_surplus(tensors: Mapping[str, Tensor], used: Collection[str]) -> None:
     if surplus := sorted(name for name in tensors if name not in used and not UNUSED.search(name)):
         raise CheckpointError(f"The checkpoint has tensors that its config does not explain: {', '.join(surplus[:3])}.")
-
-
-def read_source(source: Source, tensors: Mapping[str, Tensor]) -> np.ndarray:
-    array = tensors[source.tensor].read()
-    return np.split(array.T if source.transposed else array, source.parts)[source.part]
 
 
 def fill(plan: Any, read: Callable[[str], np.ndarray]) -> Any:

@@ -1,4 +1,4 @@
-"""What set block training adds to a model: the masks' embeddings, and optionally a LoRA on every projection."""
+"""What set block training adds to a model: the masks' embeddings, and optionally LoRAs, on all but its experts."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class Adaptation:
         """The model with a `jax.ShapeDtypeStruct` for each new array."""
         width, shapes = model.config.width, dict[str, tuple[int, int]]()
         for name, weight in named_arrays({"layers": model.layers}).items():
-            if self.rank and name.endswith(".weight") and weight.ndim == 2:
+            if self.rank and name.endswith(".weight") and weight.ndim == 2 and ".experts." not in name:
                 lora = name.removesuffix("weight") + "lora"
                 outs, ins = full_shape(weight)
                 shapes |= {f"{lora}.down": (self.rank, ins), f"{lora}.up": (outs, self.rank)}

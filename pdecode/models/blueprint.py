@@ -13,8 +13,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pdecode.devices import Device
+from pdecode.errors import SettingError
 from pdecode.models import quantized, sharding
 from pdecode.models.config import Config
+from pdecode.models.experts import Experts, Router
 from pdecode.models.layer import Layer, Norm
 from pdecode.models.matrix import Matrix
 from pdecode.models.transformer import Transformer
@@ -60,34 +62,46 @@ class Storage:
     def norm(self, config: Config, size: int) -> Norm:
         return Norm(self.array((size,)), self.array((size,)) if config.layer_norm else None)
 
-    def layer(self, config: Config, inputs: int = 1) -> Layer:
+    def layer(self, config: Config, inputs: int = 1, dense: bool = False) -> Layer:
         """Its attention reads so many `inputs` of the model's width, side by side."""
         width, matrix, norm = config.width, self.matrix, functools.partial(self.norm, config)
         queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
-        return Layer(
+        layer = Layer(
             attention_norm=norm(width),
             query=matrix(("heads", "width"), (queries, inputs * width), config.qkv_bias),
             key=matrix(("key_heads", "width"), (keys, inputs * width), config.qkv_bias),
             value=matrix(("key_heads", "width"), (keys, inputs * width), config.qkv_bias),
             output=matrix(("width", "heads"), (width, queries), config.output_bias),
             mlp_norm=norm(width),
-            up=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias),
-            down=matrix(("width", "mlp"), (width, config.mlp_width), config.mlp_bias),
-            gate=matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias) if config.gated_mlp else None,
             query_norm=norm(config.head_size) if config.head_norms else None,
             key_norm=norm(config.head_size) if config.head_norms else None,
             attention_output_norm=norm(width) if config.output_norms else None,
             mlp_output_norm=norm(width) if config.output_norms else None,
         )
+        if config.experts and not dense:
+            return layer.replace(experts=self._experts(config))
+        up = matrix(("mlp", "width"), (config.mlp_width, width), config.mlp_bias)
+        down = matrix(("width", "mlp"), (width, config.mlp_width), config.mlp_bias)
+        return layer.replace(up=up, down=down, gate=up if config.gated_mlp else None)
+
+    def _experts(self, config: Config) -> Experts:
+        count, shards = config.experts, sharding.axis_size(self.mesh, "model")
+        if count % shards:
+            raise SettingError(f"The mesh's model axis, {shards}, must divide this model's {count} experts.")
+        up = self.matrix(("experts", "width"), (count * config.expert_width, config.width))
+        down = self.matrix(("experts", "mlp"), (count * config.width, config.expert_width))
+        router = Router(self.array((count, config.width)))
+        return Experts(router, up, up, down, config.chosen_experts, config.normalised_shares)
 
 
 def blueprint(config: Config, storage: Storage) -> Transformer:
     """The model with a `jax.ShapeDtypeStruct` for each array."""
     width = config.width
     vocabulary = storage.matrix(("vocab", "width"), (config.vocab, width))
+    kinds = {dense: storage.layer(config, dense=dense) for dense in (False, True)}
     return Transformer(
         embedding=vocabulary,
-        layers=(storage.layer(config),) * config.layers,
+        layers=tuple(kinds[index in config.dense_layers] for index in range(config.layers)),
         final_norm=storage.norm(config, width),
         head=None if config.tied else vocabulary,
         positions=storage.matrix(("context", "width"), (config.context, width)) if config.learned_positions else None,

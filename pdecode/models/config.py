@@ -52,6 +52,13 @@ class Config:
     shifted: bool = False  # a masked slot is predicted by the position before it
     mask_token: int | None = None  # never emitted
     block_size: int | None = None  # the default block of a model that was trained for set block decoding
+    residual_scale: float = 1.0  # of what attention and the MLP add to the residual stream
+    logit_scale: float = 1.0  # it is applied to the final states, so that heads need not know of it
+    experts: int = 0  # in each layer but the dense ones; they have SiLU gates
+    chosen_experts: int = 0  # by each token
+    expert_width: int = 0
+    normalised_shares: bool = True  # whether the softmax is over the chosen experts, and not over all
+    dense_layers: tuple[int, ...] = ()  # of a model with experts
 
     @property
     def layers(self) -> int:

@@ -13,6 +13,7 @@ from pdecode import native
 from pdecode.models import sharding
 from pdecode.models.backends import Backend, dispatch
 from pdecode.models.config import Config
+from pdecode.models.experts import Experts
 from pdecode.models.matrix import Matrix, project
 from pdecode.models.protocol import Feed, Model
 
@@ -49,13 +50,14 @@ class Layer(struct.PyTreeNode):
     value: Matrix
     output: Matrix
     mlp_norm: Norm
-    up: Matrix
-    down: Matrix
+    up: Matrix | None = None
+    down: Matrix | None = None
     gate: Matrix | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     attention_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
+    experts: Experts | None = None  # in place of `gate`, `up` and `down`
 
 
 class Arithmetic(struct.PyTreeNode):
@@ -96,9 +98,10 @@ class Arithmetic(struct.PyTreeNode):
     def for_kernel(self, norm: Norm, x: Array, *matrices: Matrix) -> tuple[native.Stream, list[native.Weights]]:
         """The first operands of a half that `fuses`."""
         assert self.real is not None
-        adapted, settings = self.real if self.adapted is None else self.adapted, self.config
-        stream = x, self.real, norm.weight, settings.norm_eps, settings.norm_offset, adapted, self._loras(matrices)
-        return native.Stream(*stream), [matrix.for_kernel for matrix in matrices]
+        adapted, config = self.real if self.adapted is None else self.adapted, self.config
+        numbers = config.norm_eps, config.norm_offset, config.residual_scale
+        stream = native.Stream(x, self.real, norm.weight, *numbers, adapted, self._loras(matrices))
+        return stream, [matrix.for_kernel for matrix in matrices]
 
     def _loras(self, matrices: Sequence[Matrix]) -> list[tuple[Array, Array]]:
         return [(each.lora.down, each.lora.up) for each in matrices if self.adapts and each.lora is not None]
@@ -141,24 +144,30 @@ def run_layer(
     with jax.named_scope("attention"):
         x, fresh = best(mix, mixer.fused(arithmetic, layer))(arithmetic, layer, x, prepared, index)
     with jax.named_scope("mlp"):
-        gate = layer.gate if arithmetic.config.activation == "silu" else None
-        fuses = gate is not None and arithmetic.fuses(gate, layer.up, layer.down)
+        matrices = _gated_matrices(layer) if arithmetic.config.activation == "silu" else []
+        fuses = bool(matrices) and arithmetic.fuses(*matrices)
         return best(feed, _fused_feed_forward if fuses else None)(arithmetic, layer, x), fresh
 
 
 def _added(arithmetic: Arithmetic, x: Array, addition: Array, norm: Norm | None) -> Array:
     addition = addition if norm is None else norm(addition, arithmetic.config)
-    return sharding.constrain_rows(x + addition, arithmetic.mesh)
+    return sharding.constrain_rows(x + addition * arithmetic.config.residual_scale, arithmetic.mesh)
 
 
 def _fused_feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
-    assert layer.gate is not None
-    return native.feed_forward(*arithmetic.for_kernel(layer.mlp_norm, x, layer.gate, layer.up, layer.down))
+    return native.feed_forward(*arithmetic.for_kernel(layer.mlp_norm, x, *_gated_matrices(layer)))
+
+
+def _gated_matrices(layer: Layer) -> list[Matrix]:
+    return [] if layer.gate is None else [x for x in (layer.gate, layer.up, layer.down) if x is not None]
 
 
 def feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
     """What it adds to the residual stream `x`."""
     activation, x = _ACTIVATIONS[arithmetic.config.activation], arithmetic.normed(layer.mlp_norm, x)
+    if layer.experts is not None:
+        return layer.experts(x, arithmetic.real, arithmetic.dtype, arithmetic.backend)
+    assert layer.up is not None and layer.down is not None
     if layer.gate is None:
         inner = activation(arithmetic.through(x, layer.up)[0])
     else:

@@ -130,9 +130,7 @@ def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None
 
 
 def _by_groups(x: Array, codes: Array, scale: Array) -> Array:
-    # A 1 that depends on x. Without it, XLA widens every layer's codes before the loop, and keeps them all.
-    one = 1 + 0 * lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]))
-    weight = quantized.widened(codes, scale * one).astype(x.dtype)
+    weight = quantized.widened_for(x, codes, scale)
     if x.size > _FUSED_ROWS * x.shape[-1]:
         return dot_transposed(x, weight)
     return (x[..., None, :].astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)

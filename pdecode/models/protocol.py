@@ -87,7 +87,7 @@ class Model(Protocol):
         """For methods that use none, so that its cache takes no room."""
 
     def pass_cost(self, tokens: int) -> float:
-        """In units of reading the weights."""
+        """In units of reading the weights that one token needs."""
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
         """With so many pages in each pool, on each of `shards` along the mesh's `data`, and no rows yet."""

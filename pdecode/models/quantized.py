@@ -66,3 +66,9 @@ def widened(codes: Array, scale: Array) -> Array:
         codes = (codes[..., None] >> jnp.array([0, 4], jnp.uint8) & 15).astype(jnp.int8) - 8
     scale = scale.reshape(len(codes), -1, 1).astype(jnp.float32)
     return (codes.reshape(*scale.shape[:2], -1).astype(jnp.float32) * scale).reshape(len(codes), -1)
+
+
+def widened_for(x: Array, codes: Array, scale: Array) -> Array:
+    """In the type of `x`, and made to depend on it, or XLA would widen all the layers before a loop, and keep them."""
+    one = 1 + 0 * lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]))
+    return widened(codes, scale * one).astype(x.dtype)

@@ -20,6 +20,7 @@ from pdecode.models.attention import Attention
 from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache
 from pdecode.models.config import Config
+from pdecode.models.experts import read_by_a_token
 from pdecode.models.layer import Arithmetic, Layer, Mixer, Norm, run_layer
 from pdecode.models.matrix import Matrix, project
 from pdecode.models.paging import Paging, PoolShape
@@ -81,7 +82,7 @@ class Transformer(struct.PyTreeNode):
         assert self.draft is not None
 
         def cost(layers: Sequence[Layer], head: Matrix) -> float:
-            weights = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((layers, head)))
+            weights = read_by_a_token((layers, head), _bytes)
             return weights / sharding.axis_size(self.mesh, "model") + self.device.layer_cost * (len(layers) + 1)
 
         return cost(*self.draft.weights_read(self)) / cost(self.layers, self.output)
@@ -96,8 +97,15 @@ class Transformer(struct.PyTreeNode):
         return self.replace(draft=None)
 
     def pass_cost(self, tokens: int) -> float:
-        weights = quantized.kind_of(self.layers[0].up.weight)
-        return self.device.pass_cost(tokens, weights, self.dtype, "native" in self.backend.candidates)
+        weights, kernel = quantized.kind_of(self.layers[0].query.weight), "native" in self.backend.candidates
+        cost = functools.partial(self.device.pass_cost, weights=weights, dtype=self.dtype, kernel=kernel)
+        if not (sets := [layer.experts for layer in self.layers if layer.experts is not None]):
+            return cost(tokens)
+        # A wider pass reads more experts, and has fewer tokens for each.
+        rest = _bytes(self.layers[-1].replace(experts=None)) * len(self.layers) + _bytes(self.output)
+        share = 1 / (1 + rest / (len(sets) * read_by_a_token(sets[0], _bytes)))
+        growth = sets[0].read_by(tokens, kernel) / sets[0].chosen
+        return (1 - share) * cost(tokens) + share * growth * cost(tokens / growth)
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
         pools = (Pool.empty(shape, shards, n, self.device.page_size, self.dtype) for shape, n in zip(self.pools, pages))
@@ -119,7 +127,8 @@ class Transformer(struct.PyTreeNode):
             states.append(x)
         chosen = jnp.stack([states[at + (at >= 0)] for at in layers], 2) if layers else x[:, :, None][:, :, :0]
         stacked = tuple(_stacked(own, x) for own in fresh.values())
-        return Output(arithmetic.normed(self.final_norm, x).astype(self.dtype), stacked, chosen.astype(self.dtype))
+        hidden = arithmetic.normed(self.final_norm, x) * self.config.logit_scale
+        return Output(hidden.astype(self.dtype), stacked, chosen.astype(self.dtype))
 
     def commit(
         self, cache: Cache, fresh: Any, counts: Array, offsets: Array | None = None, owners: Array | None = None
@@ -140,6 +149,10 @@ class Transformer(struct.PyTreeNode):
     def cap(self, logits: Array) -> Array:
         cap = self.config.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _embed(model: Transformer, feed: Feed, places: Array) -> Array:

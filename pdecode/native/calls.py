@@ -37,6 +37,7 @@ class Stream(NamedTuple):
     norm: Array  # [E]
     epsilon: float
     offset: float
+    scale: float  # of what the half adds
     adapted: Array  # [B, T] the tokens that the LoRAs act on
     loras: Sequence[tuple[Array, Array]]  # down and up, for each of the half's matrices or for none
 
@@ -120,10 +121,15 @@ def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
     return _call("feed_forward", [stream.x.shape], operands, **attributes)[0]
 
 
+def experts(x: Array, ids: Array, shares: Array, matrices: Sequence[Weights]) -> Array:
+    """[N, E] for x [N, E], through the experts `ids` [N, chosen] of the stacked gate, up and down matrices."""
+    return _call("experts", [x.shape], _floats(x, shares), ids.astype(jnp.int32), *map(_checked, matrices))[0]
+
+
 def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, Any]]:
     loras = (stream.adapted, [Weights(x) for lora in stream.loras for x in lora]) if stream.loras else ()
     operands = _floats(stream.x), stream.real, _floats(stream.norm), loras, *map(_checked, matrices)
-    attributes = {"epsilon": np.float32(stream.epsilon), "offset": np.float32(stream.offset)}
+    attributes = {name: np.float32(getattr(stream, name)) for name in ("epsilon", "offset", "scale")}
     return operands, attributes | {"loras": np.int32(len(stream.loras))}
 
 

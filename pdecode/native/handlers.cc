@@ -45,7 +45,7 @@ struct Call {
 
   layer::Norm NextNorm() { return {Data<float>(Next()), Attribute<float>("epsilon"), Attribute<float>("offset")}; }
   layer::Stream NextStream() {
-    layer::Stream stream{NextRows(), Data<bool>(Next()), NextNorm(), Data<float>(NextResult())};
+    layer::Stream stream{NextRows(), Data<bool>(Next()), NextNorm(), Attribute<float>("scale"), Data<float>(NextResult())};
     const int32_t loras = Attribute<int32_t>("loras");
     if (loras) stream.adapted = Data<bool>(Next());
     for (int32_t i = 0; i < loras; ++i) stream.loras[i] = {NextMatrix(), NextMatrix()};
@@ -131,6 +131,13 @@ void FeedForward(Call& call) {
   layer::FeedForward(call.pool, stream, gate, up, down);
 }
 
+void Experts(Call& call) {
+  const Rows x = call.NextRows(), shares = call.NextRows();
+  const int32_t* ids = Data<int32_t>(call.Next());
+  const Matrix gate = call.NextMatrix(), up = call.NextMatrix(), down = call.NextMatrix();
+  layer::Experts(call.pool, x, ids, shares, gate, up, down, Data<float>(call.NextResult()));
+}
+
 template <void (*Kernel)(Call&)>
 ffi::Error Run(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
   Call call{operands, results, attributes, {threads.num_threads(), [&](void (*task)()) { threads.Schedule([task] { task(); }); }}};
@@ -155,4 +162,5 @@ HANDLER(contenders, Contending);
 HANDLER(attention, Attention);
 HANDLER(mix, Mix);
 HANDLER(feed_forward, FeedForward);
+HANDLER(experts, Experts);
 #pragma GCC visibility pop

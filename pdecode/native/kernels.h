@@ -80,6 +80,7 @@ struct Stream {
   Rows x;
   const bool* real;  // [count]
   Norm norm;
+  float scale;  // of what the half adds
   float* result;
   const bool* adapted;  // null, or [count]: the rows that the LoRAs act on. The others come out as they would without
   Lora loras[4];        // if so, one for each of the half's matrices
@@ -99,5 +100,10 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& mixer, attention::
 
 // down(silu(gate(x)) * up(x))
 void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, const Matrix& up, const Matrix& down);
+
+// result[row] = the sum of shares[row, i] times that, for the experts ids[row, i] that are not -1. The matrices hold the
+// experts one after another, and only those that some row chose are read.
+void Experts(const Pool& pool, Rows x, const int32_t* ids, Rows shares, const Matrix& gate, const Matrix& up,
+             const Matrix& down, float* result);
 
 }  // namespace layer

@@ -90,8 +90,8 @@ Floats Silu(Floats x) {
 
 using Additions = std::vector<float>;
 
-void AddTo(float* values, const Additions& additions) {
-  for (float addition : additions) *values++ += addition;
+void AddTo(float* values, const Additions& additions, float scale = 1) {
+  for (float addition : additions) *values++ += scale * addition;
 }
 
 // A half of a layer reads the stream's real rows, normed, and adds a product to them.
@@ -123,14 +123,14 @@ class Half {
     const Input x = Gather(pool_, m.kind, places.size(), inner.width, [&](int64_t row, float*) { return inner[places[row]]; });
     Multiply(pool_, x, &m, 1, [&](int, Block& block) {
       block.Each([&](int64_t row, int64_t out, float value) {
-        s_.result[places[row] * m.outs + out] = s_.x[places[row]][out] + value;
+        s_.result[places[row] * m.outs + out] = s_.x[places[row]][out] + s_.scale * value;
       });
     });
     if (!s_.adapted) return;
     std::vector<float> chosen(inner.count * inner.width);
     for (int64_t row : places)
       if (s_.adapted[row]) std::copy_n(inner[row], inner.width, &chosen[row * inner.width]);
-    AddTo(s_.result, Through(s_.loras[index], {chosen.data(), inner.count, inner.width}));
+    AddTo(s_.result, Through(s_.loras[index], {chosen.data(), inner.count, inner.width}), s_.scale);
   }
 
   const std::vector<int64_t> places;
@@ -152,6 +152,27 @@ float* Scratch(int64_t size) {
   thread_local std::vector<float> storage;
   if (storage.size() < size_t(size)) storage.resize(size);
   return storage.data();
+}
+
+// Calls `keep(row, output, silu(gate(x)) * up(x))`, after `adjust(gates, ups)` for each pair of blocks.
+template <typename Adjust, typename Keep>
+void Gated(const Pool& pool, const Input& x, const Matrix& gate, const Matrix& up, Adjust adjust, Keep keep) {
+  Multiply(pool, x, &gate, 1, [&](int, Block& gates) {
+    Block ups(gates, up, x);
+    adjust(gates, ups);
+    for (int64_t row = ups.first; row < ups.last; ++row)
+      for (int64_t o = 0; o < kPanel; o += kLanes)
+        Store(ups.Row(row) + o, Silu(LoadFloats(gates.Row(row) + o)) * LoadFloats(ups.Row(row) + o));
+    ups.Each(keep);
+  });
+}
+
+// The `index`th piece of so many `outs`, of a matrix with `width` columns.
+Matrix Piece(Matrix m, int64_t index, int64_t outs, int64_t width) {
+  const int64_t group = matmul::kKinds[m.kind].group, scale_bytes = group ? 2 * (width / group) : 4;
+  m.weights += index * outs * m.row_bytes, m.outs = outs;
+  if (m.scales) m.scales = static_cast<const char*>(m.scales) + index * outs * scale_bytes;
+  return m;
 }
 
 // Norms, scales and rotates some heads of one token.
@@ -202,16 +223,35 @@ void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, con
   float* const inner = Scratch(stream.x.count * up.outs);
   const std::vector<Additions> additions = half.Adapt(2);
   const Input x = half.Read(gate.kind);
-  Multiply(pool, x, &gate, 1, [&](int, Block& gates) {
-    Block ups(gates, up, x);
+  auto adapt = [&](Block& gates, Block& ups) {
     for (size_t i = 0; i < additions.size(); ++i)
       (i ? ups : gates).Each([&](int64_t row, int64_t out, float& value) { value += additions[i][half.places[row] * up.outs + out]; });
-    for (int64_t row = ups.first; row < ups.last; ++row)
-      for (int64_t o = 0; o < kPanel; o += kLanes)
-        Store(ups.Row(row) + o, Silu(LoadFloats(gates.Row(row) + o)) * LoadFloats(ups.Row(row) + o));
-    ups.Each([&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
-  });
+  };
+  Gated(pool, x, gate, up, adapt, [&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
   half.Add({inner, stream.x.count, up.outs}, down, 2);
+}
+
+// A row's experts are added in the order of their numbers, so its result does not depend on the other rows.
+void Experts(const Pool& pool, Rows x, const int32_t* ids, Rows shares, const Matrix& gate, const Matrix& up,
+             const Matrix& down, float* result) {
+  const int64_t count = down.outs / x.width, size = up.outs / count, chosen = shares.width;
+  std::vector<std::vector<int64_t>> choices(count);
+  for (int64_t at = 0; at < x.count * chosen; ++at)
+    if (ids[at] >= 0 && ids[at] < count) choices[ids[at]].push_back(at);
+  std::fill_n(result, x.count * x.width, 0.0f);
+  for (int64_t expert = 0; expert < count; ++expert) {
+    const std::vector<int64_t>& own = choices[expert];
+    if (own.empty()) continue;
+    float* const inner = Scratch(own.size() * size);
+    const Input outer = Gather(pool, gate.kind, own.size(), x.width, [&](int64_t row, float*) { return x[own[row] / chosen]; });
+    Gated(pool, outer, Piece(gate, expert, size, x.width), Piece(up, expert, size, x.width), [](Block&, Block&) {},
+          [&](int64_t row, int64_t out, float value) { inner[row * size + out] = value; });
+    const Input gated = Gather(pool, down.kind, own.size(), size, [&](int64_t row, float*) { return inner + row * size; });
+    const Matrix back = Piece(down, expert, x.width, size);
+    Multiply(pool, gated, &back, 1, [&](int, Block& block) {
+      block.Each([&](int64_t row, int64_t out, float value) { result[own[row] / chosen * x.width + out] += shares.values[own[row]] * value; });
+    });
+  }
 }
 
 }  // namespace layer

@@ -45,7 +45,7 @@ class DrafterCourse:
 
         def first(name: str, shape: tuple[int, ...]) -> Any:
             if name == "final_norm.weight":  # so that the target's head gives logits of its usual size
-                return np.asarray(model.final_norm.weight) + model.config.norm_offset
+                return (np.asarray(model.final_norm.weight) + model.config.norm_offset) * model.config.logit_scale
             if name == "mask_embedding":
                 return rng.normal(0, 0.1, shape)
             return rng.normal(0, 1 / math.sqrt(shape[1]), shape) if len(shape) == 2 else np.ones(shape)

@@ -124,7 +124,9 @@ def test_bench(run, tmp_path):
 
 def test_bench_on_random_weights(run, monkeypatch):
     monkeypatch.setattr(steps, "_PROBE_BYTES", 2**20)
-    rows = json.loads(run("bench", "--shape", "tiny", "--width", 2, "--context", 9, "--json")[1])["rows"]
+    rows = json.loads(run("bench", "--shape", "tiny", "--width", 2, "--context", 9, "--mesh", "model=2", "--json")[1])[
+        "rows"
+    ]
     assert [(row["kernels"], row["width"], row["context"]) for row in rows] == [("auto", 2, 9), ("xla", 2, 9)]
     assert all(row["milliseconds"] > 0 and row["floor_milliseconds"] > 0 for row in rows)
 

@@ -59,6 +59,7 @@ class Job:
     wide: bool = True  # False: with the forms that suit a CPU
     draft: str | None = None  # see `drafts_at_size`
     kernels: str = "auto"
+    shape: str = "qwen3-8b"
 
 
 class Compiled(NamedTuple):
@@ -98,7 +99,8 @@ def mesh_of(data, model, generation=9):
 @functools.cache
 def compiled(job):
     mesh = mesh_of(job.data, job.cards)
-    config = dataclasses.replace(CONFIG, windows=CONFIG.windows[: job.layers], ropes=CONFIG.ropes[: job.layers])
+    config = shape_config(job.shape)
+    config = dataclasses.replace(config, windows=config.windows[: job.layers], ropes=config.ropes[: job.layers])
     model = blueprint(config, Storage("bfloat16", job.weights, job.kernels, mesh=mesh, grouped=job.weights == "int4"))
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)

@@ -113,6 +113,19 @@ def test_plain_jax(job):
     assert launches <= 50 + 45 * job.layers and within_memory(result) and not result.cache_copies()
 
 
+@pytest.mark.parametrize(
+    "cards, weights", [pytest.param(1, "int4", marks=ONE_CARD), pytest.param(4, "bfloat16", marks=FOUR_CARDS)]
+)
+def test_a_token_goes_through_its_own_experts_only(cards, weights):
+    """At Qwen3-30B-A3B's shape, where it chooses 8 of 128."""
+    result = compiled(Job(cards=cards, weights=weights, shape="qwen3-30b-a3b"))
+    largest = 8 * (768 * 2048 // 32 if weights == "int4" else 2048)  # the chosen ones' scales, or their results
+    in_a_pass = [x for x in result.program.instructions if re.search(r"jit\(_finish\).*/mlp/", x.rest)]
+    assert max(n for x in in_a_pass if x.operation in ("fusion", "custom-call") for _, n in x.arrays) == largest
+    assert result.launches(min) <= compiled(FOUR if cards > 1 else PLAIN).launches(min) + 8 * 3
+    assert within_memory(result) and not result.cache_copies() and result.program.largest_exchange() <= 512 * 2048
+
+
 @FOUR_CARDS
 @pytest.mark.parametrize("name", [name for name in BUDGETS if "four" in name])
 def test_nothing_the_size_of_the_vocabulary_crosses(name):
