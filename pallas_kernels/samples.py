@@ -60,3 +60,11 @@ def chosen(slots: int, vocab: int, width: int, weights: Any, dtype: Any) -> tupl
     x, ids = _normal(rng, 3, width, scale=width**-0.5 / peak), rng.integers(0, vocab, (3, slots), np.int32)
     ids[0, 0], weight = vocab - 1, peak * (2 * rng.random((vocab, width), np.float32) - 1)
     return jnp.asarray(x, dtype), jnp.asarray(weight, weights), jnp.asarray(ids), jnp.array([slots, slots // 3, 0])
+
+
+def ragged(tile: int, outs: int, width: int, weights: Any, dtype: Any) -> tuple[Array, Array, Array]:
+    """The operands of a ragged product, likewise. One matrix owns no tile, and the last tile has no owner."""
+    rng, peak = np.random.default_rng(tile), 127 if weights == jnp.int8 else 2
+    x, weight = _normal(rng, 4 * tile, width, scale=width**-0.5 / peak), peak * (2 * rng.random((3, outs, width)) - 1)
+    x[-tile:], weight[1] = np.nan, 0 if weights == jnp.int8 else np.nan
+    return jnp.asarray(x, dtype), jnp.asarray(weight, weights), jnp.array([0, 2, 2, -1])

@@ -5,6 +5,7 @@ from pdecode.batch import BatchSummary, read_records, run_batch
 from pdecode.clock import enable_compilation_cache
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.methods.autoregressive import Autoregressive
+from pdecode.decoding.methods.canvas_diffusion import CanvasDiffusion
 from pdecode.decoding.methods.jacobi import Jacobi
 from pdecode.decoding.methods.lookahead import Lookahead
 from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
@@ -43,6 +44,7 @@ from pdecode.training import Training, TrainingResult, train
 __all__ = [
     "Autoregressive",
     "BatchSummary",
+    "CanvasDiffusion",
     "CheckpointError",
     "ConstraintError",
     "DataError",

@@ -21,11 +21,11 @@ PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 
 @pytest.fixture
 def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
-    def find(name, weights=True):
+    def find(name, **options):
         chosen = (
             diffusion_folder if "LLaDA" in str(name) else lm.name if str(name).startswith("HuggingFaceTB/") else name
         )
-        return hub.find_folder(chosen, weights)
+        return hub.find_folder(chosen, **options)
 
     monkeypatch.setattr(load, "find_folder", find)
     monkeypatch.chdir(tmp_path)

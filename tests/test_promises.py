@@ -20,7 +20,7 @@ from pdecode.training import draft_objective
 
 SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
 ARGUMENTS = {
-    "load": "name dtype mesh adapter weights kernels draft draft_weights",
+    "load": "name dtype mesh adapter weights kernels draft draft_weights long_context",
     "save": "lm folder to overwrite",
     "generate": "lm prompt",
     "stream": "lm prompt",
@@ -44,6 +44,7 @@ ARGUMENTS = {
     "Speculative": "width threshold recycle shared_noise",
     "SetBlock": "block_size gamma verify branches threshold in_order",
     "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
+    "CanvasDiffusion": "steps gamma first_temperature last_temperature patience settled_entropy",
     "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty",
     "Skeleton": "router max_points point_tokens constrain_outline outline_prompt point_prompt",
     "JsonSchema": "schema",
@@ -71,7 +72,7 @@ ARGUMENTS = {
     "Transformer": "embedding layers final_norm config",
 }
 ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError"
-MODEL = "model dtype weights adapter mesh kernels draft draft-weights"
+MODEL = "model dtype weights adapter mesh kernels draft draft-weights long-context"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 FLAGS = {
@@ -87,6 +88,7 @@ FLAGS = {
 }
 SINCE_THE_RELEASE = {"Engine", "Request", "encoding", "device", "device-memory", "Speculative", "draft", "drafter"}
 SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-window", "anchors", "prime"}
+SINCE_THE_RELEASE |= {"CanvasDiffusion", "long-context"}
 
 
 def test_public_names():

@@ -96,10 +96,68 @@ CONFIGS = {
     | {"model_type": "nemotron_labs_diffusion", "mask_token_id": MASK, "block_size": 4, "sliding_window": None}
     | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0}},
 }
+_QWEN35 = _SIZES | {"model_type": "qwen3_5_text", "num_hidden_layers": 3, "full_attention_interval": 2}
+_QWEN35 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "partial_rotary_factor": 0.5,
+}
+_QWEN35 |= {"linear_value_head_dim": 16}
+_GEMMA4 = _SIZES | {
+    "model_type": "gemma4_text",
+    "tie_word_embeddings": True,
+    "sliding_window": 6,
+    "global_head_dim": 32,
+}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+_ROUTED = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32, "num_global_key_value_heads": 1}
+_FACTORS = {"short_factor": [1, 1.3, 1.9, 2.2, 3, 4.5], "long_factor": [1.1, 2, 5, 9, 20, 31]}
+LISTED = {  # their tensors' names and shapes are transformers' own: see scripts/fixtures/reference_logits.py
+    "smollm3": _SIZES
+    | {"model_type": "smollm3", "no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 9},
+    "phi3": _SIZES
+    | {
+        "model_type": "phi3",
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 64,
+        "sliding_window": 11,
+    }
+    | {"rope_scaling": {"type": "longrope"} | _FACTORS},
+    "olmo3": _SIZES
+    | {"model_type": "olmo3", "sliding_window": 6, "layer_types": _GEMMA4["layer_types"], "rope_scaling": _YARN},
+    "ministral3": _SIZES | {"model_type": "ministral3", "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.4}},
+    "gpt_oss": _SIZES
+    | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+    | {"sliding_window": 6, "swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
+    "qwen3_5": _QWEN35,
+    "qwen3_5_moe": _QWEN35
+    | {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"shared_expert_intermediate_size": 48},
+    "lfm2": _SIZES
+    | {"model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 24, "conv_bias": True},
+    "gemma4": _GEMMA4
+    | {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *_GEMMA4["layer_types"] * 2]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB},
+    "gemma4_moe": _GEMMA4 | _ROUTED | {"enable_moe_block": True, "attention_k_eq_v": True},
+}
+_ASSISTING = _GEMMA4 | {"hidden_size": 32, "vocab_size_per_layer_input": 0}
+_SEEING = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim", "position_embedding_size"), 8)
+_SEEING |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "patch_size"), 1)
+OTHERS = {  # which are no causal models
+    "diffusion_gemma": {"model_type": "diffusion_gemma", "canvas_length": 8, "vision_config": _SEEING}
+    | {"text_config": _GEMMA4 | _ROUTED | {"model_type": "diffusion_gemma_text"}},
+    "gemma4_assistant": {"model_type": "gemma4_assistant", "backbone_hidden_size": 64, "text_config": _ASSISTING}
+    | {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 5},
+}
+CONFIGS |= LISTED | OTHERS
 PROBE = (np.arange(40) * 37 + 11) % 300  # the tokens whose logits are compared with other implementations
 
 
 def shapes(family, config):
+    if family in LISTED | OTHERS:
+        return json.loads((ROOT / "tests" / "data" / "tensor_shapes.json").read_text())[family]
     if family == "gpt2":
         width = config["n_embd"]
         layer = {"ln_1": (width,), "attn.c_attn": (width, 3 * width), "attn.c_proj": (width, width)}
@@ -157,11 +215,25 @@ def weights(family, seed=0, **changes):
     rng = np.random.RandomState(seed)
 
     def draw(name, shape):
+        if name.endswith("token_ordering"):
+            return rng.permutation(shape[0])
         if len(shape) >= 2:
-            return rng.normal(0, 1 if "embed" in name and family == "llama" else 0.2, shape)
-        return rng.normal(1 if name.endswith("weight") and family != "gemma3" else 0, 0.2, shape)
+            return rng.normal(0, 1 if "embed" in name and family == "llama" else 0.2, shape).astype(np.float32)
+        return rng.normal(
+            1 if name.endswith(("weight", "scalar", "scale")) and family != "gemma3" else 0, 0.2, shape
+        ).astype(np.float32)
 
-    return {n: draw(n, shape).astype(np.float32) for n, shape in shapes(family, CONFIGS[family] | changes).items()}
+    return {n: draw(n, shape) for n, shape in shapes(family, CONFIGS[family] | changes).items()}
+
+
+def head_weights(family):
+    """Qwen3.5's own drafter, as it lies beside the model."""
+    rng, layer = np.random.RandomState(5), "model.layers.1."
+    own = {f"layers.0.{name.removeprefix(layer)}": x for name, x in weights(family, 1).items() if layer in name}
+    own |= {
+        f"{name}.weight": rng.normal(0, 0.2, 64) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
+    return {f"mtp.{name}": np.float32(x) for name, x in (own | {"fc.weight": rng.normal(0, 0.1, (64, 128))}).items()}
 
 
 def write(folder, family, tensors=None, seed=0, tokenizer=True, **changes):

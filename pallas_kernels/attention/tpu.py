@@ -53,8 +53,9 @@ def attend(
     interpret: Interpret = False,
     tiles: Plan | None = None,
     cap: float | None = None,
-) -> Array:
-    """Returns [B, T, H, D]. `tiles` is `plan(inputs, window)`, for callers that have it."""
+    with_log_totals: bool = False,
+) -> Any:
+    """As `reference.attend`. `tiles` is `plan(inputs, window)`, for callers that have it."""
     sizes = block_sizes(inputs)
     tiles = plan(inputs, window) if tiles is None else tiles
     queries, keys, values = _as_tiles(inputs, sizes)
@@ -79,7 +80,7 @@ def attend(
         return b, h, jnp.maximum(latest_seen(tables[2], b, t, step), 0), 0
 
     def kernel(_layer: Any, spans: Any, latest: Any, _table: Any, queries: Any, horizon: Any, *refs: Any) -> None:
-        keys, values, mask, *stored, out, peak, total, sums = refs
+        keys, values, mask, *stored, outs, peak, total, sums = refs
         row, tile, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
         field = functools.partial(span, spans, row, tile)
 
@@ -108,12 +109,14 @@ def attend(
 
         @pl.when(step == stored_steps + new_blocks - 1)
         def finish() -> None:
-            out[...] = running().result().astype(out.dtype)
+            for out, values in zip(outs, (running().result, running().log_total)):
+                out[...] = values().astype(out.dtype)
 
-    tile_spec = pl.BlockSpec((None, None, None, height, dim), lambda b, h, t, *_: (b, h, t, 0, 0))
+    outs = [(dim, queries.dtype), (1, jnp.float32)][: 1 + with_log_totals]
+    tile_specs = [pl.BlockSpec((None, None, None, height, n), lambda b, h, t, *_: (b, h, t, 0, 0)) for n, _ in outs]
     new_spec = pl.BlockSpec((None, None, sizes.new, dim), new_block)
     in_specs = [
-        tile_spec,
+        tile_specs[0],
         pl.BlockSpec((None, None, height, 1), lambda b, h, t, *_: (b, t, 0, 0)),
         new_spec,
         new_spec,
@@ -123,14 +126,14 @@ def attend(
         in_specs.append(
             pl.BlockSpec((None, None, None, sizes.stored, dim), functools.partial(stored_block, index // 2))
         )
-    result = pl.pallas_call(
+    [results] = pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        out_shape=[[jax.ShapeDtypeStruct((*queries.shape[:-1], n), dtype) for n, dtype in outs]],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
             grid=(batch, key_heads, count, stored_steps + new_blocks),
             in_specs=in_specs,
-            out_specs=tile_spec,
+            out_specs=[tile_specs],
             scratch_shapes=[pltpu.VMEM((height, size), jnp.float32) for size in (1, 1, dim)],
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
@@ -140,5 +143,9 @@ def attend(
         *(x.ravel() for x in (inputs.layer, tiles.spans, tiles.seen, tiles.table)),  # scalar memory pads each axis
         *(queries, tiles.horizon, keys, values, tiles.mask, *stored),
     )
-    result = result.reshape(batch, key_heads, count, sizes.group, sizes.tokens, dim).transpose(0, 2, 4, 1, 3, 5)
-    return result.reshape(batch, -1, *inputs.queries.shape[2:])[:, : inputs.queries.shape[1]]
+
+    def by_token(x: Array) -> Array:
+        x = x.reshape(batch, key_heads, count, sizes.group, sizes.tokens, -1).transpose(0, 2, 4, 1, 3, 5)
+        return x.reshape(batch, count * sizes.tokens, -1, x.shape[-1])[:, : inputs.queries.shape[1]]
+
+    return (by_token(results[0]), by_token(results[1])[..., 0]) if with_log_totals else by_token(results[0])

@@ -129,8 +129,9 @@ def attend(
     interpret: Interpret = False,
     tiles: Plan | None = None,
     cap: float | None = None,
-) -> Array:
-    """Returns [B, T, H, D]. `tiles` is `plan(inputs, window)`, for callers that have it."""
+    with_log_totals: bool = False,
+) -> Any:
+    """As `reference.attend`. `tiles` is `plan(inputs, window)`, for callers that have it."""
     batch, tokens, heads, dim = inputs.queries.shape
     if lacks(dim):
         raise ValueError(f"The Triton kernel needs {lacks(dim)}, not {dim}.")
@@ -176,4 +177,10 @@ def attend(
         **triton_options(interpret),
     )(layer, tiles.spans, tiles.seen, queries, tiles.horizon, keys, values, tiles.mask, tiles.table, *stored)
     result = results[0] if splits == 1 else _average(results, log_totals, queries.dtype, interpret)
-    return result[:, :tokens, :, : heads // key_heads].reshape(inputs.queries.shape)
+
+    def by_token(x: Array) -> Array:
+        return x[:, :tokens, :, : heads // key_heads].reshape(batch, tokens, heads, -1)
+
+    return (
+        (by_token(result), by_token(jax.nn.logsumexp(log_totals, 0))[..., 0]) if with_log_totals else by_token(result)
+    )

@@ -18,6 +18,7 @@ from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
 from pdecode.loading.description import has_groups, matrix_type
 from pdecode.loading.language_model import LanguageModel
+from pdecode.models import Rope
 from pdecode.models.adapter import adapter_arrays
 from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
@@ -26,6 +27,7 @@ FORMAT = "batch output"
 VERSION = 2
 _APART = {"method", "sampling", "head", "constraint", "skeleton", "seed", "date"}  # the others are stored as they are
 _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not in {*_APART, *with_trait("speed")}]
+_FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
 _PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
 
 Manifest = dict[str, Any]
@@ -41,6 +43,7 @@ def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs
     lossy = options.head if isinstance(options.head, CertifiedHead) and options.head.epsilon else None
     ends = config.pop("end_tokens")
     del config["block_size"]  # which a lossy method names itself
+    config["ropes"] = [rope and _where_set(rope) for rope in config["ropes"]]
     tokenizer, templated = lm.tokenizer, not options.raw or "raw" in survey.settings
     quantised = lm.model.embedding.scale is not None
     cut = not {"top_k", "top_p", "min_p"}.isdisjoint(survey.settings)
@@ -66,6 +69,11 @@ def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs
         **({"temperature under a row's cut-off": float(sampling.updated(top_k=1).temperature)} if cut else {}),
     }
     return json.loads(json.dumps(settings, default=lambda value: getattr(value, "__qualname__", str(value))))
+
+
+def _where_set(rope: dict[str, Any]) -> dict[str, Any]:
+    """Stored jobs lack its later fields, so those count only where they are set."""
+    return {name: x for name, x in rope.items() if name in _FIRST_ROPE or x != getattr(Rope, name)}
 
 
 def _digest(value: Any) -> str:

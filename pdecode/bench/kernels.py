@@ -76,12 +76,12 @@ def _attention(config: Config, dtype: str, width: int, context: int, backend: Ba
     layout = jnp.tri(width, dtype=bool)[None], context + jnp.arange(width)[None], jnp.int32(0)
 
     def run(inputs: Inputs) -> Array:
-        plans = attention_kernels.plan(inputs, None, backend, None, None)
+        plans = attention_kernels.plan(inputs, False, None, backend, None, None)
 
         @jax.jit
         def call(layer: Array, queries: Array) -> Array:
             return attention_kernels.attend(
-                inputs._replace(queries=queries, layer=layer), plans, None, backend, None, None
+                inputs._replace(queries=queries, layer=layer), None, plans, None, backend, None, None
             )
 
         return _repeated(call, inputs.queries)

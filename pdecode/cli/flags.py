@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,15 +22,17 @@ METHODS = {
     "speculative": "Speculative",
     "set-block": "SetBlock",
     "masked-diffusion": "MaskedDiffusion",
+    "canvas-diffusion": "CanvasDiffusion",
 }
 METHOD_HELP = f"auto, {', '.join(METHODS)}. Settings follow a colon, as in set-block:gamma=0.3,verify=false."
 
 Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdecode folder.")]
 Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
 Weights = Annotated[str, Option(help="auto, or int8 or int4 for a smaller, lossy model.")]
-Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`.")]
-Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, or a drafter made for this model.")]
+Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`, or a PEFT LoRA.")]
+Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, a drafter, or native.")]
 DraftWeights = Annotated[str, Option(help="auto, or int8 or int4, which cannot change the output.")]
+LongContext = Annotated[bool, Option("--long-context", help="For LongRoPE: encode every text as a long one.")]
 Mesh = Annotated[str | None, Option(help="Shard over devices, as in data=2,model=4.")]
 Kernels = Annotated[str, Option(help="auto, or one that must run: xla, native, tpu, gpu, mosaic, triton or cudnn.")]
 Method = Annotated[str, Option(help=METHOD_HELP)]
@@ -53,9 +55,9 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
     pdecode.enable_compilation_cache()
-    names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights"
+    names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights", "long_context"
     chosen = {name: flags[name] for name in names if name in flags}
-    return pdecode.load(flags["model"], mesh=flags.get("mesh"), **chosen)
+    return _noting(pdecode.load, flags["model"], mesh=flags.get("mesh"), **chosen)
 
 
 def parse_method(text: str) -> Any:
@@ -133,12 +135,17 @@ def plain_head(name: str) -> Any:
 
 
 def certified(lm: "pdecode.LanguageModel", arguments: dict[str, Any]) -> Any:
+    return _noting(pdecode.certified_head, lm, **arguments)
+
+
+def _noting(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Shows its warnings as notes."""
     from pdecode.cli.display import note
 
     with warnings.catch_warnings(record=True) as raised:
         warnings.simplefilter("always", UserWarning)
-        head = pdecode.certified_head(lm, **arguments)
+        result = function(*args, **options)
     for warning in raised:
-        if warning.category is UserWarning:
+        if warning.category in (UserWarning, RuntimeWarning):
             note(str(warning.message))
-    return head
+    return result

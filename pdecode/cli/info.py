@@ -49,12 +49,12 @@ def info(
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "transformers", "llguidance")}
     cpu_kernels = native.status().detail if target.platform == "cpu" else "the device is not a CPU"
     storage = choose_storage(dtype, weights, kernels, abstract_mesh(mesh), target)
-    head_size = _USUAL_HEAD_SIZE if model is None else read_sizes(model).head_size
+    config = None if model is None else read_sizes(model)
     facts: dict[str, Any] = {
         "versions": {"pdecode": pdecode.__version__, "python": platform.python_version(), **libraries},
         "devices": dict(Counter(present.device_kind for present in jax.devices())),
         "target": {"name": target.name, "platform": target.platform},
-        "kernels": {**_kernels(storage, head_size), "native": cpu_kernels},
+        "kernels": {**_kernels(storage, config), "native": cpu_kernels},
         "memory": {"available": target.memory},
     }
     largest = {}
@@ -76,12 +76,13 @@ def info(
         show(f"largest batch at {context} tokens: {largest['largest_batch']}", end="\n")
 
 
-def _kernels(storage: Any, head_size: int) -> dict[str, str]:
+def _kernels(storage: Any, config: Any) -> dict[str, str]:
     from pdecode.models import attention_kernels
     from pdecode.models.backends import Backend
 
     backend = Backend(storage.kernels, storage.device)
-    needs = attention_kernels.needs(head_size, storage.dtype, backend)
+    head_size, sinks = (config.head_size, config.sinks) if config else (_USUAL_HEAD_SIZE, False)
+    needs = attention_kernels.needs(head_size, storage.dtype, backend, sinks)
     head = backend.summary({"mosaic": None if backend.chip.multiplies(storage.dtype) else "bfloat16"})["head"]
     return backend.summary(needs) | {"head": head} | backend.reasons(needs)
 

@@ -24,6 +24,7 @@ def model_options(
     draft_weights: flags.DraftWeights = "auto",
     mesh: flags.Mesh = None,
     kernels: flags.Kernels = "auto",
+    long_context: flags.LongContext = False,
 ) -> None:
     """Which model, and how it is loaded."""
 

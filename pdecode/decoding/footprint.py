@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.models import Model, Paging, sharding
 from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.matrix import total_bytes
 from pdecode.models.memory import check_fits, weight_bytes
+from pdecode.models.paging import STATE, with_snapshots
 
 _MOST_ROWS = 2**24
 _LOGIT_COPIES = 3  # as they are, after the penalties, and as the cut-offs weigh them
@@ -28,7 +30,7 @@ class Footprint:
     @staticmethod
     def of(decoder: Decoder, together: bool = False, weights: int | None = None) -> "Footprint":
         model = decoder.model
-        index = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(decoder.head))
+        index = total_bytes(decoder.head)
         tables = bytes_per_device(jax.eval_shape(lambda: decoder.method.new_memory(model)))
         index //= sharding.axis_size(model.mesh, "model")
         weights = (weight_bytes(model) if weights is None else weights) + bytes_per_device(_arrays(decoder.method))
@@ -43,17 +45,29 @@ class Footprint:
         own, chunk = sharding.share(model.mesh, "data", rows), model.device.chunk_size(rows if self.together else 1)
         if pages is None:
             pages = [own * count for count in paging.held(shape.text, 0 if self.together else chunk)]
+            states = own if self.together else with_snapshots(own)
+            pages = [states if window == STATE else count for count, window in zip(pages, paging.windows)]
 
         activations = 4 * (3 * sharding.share(model.mesh, "model", config.mlp_width) + 4 * config.width)
         activations += 4 * 4 * config.chosen_experts * config.width  # a round of experts has twice the usual room
         read = min(chunk, shape.text) * own if self.together else chunk
-        prefill = read * (activations + 2 * sum(paging.page_bytes) // paging.page_size)
+        fresh = (
+            sum(size for size, window in zip(paging.page_bytes, paging.windows) if window != STATE) // paging.page_size
+        )
+        if config.recurrent_layers:  # what each keeps for the commit, and what one needs while it runs
+            key_heads, heads, keys, values = config.delta or (0, 1, 0, config.width)
+            steps = 4 * sharding.share(model.mesh, "model", 3 * key_heads * keys + 2 * heads * values)
+            fresh += steps * (len(config.recurrent_layers) + config.taps)
+        prefill = read * (activations + 2 * fresh + 8 * config.layers * config.layer_input_width)
         if model.output.scale is not None and "native" not in model.backend.candidates:
             # Two of a layer's stacks of experts may be widened at once.
             stack = sharding.share(model.mesh, "model", config.experts) * config.expert_width * config.width
             prefill += 2 * stack * jnp.dtype(model.dtype).itemsize
         # A drafter with tables may learn from the logits of a whole chunk.
-        scored = max(_LOGIT_COPIES * max(own, model.device.free_width), read if self.draft_tables else 0)
+        scored = max(
+            _LOGIT_COPIES * max(own * max(2 * config.canvas, 1), model.device.free_width),
+            read if self.draft_tables else 0,
+        )
         return {
             "weights": self.weights,
             "cache": paging.size(pages),

@@ -89,12 +89,11 @@ class Decoder(struct.PyTreeNode):
 
         That commits a first token, and counts as one pass. A row that resumes, or a canvas, goes on as it is.
         """
-        if self.method.causal:
-            first = rows.running & (rows.produced == 0)
+        first = rows.running & (rows.produced == 0) & self.method.causal
+        rows = rows.replace(passes=rows.passes + first)
+        if self.method.autoregressive:
             estimates = self.head.scan(self.model, hidden[:, None], rows.sampler)[:, 0]
-            rows, _ = extend(
-                self.model, self.head, rows.replace(passes=rows.passes + first), hidden, estimates, allowed, first
-            )
+            rows, _ = extend(self.model, self.head, rows, hidden, estimates, allowed, first)
         return rows, self.method.new_scratch(self.model, rows)
 
     def step(self, state: State, draft: Any = None, allowed: Array | None = None) -> State:

@@ -20,8 +20,8 @@ MAX_WIDTH = 1024  # tokens of one row in one pass
 
 
 def runnable_methods(model: Model) -> list[str]:
-    if not model.config.causal:
-        return ["MaskedDiffusion"]
+    if not model.config.autoregressive:
+        return ["CanvasDiffusion" if model.config.canvas else "MaskedDiffusion"]
     learned = {"Speculative": model.draft, "SetBlock": model.config.block_size}
     return ["Autoregressive", "Jacobi", "Lookahead", "Recycling", *(name for name, has in learned.items() if has)]
 
@@ -32,7 +32,8 @@ class Method(Settings):
     Weights of its own are a field that `traced` names. Between the two halves, a constraint may edit the draft.
     """
 
-    causal: ClassVar[bool] = True  # the kind of model that it runs
+    causal: ClassVar[bool] = True  # whether prompts are read into the cache
+    autoregressive: ClassVar[bool] = True  # whether a prompt's last state gives the first token
     uses_draft: ClassVar[bool] = False  # otherwise it is given the model without
 
     @property
@@ -46,7 +47,7 @@ class Method(Settings):
 
     def prepare(self, model: Model) -> "Method":
         """The method as it runs on this model, with defaults filled in; or an error that says why it cannot."""
-        if model.config.causal != self.causal:
+        if (model.config.causal, model.config.autoregressive) != (self.causal, self.autoregressive):
             usable = ", ".join(runnable_methods(model))
             raise SettingError(f"This model cannot run {type(self).__name__}. It can run: {usable}.")
         for layer in self.target_layers:

@@ -129,8 +129,8 @@ def decode(model: Model, tokens: Any, lengths: Any, key: Any = 0, **options: Any
 
 def score(model: Model, tokens: Any, lengths: Any) -> Array:
     """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`."""
-    if not (model := model_of(model)).config.causal:
-        raise SettingError("score needs a causal model: a masked diffusion model has no left-to-right probabilities.")
+    if not (model := model_of(model)).config.autoregressive:
+        raise SettingError("score needs a causal model: a diffusion model has no left-to-right probabilities.")
     tokens, lengths = _check_tokens(tokens, lengths)
     if tokens.shape[1] > model.config.context:
         raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {model.config.context}.")

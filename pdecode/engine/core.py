@@ -14,12 +14,12 @@ from pdecode.clock import timed
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.engine import automatic, guided, programs
-from pdecode.engine.pages import NO_PAGE
+from pdecode.engine.plans import Sequence
 from pdecode.engine.programs import Sizes
 from pdecode.engine.progress import Progress, make_guide
 from pdecode.engine.reuse import DraftMemory, Kept, PromptCache
 from pdecode.engine.runner import Gain, Runner
-from pdecode.engine.scheduler import Scheduler, Sequence
+from pdecode.engine.scheduler import Scheduler
 from pdecode.engine.sizes import Sizer, best_order, ladder
 from pdecode.errors import CheckpointError, PdecodeError
 from pdecode.head import CertifiedHead
@@ -231,7 +231,8 @@ class Core:
             return None
         entries = {piece.sequence: self._progress[piece.sequence].entry() for piece in pieces if piece.last}
         gains = self.runner.read(chunks, entries)
-        self.scheduler.chunks_read(chunks)
+        if any(snapshots := self.scheduler.chunks_read(chunks)):
+            self.runner.copy_pages(snapshots)
         return [piece.sequence for piece in pieces], gains
 
     def _decode(self, hurried: bool) -> Served:
@@ -245,8 +246,7 @@ class Core:
         """One that has not ended is cancelled."""
         progress = self._progress[sequence]
         if (cache := progress.query.options.cache) is not None and sequence.cached and progress.error is None:
-            pages = self.scheduler.known_pages(sequence)
-            present = [[page != NO_PAGE for page in own] for own in pages]
+            pages, present = self.scheduler.known_pages(sequence)
             taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
             cache.add(Kept(sequence.stored, present, taken))
         if len(self._progress) == 1:

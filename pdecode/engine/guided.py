@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pdecode.decoding.tree import Tree
+from pdecode.engine.plans import Sequence
 from pdecode.engine.runner import Gain, Runner
-from pdecode.engine.scheduler import Sequence
 from pdecode.grammar import Guide, drafts
 from pdecode.grammar.review import BlockReview
 
@@ -45,6 +45,8 @@ def _edit_block(runner: Runner, proposal: Any, logits: Any, guides: Mapping[Sequ
     reviews = {}
     for sequence, guide in guides.items():
         row, room = sequence.row, sequence.end - len(sequence.tokens)
+        if proposal.masked[row].any() and not proposal.chosen[row].any():  # a canvas that has not settled
+            continue
         reviews[row] = BlockReview(guide, proposal.tokens[row], proposal.masked[row] | proposal.chosen[row], room)
         surest = np.argsort(-proposal.confidence[row], kind="stable")
         reviews[row].consider(proposal.tokens[row], surest[proposal.chosen[row, surest]].tolist())

@@ -59,7 +59,7 @@ class Pages:
                 self._users[page] -= 1
                 if not self._users[page]:
                     self._unused[page] = None
-                    self._unused.move_to_end(page, last=page in self._nodes)
+                    self._unused.move_to_end(page, last=self._known(page))
 
     def publish(self, tokens: Sequence[int], pages: Sequence[int]) -> None:
         """Lets `find` know that `pages` hold `tokens`. Their owner may write on after those, but never over them."""
@@ -88,6 +88,9 @@ class Pages:
         nearest = (child for child in node.children[max(at - 1, 0) : at + 1] if child.page != NO_PAGE)
         length, page = max(((common_length(own, child.tokens), child.page) for child in nearest), default=(0, NO_PAGE))
         return start + length, pages + [page] * bool(length)
+
+    def _known(self, page: int) -> bool:
+        return page in self._nodes
 
     def _forget(self, page: int) -> None:
         if (node := self._nodes.pop(page, None)) is None:

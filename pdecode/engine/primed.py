@@ -38,7 +38,7 @@ def prime(lm: LanguageModel, tokens: int = 32768) -> Successors:
     """
     check_loaded(lm)
     check_integer("tokens", tokens, 1, 2**22)
-    if not lm.model.config.causal or jax.process_count() > 1:
+    if not lm.model.config.autoregressive or jax.process_count() > 1:
         raise SettingError("prime needs a causal model on one host.")
     path = kept.path_of("tables", _LAYOUT, lm.source_identity)
     if path not in _known and (stored := kept.read(path)):

@@ -112,7 +112,7 @@ def enter(
     before = Rows.start(decoder.model, prompts, into[0].logprobs.shape[1])
     new = decoder.enter(before, hidden, allowed)
     into = jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), into, new)
-    cached = (new[0].lengths - 1) * decoder.method.causal
+    cached = (before.lengths - (before.produced > 0)) * decoder.method.causal
     return sharding.constrain_rows(into, decoder.model.mesh), _report(decoder, before, new[0], (cached, 0 * cached), 1)
 
 
@@ -153,12 +153,12 @@ def copy_pages(cache: Cache, sources: Array, targets: Array, mesh: Any) -> Cache
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def take_pages(cache: Cache, pages: Array, mesh: Any) -> Any:
+def take_pages(cache: Cache, pages: list[Any], mesh: Any) -> Any:
     return cache.take_pages(pages, mesh)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
-def put_pages(cache: Cache, taken: Any, pages: Array, mesh: Any) -> Cache:
+def put_pages(cache: Cache, taken: Any, pages: list[Any], mesh: Any) -> Cache:
     return cache.put_pages(taken, pages, mesh).sharded(mesh)
 
 

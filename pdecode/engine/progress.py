@@ -17,7 +17,7 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling import Logprobs, Sampling
 from pdecode.text.query import Query
 from pdecode.text.results import Listener, Piece, Result, Stats
-from pdecode.text.thoughts import think_tokens
+from pdecode.text.thoughts import usual_thought
 from pdecode.text.transcript import Transcript
 
 _UNREADABLE = "The output could not be read"
@@ -123,7 +123,7 @@ class Progress:
 
     def _result(self, method: str, cached: int) -> Result:
         query, options, notes, tokens = self.query, self.query.options, list(self.query.notes), self._tokens
-        if options.thinking is False and (marks := think_tokens(self._lm.tokenizer)) and marks[0] in tokens:
+        if options.thinking is False and (usual := usual_thought(self._lm.tokenizer)) and usual.opening in tokens:
             notes.append("The model opened a thought in spite of thinking=False, and it stands in the text.")
         whole = self._status == Status.STOP or query.template is not None
         reason = "cancelled" if not self.ended else "stop" if whole else "length"
@@ -175,7 +175,7 @@ class Progress:
     def _score(self, tokens: list[int], count: int, mode: Logprobs) -> list[float]:
         """Log-probabilities of the last `count` tokens, which were not drawn; warped, they are certain."""
         model, text = self._lm.model, self.query.tokens + tokens
-        if not count or mode != Logprobs.RAW or not model.config.causal:
+        if not count or mode != Logprobs.RAW or not model.config.autoregressive:
             return [0.0] * count
         padded = np.zeros((1, min(bucket(len(text)), model.config.context)), np.int32)
         padded[0, : len(text)] = text

@@ -11,8 +11,8 @@ from pdecode.models import Model
 
 class Kept(NamedTuple):
     tokens: list[int]
-    present: list[list[bool]]  # for each pool, which of the text's pages there are
-    pages: tuple[int, Any]  # as `Runner.take_pages` gives them: room for so many, and each pool's on the device
+    present: list[list[int]]  # the marks of `Scheduler.known_pages`
+    pages: tuple[Any, ...]  # each pool's, on the device
 
 
 class PromptCache:
@@ -46,7 +46,7 @@ class PromptCache:
         if best is None or not length:
             return None, 0
         self._kept = [*(kept for kept in self._kept if kept is not best), best]
-        return Kept(best.tokens, best.present[:pools], (best.pages[0], best.pages[1][:pools])), length
+        return Kept(best.tokens, best.present[:pools], best.pages[:pools]), length
 
     def add(self, new: Kept) -> None:
         others = [kept for kept in self._kept if common_length(kept.tokens, new.tokens) < len(kept.tokens)]

@@ -1,5 +1,6 @@
 """Holds the device's state, and carries out the scheduler's plans on it. It touches no text."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from pdecode.decoding.prefill import Pieces
 from pdecode.decoding.state import NO_TEMPLATE, Prompts, State, Status
 from pdecode.engine import programs
 from pdecode.engine.pages import NO_PAGE
+from pdecode.engine.plans import AHEAD, KEPT_STATES, Chunks, Copy, Limits, Sequence
 from pdecode.engine.programs import Report, Sizes
-from pdecode.engine.scheduler import AHEAD, Chunks, Limits, Sequence
 from pdecode.models import Cache
+from pdecode.models.paging import STATE
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.noise import seed_words
 
@@ -62,7 +64,7 @@ class Runner:
         hidden = None
         if method.causal:
             if any(piece.copies for piece in pieces.values()):
-                self.copy_pages(chunks)
+                self.copy_pages([[copy for piece in chunk for copy in piece.copies] for chunk in chunks])
             lengths = _filled({at: len(s.tokens) for at, s in sequences.items()}, (count,))
             read = Pieces(text, lengths, _filled({at: piece.size for at, piece in pieces.items()}, (count,)))  # type: ignore[arg-type]
             shape, cache = (limits.shards, limits.chunk, limits.run), self._cache(sequences, count)
@@ -100,26 +102,26 @@ class Runner:
         """Masks that allow every token."""
         return np.full((*shape, -(-self.decoder.model.config.vocab // 32)), 2**32 - 1, np.uint32)
 
-    def copy_pages(self, chunks: Chunks) -> None:
-        pages = np.full((2, len(self.sizes.pages), len(chunks), self._limits.pieces), NO_PAGE, np.int32)
-        for shard, chunk in enumerate(chunks):
-            for turn, copies in enumerate(piece.copies for piece in chunk if piece.copies):
-                pages[:, :, shard, turn] = np.transpose(copies)
+    def copy_pages(self, copies: Items[Items[Copy]]) -> None:
+        """Those of each shard, in order."""
+        pages = np.full((2, len(self.sizes.pages), len(copies), self._limits.pieces), NO_PAGE, np.int32)
+        for shard, pool in itertools.product(range(len(copies)), range(len(self.sizes.pages))):
+            for turn, copy in enumerate(copy for copy in copies[shard] if copy.pool == pool):
+                pages[:, pool, shard, turn] = copy.source, copy.target
         self.state = self.state.replace(cache=programs.copy_pages(self._pages(), *pages, self._mesh))
 
-    def take_pages(self, shard: int, pages: Items[Items[int]]) -> tuple[int, Any]:
+    def take_pages(self, shard: int, pages: Items[Items[int]]) -> tuple[Any, ...]:
         """Copies of some pages of each pool, which `put_pages` of any runner for this model takes."""
-        at = self._on_shard(shard, pages, self._columns)
-        return self._columns, programs.take_pages(self._pages(), at, self._mesh)
+        room = (KEPT_STATES if window == STATE else self._columns for window in self._limits.paging.windows)
+        return programs.take_pages(self._pages(), self._on_shard(shard, pages, room), self._mesh)
 
-    def put_pages(self, taken: tuple[int, Any], shard: int, pages: Items[Items[int]]) -> None:
-        at = self._on_shard(shard, pages, taken[0])
-        self.state = self.state.replace(cache=programs.put_pages(self._pages(), taken[1], at, self._mesh))
+    def put_pages(self, taken: Items[Any], shard: int, pages: Items[Items[int]]) -> None:
+        at = self._on_shard(shard, pages, (arrays[0].shape[1] for arrays in taken))
+        self.state = self.state.replace(cache=programs.put_pages(self._pages(), taken, at, self._mesh))
 
-    def _on_shard(self, shard: int, pages: Items[Items[int]], columns: int) -> np.ndarray:
-        at = np.full((len(self.sizes.pages), self._limits.shards, columns), NO_PAGE, np.int32)
-        at[:, shard] = _filled(dict(enumerate(pages)), (len(at), columns), NO_PAGE)
-        return at
+    def _on_shard(self, shard: int, pages: Items[Items[int]], room: Iterable[int]) -> list[np.ndarray]:
+        pools = itertools.zip_longest(pages, room, fillvalue=())
+        return [_filled({shard: own}, (self._limits.shards, count), NO_PAGE) for own, count in pools]  # type: ignore
 
     def _cache(self, sequences: Mapping[int, Sequence], rows: int) -> Cache:
         """The pages, with these sequences as its rows. The host owns the tables, and sends them with every call."""

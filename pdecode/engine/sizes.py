@@ -11,11 +11,12 @@ from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
 from pdecode.decoding.widths import skips_padding
 from pdecode.engine.pages import common_length
+from pdecode.engine.plans import AHEAD, KEPT_STATES, Limits
 from pdecode.engine.programs import Sizes, longest_commit
-from pdecode.engine.scheduler import AHEAD, Limits
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import sharding
+from pdecode.models.paging import STATE, with_snapshots
 from pdecode.options import Options
 from pdecode.text.query import Query
 
@@ -61,7 +62,10 @@ def _pools(limits: Limits, text: int, whole: int, windows_whole: bool) -> tuple[
     """
     paging, rows = limits.paging, limits.rows // limits.shards
     sizes = zip(paging.windows, paging.held(text, limits.reach + AHEAD), paging.held(text, limits.ahead + AHEAD))
-    return tuple(whole if w is None or windows_whole else min(whole, rows * a + b) for w, a, b in sizes)
+    states = with_snapshots(rows)
+    return tuple(
+        states if w == STATE else whole if w is None or windows_whole else min(whole, rows * a + b) for w, a, b in sizes
+    )
 
 
 class Sizer:
@@ -144,8 +148,11 @@ class Sizer:
             device = footprint.model.device
             memory = device.memory or math.inf
             room = memory - sum(footprint.parts(rows, shape, ()).values())
-            room -= kept * paging.size((paging.pages(shape.text),) * len(paging.windows))
-            room, needed = min(room, device.cache_allowance), max(paging.held(longest, limits.ahead), default=0)
+            room -= kept * paging.size(
+                [KEPT_STATES if w == STATE else paging.pages(shape.text) for w in paging.windows]
+            )
+            room = min(room, device.cache_allowance + paging.size(pools(0)))  # states cannot be fewer
+            needed = max(paging.held(longest, limits.ahead), default=0)
             whole = bisect.bisect(range(1, wanted + 1), room, key=lambda whole: paging.size(pools(whole)))
             sizes = Sizes(rows, shape, stops, pools(max(whole, needed)))
             if rows == 1 or sum(footprint.parts(rows, shape, sizes.pages).values()) <= memory:

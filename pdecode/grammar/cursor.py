@@ -14,9 +14,20 @@ class Thought(NamedTuple):
     """How a thinking model marks its thought. Constraints and stop strings apply after it."""
 
     opening: int
-    closing: int
+    closing: tuple[int, ...]  # where there are several, the last is forced once the others stand
     opened: bool  # by the prompt; otherwise the first token may open it
     begun: bool = False  # whether the prompt holds some of its text
+    label: tuple[int, ...] = ()  # what follows the opening, and is no part of the thought
+    pause: tuple[int, ...] = ()  # with channels: what stands between one message and the next one's header
+    header: bool = False  # with channels: whether the prompt ends before a message's text
+
+    def closes_next(self, tokens: Sequence[int]) -> bool:
+        """Whether only the last token of `closing` is missing."""
+        return len(self.closing) == 1 or tuple(tokens[1 - len(self.closing) :]) == self.closing[:-1]
+
+    def way_out(self, tokens: Sequence[int]) -> list[int]:
+        pause = self.pause if tokens or not self.header else ()
+        return list(self.closing[-1:] if self.closes_next(tokens) else pause + self.closing)
 
 
 class Phase(enum.Enum):
@@ -41,6 +52,10 @@ class Cursor:
     def accepting(self) -> bool:
         return self.phase is Phase.ENDED or (self.phase is not Phase.THINKING and self.matcher.is_accepting())
 
+    @property
+    def _must_close(self) -> bool:
+        return self.thought is not None and len(self.thought.closing) > 1 and self.thought.closes_next(self.tokens)
+
     def push(self, token: int) -> bool:
         """Moves past the token if it is allowed. End tokens never reach the matcher, which could not undo them."""
         thought, phase = self.thought, self.phase
@@ -49,7 +64,10 @@ class Cursor:
         if token in self.stops:
             step = (Phase.ENDED, False)
         elif thought and phase is Phase.THINKING:
-            step = (Phase.ANSWERING if token == thought.closing else phase, False)
+            if self._must_close and token != thought.closing[-1]:
+                return False
+            closes = token == thought.closing[-1] and thought.closes_next(self.tokens)
+            step = (Phase.ANSWERING if closes else phase, False)
         elif thought and phase is Phase.UNDECIDED and token == thought.opening:
             step = (Phase.THINKING, False)
         elif (
@@ -92,7 +110,9 @@ class Cursor:
         """A bit for each token that may come next."""
         words = self.vocabulary.words
         if self.phase is Phase.THINKING:
-            mask = np.full(words, 2**32 - 1, np.uint32)
+            assert self.thought is not None
+            mask = np.full(words, 0 if self._must_close else 2**32 - 1, np.uint32)
+            set_bit(mask, self.thought.closing[-1], True)
         elif self.matcher.is_stopped():
             mask = np.zeros(words, np.uint32)
         else:

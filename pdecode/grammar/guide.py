@@ -44,7 +44,7 @@ class Guide:
 
     def _ending(self, limit: int) -> list[int] | None:
         cursor, chart = self.cursor, self.chart()
-        bridge = [cursor.thought.closing] if cursor.thought and cursor.phase is Phase.THINKING else []
+        bridge = cursor.thought.way_out(cursor.tokens) if cursor.thought and cursor.phase is Phase.THINKING else []
         with cursor.trying(bridge):
             ending = chart and find_ending(self.checker.cfg, chart, cursor, limit - len(cursor.tokens))
             with cursor.trying(ending or []) as count:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from pdecode.errors import CheckpointError
@@ -13,11 +12,11 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Config, Matrix, Rope, Transformer, quantized
 from pdecode.models.adapter import Adaptation, adapter_arrays, with_additions
 from pdecode.models.blueprint import Storage, blueprint, named_arrays
-from pdecode.models.matrix import is_matrix
+from pdecode.models.matrix import named_matrices
 
 
 def matrix_type(model: Transformer) -> str:
-    """The narrowest that holds all its matrices exactly, or else how they were quantised."""
+    """The narrowest that holds all its matrices exactly, or else how they were quantised. `forms` are left out."""
     kinds = {quantized.kind_of(matrix.weight) for matrix in _matrices(model)}
     return min(kinds & quantized.GROUPS.keys(), default="bfloat16" if kinds == {"bfloat16"} else "float32")
 
@@ -27,7 +26,14 @@ def has_groups(model: Transformer) -> bool:
 
 
 def _matrices(model: Transformer) -> list[Matrix]:
-    return [x for x in jax.tree.leaves(model.without_draft(), is_leaf=is_matrix) if is_matrix(x)]
+    given = forms(model)
+    return [matrix for name, matrix in named_matrices(model.without_draft()).items() if name not in given]
+
+
+def forms(model: Transformer) -> dict[str, quantized.Form]:
+    """Of the matrices that came quantised. Where pdecode quantises, it takes the embedding too."""
+    matrices = named_matrices(model.without_draft()) if model.embedding.scale is None else {}
+    return {name: form for name, matrix in matrices.items() if (form := matrix.form)}
 
 
 def changed_settings(lm: LanguageModel) -> dict[str, Any]:
@@ -47,6 +53,7 @@ def describe(lm: LanguageModel) -> dict[str, Any]:
         "added": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in added.items()},
         "gated": model.gated,
     }
+    facts |= {"forms": forms(model)} if forms(model) else {}
     storage = Storage(weights=matrix_type(model), grouped=has_groups(model))
     plan = restored_plan(facts, read_config(lm.config, lm.generation), storage)
     held, planned = ({(n, x.shape, x.dtype == jnp.int8) for n, x in named_arrays(m).items()} for m in (model, plan))
@@ -58,15 +65,20 @@ def describe(lm: LanguageModel) -> dict[str, Any]:
 
 def restored_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Fields of a `Config`, from their form in JSON."""
-    settings: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    settings = {name: frozen(value) for name, value in stored.items()}
     if "ropes" in settings:
-        settings["ropes"] = tuple(rope and Rope(**rope) for rope in settings["ropes"])
+        settings["ropes"] = tuple(rope and Rope(**restored_settings(rope)) for rope in settings["ropes"])
     return settings
 
 
 def restored_plan(facts: Mapping[str, Any], config: Config, storage: Storage) -> Transformer:
     settings = restored_settings(facts.get("settings", {}))
     plan = blueprint(dataclasses.replace(config, **settings | {"tied": facts["tied"]}), storage)
+    plan = storage.with_forms(plan, {name: quantized.Form(*form) for name, form in facts.get("forms", {}).items()})
     if "added" in facts:
         return with_additions(plan, facts["added"]).replace(gated=facts["gated"])
     return Adaptation(**facts["adaptation"]).attach(plan) if facts["adaptation"] else plan  # format version 1

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pdecode.errors import CheckpointError
-from pdecode.loading import configs
-from pdecode.loading.configs import Json, require, size
 from pdecode.loading.families import read_config
+from pdecode.loading.families.keys import Json, layer_windows, require, size
 from pdecode.loading.tensors import Tensor
 from pdecode.models import Config, Transformer
 from pdecode.models.blueprint import Storage
@@ -114,7 +113,7 @@ def _layer_config(hf: Json, head_norms: bool = False) -> Config:
     # SafeAILab's and SpecForge's layer is Llama's, whatever the config was copied from.
     llama = kind == "llama" or "llama" in str(hf.get("architectures")).lower()
     config = read_config({**own, "model_type": "llama"} if llama else own, {})
-    windows = configs.layer_windows(own, own.get("sliding_window"), [False] * config.layers)
+    windows = layer_windows(own, own.get("sliding_window"), [False] * config.layers)
     return dataclasses.replace(config, windows=windows, head_norms=config.head_norms or head_norms)
 
 

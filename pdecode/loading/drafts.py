@@ -14,8 +14,8 @@ from pdecode.loading.description import restored_settings
 from pdecode.loading.draft_formats import Published, check_made_for
 from pdecode.loading.families import FAMILIES, reading_config
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.tensors import Tensor
-from pdecode.loading.weights import check_no_surplus, check_tensor, fill
+from pdecode.loading.tensors import Tensor, check_tensor
+from pdecode.loading.weights import check_no_surplus, fill
 from pdecode.models import Config, Draft
 from pdecode.models.blueprint import Storage, named_arrays, unquantized_arrays
 from pdecode.models.drafts.eagle import Eagle
@@ -37,8 +37,8 @@ _FOR_TRAINING = "d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight"
 
 
 def small_model(lm: LanguageModel, small: LanguageModel) -> Draft:
-    if not small.model.config.causal:
-        raise CheckpointError("It is a masked diffusion model, and a draft must be causal.")
+    if not small.model.config.autoregressive:
+        raise CheckpointError("It is a diffusion model, and a draft must be causal.")
     _check_same_tokens(lm, small)
     if (mask := small.config.get("pard_token")) is None and small.config.get("spd_type") is None:
         return SmallModel(small.model)
@@ -78,7 +78,7 @@ def read_published(given: Published, make_plan: Callable[[Published], Reader]) -
             return f"{layer}{_NAMES[module]}.{rest}"
         if module in _NAMES:
             return f"{_NAMES[module]}.{rest}"
-        return FAMILIES["llama"].source(name, prefix="").tensor.replace("layers.0.", layer)
+        return FAMILIES["llama"].tensor(name)[0].removeprefix("model.").replace("layers.0.", layer)
 
     wanted = {name: x for name, x in unquantized_arrays(plan).items() if name != "vocabulary"}
     for name, array in wanted.items():

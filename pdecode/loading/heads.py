@@ -76,7 +76,13 @@ def certified_head(
         if folder:
             _store(folder, bound, built, np.asarray(stamp))
     head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))
-    if measure and not traced and not tracing() and model.config.causal and (ratio := _speed_ratio(model, head)) <= 1:
+    if (
+        measure
+        and not traced
+        and not tracing()
+        and model.config.autoregressive
+        and (ratio := _speed_ratio(model, head)) <= 1
+    ):
         message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
         warnings.warn(message, stacklevel=2)
     return head

@@ -12,10 +12,15 @@ from pdecode.loading.places import folder_at, is_url
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "*.jinja"]
-_WEIGHTS = (("model.safetensors", "model-*.safetensors"), ("pytorch_model.bin", "pytorch_model-*.bin"))  # best first
+
+Files = tuple[str, str]  # that may hold the weights, best first
+MODEL_FILES, ADAPTER_FILES = (
+    ("model.safetensors", "pytorch_model.bin"),
+    ("adapter_model.safetensors", "adapter_model.bin"),
+)
 
 
-def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
+def find_folder(name: str | os.PathLike[str], weights: bool = True, files: Files = MODEL_FILES) -> Path:
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise CheckpointError(f"A model is named by a hub name or a folder, not by {name!r:.80}.")
     if is_url(name):
@@ -29,7 +34,8 @@ def find_folder(name: str | os.PathLike[str], weights: bool = True) -> Path:
         raise CheckpointError(f"The folder {path} does not exist.")
     with _no_progress_bars():
         folder = _download(name, _SMALL_FILES)
-    for single, shards in _WEIGHTS if weights else ():
+    for single in files if weights else ():
+        shards = single.replace(".", "*-*.")
         if (folder / single).exists():
             break
         folder = _download(name, [single, shards])

@@ -14,10 +14,13 @@ import numpy as np
 from pdecode.checks import check_choice, check_type
 from pdecode.errors import SettingError
 from pdecode.head.index import fingerprint
+from pdecode.loading.families import is_multimodal
+from pdecode.loading.quantised_files import scheme_of
 from pdecode.loading.tokenizer import on_the_tokenizers_library
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays
 from pdecode.models.blueprint import bytes_per_device, named_arrays
+from pdecode.models.matrix import named_matrices
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +42,24 @@ class LanguageModel:
             check_choice("What is replaced", name, [part.name for part in dataclasses.fields(self)])
         return dataclasses.replace(self, **changes)
 
+    @property
+    def notes(self) -> list[str]:
+        """Where the model is less than its checkpoint. `load` also gives them as warnings."""
+        config, scheme = self.model.config, scheme_of(self.config)
+        notes = [f"{self.name} is multimodal, and only its text model is loaded."] * is_multimodal(self.config)
+        if scheme and scheme.activations:
+            notes.append(f"Only the weights of {self.name} are kept quantised; activations keep their precision.")
+        if config.context < config.long_context:
+            notes.append(
+                f"The context of {self.name} ends at {config.context} tokens, after which it encodes all positions "
+                f"anew. With long_context=True it does so from the start, and has {config.long_context}."
+            )
+        return notes
+
     @functools.cached_property
     def identity(self) -> str:
         """Tells this model's base weights from another's, whatever their type or sharding."""
-        if self.model.embedding.scale is not None:
+        if any(matrix.scale is not None for matrix in named_matrices(self.model.without_draft()).values()):
             return self.source_identity
         added = adapter_arrays(self.model)
         base = {name: x for name, x in named_arrays(self.model.without_draft()).items() if name not in added}

@@ -1,11 +1,12 @@
 """`pdecode.load`: a hub name, a Hugging Face folder or a pdecode folder becomes a model on the devices."""
 
 import dataclasses
+import re
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
 from pallas_kernels.launch import round_up
@@ -15,19 +16,21 @@ from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.devices import Device
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.loading import draft_formats, drafts, folders
-from pdecode.loading.description import restored_plan
-from pdecode.loading.families import Family, family_of, read_config
-from pdecode.loading.hub import find_folder, read_json
+from pdecode.loading import draft_formats, drafts, folders, own_drafts, peft
+from pdecode.loading.description import matrix_type, restored_plan
+from pdecode.loading.families import family_of, read_config, text_part
+from pdecode.loading.hub import ADAPTER_FILES, find_folder, read_json
 from pdecode.loading.language_model import LanguageModel, identity, sample
 from pdecode.loading.places import Location, folder_at, is_url
-from pdecode.loading.tensors import Tensor, list_tensors
+from pdecode.loading.quantised_files import Codes, scheme_of
+from pdecode.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
-from pdecode.loading.weights import fill, match_tensors
-from pdecode.models import Config, Transformer
+from pdecode.loading.weights import fill, match_model
+from pdecode.models import Config, Draft, Transformer
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, unquantized_arrays, with_arrays
+from pdecode.models.matrix import named_matrices
 from pdecode.models.memory import check_fits
 from pdecode.models.quantized import GROUPS
 from pdecode.models.sharding import axis_size, make_mesh
@@ -43,43 +46,58 @@ def load(
     kernels: str = "auto",
     draft: Location | None = None,
     draft_weights: str = "auto",
+    long_context: bool = False,
 ) -> LanguageModel:
     """Loads a model. Code that comes with it is never run.
 
     `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
     "int8" or "int4" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
 
-    `draft` names a smaller model with the same tokens, or a drafter that was trained for this one. It makes decoding
-    faster and cannot change the output, not even with `draft_weights="int8"`.
+    `adapter` is a folder from `pdecode.train`, or a LoRA that PEFT wrote.
+
+    `draft` names a smaller model with the same tokens, or a drafter that was trained for this one, or is "native" for
+    a model's own. It makes decoding faster and cannot change the output, not even with `draft_weights="int8"`.
+
+    `long_context` makes a model with LongRoPE encode every text as it does long ones, and lifts its context.
     """
     storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
     check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
+    check_choice("long_context", long_context, (True, False))
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
     if (kind := str(folders.kind_of(folder))) in extras and extras[kind] is None:
         with folders.reading(folder, kind) as manifest:
             name, extras[kind] = manifest["base"]["name"], name
+    elif adapter is None and (folder / peft.CONFIG).exists() and not (folder / "config.json").exists():
+        name, extras["adapter"] = peft.base_of(folder), name
     adapter, draft = extras.values()
     if draft is None and draft_weights != "auto":
         raise SettingError("draft_weights needs a draft.")
     adapter_folder = None if adapter is None else _find_adapter(adapter)
-    if draft is not None:
+    if draft == own_drafts.NATIVE:
+        own_drafts.check_has_a_head(read_json(find_folder(name, weights=False) / "config.json"))
+    elif draft is not None:
         find_folder(draft, weights=False)  # a wrong name shows before the model is read
-    lm = _read(name, storage)
+    lm = _read(name, storage, long_context)
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
-    if draft is None:
-        return lm
-    return _with_draft(lm, draft, choose_storage(storage.dtype, draft_weights, kernels, storage.mesh))
+    if draft is not None:
+        lm = _with_draft(lm, draft, choose_storage(storage.dtype, draft_weights, kernels, storage.mesh))
+    for note in lm.notes:
+        warnings.warn(note, stacklevel=2)
+    return lm
 
 
-def _read(name: Location, storage: Storage) -> LanguageModel:
+def _read(name: Location, storage: Storage, long_context: bool = False) -> LanguageModel:
     folder = find_folder(name, weights=False)
     if (kind := folders.kind_of(folder)) in ("adapter", "drafter"):
         raise CheckpointError(f"{folder} holds a pdecode {kind}, where a whole model is needed.")
     hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
-    if draft_formats.reader_of(hf):
+    if draft_formats.reader_of(hf) or own_drafts.is_assistant(hf):
         raise CheckpointError(f"{name} is a drafter, not a model. Load its target, with this as the draft.")
     config = read_config(hf, generation)
-    check_room(blueprint(config, for_checkpoint(storage, declared_type(hf))))  # before anything large is fetched
+    if long_context and not config.long_context:
+        raise SettingError("long_context is for models with LongRoPE, such as Phi-3. Others have their whole context.")
+    config = config.lengthened() if long_context else config
+    check_room(_expected_plan(hf, config, storage))  # before anything large is fetched
     if own := folders.kind_of(folder):
         folders.verify(folder := find_folder(name), "model")
     tokenizer = load_tokenizer(folder, family_of(hf).tokenizer)
@@ -87,30 +105,52 @@ def _read(name: Location, storage: Storage) -> LanguageModel:
     if own:
         model, source = _from_pdecode(folder, config, storage)
     else:
-        model, source = _from_hugging_face(find_folder(name), family_of(hf), config, storage)
+        config, checkpoint = match_model(family_of(hf), config, list_tensors(find_folder(name)), scheme_of(hf))
+        storage = for_checkpoint(storage, checkpoint.matrix_type)
+        model, source = _fill(storage.with_forms(blueprint(config, storage), checkpoint.forms), checkpoint.read)
     label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else str(name)
     return LanguageModel(model, tokenizer, label, hf, generation, source)
 
 
+def _expected_plan(hf: dict[str, Any], config: Config, storage: Storage) -> Transformer:
+    """As far as the config tells."""
+    plan = blueprint(config, storage := for_checkpoint(storage, declared_type(hf)))
+    if (scheme := scheme_of(hf)) is None:
+        return plan
+    if storage.weights in GROUPS:
+        raise SettingError(
+            f"This checkpoint is already quantised, and stays as it is. Leave out weights={storage.weights!r}."
+        )
+    part = ".experts." if scheme.only_experts else "layers."
+    return storage.with_forms(plan, {name: scheme.usual for name in named_matrices(plan) if part in name})
+
+
 def _with_draft(lm: LanguageModel, name: Location, storage: Storage) -> LanguageModel:
-    if not lm.model.config.causal:
-        raise SettingError("A masked diffusion model cannot take a draft: it has no left-to-right tokens to verify.")
-    folder = find_folder(name, weights=False)
+    if not lm.model.config.autoregressive:
+        raise SettingError("A diffusion model cannot take a draft: it has no left-to-right tokens to verify.")
     try:
-        if folders.kind_of(folder) == "drafter":
-            draft = drafts.read_trained(find_folder(name), lm, for_checkpoint(storage, "bfloat16"))
-        elif read := draft_formats.reader_of(hf := read_json(folder / "config.json")):
-            tensors = {n.removeprefix("model."): x for n, x in list_tensors(find_folder(name)).items()}
-            published = draft_formats.Published(
-                hf, tensors, lm.model, for_checkpoint(storage, _type_of_matrices(tensors))
-            )
-            draft = drafts.read_published(published, read)
-        else:
-            draft = drafts.small_model(lm, _read(name, storage))
+        model = lm.model.replace(draft=_read_draft(lm, name, storage))
     except CheckpointError as error:
         raise CheckpointError(f"The draft {name} cannot serve {lm.name}. {error}") from None
-    check_room(model := lm.model.replace(draft=draft))
+    check_room(model)
     return lm.replace(model=model)
+
+
+def _read_draft(lm: LanguageModel, name: Location, storage: Storage) -> Draft:
+    if name == own_drafts.NATIVE:
+        tensors = {} if folders.kind_of(folder := find_folder(lm.name)) else list_tensors(folder)
+        return own_drafts.native_head(lm, tensors, for_checkpoint(storage, matrix_type(lm.model.without_layers())))
+    if folders.kind_of(folder := find_folder(name, weights=False)) == "drafter":
+        return drafts.read_trained(find_folder(name), lm, for_checkpoint(storage, "bfloat16"))
+    read = draft_formats.reader_of(hf := read_json(folder / "config.json"))
+    if read is None and not own_drafts.is_assistant(hf):
+        return drafts.small_model(lm, _read(name, storage))
+    tensors = list_tensors(find_folder(name))
+    storage = for_checkpoint(storage, _type_of_matrices(tensors))
+    if read is None:
+        return own_drafts.assistant(lm, hf, tensors, storage)
+    tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    return drafts.read_published(draft_formats.Published(hf, tensors, lm.model, storage), read)
 
 
 def read_sizes(name: Location) -> Config:
@@ -124,11 +164,8 @@ def memory_needed(name: Location, rows: int, context: int, storage: Storage) -> 
     config = read_config(hf, {})
     if context > config.context:
         raise SettingError(f"The context of {context} tokens is past the model's, {config.context}.")
-    if folders.kind_of(folder):
-        plan = _stored_plan(folder, config, storage)[0]
-    else:
-        plan = blueprint(config, for_checkpoint(storage, declared_type(hf)))
-    decoder = Decoder.assemble(plan, Recycling() if config.causal else None, None, rows)
+    plan = _stored_plan(folder, config, storage)[0] if folders.kind_of(folder) else _expected_plan(hf, config, storage)
+    decoder = Decoder.assemble(plan, Recycling() if config.autoregressive else None, None, rows)
     footprint, shape = Footprint.of(decoder), Shape.fitting(decoder.method, 1, context - 1)
     rows = rows if rows == 1 else round_up(rows, axis_size(storage.mesh, "data"))
     return footprint.parts(rows, shape), footprint.largest_batch(shape)
@@ -148,7 +185,7 @@ def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any, target: De
 
 
 def declared_type(hf: dict[str, Any]) -> str:
-    return str(hf.get("dtype") or hf.get("torch_dtype"))
+    return str(next(filter(None, (x.get(key) for x in (hf, text_part(hf)) for key in ("dtype", "torch_dtype"))), None))
 
 
 def stored_type(name: Location) -> str:
@@ -160,8 +197,8 @@ def stored_type(name: Location) -> str:
 
 
 def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
-    narrow = all(tensor.dtype == "bfloat16" for tensor in tensors.values() if len(tensor.shape) in (2, 3))
-    return "bfloat16" if narrow else "float32"
+    wide = FLOAT_TYPES - {"bfloat16"}
+    return "float32" if any(x.dtype in wide for x in tensors.values() if len(x.shape) in (2, 3)) else "bfloat16"
 
 
 def for_checkpoint(storage: Storage, stored: str) -> Storage:
@@ -175,21 +212,14 @@ def check_room(plan: Transformer) -> None:
     check_fits(plan.device, {"weights": bytes_per_device(plan)}, "This model's weights need", remedy)
 
 
-def _from_hugging_face(folder: Path, family: Family, config: Config, storage: Storage) -> tuple[Transformer, str]:
-    tensors = list_tensors(folder)
-    config, sources = match_tensors(family, config, tensors)
-    plan = blueprint(config, for_checkpoint(storage, _type_of_matrices(tensors)))
-    return _fill(plan, lambda name: sources[name].read(tensors))
-
-
-def _fill(plan: Transformer, read: Callable[[str], np.ndarray]) -> tuple[Transformer, str]:
+def _fill(plan: Transformer, read: Callable[[str], Any]) -> tuple[Transformer, str]:
     check_room(plan)
     samples, added = {}, adapter_arrays(plan)
 
-    def read_and_sample(name: str) -> np.ndarray:
+    def read_and_sample(name: str) -> Any:
         array = read(name)
         if name not in added:
-            samples[name] = sample(array).copy()
+            samples[name] = sample(array.weight if isinstance(array, Codes) else array).copy()
         return array
 
     return fill(plan, read_and_sample), identity(samples)
@@ -216,9 +246,13 @@ def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Trans
 
 
 def _find_adapter(name: Location) -> Path:
-    folder = folder_at(name).fetch()
+    on_hub = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists()
+    folder = find_folder(name, weights=False) if on_hub else folder_at(name).fetch()
     if not folder.is_dir():
         raise CheckpointError(f"The adapter folder {folder} does not exist.")
+    if (folder / peft.CONFIG).exists():
+        peft.read_settings(folder)
+        return find_folder(name, files=ADAPTER_FILES)
     if folders.kind_of(folder) == "model":
         raise CheckpointError(f"{folder} is a whole model, not an adapter. Load it as the model.")
     folders.verify(folder, "adapter")
@@ -226,6 +260,8 @@ def _find_adapter(name: Location) -> Path:
 
 
 def _with_adapter(lm: LanguageModel, folder: Path) -> LanguageModel:
+    if (folder / peft.CONFIG).exists():
+        return peft.with_peft(lm, folder)
     with folders.reading(folder, "adapter") as manifest:
         if manifest["base"]["identity"] != lm.source_identity or has_lora(lm.model):
             raise CheckpointError(f"The adapter {folder} was trained on {manifest['base']['name']}, not on {lm.name}.")

@@ -1,6 +1,7 @@
 """Writes models: as pdecode's Orbax folders, or back to Hugging Face's format."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import warnings
@@ -15,15 +16,14 @@ from safetensors.numpy import save_file
 from pdecode.checks import check_choice
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
-from pdecode.loading.description import changed_settings, describe, matrix_type
-from pdecode.loading.families import family_of
+from pdecode.loading.description import changed_settings, describe, forms, matrix_type
+from pdecode.loading.families import family_of, text_part
 from pdecode.loading.hub import code_files
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.places import Location, folder_at
-from pdecode.models import Matrix, sharding
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
-from pdecode.models.blueprint import named_arrays
-from pdecode.models.matrix import is_matrix
+from pdecode.models.blueprint import Storage, blueprint, named_arrays
+from pdecode.models.matrix import gathered, named_matrices
 
 _SHARD_BYTES = 2 * 10**9
 
@@ -51,7 +51,7 @@ def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: b
 def _check_exportable(lm: LanguageModel) -> None:
     if lm.model.gated:
         raise CheckpointError("A gated adapter cannot be merged: it leaves the causal model as the base model is.")
-    if changed := sorted(changed_settings(lm).keys() - {"end_tokens", "tied", "block_size"}):
+    if changed := sorted(changed_settings(lm).keys() - {"end_tokens", "tied", "block_size", "vocab"}):
         raise CheckpointError(f"The model's {changed[0]} is not what its config.json says. Use to='orbax'.")
     describe(lm)
 
@@ -91,12 +91,13 @@ def _write_description(lm: LanguageModel, config: dict[str, Any], staging: Path)
 
 
 def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
-    if family_of(lm.config).own_code:
+    if (family := family_of(lm.config)).own_code:
         _copy_code(lm, staging)
-    config = {key: value for key, value in lm.config.items() if key != "torch_dtype"}
-    if config["model_type"] == "gemma3":  # only the text part was loaded
-        config = {**config["text_config"], "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model)  # rounding would change merged weights
+    config = {key: x for key, x in text_part(lm.config).items() if key not in ("torch_dtype", "quantization_config")}
+    config |= {"architectures": [family.architecture]} if family.architecture else {}
+    config |= {"vocab_size": lm.model.config.vocab} if "vocab" in changed_settings(lm) else {}
+    # Rounding would change merged or dequantised weights.
+    narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model) and not forms(lm.model)
     dtype = "bfloat16" if narrow else "float32"
     _write_description(lm, {**config, "dtype": dtype, "tie_word_embeddings": lm.model.head is None}, staging)
 
@@ -113,23 +114,12 @@ def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
 
 
 def _hugging_face_tensors(lm: LanguageModel, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-    family, pieces = family_of(lm.config), dict[str, list[np.ndarray]]()
-    causal = lm.model.replace(mask_embedding=None, mask_offsets=None)
-    for path, node in jax.tree.leaves_with_path(causal, is_leaf=is_matrix):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        arrays = {f"{name}.weight": node, f"{name}.bias": node.bias} if is_matrix(node) else {name: node}
-        for ours, array in arrays.items():
-            if array is not None:
-                source = family.source(ours, experts=lm.model.config.experts)
-                pieces.setdefault(source.tensor, []).append(np.asarray(_gathered(array)).astype(dtype))
-                if len(pieces[source.tensor]) == source.parts:
-                    yield from source.written(pieces.pop(source.tensor)).items()
-
-
-@jax.jit
-def _gathered(node: Matrix | jax.Array) -> jax.Array:
-    array = node.dense() if isinstance(node, Matrix) else node
-    return sharding.replicate(array, sharding.mesh_of(array))
+    nodes = named_arrays(lm.model) | {f"{name}.weight": matrix for name, matrix in named_matrices(lm.model).items()}
+    config = dataclasses.replace(lm.model.config, tied=lm.model.head is None)
+    sources = family_of(lm.config).sources(blueprint(config, Storage()))
+    for _, group in itertools.groupby(sources, lambda name: sources[name].tensors):
+        parts = {name: np.asarray(gathered(nodes[name])).astype(dtype) for name in group}
+        yield from sources[next(iter(parts))].written(list(parts.values())).items()
 
 
 def _in_shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:

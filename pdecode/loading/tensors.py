@@ -1,8 +1,10 @@
 """Reads a Hugging Face checkpoint's tensors one at a time, as NumPy arrays."""
 
+import functools
+import json
+import math
 import pickle
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +13,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pdecode.errors import CheckpointError
-from pdecode.loading.hub import read_json
+from pdecode.loading.hub import MODEL_FILES, Files, read_json
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 FLOAT_TYPES = frozenset(_DTYPES.values())
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64"}
 
 
 class Tensor(NamedTuple):
@@ -23,32 +26,45 @@ class Tensor(NamedTuple):
     read: Callable[[], np.ndarray]
 
 
-def list_tensors(folder: Path) -> dict[str, Tensor]:
-    for single, reader in (("model.safetensors", _from_safetensors), ("pytorch_model.bin", _from_pickle)):
+def list_tensors(folder: Path, files: Files = MODEL_FILES) -> dict[str, Tensor]:
+    for single, reader in zip(files, (_from_safetensors, _from_pickle)):
         index = folder / f"{single}.index.json"
         if (folder / single).exists():
             return reader(folder / single)
         if index.exists():
-            files = read_json(index).get("weight_map")
-            if not isinstance(files, dict):
+            places = read_json(index).get("weight_map")
+            if not isinstance(places, dict):
                 raise CheckpointError(f"{index} has no weight_map.")
-            shards = [folder / Path(str(file)).name for file in dict.fromkeys(files.values())]
+            shards = [folder / Path(str(file)).name for file in dict.fromkeys(places.values())]
             if missing := [shard.name for shard in shards if not shard.exists()]:
                 raise CheckpointError(f"{folder} lacks the shard {missing[0]}. Download the model again.")
             return {name: tensor for shard in shards for name, tensor in reader(shard).items()}
-    raise CheckpointError(f"{folder} has no model.safetensors, pytorch_model.bin or index of shards.")
+    raise CheckpointError(f"{folder} has no {', '.join(files)} or index of shards.")
 
 
 def _from_safetensors(path: Path) -> dict[str, Tensor]:
     def read(name: str) -> np.ndarray:
         with safe_open(path, "np") as file:  # reopened for each tensor: closing gives the mapped pages back
-            return file.get_tensor(name)
+            if (part := file.get_slice(name)).get_dtype() != "F8_E4M3":
+                return file.get_tensor(name)
+            # safetensors has no NumPy type for these, but it has checked the header.
+            return np.fromfile(path, jnp.float8_e4m3fn, math.prod(part.get_shape()), offset=starts()[name]).reshape(
+                part.get_shape()
+            )
+
+    @functools.cache
+    def starts() -> dict[str, int]:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {name: file.tell() + x["data_offsets"][0] for name, x in header.items() if name != "__metadata__"}
 
     try:
         with safe_open(path, "np") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
             return {
-                name: Tensor(tuple(s.get_shape()), _DTYPES.get(s.get_dtype(), s.get_dtype()), partial(read, name))
+                name: Tensor(
+                    tuple(s.get_shape()), _DTYPES.get(s.get_dtype(), s.get_dtype()), functools.partial(read, name)
+                )
                 for name, s in slices.items()
             }
     except (SafetensorError, OSError) as error:
@@ -62,8 +78,9 @@ def _from_pickle(path: Path) -> dict[str, Tensor]:
         raise CheckpointError(f"Reading {path} needs PyTorch. Install it, or use a safetensors checkpoint.") from None
 
     def read(tensor: Any) -> np.ndarray:
-        if tensor.dtype == torch.bfloat16:
-            return tensor.detach().view(torch.int16).numpy().view(jnp.bfloat16)
+        if tensor.dtype in (torch.bfloat16, torch.float8_e4m3fn):
+            bits = torch.int16 if tensor.dtype == torch.bfloat16 else torch.int8
+            return tensor.detach().view(bits).numpy().view(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
         return tensor.detach().numpy()
 
     try:
@@ -71,9 +88,22 @@ def _from_pickle(path: Path) -> dict[str, Tensor]:
             zipped = file.read(2) == b"PK"  # only this newer format can be mapped
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
         return {
-            name: Tensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), partial(read, tensor))
+            name: Tensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), functools.partial(read, tensor))
             for name, tensor in stored.items()
         }
     except (OSError, RuntimeError, EOFError, AttributeError, pickle.UnpicklingError) as error:
         cause = str(error).partition("\n")[0]
         raise CheckpointError(f"{path} is damaged, or holds more than tensors: {cause}") from None
+
+
+def check_tensor(
+    tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...], types: Collection[str] = FLOAT_TYPES
+) -> None:
+    if name not in tensors:
+        raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
+    if tensors[name].dtype not in types:
+        raise CheckpointError(
+            f"{name} has type {tensors[name].dtype}, and config.json does not say it is quantised so."
+        )
+    if tensors[name].shape != shape:
+        raise CheckpointError(f"{name} has shape {tensors[name].shape}, but config.json implies {shape}.")

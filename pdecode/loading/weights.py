@@ -1,6 +1,7 @@
 """Turns a Hugging Face checkpoint's tensors into a model's arrays, one at a time."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,65 +9,113 @@ import numpy as np
 from jax import Array
 
 from pdecode.errors import CheckpointError
-from pdecode.loading.families import UNUSED, Family, Source
-from pdecode.loading.tensors import FLOAT_TYPES, Tensor
+from pdecode.loading.families.family import Family, Source
+from pdecode.loading.quantised_files import Codes, Module, Scheme
+from pdecode.loading.tensors import Tensor, check_tensor
 from pdecode.models import Config, quantized
-from pdecode.models.blueprint import Storage, blueprint, named_arrays, unquantized_arrays, with_arrays
+from pdecode.models.blueprint import READ_BY_ROWS, Storage, blueprint, named_arrays, unquantized_arrays, with_arrays
+from pdecode.models.matrix import named_matrices
 from pdecode.models.sharding import place
 from pdecode.progress import track
 
 _QUANTIZE_ROWS = 1024
 _QUANTIZE_GROUPS = 2**13
+_UNUSED = re.compile(
+    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$"  # buffers that old versions of transformers saved
+    r"|(^|\.)(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"|^mtp\.|^model\.encoder\.language_model\."  # a drafter, and copies of tied weights
+    r"|\.(input|activation|output|[qkv])_(scale|zero_point)$"  # for quantised activations
+)
 
 
-def match_tensors(family: Family, config: Config, tensors: Mapping[str, Tensor]) -> tuple[Config, dict[str, Source]]:
-    """Finds every array's source, and checks that the checkpoint holds exactly those, before any is read."""
-    prefix = next((p for p in family.prefixes if family.source("embedding.weight", p).tensor in tensors), None)
-    head = next((head for head in family.heads if f"{head}.weight" in tensors), None)
-    if config.tied and head and prefix is not None:
-        embedding = tensors[family.source("embedding.weight", prefix).tensor]
-        if not np.array_equal(embedding.read(), tensors[f"{head}.weight"].read()):
-            config = dataclasses.replace(config, tied=False)  # as transformers does: a head of its own wins
+class Checkpoint:
+    """Finds and checks the tensors for every array of a `plan`, before any is read."""
 
-    family, sources, used = family.as_stored_in(tensors), {}, {f"{head}.weight"}
-    for name, target in named_arrays(blueprint(config, Storage())).items():
-        sources[name] = family.source(name, prefix, head, config.experts)
-        for tensor, shape in sources[name].shapes(target.shape).items():
-            check_tensor(tensors, tensor, shape)
-            used.add(tensor)
-    check_no_surplus(tensors, used)
-    return config, sources
+    def __init__(self, family: Family, plan: Any, tensors: Mapping[str, Tensor], scheme: Scheme | None = None) -> None:
+        self._tensors, self._sources, self._modules = tensors, family.sources(plan), dict[str, list[Module]]()
+        self.used, matrices = set[str](), named_matrices(plan)
+        for name, source in self._sources.items():
+            found = [scheme and scheme.module(tensors, tensor, source.shape, self.used) for tensor in source.tensors]
+            if any(found):
+                self._modules[name] = _alike(source, found, self.used)
+                continue
+            for tensor in source.tensors:
+                check_tensor(tensors, tensor, source.stored_shape)
+                self.used.add(tensor)
+        narrow = (name for name, matrix in matrices.items() if matrix.axes[0] not in READ_BY_ROWS)
+        self.forms = {name: own[0].form for name in narrow if (own := self._modules.get(f"{name}.weight"))}
+        whole = [f"{name}.weight" for name in matrices if name not in self.forms]
+        types = {name in self._modules or tensors[x].dtype for name in whole for x in self._sources[name].tensors}
+        self.matrix_type = "bfloat16" if types == {"bfloat16"} else "float32"  # of those that have no form
+
+    def read(self, name: str) -> np.ndarray | Codes:
+        source = self._sources[name]
+        if name not in self._modules:
+            return _joined([source.of_stored(self._tensors[tensor].read()) for tensor in source.tensors])
+        parts = [module.read() for module in self._modules[name]]
+        if name.removesuffix(".weight") not in self.forms:
+            return _joined([source.own(part.dense()) for part in parts])
+        rows = [None if own[0] is None else _joined([*map(source.own, own)]) for own in list(zip(*parts))[:3]]
+        return Codes(*rows, parts[0].order)  # type: ignore
 
 
-def check_tensor(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> None:
-    if name not in tensors:
-        raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
-    if tensors[name].dtype not in FLOAT_TYPES:
-        raise CheckpointError(f"{name} has type {tensors[name].dtype}: quantised checkpoints are not supported.")
-    if tensors[name].shape != shape:
-        raise CheckpointError(f"{name} has shape {tensors[name].shape}, but config.json implies {shape}.")
+def _alike(source: Source, found: list[Any], used: Collection[str]) -> list[Module]:
+    if not all(found) or len({module.form for module in found}) > 1:
+        raise CheckpointError(f"{source.tensors[0]} and its fellow experts are not all quantised alike.")
+    if found[0].form.order and len(found) > 1:
+        raise CheckpointError("Experts that GPTQ has reordered (desc_act) are not supported.")
+    if source.transposed and source.tensors[0] in used:
+        raise CheckpointError(f"{source.tensors[0]} is stored [in, out], and its scales' layout is not supported.")
+    return found
 
 
-def check_no_surplus(tensors: Mapping[str, Tensor], used: Collection[str]) -> None:
-    if surplus := sorted(name for name in tensors if name not in used and not UNUSED.search(name)):
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def match_model(
+    family: Family, config: Config, tensors: Mapping[str, Tensor], scheme: Scheme | None
+) -> tuple[Config, Checkpoint]:
+    """Refuses a checkpoint that holds anything but the model."""
+    family = family.as_stored_in(tensors)
+    embedding, head = (family.tensor(f"{name}.weight")[0] for name in ("embedding", "head"))
+    if config.tied and embedding in tensors and any(name.startswith(f"{family.heads[0]}.") for name in tensors):
+        same = head in tensors and np.array_equal(tensors[embedding].read(), tensors[head].read())
+        config = dataclasses.replace(config, tied=same)  # as transformers does: a head of its own wins
+    checkpoint = Checkpoint(family, blueprint(config, Storage()), tensors, scheme)
+    borrowed = tuple(
+        family.tensor(f"layers.{layer}.{part}.")[0]
+        for layer in filter(config.borrows, range(config.layers))
+        for part in ("key", "value", "key_norm")
+    )
+    check_no_surplus([name for name in tensors if not name.startswith(borrowed)], {*checkpoint.used, head})
+    return config, checkpoint
+
+
+def check_no_surplus(tensors: Collection[str], used: Collection[str]) -> None:
+    if surplus := sorted(name for name in tensors if name not in used and not _UNUSED.search(name)):
         raise CheckpointError(f"The checkpoint has tensors that its config does not explain: {', '.join(surplus[:3])}.")
 
 
-def fill(plan: Any, read: Callable[[str], np.ndarray]) -> Any:
+def fill(plan: Any, read: Callable[[str], Any]) -> Any:
     """Sends each array from `read` straight to its shards. The largest go first, while memory is still empty."""
     targets = named_arrays(plan)
     arrays: dict[str, Array] = {}
     for name in track(sorted(unquantized_arrays(plan), key=lambda name: -targets[name].size), "Loading weights"):
-        scale = name.removesuffix("weight") + "scale"
-        for stored, array in zip((name, scale), _convert(read(name), targets[name], targets.get(scale))):
-            arrays[stored] = place(array, targets[stored].sharding).block_until_ready()
+        names = [name, *(name.removesuffix("weight") + part for part in Codes._fields[1:])]
+        for own, array in zip(names, _convert(read(name), targets[name], targets.get(names[1]))):
+            if array is not None:
+                array = np.ascontiguousarray(array, targets[own].dtype).reshape(targets[own].shape)
+                arrays[own] = place(array, targets[own].sharding).block_until_ready()
     return with_arrays(plan, arrays)
 
 
-def _convert(array: np.ndarray, target: Any, scale: Any) -> list[np.ndarray]:
+def _convert(array: Any, target: Any, scale: Any) -> list[Any]:
     """The array as it is held, and its scales if it has any. It is quantised in parts, which stay small."""
     if scale is None:
-        return [np.ascontiguousarray(array, target.dtype)]
+        return [array]
+    if isinstance(array, Codes):
+        return list(array)
     if scale.ndim == 1:
         parts = [quantized.by_rows(array[at : at + _QUANTIZE_ROWS]) for at in range(0, len(array), _QUANTIZE_ROWS)]
         return [np.concatenate(own) for own in zip(*parts)]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from pdecode.models.blueprint import named_arrays
-from pdecode.models.matrix import Lora, is_matrix
+from pdecode.models.matrix import Lora, named_matrices, with_matrices
 from pdecode.models.quantized import full_shape
 from pdecode.models.transformer import Transformer
 
@@ -35,11 +35,10 @@ class Adaptation:
     def attach(self, model: Transformer) -> Transformer:
         """The model with a `jax.ShapeDtypeStruct` for each new array."""
         width, shapes = model.config.width, dict[str, tuple[int, int]]()
-        for name, weight in named_arrays({"layers": model.layers}).items():
-            if self.rank and name.endswith(".weight") and weight.ndim == 2 and ".experts." not in name:
-                lora = name.removesuffix("weight") + "lora"
-                outs, ins = full_shape(weight)
-                shapes |= {f"{lora}.down": (self.rank, ins), f"{lora}.up": (outs, self.rank)}
+        for name, matrix in named_matrices({"layers": model.layers}).items():
+            if self.rank and ".experts." not in name:
+                outs, ins = full_shape(matrix.weight)
+                shapes |= {f"{name}.lora.down": (self.rank, ins), f"{name}.lora.up": (outs, self.rank)}
         layout = {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
         layout["mask_embedding"] = {"shape": (width,), "dtype": "float32"}
         layout |= {"mask_offsets": {"shape": (_OFFSETS, width), "dtype": "float32"}} if self.anchored else {}
@@ -51,12 +50,12 @@ def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) 
     """`layout` gives the `shape` and `dtype` of LoRAs and masks by name. They are small, and so are replicated."""
     everywhere = model.final_norm.weight.sharding
     arrays: Any = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in layout.items()}
-
-    def with_lora(path: Any, node: Any) -> Any:
-        lora = jax.tree_util.keystr(path, simple=True, separator=".") + ".lora"
-        return node.replace(lora=Lora(arrays[f"{lora}.down"], arrays[f"{lora}.up"])) if f"{lora}.up" in arrays else node
-
-    model = jax.tree.map_with_path(with_lora, model, is_leaf=is_matrix)
+    adapted = {
+        name: matrix.replace(lora=Lora(arrays[f"{name}.lora.down"], arrays[f"{name}.lora.up"]))
+        for name, matrix in named_matrices(model).items()
+        if f"{name}.lora.up" in arrays
+    }
+    model = with_matrices(model, adapted)
     return model.replace(mask_embedding=arrays.get("mask_embedding"), mask_offsets=arrays.get("mask_offsets"))
 
 

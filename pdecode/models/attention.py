@@ -12,8 +12,10 @@ from jax import Array, lax
 from pallas_kernels.attention import Inputs, Store
 from pdecode import native
 from pdecode.models import attention_kernels, rope, sharding
+from pdecode.models.arithmetic import Arithmetic, Norm, inverse_rms
 from pdecode.models.config import Config, Rope
-from pdecode.models.layer import Arithmetic, Layer, Norm, inverse_rms
+from pdecode.models.layer import Layer
+from pdecode.models.matrix import Matrix
 from pdecode.models.pool import KeysValues, Pool
 from pdecode.models.protocol import Feed
 
@@ -24,6 +26,7 @@ class _Prepared(struct.PyTreeNode):
     store: Store | None
     plans: attention_kernels.Plans
     rows_axis: str | None = struct.field(pytree_node=False)
+    lent: KeysValues | None = None  # for a layer that makes none
 
     @property
     def packed(self) -> bool:
@@ -46,7 +49,7 @@ class Attention:
         store = None if pool is None else pool.store(lengths, feed.owners)
         rows = sharding.axis_for(mesh, "data", len(feed.tokens)) if pool is None else pool.rows_axis
         inputs = _outline(arithmetic, feed, jnp.int32(0), store)
-        plans = attention_kernels.plan(inputs, self.window, arithmetic.backend, mesh, rows)
+        plans = attention_kernels.plan(inputs, config.sinks, self.window, arithmetic.backend, mesh, rows)
         rotation = None if self.rope is None else rope.rotation(self.rope, config.head_size, places)
         return _Prepared(feed, rotation, store, plans, rows)
 
@@ -54,28 +57,37 @@ class Attention:
         self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
     ) -> tuple[Array, KeysValues]:
         config, rotation = arithmetic.config, prepared.rotation
-        projected = arithmetic.through(x, layer.query, layer.key, layer.value)
-        query, key, value = (y.reshape(*x.shape[:2], -1, config.head_size) for y in projected)
+        query, key, value, gate = _heads(arithmetic, x, layer.query, layer.key, layer.value, layer.attention_gate)
+        value = key if value is None else value
         if layer.query_norm is not None and layer.key_norm is not None:
             query, key = _norm_heads(query, key, layer.query_norm, layer.key_norm, config)
+        elif layer.query_norm is not None:
+            query = layer.query_norm(query, config)
         query *= config.query_scale
-        if rotation is not None:
-            query, key = rotation.apply(query) * rotation.query_scale, rotation.apply(key)
-        query, key, value = (y.astype(arithmetic.dtype) for y in (query, key, value))
-        mixed, fresh = self.attend(arithmetic, query, KeysValues(key, value), prepared, index)
+        query = query if rotation is None else rotation.apply(query) * rotation.query_scale
+        if key is None:
+            fresh = prepared.lent
+        else:
+            key = key if rotation is None else rotation.apply(key)
+            value = value * inverse_rms(value, config) if config.value_norms else value
+            fresh = KeysValues(key.astype(arithmetic.dtype), value.astype(arithmetic.dtype))
+        mixed, fresh = self.attend(arithmetic, query.astype(arithmetic.dtype), fresh, prepared, index, layer.sinks)
+        mixed = mixed if gate is None else mixed * jax.nn.sigmoid(gate)
         return arithmetic.through(mixed.reshape(*x.shape[:2], -1), layer.output)[0], fresh
 
     def fused(self, arithmetic: Arithmetic, layer: Layer) -> Callable | None:
-        fits = arithmetic.fuses(layer.query, layer.key, layer.value, layer.output)
+        usual = layer.attention_gate is None and len(matrices := _matrices(layer)) == 4
+        fits = usual and arithmetic.fuses(*matrices)
         return self._on_cpu if fits and arithmetic.config.head_size % 8 == 0 else None
 
     def _on_cpu(
         self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
     ) -> tuple[Array, KeysValues]:
         x, keys, values = native.mix(
-            *arithmetic.for_kernel(layer.attention_norm, x, layer.query, layer.key, layer.value, layer.output),
+            *arithmetic.for_kernel(layer.attention_norm, x, *_matrices(layer)),
             [None if norm is None else norm.weight for norm in (layer.query_norm, layer.key_norm)],
             prepared.rotation,
+            layer.sinks,
             _outline(arithmetic, prepared.feed, index, prepared.store),
             self.window,
             arithmetic.config.query_scale,
@@ -84,7 +96,7 @@ class Attention:
         return x, KeysValues(keys, values)
 
     def attend(
-        self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: Any, index: Array
+        self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: Any, index: Array, sinks: Any
     ) -> tuple[Array, KeysValues]:
         feed, (key, value) = prepared.feed, fresh
         if prepared.packed:
@@ -94,17 +106,25 @@ class Attention:
         key, value = lax.optimization_barrier((key, value))
         inputs = Inputs(query, key, value, feed.mask, feed.positions, index, prepared.store)
         where = arithmetic.backend, arithmetic.mesh, prepared.rows_axis
-        return attention_kernels.attend(inputs, prepared.plans, self.window, *where), KeysValues(key, value)
+        return attention_kernels.attend(inputs, sinks, prepared.plans, self.window, *where), KeysValues(key, value)
 
     def keys_values(self, arithmetic: Arithmetic, layer: Layer, x: Array, places: Array) -> KeysValues:
         """[B, T, K, D] for tokens that are only looked at, and ask nothing themselves."""
         config = arithmetic.config
-        key, value = (
-            y.reshape(*x.shape[:2], -1, config.head_size) for y in arithmetic.through(x, layer.key, layer.value)
-        )
+        key, value = _heads(arithmetic, x, layer.key, layer.value)
         key = key if layer.key_norm is None else layer.key_norm(key, config)
         key = key if self.rope is None else rope.rotation(self.rope, config.head_size, places).apply(key)
         return KeysValues(key.astype(arithmetic.dtype), value.astype(arithmetic.dtype))
+
+
+def _matrices(layer: Layer) -> list[Matrix]:
+    return [x for x in (layer.query, layer.key, layer.value, layer.output) if x is not None]
+
+
+def _heads(arithmetic: Arithmetic, x: Array, *matrices: Matrix | None) -> list[Any]:
+    """[B, T, heads, D] for each matrix, and None for None."""
+    results = iter(arithmetic.through(x, *(matrix for matrix in matrices if matrix is not None)))
+    return [matrix and next(results).reshape(*x.shape[:2], -1, arithmetic.config.head_size) for matrix in matrices]
 
 
 def _outline(arithmetic: Arithmetic, feed: Feed, index: Array, store: Store | None) -> Inputs:
@@ -119,6 +139,11 @@ def _outline(arithmetic: Arithmetic, feed: Feed, index: Array, store: Store | No
 
 def _norm_heads(query: Array, key: Array, query_norm: Norm, key_norm: Norm, config: Config) -> tuple[Array, Array]:
     """One reduction serves both, which saves a launch. Each key stands beside its queries, and so in their shard."""
+    if config.joint_head_norms:
+        query, key = (
+            n(x.reshape(*x.shape[:2], -1), config).reshape(x.shape) for n, x in ((query_norm, query), (key_norm, key))
+        )
+        return query, key
     heads = jnp.concatenate([query.reshape(*key.shape[:3], -1, config.head_size), key[:, :, :, None]], 3)
     factors = inverse_rms(heads, config)
     query *= factors[:, :, :, :-1].reshape(*query.shape[:3], 1)

@@ -28,7 +28,7 @@ _TRIED = {
 }
 
 
-def needs(head_size: int, dtype: Any, backend: Backend) -> dict[str, str | None]:
+def needs(head_size: int, dtype: Any, backend: Backend, sinks: bool = False) -> dict[str, str | None]:
     """What each kernel needs of a model and does not find in this one."""
     dtype = jnp.dtype(dtype)
     return {
@@ -36,14 +36,17 @@ def needs(head_size: int, dtype: Any, backend: Backend) -> dict[str, str | None]
         "tpu": None,
         "mosaic": mosaic.lacks(head_size, dtype, backend.chip),
         "triton": triton.lacks(head_size),
-        "cudnn": cudnn.lacks(head_size, dtype),
+        "cudnn": "attention without sinks" if sinks else cudnn.lacks(head_size, dtype),
     }
 
 
-def plan(inputs: Inputs, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any) -> Plans:
+def plan(
+    inputs: Inputs, sinks: bool, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any
+) -> Plans:
     """The kernels' masks, which all of a pass's layers with this window share. Queries and keys may be mere shapes."""
-    specs, chosen = _specs(inputs, mesh, rows), backend.choose(_usable(inputs, backend, mesh), _trial(inputs, backend))
-    shards, names = sharding.axis_size(mesh, "model") if specs.keys[2] else 1, [x for x in chosen if x in _PALLAS]
+    chosen = backend.choose(_usable(inputs, sinks, backend, mesh), _trial(inputs, sinks, backend))
+    specs, names = _specs(inputs, mesh, rows), [name for name in chosen if name in _PALLAS]
+    shards = inputs.keys.shape[2] // sharding.share(mesh, "model", inputs.keys.shape[2])
 
     def of_shard(mask: Array, positions: Array, store: Store | None) -> Plans:
         queries, keys = (
@@ -57,39 +60,54 @@ def plan(inputs: Inputs, window: int | None, backend: Backend, mesh: sharding.An
 
 
 def attend(
-    inputs: Inputs, plans: Plans, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any
+    inputs: Inputs,
+    sinks: Array | None,
+    plans: Plans,
+    window: int | None,
+    backend: Backend,
+    mesh: sharding.AnyMesh | None,
+    rows: Any,
 ) -> Array:
     """Returns [B, T, H, D]. `rows` is the mesh axis that the rows are split over, or None."""
-    specs = _specs(inputs, mesh, rows)
+    specs, usable = _specs(inputs, mesh, rows), _usable(inputs, sinks is not None, backend, mesh)
 
     def on_shards(name: str) -> Callable:
-        return sharding.per_shard(functools.partial(_run, name, window, backend), mesh, (specs, specs.mask), specs.keys)
+        run = functools.partial(_run, name, window, backend)
+        return sharding.per_shard(run, mesh, (specs, P(specs.keys[2]), specs.mask), specs.keys)
 
-    offered = {name: on_shards(name) if usable else None for name, usable in _usable(inputs, backend, mesh).items()}
-    return dispatch(backend, on_shards("xla"), _trial(inputs, backend), **offered)(inputs, plans)
+    offered = {name: on_shards(name) if fits else None for name, fits in usable.items()}
+    trial = _trial(inputs, sinks is not None, backend)
+    return dispatch(backend, on_shards("xla"), trial, **offered)(inputs, sinks, plans)
 
 
-def _run(name: str, window: int | None, backend: Backend, inputs: Inputs, plans: Plans) -> Array:
-    if name in _PALLAS:
-        return _PALLAS[name].attend(inputs, window, backend.interprets, plans.get(name), **backend.tuning(name))
+def _run(name: str, window: int | None, backend: Backend, inputs: Inputs, sinks: Array | None, plans: Plans) -> Array:
+    if name in ("native", "cudnn"):
+        return native.attention(inputs, window, sinks) if name == "native" else cudnn.attend(inputs, window)
     if name == "xla":
-        return reference.attend(inputs, window, wide=backend.device.wide)
-    return (native.attention if name == "native" else cudnn.attend)(inputs, window)
+        run = functools.partial(reference.attend, inputs, window, wide=backend.device.wide)
+    else:
+        kernel = functools.partial(_PALLAS[name].attend, **backend.tuning(name))
+        run = functools.partial(kernel, inputs, window, backend.interprets, plans.get(name))
+    if sinks is None:
+        return run()
+    result, log_totals = run(with_log_totals=True)
+    return (result * jax.nn.sigmoid(log_totals - sinks)[..., None]).astype(result.dtype)
 
 
-def _usable(inputs: Inputs, backend: Backend, mesh: sharding.AnyMesh | None) -> dict[str, bool]:
-    lacking = needs(inputs.keys.shape[3], inputs.queries.dtype, backend)
+def _usable(inputs: Inputs, sinks: bool, backend: Backend, mesh: sharding.AnyMesh | None) -> dict[str, bool]:
+    lacking = needs(inputs.keys.shape[3], inputs.queries.dtype, backend, sinks)
     usable = {name: not need and not sharding.is_foreign(mesh) for name, need in lacking.items()}
     return usable | {"cudnn": usable["cudnn"] and (backend.asked == "cudnn" or cudnn.pays(inputs))}
 
 
-def _trial(inputs: Inputs, backend: Backend) -> Trial:
+def _trial(inputs: Inputs, with_sinks: bool, backend: Backend) -> Trial:
     (_, _, heads, size), dtype = inputs.queries.shape, jnp.dtype(inputs.queries.dtype)
     group = heads // inputs.keys.shape[2]
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def result(name: str, window: int | None, sample: Inputs) -> Array:
-        return jnp.where(sample.mask.any(2)[..., None, None], _run(name, window, backend, sample, {}), 0)
+        sinks = jnp.linspace(0, 9, 2 * group) if with_sinks else None
+        return jnp.where(sample.mask.any(2)[..., None, None], _run(name, window, backend, sample, sinks, {}), 0)
 
     def results(name: str) -> Iterator[tuple[Array, Array]]:
         for (tokens, window), lengths in _TRIED.items():
@@ -97,9 +115,8 @@ def _trial(inputs: Inputs, backend: Backend) -> Trial:
             if name != "cudnn" or sample.runs == 1 < tokens:
                 yield result(name, window, sample), result("xla", window, sample)
 
-    return Trial(
-        f"attention ({dtype}, groups of {group} heads of {size})", results, max(4 * jnp.finfo(dtype).eps, 1e-3)
-    )
+    title = f"attention ({dtype}, groups of {group} heads of {size}{', with sinks' * with_sinks})"
+    return Trial(title, results, max(4 * jnp.finfo(dtype).eps, 1e-3))
 
 
 def _specs(inputs: Inputs, mesh: sharding.AnyMesh | None, rows: Any) -> Any:

@@ -13,13 +13,14 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from pdecode.models import sharding
-from pdecode.models.pool import KeysValues, Path, Pool
+from pdecode.models.paged import Path
 from pdecode.models.sharding import AnyMesh
 
 
 class Cache(struct.PyTreeNode):
-    pools: tuple[Pool, ...]
+    pools: tuple[Any, ...]  # each a `Pool` or `States`
     lengths: Array  # [B] the tokens that each row has cached, which is the position of its next
+    lent: tuple[Any, ...] = ()  # in a draft's part of the cache: the target's pools, which it may read
 
     def with_rows(self, tables: Sequence[Any], lengths: Any) -> "Cache":
         """The same pages under other rows. A table is [B, n] for each pool, with -1 where there is no page."""
@@ -40,16 +41,16 @@ class Cache(struct.PyTreeNode):
         return Cache(tuple(pool.sharded(mesh) for pool in self.pools), sharding.constrain(self.lengths, mesh, P(rows)))
 
     def commit(
-        self, fresh: Sequence[KeysValues], counts: Array, offsets: Array, owners: Array | None, mesh: AnyMesh | None
+        self, fresh: Sequence[Any], counts: Array, offsets: Array, owners: Array | None, mesh: AnyMesh | None
     ) -> "Cache":
         """Writes the first pools, as many as there is something `fresh` for."""
         path = Path(self.lengths, counts, offsets, owners)
         written = tuple(pool.commit(new, path, mesh) for pool, new in zip(self.pools, fresh))
-        return Cache(written + self.pools[len(written) :], self.lengths + counts)
+        return self.replace(pools=written + self.pools[len(written) :], lengths=self.lengths + counts)
 
     def of_draft(self, pools: int, behind: Array | int = 0) -> "Cache":
         """The last `pools`, which are a draft's, and may lack the newest tokens."""
-        return Cache(self.pools[-pools:], self.lengths - behind)
+        return Cache(self.pools[-pools:], self.lengths - behind, self.pools[:-pools])
 
     def with_draft(self, part: "Cache") -> "Cache":
         return self.replace(pools=self.pools[: -len(part.pools)] + part.pools)
@@ -58,9 +59,9 @@ class Cache(struct.PyTreeNode):
         """Both are [pools, shards, n], with -1 after the last copy."""
         return self.replace(pools=tuple(pool.copied(a, b, mesh) for pool, a, b in zip(self.pools, sources, targets)))
 
-    def take_pages(self, pages: Array, mesh: AnyMesh | None) -> tuple[KeysValues, ...]:
-        """Copies of `pages` [pools, shards, n], for `put_pages`. Each of the n is -1 on all shards but one at most."""
+    def take_pages(self, pages: Sequence[Array], mesh: AnyMesh | None) -> tuple[Any, ...]:
+        """Copies of each pool's `pages` [shards, n], for `put_pages`. Each is -1 on all shards but one at most."""
         return tuple(pool.take(own, mesh) for pool, own in zip(self.pools, pages))
 
-    def put_pages(self, taken: Sequence[KeysValues], pages: Array, mesh: AnyMesh | None) -> "Cache":
+    def put_pages(self, taken: Sequence[Any], pages: Sequence[Array], mesh: AnyMesh | None) -> "Cache":
         return self.replace(pools=tuple(pool.put(own, at, mesh) for pool, own, at in zip(self.pools, taken, pages)))

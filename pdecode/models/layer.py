@@ -1,55 +1,53 @@
 """A layer: a mixer, by which tokens see each other, and then a feed-forward part."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from pdecode import native
 from pdecode.models import sharding
-from pdecode.models.backends import Backend, dispatch
-from pdecode.models.config import Config
-from pdecode.models.experts import Experts
-from pdecode.models.matrix import Matrix, project
-from pdecode.models.protocol import Feed, Model
-
-_ACTIVATIONS: dict[str, Any] = {
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
+from pdecode.models.arithmetic import Arithmetic, Norm, inverse_rms
+from pdecode.models.backends import dispatch
+from pdecode.models.experts import Experts, Router
+from pdecode.models.layer_inputs import OwnInput
+from pdecode.models.matrix import Matrix
+from pdecode.models.protocol import Feed
 
 
-class Norm(struct.PyTreeNode):
-    weight: Array
+class Convolution(struct.PyTreeNode):
+    weight: Array  # [channels, 1, taps], the newest token's last
     bias: Array | None = None
 
-    def __call__(self, x: Array, config: Config) -> Array:
-        x = x - x.mean(-1, keepdims=True) if config.layer_norm else x
-        return self.stretch(x * inverse_rms(x, config), config)
 
-    def stretch(self, x: Array, config: Config) -> Array:
-        x *= self.weight + config.norm_offset
-        return x if self.bias is None else x + self.bias
+class Delta(struct.PyTreeNode):
+    """What decides, for each value head of a DeltaNet, how much a token writes and how much is forgotten."""
+
+    strength: Matrix
+    decay: Matrix
+    decay_bias: Array
+    log_rates: Array
+    norm: Norm  # on its results; it has no offset
 
 
-def inverse_rms(x: Array, config: Config) -> Array:
-    return lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps)
+class ExpertNorms(struct.PyTreeNode):
+    dense_output: Norm
+    input: Norm
+    output: Norm
 
 
 class Layer(struct.PyTreeNode):
     """The weights of both parts, side by side, since their names are public."""
 
-    attention_norm: Norm
+    attention_norm: Norm | None
     query: Matrix
-    key: Matrix
-    value: Matrix
+    key: Matrix | None  # None where it borrows another layer's keys and values
+    value: Matrix | None  # None also where the keys' matrix makes them
     output: Matrix
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     up: Matrix | None = None
     down: Matrix | None = None
     gate: Matrix | None = None
@@ -57,54 +55,16 @@ class Layer(struct.PyTreeNode):
     key_norm: Norm | None = None
     attention_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
-    experts: Experts | None = None  # in place of `gate`, `up` and `down`
-
-
-class Arithmetic(struct.PyTreeNode):
-    """How all the layers of one pass compute."""
-
-    config: Config = struct.field(pytree_node=False)
-    dtype: str = struct.field(pytree_node=False)
-    backend: Backend = struct.field(pytree_node=False)
-    mesh: sharding.AnyMesh | None = struct.field(pytree_node=False)
-    adapts: bool = struct.field(pytree_node=False)  # whether LoRAs act at all
-    adapted: Array | None  # [B, T] the tokens that they act on; None for all
-    real: Array | None  # [B, T] where the kernel skips rows of zeros: the tokens that are no padding
-
-    @staticmethod
-    def of(model: Model, config: Config, feed: Feed, gates: tuple[bool, Array | None] = (True, None)) -> "Arithmetic":
-        """For layers of this `config`, where and how the `model` runs."""
-        real = feed.mask.any(2) if "native" in model.backend.candidates else None
-        return Arithmetic(config, model.dtype, model.backend, model.mesh, *gates, real)
-
-    def normed(self, norm: Norm, x: Array) -> Array:
-        """Padding becomes zeros here, and as a rule stays so through the products that follow."""
-        x = norm(x, self.config)
-        return x if self.real is None else jnp.where(self.real[..., None], x, 0)
-
-    def through(self, x: Array, *matrices: Matrix) -> list[Array]:
-        adapted = self.adapts if self.adapted is None else self.adapted
-        return project(x.astype(self.dtype), matrices, self.backend, adapted)
-
-    def fuses(self, *matrices: Matrix) -> bool:
-        """Whether one CPU kernel can run a half of a layer with these matrices, of which the last gives its result."""
-        usual = self.dtype == "float32" and not (self.config.layer_norm or self.config.output_norms)
-        loras = self._loras(matrices)
-        alike = len({matrix.for_kernel.kind for matrix in matrices[:-1]}) == 1 and len(loras) in (0, len(matrices))
-        weights = [matrix.for_kernel for matrix in matrices] + [native.Weights(x) for lora in loras for x in lora]
-        readable = all(each.suits(self.dtype) for each in weights)
-        return self.real is not None and self.mesh is None and usual and alike and readable
-
-    def for_kernel(self, norm: Norm, x: Array, *matrices: Matrix) -> tuple[native.Stream, list[native.Weights]]:
-        """The first operands of a half that `fuses`."""
-        assert self.real is not None
-        adapted, config = self.real if self.adapted is None else self.adapted, self.config
-        numbers = config.norm_eps, config.norm_offset, config.residual_scale
-        stream = native.Stream(x, self.real, norm.weight, *numbers, adapted, self._loras(matrices))
-        return stream, [matrix.for_kernel for matrix in matrices]
-
-    def _loras(self, matrices: Sequence[Matrix]) -> list[tuple[Array, Array]]:
-        return [(each.lora.down, each.lora.up) for each in matrices if self.adapts and each.lora is not None]
+    experts: Experts | None = None  # in place of `gate`, `up` and `down`, or beside them
+    dense_share: Router | None = None  # [1, E] the gate of a dense part beside experts
+    expert_norms: ExpertNorms | None = None  # or the norms by which the two are joined
+    sinks: Array | None = None  # [H]
+    attention_gate: Matrix | None = None
+    convolution: Convolution | None = None
+    delta: Delta | None = None
+    own_input: OwnInput | None = None
+    multiplier: Array | None = None  # [1]
+    canvas_multiplier: Array | None = None  # [1] in its place, while a canvas is denoised
 
 
 class Mixer(Protocol):
@@ -114,8 +74,8 @@ class Mixer(Protocol):
     """
 
     @property
-    def pool(self) -> Hashable:
-        """Layers whose mixers agree on this share a pool, and `index` counts among them."""
+    def pool(self) -> int | None:
+        """Its window, or `STATE`. Layers whose mixers agree on this share a pool, and `index` counts among them."""
 
     def prepare(self, arithmetic: Arithmetic, feed: Feed, places: Array, pool: Any, lengths: Any) -> Any:
         """What is the same for all its layers in a pass. `places` [B, T] are the positions as they are encoded."""
@@ -159,18 +119,22 @@ def _fused_feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array
 
 
 def _gated_matrices(layer: Layer) -> list[Matrix]:
-    return [] if layer.gate is None else [x for x in (layer.gate, layer.up, layer.down) if x is not None]
+    alone = layer.gate is not None and layer.experts is None
+    return [x for x in (layer.gate, layer.up, layer.down) if x is not None and alone]
 
 
 def feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
     """What it adds to the residual stream `x`."""
-    activation, x = _ACTIVATIONS[arithmetic.config.activation], arithmetic.normed(layer.mlp_norm, x)
-    if layer.experts is not None:
-        return layer.experts(x, arithmetic.real, arithmetic.dtype, arithmetic.backend)
-    assert layer.up is not None and layer.down is not None
-    if layer.gate is None:
-        inner = activation(arithmetic.through(x, layer.up)[0])
-    else:
-        gate, up = arithmetic.through(x, layer.gate, layer.up)
-        inner = activation(gate) * up
-    return arithmetic.through(inner, layer.down)[0]
+    config, normed, norms = arithmetic.config, arithmetic.normed(layer.mlp_norm, x), layer.expert_norms
+    dense: Any = (
+        None if layer.up is None or layer.down is None else arithmetic.mlp(normed, layer.gate, layer.up, layer.down)
+    )
+    if layer.experts is None:
+        return dense
+    experts = functools.partial(layer.experts, real=arithmetic.real, dtype=arithmetic.dtype, backend=arithmetic.backend)
+    if norms is not None:
+        routed = experts(arithmetic.normed(norms.input, x), routed_by=x * inverse_rms(x, config) * config.width**-0.5)
+        return norms.dense_output(dense, config) + norms.output(routed, config)
+    if layer.dense_share is not None:
+        return experts(normed) + dense * jax.nn.sigmoid(layer.dense_share(normed))
+    return experts(normed)

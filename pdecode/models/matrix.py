@@ -1,9 +1,10 @@
 """A weight matrix, and the one place where the model multiplies."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -41,6 +42,8 @@ class Matrix(struct.PyTreeNode):
     scale: Array | None = None  # [out], or [out, groups]
     bias: Array | None = None  # [out]
     lora: Lora | None = None
+    zero: Array | None = None  # [out, groups] int8
+    order: Array | None = None  # [in] the input's column for each stored one
 
     @property
     def grouped(self) -> bool:
@@ -48,7 +51,15 @@ class Matrix(struct.PyTreeNode):
 
     @property
     def for_kernel(self) -> Weights:
-        return Weights(self.weight, self.scale, self.bias)
+        return Weights(self.weight, self.scale, self.bias, self.zero)
+
+    @property
+    def form(self) -> quantized.Form | None:
+        if self.scale is None:
+            return None
+        group = quantized.full_shape(self.weight)[1] // self.scale.shape[1] if self.grouped else 0
+        extras = self.zero is not None, self.order is not None
+        return quantized.Form(quantized.kind_of(self.weight), group, self.scale.dtype.name, *extras)
 
     def rows(self, ids: Array, backend: Backend) -> Array:
         """[B, ..., in] float32 for `ids` [B, ...]. A matrix that is read so has no groups."""
@@ -81,7 +92,12 @@ class Matrix(struct.PyTreeNode):
 
     def dense(self) -> Array:
         """The whole matrix in float32, with its LoRA merged."""
-        weight = self.weight.astype(jnp.float32) if self.scale is None else quantized.widened(self.weight, self.scale)
+        weight = (
+            self.weight.astype(jnp.float32)
+            if self.scale is None
+            else quantized.widened(self.weight, self.scale, self.zero)
+        )
+        weight = weight if self.order is None else weight[:, jnp.argsort(self.order)]
         if self.lora is None:
             return weight
         return weight + dot_transposed(self.lora.up.astype(jnp.float32), self.lora.down.astype(jnp.float32).T)
@@ -89,8 +105,12 @@ class Matrix(struct.PyTreeNode):
 
 def project(x: Array, matrices: Sequence[Matrix], backend: Backend, adapted: Array | bool = True) -> list[Array]:
     """`x` [..., in] through each matrix, as float32. `adapted` [...] says which tokens get the LoRAs."""
-    weights = [Weights(matrix.weight, matrix.scale if matrix.grouped else None) for matrix in matrices]
-    results = multiply(x, weights, matrices[0].axes, backend)
+    weights = [Weights(m.weight, m.scale if m.grouped else None, zero=m.zero) for m in matrices]
+    if all(matrix.order is None for matrix in matrices):
+        results = multiply(x, weights, matrices[0].axes, backend)
+    else:
+        inputs = (x if matrix.order is None else jnp.take(x, matrix.order, -1, mode="clip") for matrix in matrices)
+        results = [multiply(own, [w], matrices[0].axes, backend)[0] for own, w in zip(inputs, weights)]
     for index, matrix in enumerate(matrices):
         if matrix.scale is not None and not matrix.grouped:
             results[index] *= matrix.scale
@@ -109,7 +129,9 @@ def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None
     """`x @ w.T` in float32 for each matrix, with only its groups' scales. They are sharded as `axes` says, or not."""
 
     def plain(x: Array, matrices: list[Weights]) -> list[Array]:
-        return [dot_transposed(x, w.astype(x.dtype)) if s is None else _by_groups(x, w, s) for w, s, _ in matrices]
+        return [
+            dot_transposed(x, w.astype(x.dtype)) if s is None else _by_groups(x, w, s, z) for w, s, _, z in matrices
+        ]
 
     def on_cpu(x: Array, matrices: list[Weights]) -> list[Array]:
         specs = [spec_of(mesh if axes else None, axes or ("", ""), matrix) for matrix in matrices]
@@ -129,10 +151,13 @@ def multiply(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None
     return list(dispatch(backend, plain, native=on_cpu if fits else None)(x, list(matrices)))
 
 
-def _by_groups(x: Array, codes: Array, scale: Array) -> Array:
-    weight = quantized.widened_for(x, codes, scale)
-    if x.size > _FUSED_ROWS * x.shape[-1]:
-        return dot_transposed(x, weight)
+def _by_groups(x: Array, codes: Array, scale: Array, zero: Array | None) -> Array:
+    weight = quantized.widened_for(x, codes, scale, zero)
+    return dot_transposed(x, weight) if x.size > _FUSED_ROWS * x.shape[-1] else as_a_reduction(x, weight)
+
+
+def as_a_reduction(x: Array, weight: Array) -> Array:
+    """`x` [..., in] times `weight` [..., out, in], in a form into which XLA fuses what makes the weights."""
     return (x[..., None, :].astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)
 
 
@@ -143,3 +168,27 @@ def spec_of(mesh: sharding.AnyMesh | None, axes: tuple[str, str], matrix: Weight
 
 def is_matrix(node: Any) -> bool:
     return isinstance(node, Matrix)
+
+
+def named_matrices(tree: Any) -> dict[str, Matrix]:
+    """Under their stable names, such as `layers.3.query`."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_matrix)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in nodes if is_matrix(x)}
+
+
+def with_matrices(tree: Any, matrices: Mapping[str, Matrix]) -> Any:
+    def chosen(path: Any, node: Any) -> Any:
+        return matrices.get(jax.tree_util.keystr(path, simple=True, separator="."), node)
+
+    return jax.tree.map_with_path(chosen, tree, is_leaf=is_matrix)
+
+
+@jax.jit
+def gathered(node: Matrix | Array) -> Array:
+    """Whole on every device, and a matrix as `dense` gives it."""
+    array = node.dense() if isinstance(node, Matrix) else node
+    return sharding.replicate(array, sharding.mesh_of(array))
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

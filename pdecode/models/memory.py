@@ -7,6 +7,7 @@ import jax
 from pdecode.devices import Device
 from pdecode.errors import SettingError
 from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.matrix import total_bytes
 from pdecode.models.protocol import Model
 
 
@@ -15,7 +16,7 @@ def weight_bytes(model: Model) -> int:
     leaves = jax.tree.leaves(model)
     if not any(isinstance(x, jax.core.Tracer) for x in leaves):
         return bytes_per_device(leaves)
-    return sum(x.size * x.dtype.itemsize for x in leaves) // (model.mesh.size if model.mesh else 1)
+    return total_bytes(leaves) // (model.mesh.size if model.mesh else 1)
 
 
 def amount(size: int) -> str:

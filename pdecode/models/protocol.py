@@ -12,7 +12,7 @@ from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache
 from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix
-from pdecode.models.paging import Paging, PoolShape
+from pdecode.models.paging import Paging, PoolShape, StateShape
 from pdecode.models.sharding import AnyMesh
 
 
@@ -26,7 +26,9 @@ class Feed(NamedTuple):
     masked: Array | None = None  # [B, T] slots whose token is not known yet
     before: Array | None = None  # [B, 1] the last cached token; needed where the feed opens with a mask
     # [B, runs] where each row packs several of the cache's texts: which of its own each equal run of tokens continues.
+    # Such a feed holds only chains, and so does one for a recurrent model that is given no cache.
     owners: Array | None = None
+    expected: Array | None = None  # [B, T, E] marks a canvas to denoise: the `blend` of its last prediction, or zeros
 
     @staticmethod
     def chain(tokens: Array, starts: Array) -> "Feed":
@@ -103,6 +105,9 @@ class Model(Protocol):
     def logits(self, hidden: Array) -> Array:
         """[..., V] float32."""
 
+    def blend(self, probabilities: Array) -> Array:
+        """[..., E] the mean embedding under `probabilities` [..., V]."""
+
     # A head that skips part of the product needs the pieces of `logits`.
     @property
     def output(self) -> Matrix: ...
@@ -128,7 +133,7 @@ class Draft(Protocol):
     @property
     def target_layers(self) -> tuple[int, ...]: ...
     @property
-    def pools(self) -> tuple[PoolShape, ...]: ...
+    def pools(self) -> tuple[PoolShape | StateShape, ...]: ...
     @property
     def vocabulary(self) -> Array | None:
         """[V'] the target's id for each of its logits; None where they are the same."""

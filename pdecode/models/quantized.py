@@ -1,20 +1,31 @@
-"""Weights as small integers times a scale, for each row or for each group of a row's columns.
+"""Weights as narrow codes times a scale, for each row or for each group of a row's columns.
 
-A row's scale is float32 [out]. Groups have bfloat16 scales [out, groups]. int4 is held as uint8 [out, in / 2]: each
-half of a byte is a code plus 8, and the low half is the even column's.
+A row's scale is float32 [out], and groups have [out, groups]. int4 is held as uint8 [out, in / 2]: each half of a byte
+is a code plus 8, and the low half is the even column's. fp4 is held likewise as uint16 [out, in / 4]. What pdecode
+quantises itself has bfloat16 scales for its `GROUPS`. A quantised checkpoint keeps its own `Form`.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pdecode.native import GROUPS as GROUPS
+from pdecode.native import PACKED as PACKED
 
 # The code that a group's largest weight may get. Its sign goes into the scale, since the codes reach further below 0.
 _PEAKS = {"int8": (-127.0,), "int4": (-8.0, -7.5, -8.5, -7.0, -9.0, 7.0)}
+_STORED = {"int4": "uint8", "fp4": "uint16", "fp8": "float8_e4m3fn"}
+
+
+class Form(NamedTuple):
+    kind: str  # int4, int8, fp4 or fp8
+    group: int  # the columns that share a scale; 0: a whole row has one
+    scale: str = "float32"
+    zero: bool = False  # whether each group has an int8 code that stands for 0
+    order: bool = False  # whether the columns are stored in another order than the input's
 
 
 def by_rows(weight: Any) -> tuple[Any, Any]:
@@ -49,26 +60,31 @@ def by_groups(weight: Array, kind: str) -> tuple[Array, Array]:
 
 
 def stored_type(kind: str) -> str:
-    return "uint8" if kind == "int4" else kind
+    return _STORED.get(kind, kind)
 
 
 def kind_of(weight: Any) -> str:
-    return "int4" if weight.dtype == jnp.uint8 else weight.dtype.name
+    return next((kind for kind, stored in _STORED.items() if stored == weight.dtype.name), weight.dtype.name)
 
 
 def full_shape(weight: Any) -> tuple[int, ...]:
-    return (weight.shape[0], 2 * weight.shape[1]) if weight.dtype == jnp.uint8 else weight.shape
+    return (*weight.shape[:-1], weight.shape[-1] * PACKED.get(weight.dtype.name, 1)) if weight.ndim else ()
 
 
-def widened(codes: Array, scale: Array) -> Array:
-    """[out, in] float32."""
-    if codes.dtype == jnp.uint8:
-        codes = (codes[..., None] >> jnp.array([0, 4], jnp.uint8) & 15).astype(jnp.int8) - 8
-    scale = scale.reshape(len(codes), -1, 1).astype(jnp.float32)
-    return (codes.reshape(*scale.shape[:2], -1).astype(jnp.float32) * scale).reshape(len(codes), -1)
+def widened(codes: Array, scale: Array, zero: Array | None = None) -> Array:
+    """[..., out, in] float32."""
+    shape, kind = full_shape(codes), kind_of(codes)
+    if codes.dtype.name in PACKED:
+        codes = (codes[..., None] >> 4 * jnp.arange(PACKED[codes.dtype.name], dtype=codes.dtype) & 15).astype(jnp.int8)
+    if kind == "fp4":  # a sign, and then one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6
+        size = codes & 7
+        codes = jnp.where(codes > 7, -0.5, 0.5) * jnp.maximum(jnp.maximum(size, 2 * size - 4), 4 * size - 16)
+    scale = scale.reshape(*shape[:-1], -1, 1).astype(jnp.float32)
+    values = (codes - 8 if kind == "int4" else codes).reshape(*scale.shape[:-1], -1).astype(jnp.float32)
+    return ((values if zero is None else values - zero[..., None]) * scale).reshape(shape)
 
 
-def widened_for(x: Array, codes: Array, scale: Array) -> Array:
+def widened_for(x: Array, codes: Array, scale: Array, zero: Array | None) -> Array:
     """In the type of `x`, and made to depend on it, or XLA would widen all the layers before a loop, and keep them."""
     one = 1 + 0 * lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]))
-    return widened(codes, scale * one).astype(x.dtype)
+    return widened(codes, scale * one, zero).astype(x.dtype)

@@ -4,6 +4,7 @@ Modules are `flax.struct` nodes. A model is therefore an ordinary pytree, which 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,20 +13,25 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pallas_kernels.launch import round_up
+from pallas_kernels.launch import dot_transposed, round_up
 from pdecode.devices import Device
 from pdecode.errors import SettingError
 from pdecode.models import block_inputs, quantized, sharding
+from pdecode.models.arithmetic import Arithmetic, Norm
 from pdecode.models.attention import Attention
 from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache
 from pdecode.models.config import Config
 from pdecode.models.experts import read_by_a_token
-from pdecode.models.layer import Arithmetic, Layer, Mixer, Norm, run_layer
-from pdecode.models.matrix import Matrix, project
-from pdecode.models.paging import Paging, PoolShape
-from pdecode.models.pool import Pool, after_reading
+from pdecode.models.layer import Layer, Mixer, run_layer
+from pdecode.models.layer_inputs import Conditioning, LayerInputs
+from pdecode.models.matrix import Matrix, project, total_bytes
+from pdecode.models.paged import after_reading
+from pdecode.models.paging import Paging, PoolShape, StateShape
+from pdecode.models.pool import Pool
 from pdecode.models.protocol import Draft, Feed, Output
+from pdecode.models.recurrence import GatedDeltaNet, Recurrent
+from pdecode.models.states import States
 
 
 class Transformer(struct.PyTreeNode):
@@ -42,6 +48,8 @@ class Transformer(struct.PyTreeNode):
     mask_offsets: Array | None = None  # [n, E] anchored masks add the row for their distance from the known text
     target: Device | None = struct.field(pytree_node=False, default=None)  # None: wherever the weights are
     draft: Draft | None = None
+    layer_inputs: LayerInputs | None = None
+    conditioning: Conditioning | None = None
 
     @property
     def output(self) -> Matrix:
@@ -61,19 +69,23 @@ class Transformer(struct.PyTreeNode):
 
     @property
     def mixers(self) -> tuple[Mixer, ...]:
-        return tuple(map(Attention, self.config.windows, self.config.ropes))
+        config, recurrent = self.config, Recurrent() if self.config.delta is None else GatedDeltaNet()
+        attending = enumerate(map(Attention, config.windows, config.ropes))
+        return tuple(recurrent if at in config.recurrent_layers else mixer for at, mixer in attending)
 
     @property
-    def pools(self) -> tuple[PoolShape, ...]:
+    def pools(self) -> tuple[PoolShape | StateShape, ...]:
         return self.config.pools + (() if self.draft is None else self.draft.pools)
 
     @property
     def paging(self) -> Paging:
         device = self.device
 
-        def page_bytes(pool: PoolShape) -> int:
-            heads, size = sharding.share(self.mesh, "model", pool.heads), round_up(pool.size, device.lanes)
-            return 2 * pool.layers * heads * device.page_size * size * jnp.dtype(self.dtype).itemsize
+        def page_bytes(pool: PoolShape | StateShape) -> int:
+            heads, item = pool.layers * sharding.share(self.mesh, "model", pool.heads), jnp.dtype(self.dtype).itemsize
+            if isinstance(pool, StateShape):
+                return heads * (item * math.prod(pool.inputs) + 4 * math.prod(pool.matrices or [0]))
+            return 2 * heads * device.page_size * round_up(pool.size, device.lanes) * item
 
         return Paging(device.page_size, tuple(pool.window for pool in self.pools), tuple(map(page_bytes, self.pools)))
 
@@ -82,7 +94,7 @@ class Transformer(struct.PyTreeNode):
         assert self.draft is not None
 
         def cost(layers: Sequence[Layer], head: Matrix) -> float:
-            weights = read_by_a_token((layers, head), _bytes)
+            weights = read_by_a_token((layers, head), total_bytes)
             return weights / sharding.axis_size(self.mesh, "model") + self.device.layer_cost * (len(layers) + 1)
 
         return cost(*self.draft.weights_read(self)) / cost(self.layers, self.output)
@@ -97,34 +109,53 @@ class Transformer(struct.PyTreeNode):
         return self.replace(draft=None)
 
     def pass_cost(self, tokens: int) -> float:
-        weights, kernel = quantized.kind_of(self.layers[0].query.weight), "native" in self.backend.candidates
-        cost = functools.partial(self.device.pass_cost, weights=weights, dtype=self.dtype, kernel=kernel)
+        kernel = "native" in self.backend.candidates
+
+        def cost(tokens: float, matrix: Matrix) -> float:
+            kind = quantized.kind_of(matrix.weight).replace("fp", "int")  # which is as wide
+            return self.device.pass_cost(tokens, kind, self.dtype, kernel)
+
+        dense = cost(tokens, self.layers[0].query)
         if not (sets := [layer.experts for layer in self.layers if layer.experts is not None]):
-            return cost(tokens)
+            return dense
         # A wider pass reads more experts, and has fewer tokens for each.
-        rest = _bytes(self.layers[-1].replace(experts=None)) * len(self.layers) + _bytes(self.output)
-        share = 1 / (1 + rest / (len(sets) * read_by_a_token(sets[0], _bytes)))
-        growth = sets[0].read_by(tokens, kernel) / sets[0].chosen
-        return (1 - share) * cost(tokens) + share * growth * cost(tokens / growth)
+        rest = total_bytes(self.layers[-1].replace(experts=None)) * len(self.layers) + total_bytes(self.output)
+        share = 1 / (1 + rest / (len(sets) * read_by_a_token(sets[0], total_bytes)))
+        growth = sets[0].read_by(tokens, self.dtype, self.backend) / sets[0].chosen
+        return (1 - share) * dense + share * growth * cost(tokens / growth, sets[0].up)
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
-        pools = (Pool.empty(shape, shards, n, self.device.page_size, self.dtype) for shape, n in zip(self.pools, pages))
-        return Cache(tuple(pools), jnp.zeros(shards, jnp.int32)).sharded(self.mesh)
+        def empty(shape: PoolShape | StateShape, count: int) -> Pool | States:
+            if isinstance(shape, StateShape):
+                return States.empty(shape, shards, count, self.dtype, self.backend)
+            return Pool.empty(shape, shards, count, self.device.page_size, self.dtype)
+
+        return Cache(tuple(map(empty, self.pools, pages)), jnp.zeros(shards, jnp.int32)).sharded(self.mesh)
 
     def forward(self, cache: Cache | None, feed: Feed, layers: Sequence[int] = (), remat: bool = False) -> Output:
-        model, mixers = self.located(), self.mixers
-        arithmetic = Arithmetic.of(model, self.config, feed, block_inputs.gates(feed, self.gated))
+        model, mixers, config = self.located(), self.mixers, self.config
+        arithmetic = Arithmetic.of(model, config, feed, block_inputs.gates(feed, self.gated))
         places = block_inputs.places(feed, self.mask_offsets)
+        x = _embed(model, feed, places)
+        if self.conditioning is not None and feed.expected is not None:
+            x = self.conditioning(arithmetic, x, feed.expected)
+            feed = feed._replace(positions=0 * places + places[:, :1])  # all of a canvas shares one window
+        inputs = None if self.layer_inputs is None else self.layer_inputs(arithmetic, feed, x)
+
         fresh: dict[Any, list[Any]] = {mixer.pool: [] for mixer in mixers}
         pools, lengths = ({}, None) if cache is None else (dict(zip(fresh, cache.pools)), cache.lengths)
-        prepared = {m: m.prepare(arithmetic, feed, places, pools.get(m.pool), lengths) for m in dict.fromkeys(mixers)}
-
-        states = [x := _embed(model, feed, places)]
-        run = jax.checkpoint(run_layer, static_argnums=0) if remat else run_layer
-        for layer, mixer in zip(self.layers, mixers):
-            x, new = run(mixer, arithmetic, layer, x, prepared[mixer], jnp.int32(len(fresh[mixer.pool])))
-            fresh[mixer.pool].append(new)
-            states.append(x)
+        sized = {m: arithmetic.replace(config=config.for_window(m.pool)) for m in mixers}
+        prepared = {m: m.prepare(own, feed, places, pools.get(m.pool), lengths) for m, own in sized.items()}
+        states, run = [x], jax.checkpoint(run_layer, static_argnums=0) if remat else run_layer
+        for at, (layer, mixer) in enumerate(zip(self.layers, mixers)):
+            made, borrows = fresh[mixer.pool], layer.key is None
+            own = prepared[mixer].replace(lent=made[-1]) if borrows else prepared[mixer]
+            x, new = run(mixer, sized[mixer], layer, x, own, jnp.int32(len(made) - borrows))
+            made += [] if borrows else [new]
+            if layer.own_input is not None and inputs is not None:
+                x = layer.own_input.added(arithmetic, x, inputs[:, :, at])
+            multiplier = layer.multiplier if feed.expected is None else layer.canvas_multiplier
+            states.append(x := x if multiplier is None else x * multiplier)
         chosen = jnp.stack([states[at + (at >= 0)] for at in layers], 2) if layers else x[:, :, None][:, :, :0]
         stacked = tuple(_stacked(own, x) for own in fresh.values())
         hidden = arithmetic.normed(self.final_norm, x) * self.config.logit_scale
@@ -141,6 +172,11 @@ class Transformer(struct.PyTreeNode):
         with jax.named_scope("head"):
             return self.by_token(self.cap(project(hidden, [self.output], self.backend)[0]))
 
+    def blend(self, probabilities: Array) -> Array:
+        weight, scale = self.embedding.weight.astype(self.dtype), self.embedding.scale
+        shares = (probabilities if scale is None else probabilities * scale).astype(self.dtype)
+        return dot_transposed(shares, weight.T) * self.config.embedding_scale
+
     def by_token(self, values: Array) -> Array:
         """Splits `values` [B, ..., V] as their head is split. Left to itself, XLA may gather the head instead."""
         vocab = sharding.axis_for(self.mesh, "model", values.shape[-1])
@@ -149,10 +185,6 @@ class Transformer(struct.PyTreeNode):
     def cap(self, logits: Array) -> Array:
         cap = self.config.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
-
-
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _embed(model: Transformer, feed: Feed, places: Array) -> Array:

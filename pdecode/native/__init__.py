@@ -3,11 +3,15 @@
 from pdecode.native.build import available, status
 from pdecode.native.calls import (
     GROUPS,
+    PACKED,
+    Gating,
     Stream,
     Weights,
     attention,
     chosen_rows,
     contenders,
+    delta_commit,
+    delta_rule,
     experts,
     feed_forward,
     matmul,
@@ -18,12 +22,16 @@ from pdecode.native.calls import (
 
 __all__ = [
     "GROUPS",
+    "PACKED",
+    "Gating",
     "Stream",
     "Weights",
     "attention",
     "available",
     "chosen_rows",
     "contenders",
+    "delta_commit",
+    "delta_rule",
     "experts",
     "feed_forward",
     "matmul",

@@ -103,7 +103,9 @@ class Lanes {
 
   void Write() {
     for (int i = 0; i < lanes_; ++i) {
-      const float total = softmax.total[i / kLanes][i % kLanes], scale = total == 0 ? 0 : 1 / total;
+      float total = softmax.total[i / kLanes][i % kLanes];
+      if (p_.sinks) total += std::exp(p_.sinks[offset_[i] / p_.dim % p_.heads] - softmax.peak[i / kLanes][i % kLanes]);
+      const float scale = total == 0 ? 0 : 1 / total;
       for (int64_t d = 0; d < p_.dim; ++d) p_.result[offset_[i] + d] = Sum(d, i) * scale;
     }
   }

@@ -27,9 +27,20 @@ from pdecode.paths import cache_folder
 from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
-_TARGETS = ("matmul", "chosen_rows", "take_rows", "top_k", "contenders", "attention", "mix", "feed_forward", "experts")
+_TARGETS: tuple[str, ...] = (
+    "matmul",
+    "chosen_rows",
+    "take_rows",
+    "top_k",
+    "contenders",
+    "attention",
+    "mix",
+    "feed_forward",
+    "experts",
+)
+_TARGETS += "delta_rule", "delta_commit"
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
-_UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2"}
+_UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2", "delta.cc": "-O3"}
 _INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first
 
 
@@ -104,7 +115,7 @@ def _compile(instructions: str, output: Path) -> None:
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
         raise _UnavailableError("no C++ compiler was found")
-    options = [*_FLAGS, _INSTRUCTIONS[instructions][1], "-mfma", "-I", jax.ffi.include_dir()]
+    options = [*_FLAGS, _INSTRUCTIONS[instructions][1], "-mfma", "-mf16c", "-I", jax.ffi.include_dir()]
 
     def make(target: Path, *arguments: str | Path) -> Path:
         run = subprocess.run([*compiler, *arguments, "-o", target], capture_output=True, text=True)

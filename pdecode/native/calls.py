@@ -1,5 +1,6 @@
 """The CPU kernels as JAX functions. Their operands stand in the order in which handlers.cc reads them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,22 +12,56 @@ from jax import Array
 from pallas_kernels.attention import Inputs
 
 GROUPS = {"int8": 64, "int4": 32}  # the columns that share a scale, as in formats.h
+PACKED = {"uint8": 2, "uint16": 4}  # the weights in one element
+_LEAST_GROUP = 32
 _NO_WINDOW = 2**30
 
 
 class Weights(NamedTuple):
-    values: Array  # [out, in] float32, bfloat16 or int8; or uint8 [out, in / 2]
-    scale: Array | None = None  # [out] float32, or [out, groups] bfloat16
+    values: Array  # [out, in] float32 or bfloat16, or codes as `pdecode.models.quantized` describes
+    scale: Array | None = None  # [out] float32, or [out, groups]
     bias: Array | None = None
+    zero: Array | None = None  # [out, groups] int8
 
     @property
-    def kind(self) -> tuple[Any, bool]:
+    def group(self) -> int:
+        """The columns that share a scale."""
+        groups = self.scale.shape[1] if self.scale is not None and self.scale.ndim == 2 else 1
+        return self.values.shape[1] * PACKED.get(self.values.dtype.name, 1) // groups
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
         """Matrices of one kind can share a call."""
-        return self.values.dtype, self.scale is not None and self.scale.ndim == 2
+        grouped = self.scale is not None and self.scale.ndim == 2 and (self.scale.dtype, self.group, self.zero is None)
+        return self.values.dtype, grouped
 
     def suits(self, arithmetic: Any) -> bool:
         """Whether the kernels can read it, and widening it to the arithmetic's type would round nothing."""
+        if self.kind[1] or self.values.dtype == jnp.float8_e4m3fn:
+            return self.group % _LEAST_GROUP == 0
         return self.values.dtype.name in ("bfloat16", "int8", "uint8", jnp.dtype(arithmetic).name)
+
+
+class Gating(NamedTuple):
+    """g sigmoid(slope g + cubic g^3) (u + offset), where the gate g stays under the limit, and u within it."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    offset: float = 0.0
+
+    @staticmethod
+    def of(activation: str, clamp: tuple[float, float] | None) -> "Gating":
+        if clamp is not None:
+            return Gating(clamp[0], limit=clamp[1], offset=1.0)
+        slope = math.sqrt(8 / math.pi)  # tanh(x) is 2 sigmoid(2x) - 1
+        return {"silu": Gating(), "gelu_tanh": Gating(slope, 0.044715 * slope)}[activation]
+
+    def apply(self, gate: Array, up: Array) -> Array:
+        if self.limit < math.inf:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        slope = self.slope + self.cubic * gate**2 if self.cubic else self.slope
+        return gate * jax.nn.sigmoid(slope * gate) * (up + self.offset)
 
 
 class Stream(NamedTuple):
@@ -53,12 +88,16 @@ def _floats(*arrays: Array | None) -> list[Array | None]:
     return [None if x is None else x.astype(jnp.float32) for x in arrays]
 
 
+def _integers(*arrays: Array) -> list[Array]:
+    return [x.astype(jnp.int32) for x in arrays]
+
+
 def _checked(weights: Weights) -> tuple[Array | None, ...]:
     """The kernels trust these types."""
-    values, scale, bias = weights
-    if scale is not None:
-        scale = scale.astype(jnp.bfloat16 if scale.ndim == 2 else jnp.float32)
-    return values, scale, *_floats(bias)
+    values, scale, bias, zero = weights
+    if scale is not None and (scale.ndim == 1 or scale.dtype.itemsize != 2):
+        scale = scale.astype(jnp.float32)
+    return values, scale, *_floats(bias), None if zero is None else zero.astype(jnp.int8)
 
 
 def matmul(x: Array, matrices: Sequence[Weights]) -> list[Array]:
@@ -90,8 +129,8 @@ def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots
     return ids, counts
 
 
-def attention(inputs: Inputs, window: int | None) -> Array:
-    return _attend("attention", [inputs.queries.shape], inputs, window, inputs.queries, inputs.keys, inputs.values)[0]
+def attention(inputs: Inputs, window: int | None, sinks: Array | None = None) -> Array:
+    return _attend("attention", [inputs.queries.shape], inputs, window, inputs[:3], _floats(sinks))[0]
 
 
 def mix(
@@ -99,6 +138,7 @@ def mix(
     matrices: Sequence[Weights],
     head_norms: Sequence[Array | None],
     rotation: Sequence[Array] | None,
+    sinks: Array | None,
     inputs: Inputs,
     window: int | None,
     query_scale: float,
@@ -112,7 +152,8 @@ def mix(
     turning = _floats(*head_norms), _floats(*rotation) if rotation else (None, None, None)
     shapes = [stream.x.shape, inputs.keys.shape, inputs.keys.shape]
     attributes |= {"query_scale": np.float32(query_scale), "packed": packed}
-    return _attend("mix", shapes, inputs, window, operands, turning, **attributes)
+    attributes["pairs"] = np.int32(rotation[0].shape[-1] if rotation else 0)
+    return _attend("mix", shapes, inputs, window, operands, turning, _floats(sinks), **attributes)
 
 
 def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
@@ -121,9 +162,24 @@ def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
     return _call("feed_forward", [stream.x.shape], operands, **attributes)[0]
 
 
-def experts(x: Array, ids: Array, shares: Array, matrices: Sequence[Weights]) -> Array:
+def experts(x: Array, ids: Array, shares: Array, matrices: Sequence[Weights], gating: Gating) -> Array:
     """[N, E] for x [N, E], through the experts `ids` [N, chosen] of the stacked gate, up and down matrices."""
-    return _call("experts", [x.shape], _floats(x, shares), ids.astype(jnp.int32), *map(_checked, matrices))[0]
+    operands = _floats(x, shares), ids.astype(jnp.int32), *map(_checked, matrices)
+    return _call("experts", [x.shape], operands, **{name: np.float32(x) for name, x in gating._asdict().items()})[0]
+
+
+def delta_rule(
+    matrices: Array, texts: Sequence[Array], layer: Array, tokens: Sequence[Array], mask: Array
+) -> list[Array]:
+    """The results and the updates, from a pool's `matrices`. `texts` are the last three of delta::Layout."""
+    return _call("delta_rule", [tokens[2].shape] * 2, matrices, _integers(*texts, layer), _floats(*tokens), mask)
+
+
+def delta_commit(
+    matrices: Array, texts: Sequence[Array], steps: Sequence[Array], offsets: Array, counts: Array
+) -> Array:
+    call = jax.ffi.ffi_call("pdecode_delta_commit", matrices, vmap_method="sequential", input_output_aliases={0: 0})
+    return call(matrices, *_integers(*texts), *_floats(*steps), *_integers(offsets, counts))  # type: ignore
 
 
 def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, Any]]:

@@ -35,12 +35,17 @@ struct Call {
   Matrix NextMatrix() {
     const ffi::AnyBuffer weights = Next(), scales = Next();
     const ffi::DataType type = weights.element_type();
-    const bool grouped = scales.dimensions().size() == 2;
-    const Kind kind = type == ffi::S8   ? grouped ? kGroupedInt8 : kInt8
-                      : type == ffi::U8 ? grouped ? kGroupedInt4 : kInt4
-                      : type == ffi::BF16 ? kBfloat16 : kFloat32;
-    const int64_t outs = weights.dimensions()[0];
-    return {kind, Data<char>(weights), outs, int64_t(weights.size_bytes()) / outs, Data<void>(scales), Data<float>(Next())};
+    const int64_t outs = weights.dimensions()[0], row_bytes = weights.size_bytes() / outs;
+    Matrix m{kFloat32, Data<char>(weights), outs, row_bytes, Data<void>(scales), Data<float>(Next()), Data<int8_t>(Next())};
+    m.groups = scales.dimensions().size() == 2 ? scales.dimensions()[1] : 0;
+    m.scale_type = scales.element_type() == ffi::BF16 ? kScaleBfloat16 : scales.element_type() == ffi::F16 ? kScaleFloat16 : kScaleFloat32;
+    auto own = [&](int64_t group_bytes) { return m.scale_type == kScaleBfloat16 && !m.zeros && row_bytes == m.groups * group_bytes; };
+    m.kind = type == ffi::S8         ? !m.groups ? kInt8 : own(64) ? kGroupedInt8 : kCodedInt8
+             : type == ffi::U8       ? !m.groups ? kInt4 : own(16) ? kGroupedInt4 : kCodedInt4
+             : type == ffi::U16      ? kCodedFp4
+             : type == ffi::F8E4M3FN ? kCodedFp8
+             : type == ffi::BF16     ? kBfloat16 : kFloat32;
+    return m;
   }
 
   layer::Norm NextNorm() { return {Data<float>(Next()), Attribute<float>("epsilon"), Attribute<float>("offset")}; }
@@ -52,10 +57,17 @@ struct Call {
     return stream;
   }
 
-  // The last operands: a mask, positions, a layer's index, and perhaps a store.
+  delta::Layout NextLayout(const ffi::AnyBuffer& matrices) {
+    const ffi::AnyBuffer texts = Next();
+    const auto own = matrices.dimensions();
+    return {own[1], own[2] * own[3], own[3], own[4], own[5], texts.dimensions()[0], texts.dimensions()[1],
+            Data<int32_t>(texts), Data<int32_t>(Next()), Data<int32_t>(Next())};
+  }
+
+  // The last operands: sinks, a mask, positions, a layer's index, and perhaps a store.
   attention::Problem NextProblem(int64_t heads, const ffi::AnyBuffer& keys) {
     const auto shape = keys.dimensions();
-    attention::Problem problem{nullptr, nullptr, nullptr, Data<bool>(Next()), Data<int32_t>(Next()), {},
+    attention::Problem problem{nullptr, nullptr, nullptr, Data<float>(Next()), Data<bool>(Next()), Data<int32_t>(Next()), {},
                                shape[0], shape[1], heads, shape[2], shape[3], Attribute<int32_t>("window")};
     const int64_t layer = *Data<int32_t>(Next());
     if (taken == operands.size()) return problem;
@@ -120,7 +132,7 @@ void Mix(Call& call) {
   const layer::Mixer mixer{{call.NextMatrix(), call.NextMatrix(), call.NextMatrix()}, call.NextMatrix(),
                            call.NextNorm(), call.NextNorm(),
                            Data<float>(call.Next()), Data<float>(call.Next()), Data<float>(call.Next()),
-                           call.Attribute<float>("query_scale"), call.Attribute<bool>("packed"),
+                           call.Attribute<int32_t>("pairs"), call.Attribute<float>("query_scale"), call.Attribute<bool>("packed"),
                            Data<float>(keys), Data<float>(values)};
   layer::Mix(call.pool, stream, mixer, call.NextProblem(mixer.inputs->outs / keys.dimensions()[3], keys));
 }
@@ -135,7 +147,26 @@ void Experts(Call& call) {
   const Rows x = call.NextRows(), shares = call.NextRows();
   const int32_t* ids = Data<int32_t>(call.Next());
   const Matrix gate = call.NextMatrix(), up = call.NextMatrix(), down = call.NextMatrix();
-  layer::Experts(call.pool, x, ids, shares, gate, up, down, Data<float>(call.NextResult()));
+  const layer::Gating gating{call.Attribute<float>("slope"), call.Attribute<float>("cubic"), call.Attribute<float>("limit"),
+                             call.Attribute<float>("offset")};
+  layer::Experts(call.pool, x, ids, shares, gate, up, down, gating, Data<float>(call.NextResult()));
+}
+
+void DeltaRule(Call& call) {
+  const ffi::AnyBuffer matrices = call.Next();
+  const delta::Layout layout = call.NextLayout(matrices);
+  const int64_t layer = *Data<int32_t>(call.Next());
+  auto next = [&] { return Data<float>(call.Next()); };
+  delta::Run(call.pool, layout, Data<float>(matrices) + layer * layout.LayerSize(),
+             {next(), next(), next(), next(), next(), Data<bool>(call.Next()), Data<float>(call.NextResult()), Data<float>(call.NextResult())});
+}
+
+void DeltaCommit(Call& call) {
+  const ffi::AnyBuffer matrices = call.Next();  // which share their memory with the result
+  const delta::Layout layout = call.NextLayout(matrices);
+  auto next = [&] { return Data<float>(call.Next()); };
+  delta::Commit(call.pool, layout, matrices.dimensions()[0], Data<float>(call.NextResult()),
+                {next(), next(), next(), Data<int32_t>(call.Next()), Data<int32_t>(call.Next())});
 }
 
 template <void (*Kernel)(Call&)>
@@ -163,4 +194,6 @@ HANDLER(attention, Attention);
 HANDLER(mix, Mix);
 HANDLER(feed_forward, FeedForward);
 HANDLER(experts, Experts);
+HANDLER(delta_rule, DeltaRule);
+HANDLER(delta_commit, DeltaCommit);
 #pragma GCC visibility pop

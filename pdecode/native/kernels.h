@@ -1,6 +1,7 @@
 // What the kernels take. The files that include this are compiled side by side, and only one sees XLA's headers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 
@@ -10,15 +11,19 @@ struct Pool {
   std::function<void(void (*)())> schedule;
 };
 
-// How a row of weights is stored; see formats.h.
-enum Kind { kFloat32, kBfloat16, kInt8, kInt4, kGroupedInt8, kGroupedInt4 };
+// How a row of weights is stored; see formats.h, and codes.h for the last four.
+enum Kind { kFloat32, kBfloat16, kInt8, kInt4, kGroupedInt8, kGroupedInt4, kCodedInt8, kCodedFp8, kCodedInt4, kCodedFp4 };
+enum ScaleType { kScaleFloat32, kScaleBfloat16, kScaleFloat16 };
 
 struct Matrix {
   Kind kind;
   const char* weights;  // [outs, row_bytes]
   int64_t outs, row_bytes;
-  const void* scales;  // null, float32 [outs], or bfloat16 [outs, groups] for the grouped kinds
-  const float* bias;   // null, or [outs]
+  const void* scales;   // null, float32 [outs], or [outs, groups]
+  const float* bias;    // null, or [outs]
+  const int8_t* zeros;  // null, or [outs, groups]
+  int64_t groups;       // 0 where a row has one scale or none
+  ScaleType scale_type;
 };
 
 struct Rows {
@@ -52,6 +57,7 @@ struct Store {                     // one layer of it
 
 struct Problem {
   const float *queries, *keys, *values;  // [batch, tokens, heads or kv_heads, dim]
+  const float* sinks;                    // null, or [heads]: one more score, whose value is zero
   const bool* mask;                      // [batch, tokens, tokens]
   const int32_t* positions;              // [batch, tokens]
   Store store;
@@ -63,6 +69,33 @@ struct Problem {
 void Attend(const Pool& pool, const Problem& problem);
 
 }  // namespace attention
+
+namespace delta {
+
+// Matrices are [pages, heads, keys, values] for each layer. So many heads as a `group` share their keys and queries.
+struct Layout {
+  int64_t pages, heads, group, keys, values, batch, tokens;
+  const int32_t* texts;            // [batch, tokens] which one each token continues
+  const int32_t *table, *starts;   // [texts] its page, and its tokens so far; with none, its matrices count as zeros
+  int64_t LayerSize() const { return pages * heads * keys * values; }
+  int64_t Matrix(int64_t text, int64_t head) const { return (std::clamp<int64_t>(table[text], 0, pages - 1) * heads + head) * keys * values; }
+};
+
+struct Pass {  // [batch, tokens, heads, ...]
+  const float *queries, *keys, *values, *strengths, *decays;
+  const bool* mask;  // [batch, tokens, tokens] a token's ancestors and itself
+  float *results, *updates;
+};
+
+struct Steps {  // [layers, batch, tokens, heads, ...]
+  const float *keys, *updates, *decays;
+  const int32_t *offsets, *counts;  // [batch, tokens] and [texts]: a token is kept if its offset is under its text's count
+};
+
+void Run(const Pool& pool, const Layout& layout, const float* matrices, const Pass& pass);
+void Commit(const Pool& pool, const Layout& layout, int64_t layers, float* matrices, const Steps& steps);
+
+}  // namespace delta
 
 namespace layer {
 
@@ -89,7 +122,8 @@ struct Stream {
 struct Mixer {
   Matrix inputs[3], output;  // queries, keys and values
   Norm query_norm, key_norm;
-  const float *cos, *sin, *growth;  // null, or [count, dim / 2] twice and [count]
+  const float *cos, *sin, *growth;  // null, or [count, pairs] twice and [count]
+  int32_t pairs;
   float query_scale;
   bool packed;  // whether a row holds several texts
   float *keys, *values;
@@ -101,9 +135,14 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& mixer, attention::
 // down(silu(gate(x)) * up(x))
 void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, const Matrix& up, const Matrix& down);
 
-// result[row] = the sum of shares[row, i] times that, for the experts ids[row, i] that are not -1. The matrices hold the
+// As calls.py describes it.
+struct Gating {
+  float slope = 1, cubic = 0, limit = __builtin_inff(), offset = 0;
+};
+
+// result[row] = the sum of shares[row, i] times the like, for the experts ids[row, i] that are not -1. The matrices hold the
 // experts one after another, and only those that some row chose are read.
 void Experts(const Pool& pool, Rows x, const int32_t* ids, Rows shares, const Matrix& gate, const Matrix& up,
-             const Matrix& down, float* result);
+             const Matrix& down, Gating gating, float* result);
 
 }  // namespace layer

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "codes.h"
 #include "formats.h"
 #include "parallel.h"
 
@@ -125,12 +126,23 @@ struct Routines {
   decltype(&Tiles<Float32, 1>) tiles[kRows];
 };
 
-template <typename F>
-constexpr Routines kRoutines = {F::kSpan, F::kSpanBytes, F::kGroup, F::kVectors, Arrange<F>,
+template <typename F, typename Order = F>
+constexpr Routines kRoutines = {F::kSpan, F::kSpanBytes, F::kGroup, F::kVectors, Arrange<Order>,
                                 {Tiles<F, 1>, Tiles<F, 2>, Tiles<F, 3>, Tiles<F, 4>, Tiles<F, 5>, Tiles<F, 6>}};
-// In the order of `Kind`.
+// In the order of `Kind`. The coded kinds take only the arrangement from here.
 constexpr Routines kKinds[] = {kRoutines<Float32>, kRoutines<Bfloat16>,    kRoutines<Int8>,
-                               kRoutines<Int4>,    kRoutines<GroupedInt8>, kRoutines<GroupedInt4>};
+                               kRoutines<Int4>,    kRoutines<GroupedInt8>, kRoutines<GroupedInt4>,
+                               kRoutines<Float32>, kRoutines<Float32>,     kRoutines<Float32, Bfloat16>,
+                               kRoutines<Float32, Bfloat16>};
+
+struct CodedRoutines {
+  decltype(&CodedTiles<kCodedInt8, 1, kRows>) tiles[kRows];
+};
+
+template <Kind K>
+constexpr CodedRoutines kCodedRoutines = {{CodedTiles<K, 1, kRows>, CodedTiles<K, 2, kRows>, CodedTiles<K, 3, kRows>,
+                                           CodedTiles<K, 4, kRows>, CodedTiles<K, 5, kRows>, CodedTiles<K, 6, kRows>}};
+constexpr CodedRoutines kCoded[] = {kCodedRoutines<kCodedInt8>, kCodedRoutines<kCodedFp8>, kCodedRoutines<kCodedInt4>};
 
 inline Input::Input(Kind kind, int64_t rows, int64_t width)
     : kind(kind), rows(rows), width(width), strips(Parts(rows, kRows)) {
@@ -162,12 +174,11 @@ class Panel {
  public:
   template <typename RowOf>
   Panel(const Matrix& m, const Input& x, RowOf row_of) : f_(kKinds[m.kind]), x_(x), m_(m) {
-    const int64_t groups = f_.group ? x.width / f_.group : 0;
     int64_t last = 0;
     for (int64_t o = 0; o < kPanel; ++o) {
-      const int64_t row = std::clamp<int64_t>(row_of(o), 0, m.outs - 1);
+      const int64_t row = rows_[o] = std::clamp<int64_t>(row_of(o), 0, m.outs - 1);
       w_.weights[o] = m.weights + row * m.row_bytes;
-      w_.scales[o] = static_cast<const uint16_t*>(m.scales) + row * groups;
+      w_.scales[o] = static_cast<const uint16_t*>(m.scales) + row * m.groups;
       last = std::max(last, row);
     }
     // A last span may run on into the next row, where x has zeros, unless that row could hold an infinity.
@@ -179,12 +190,15 @@ class Panel {
   void Compute(int64_t strip, int64_t columns, Prefetcher prefetcher, float* results) const {
     Sums sums;
     const int rows = x_.Rows(strip);
-    const int64_t steps = Parts(x_.width, columns);
+    const int64_t steps = IsCoded(m_.kind) ? 0 : Parts(x_.width, columns);
+    for (int64_t first = 0; !steps && first < x_.width; first += columns)
+      kCoded[std::min(m_.kind, kCodedInt4) - kCodedInt8].tiles[rows - 1](
+          m_, rows_, kPanel, first, std::min(first + columns, x_.width), x_.Strip(strip), m_.row_bytes, sums);
     for (int64_t step = 0; step < steps; ++step) {
       const int64_t first = spans_ * step / steps, count = spans_ * (step + 1) / steps - first;
       f_.tiles[rows - 1](w_, first, count, x_.Strip(strip) + first * f_.vectors * rows, !step, prefetcher, sums);
     }
-    if (spans_ * f_.span < x_.width) AddRest(spans_, strip, sums);
+    if (steps && spans_ * f_.span < x_.width) AddRest(spans_, strip, sums);
     for (int64_t out = 0; out < kPanel; out += kLanes)
       for (int n = 0; n < rows; ++n) Store(results + n * kPanel + out, SumEach<kRows>(sums[out] + n));
   }
@@ -209,7 +223,7 @@ class Panel {
   const Input& x_;
   const Matrix& m_;
   Stretch w_;
-  int64_t spans_;
+  int64_t rows_[kPanel], spans_;
 };
 
 // One task's part of a product: a panel, for some strips, which hold the rows from `first` to `last`.
@@ -224,9 +238,9 @@ class Block : public Part {
       : Part(part), outs_(m.outs), apart_(Parts(m.outs, kPanel) * kSegment) {
     const Panel rows(m, x, [&](int64_t o) { return Out(o / kSegment) + o % kSegment; });
     // The strips share the prefetching of the next panel, so that memory stays busy during all the arithmetic.
-    const int64_t pace = Parts(kLineBytes, strips), group = kKinds[m.kind].group;
+    const int64_t pace = Parts(kLineBytes, strips);
     const int64_t lead = strips > 1 ? kSegment * m.row_bytes : std::max(kLeadBytes, kStreams > 1 ? 0 : 4 * m.row_bytes);
-    for (int64_t stream = 0, bytes = group ? 2 * (x.width / group) : 0; stream < kStreams; ++stream)
+    for (int64_t stream = 0, bytes = m.groups ? ScaleBytes(m) : 0; stream < kStreams; ++stream)
       for (int64_t at = 0; at < kSegment * bytes; at += kLineBytes)
         __builtin_prefetch(static_cast<const char*>(m.scales) + (Out(stream) + kSegment) * bytes + at);
     for (int64_t strip = 0; strip < strips; ++strip) {
@@ -234,7 +248,7 @@ class Block : public Part {
       rows.Compute(first_strip + strip, strips > 1 ? kColumns : x.width, {ahead, pace, apart_ * m.row_bytes},
                    Row(x.FirstRow(first_strip + strip)));
     }
-    const float* scales = group ? nullptr : static_cast<const float*>(m.scales);
+    const float* scales = m.groups ? nullptr : static_cast<const float*>(m.scales);
     if (scales) Each([&](int64_t, int64_t out, float& value) { value *= scales[out]; });
     if (m.bias) Each([&](int64_t, int64_t out, float& value) { value += m.bias[out]; });
   }

@@ -83,9 +83,11 @@ float* Normalise(const Norm& norm, const float* x, int64_t size, float* to) {
   return to;
 }
 
-Floats Silu(Floats x) {
-  const Floats small = Exp(Select(x < 0, x, -x));
-  return x * Select(x < 0, small, Splat(1)) / (1 + small);
+INLINE Floats Gate(const Gating& g, Floats gate, Floats up) {
+  const Floats limit = Splat(g.limit);
+  gate = Select(gate > limit, limit, gate), up = Select(up > limit, limit, Select(up < -limit, -limit, up));
+  const Floats x = gate * (g.slope + g.cubic * gate * gate), small = Exp(Select(x < 0, x, -x));
+  return gate * Select(x < 0, small, Splat(1)) / (1 + small) * (up + g.offset);
 }
 
 using Additions = std::vector<float>;
@@ -154,30 +156,32 @@ float* Scratch(int64_t size) {
   return storage.data();
 }
 
-// Calls `keep(row, output, silu(gate(x)) * up(x))`, after `adjust(gates, ups)` for each pair of blocks.
+// Calls `keep(row, output, value)` for gate(x) and up(x) under the gating, after `adjust(gates, ups)`.
 template <typename Adjust, typename Keep>
-void Gated(const Pool& pool, const Input& x, const Matrix& gate, const Matrix& up, Adjust adjust, Keep keep) {
+void Gated(const Pool& pool, const Input& x, const Matrix& gate, const Matrix& up, Gating gating, Adjust adjust, Keep keep) {
   Multiply(pool, x, &gate, 1, [&](int, Block& gates) {
     Block ups(gates, up, x);
     adjust(gates, ups);
     for (int64_t row = ups.first; row < ups.last; ++row)
       for (int64_t o = 0; o < kPanel; o += kLanes)
-        Store(ups.Row(row) + o, Silu(LoadFloats(gates.Row(row) + o)) * LoadFloats(ups.Row(row) + o));
+        Store(ups.Row(row) + o, Gate(gating, LoadFloats(gates.Row(row) + o), LoadFloats(ups.Row(row) + o)));
     ups.Each(keep);
   });
 }
 
-// The `index`th piece of so many `outs`, of a matrix with `width` columns.
-Matrix Piece(Matrix m, int64_t index, int64_t outs, int64_t width) {
-  const int64_t group = matmul::kKinds[m.kind].group, scale_bytes = group ? 2 * (width / group) : 4;
-  m.weights += index * outs * m.row_bytes, m.outs = outs;
-  if (m.scales) m.scales = static_cast<const char*>(m.scales) + index * outs * scale_bytes;
+// The `index`th piece of so many `outs`.
+Matrix Piece(Matrix m, int64_t index, int64_t outs) {
+  const int64_t first = index * outs;
+  m.weights += first * m.row_bytes, m.outs = outs;
+  if (m.scales) m.scales = static_cast<const char*>(m.scales) + first * matmul::ScaleBytes(m);
+  if (m.zeros) m.zeros += first * m.groups;
+  if (m.bias) m.bias += first;
   return m;
 }
 
 // Norms, scales and rotates some heads of one token.
 void Turn(const Mixer& m, int64_t token, const Norm& norm, float scale, float* x, int64_t heads, int64_t dim) {
-  const int64_t half = dim / 2;
+  const int64_t half = m.pairs;
   for (; heads--; x += dim) {
     if (norm.weight) Normalise(norm, x, dim, x);
     for (int64_t d = 0; d < dim; ++d) x[d] *= scale;
@@ -227,13 +231,13 @@ void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, con
     for (size_t i = 0; i < additions.size(); ++i)
       (i ? ups : gates).Each([&](int64_t row, int64_t out, float& value) { value += additions[i][half.places[row] * up.outs + out]; });
   };
-  Gated(pool, x, gate, up, adapt, [&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
+  Gated(pool, x, gate, up, {}, adapt, [&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
   half.Add({inner, stream.x.count, up.outs}, down, 2);
 }
 
 // A row's experts are added in the order of their numbers, so its result does not depend on the other rows.
 void Experts(const Pool& pool, Rows x, const int32_t* ids, Rows shares, const Matrix& gate, const Matrix& up,
-             const Matrix& down, float* result) {
+             const Matrix& down, Gating gating, float* result) {
   const int64_t count = down.outs / x.width, size = up.outs / count, chosen = shares.width;
   std::vector<std::vector<int64_t>> choices(count);
   for (int64_t at = 0; at < x.count * chosen; ++at)
@@ -244,10 +248,10 @@ void Experts(const Pool& pool, Rows x, const int32_t* ids, Rows shares, const Ma
     if (own.empty()) continue;
     float* const inner = Scratch(own.size() * size);
     const Input outer = Gather(pool, gate.kind, own.size(), x.width, [&](int64_t row, float*) { return x[own[row] / chosen]; });
-    Gated(pool, outer, Piece(gate, expert, size, x.width), Piece(up, expert, size, x.width), [](Block&, Block&) {},
+    Gated(pool, outer, Piece(gate, expert, size), Piece(up, expert, size), gating, [](Block&, Block&) {},
           [&](int64_t row, int64_t out, float value) { inner[row * size + out] = value; });
     const Input gated = Gather(pool, down.kind, own.size(), size, [&](int64_t row, float*) { return inner + row * size; });
-    const Matrix back = Piece(down, expert, x.width, size);
+    const Matrix back = Piece(down, expert, x.width);
     Multiply(pool, gated, &back, 1, [&](int, Block& block) {
       block.Each([&](int64_t row, int64_t out, float value) { result[own[row] / chosen * x.width + out] += shares.values[own[row]] * value; });
     });

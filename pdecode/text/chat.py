@@ -18,7 +18,7 @@ _DATE_CODES = [*(f"%{letter}" for letter in string.ascii_letters), *(f"%-{letter
 
 def render(tokenizer: Any, messages: list[dict[str, Any]], options: Options, controls: Controls) -> str:
     """A last assistant message is continued. Only the template, and an assistant's thought, spell control tokens."""
-    if options.thinking and "think" not in str(tokenizer.chat_template):
+    if options.thinking and "think" not in str(tokenizer.chat_template).lower():
         raise SettingError("thinking=True has no effect: this model's chat template has no thinking mode.")
     continued = messages[-1]["role"] == "assistant"
     with failures_named(PromptError, "The chat template refused the prompt"):

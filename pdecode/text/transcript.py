@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pdecode.grammar import Thought
 from pdecode.text.detokeniser import Detokeniser, special_spellings
 from pdecode.text.query import Query
 from pdecode.text.results import Piece
@@ -25,7 +26,9 @@ class Transcript:
         self._speller: Any = None if tokenizer is None else Detokeniser(tokenizer, self._exact)
         specials = special_spellings(tokenizer).items() if query.options.stop else ()
         self._named = {token: text for token, text in specials if any(text in stop for stop in query.options.stop)}
-        if query.thought and query.thought.opened:
+        self._label = list(query.thought.label) if query.thought else []  # what may yet be passed over
+        self._header: list[int] | None = [] if query.thought and query.thought.header else None
+        if query.thought and query.thought.opened and self._header is None:
             self._open(query.thought.begun)
 
     @property
@@ -61,23 +64,49 @@ class Transcript:
 
     def _read(self, token: int) -> str:
         marks = self._query.thought
-        if marks and token == marks.opening and not self.tokens and not marks.opened:
+        if marks and marks.pause:
+            if (skipped := self._in_a_header(marks, token)) is not None:
+                return skipped
+        elif marks and token == marks.opening and not self.tokens and not marks.opened:
             self._open(False)
             return self._tokenizer.backend_tokenizer.decode([token])
-        if marks and token == marks.closing and self._thinking:
-            rest = self._add(self._speller.flush())
-            self._thinking, self._trimming = False, self._query.options.constraint is None
-            self._speller = Detokeniser(self._tokenizer, self._exact)
-            return rest + self._tokenizer.backend_tokenizer.decode([token])
+        elif marks and token == marks.closing[0] and self._thinking:
+            return self._close() + self._tokenizer.backend_tokenizer.decode([token])
+        elif self._thinking and self._label and token == self._label.pop(0):
+            return ""
+        self._label = []
         if token in self._named and not self._thinking:
             rest = self._add(self._speller.flush())
             self._answer.append(self._stops.add(self._named[token], visible=False))
             return rest
         return "" if token in self._query.stop_tokens else self._add(self._speller.push(token))
 
+    def _in_a_header(self, marks: Thought, token: int) -> str | None:
+        """Follows Harmony's channels. None for a token of a message's text."""
+        if token in (marks.opening, *marks.pause[:2]):
+            self._header = [token]
+            return self._add(self._speller.flush())
+        if self._header is None:
+            return None
+        if token != marks.closing[-1]:
+            self._header.append(token)
+            return ""
+        header, self._header = tuple(self._header), None
+        if header[: len(marks.closing) - 1] == marks.closing[:-1]:
+            return self._close()
+        self._open(False)
+        return ""
+
     def _open(self, begun: bool) -> None:
-        self._thought, self._thinking, self._trimming = [], True, not begun
+        self._spaces = "\n\n" if self._thought else ""
+        self._thought, self._thinking, self._trimming = self._thought or [], True, not begun
         self._speller = Detokeniser(self._tokenizer, begun)
+
+    def _close(self) -> str:
+        rest = self._add(self._speller.flush())
+        self._thinking, self._trimming = False, self._query.options.constraint is None
+        self._speller = Detokeniser(self._tokenizer, self._exact)
+        return rest
 
     def _add(self, spelling: str) -> str:
         """A thought is shown without the space around it, and the answer without the space after a thought."""

@@ -19,6 +19,7 @@ from pdecode.loading.save import write_adapter, write_model
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays, has_lora
 from pdecode.models.blueprint import named_arrays, with_arrays
+from pdecode.models.matrix import named_matrices
 from pdecode.training.block_objective import Batch, Noiser, losses
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
@@ -40,9 +41,14 @@ class BlockCourse:
 
     @staticmethod
     def check(model: Transformer, settings: Training) -> None:
+        if model.config.recurrent_layers:
+            raise SettingError(
+                "Set blocks need tokens that see each other both ways, which this model's recurrent layers cannot. "
+                "Train a drafter instead."
+            )
         if has_lora(model):
             raise SettingError("This model already has an adapter. Train from the base model.")
-        if model.embedding.scale is not None and not settings.rank:
+        if any(matrix.form for matrix in named_matrices(model).values()) and not settings.rank:
             raise SettingError("Quantised weights cannot be trained. Use a LoRA, or load the full weights.")
         if settings.mask_token is not None:
             check_integer("mask_token", settings.mask_token, 0, model.config.vocab - 1)

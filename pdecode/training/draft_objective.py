@@ -16,10 +16,11 @@ from jax import Array
 
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode.models import Feed, Transformer, rope
+from pdecode.models.arithmetic import Arithmetic
 from pdecode.models.attention import Attention
 from pdecode.models.drafts.dflash import DFlash
 from pdecode.models.drafts.eagle import Eagle
-from pdecode.models.layer import Arithmetic, Layer
+from pdecode.models.layer import Layer
 from pdecode.models.pool import KeysValues
 from pdecode.models.protocol import at_places
 from pdecode.training.data import Example
@@ -97,7 +98,7 @@ class _Recalling(Attention):
         return None
 
     def attend(
-        self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: _Earlier, index: Array
+        self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: _Earlier, index: Array, sinks: None
     ) -> tuple[Array, KeysValues]:
         seen = KeysValues(*(jnp.concatenate(pair, 1) for pair in zip(prepared.seen, fresh)))
         return jax.nn.dot_product_attention(query, *seen, mask=prepared.mask[:, None], scale=1.0), seen

@@ -52,8 +52,8 @@ def train(
         raise SettingError(f"There is no training setting {min(unknown)!r}; see pdecode.Training.")
     chosen = Training(**settings)
     check_loaded(lm)
-    if not lm.model.config.causal:
-        raise SettingError("Training needs a causal model; this one already decodes by masked diffusion.")
+    if not lm.model.config.autoregressive:
+        raise SettingError("Training needs a causal model; this one already decodes by diffusion.")
     if chosen.drafter is None:
         BlockCourse.check(lm.model, chosen)
     if report is not None and not callable(report):

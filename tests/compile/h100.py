@@ -19,6 +19,7 @@ from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.models.adapter import Adaptation
 from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models.paging import STATE
 
 CONFIG, CONTEXT = shape_config("qwen3-8b"), 4096
 _SIZES = {
@@ -101,6 +102,7 @@ def compiled(job):
     mesh = mesh_of(job.data, job.cards)
     config = shape_config(job.shape)
     config = dataclasses.replace(config, windows=config.windows[: job.layers], ropes=config.ropes[: job.layers])
+    config = dataclasses.replace(config, recurrent_layers=tuple(x for x in config.recurrent_layers if x < job.layers))
     model = blueprint(config, Storage("bfloat16", job.weights, job.kernels, mesh=mesh, grouped=job.weights == "int4"))
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)
@@ -128,5 +130,9 @@ def compiled(job):
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
     foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
     pages = job.batch // job.data * footprint.paging.pages(CONTEXT)
-    pools = [(pages * size // 2 // 2, pool.size) for size, pool in zip(footprint.paging.page_bytes, model.pools)]
+    pools = [
+        (pages * size // 4, pool.size)
+        for size, pool in zip(footprint.paging.page_bytes, model.pools)
+        if pool.window != STATE
+    ]
     return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools, built)

@@ -126,6 +126,40 @@ def test_a_token_goes_through_its_own_experts_only(cards, weights):
     assert within_memory(result) and not result.cache_copies() and result.program.largest_exchange() <= 512 * 2048
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(Job(Jacobi(15), shape="qwen3-30b-a3b"), marks=ONE_CARD),
+        pytest.param(Job(cards=4, shape="qwen3-30b-a3b"), marks=FOUR_CARDS),
+    ],
+    ids=["a tree", "four cards, prefill"],
+)
+def test_many_tokens_take_ragged_products_and_nothing_computes_every_expert(job):
+    result, stack = compiled(job), 128 // job.cards * 768 * 2048
+    ragged = [each for each in result.built if each.name == "ragged_product"]
+    assert ragged and not [each for each in ragged if each.spilled or each.serialised] and within_memory(result)
+    products = [x for x in result.program.instructions if "/mlp/" in x.rest and "dot_general" in x.rest]
+    assert products and max(n for x in products for _, n in x.arrays) <= 512 * 2048  # the router's
+    assert not result.program.copies("bf16", stack)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(Job(Jacobi(15), batch=4, layers=4, shape="qwen3.5-9b"), marks=ONE_CARD),
+        pytest.param(Job(Jacobi(15), cards=4, layers=4, shape="qwen3.5-9b"), marks=FOUR_CARDS),
+    ],
+    ids=["one card", "four cards"],
+)
+def test_a_tree_goes_through_recurrent_layers_at_once_and_their_states_stay_in_place(job):
+    """At Qwen3.5-9B's shape: three Gated DeltaNets and one layer of attention."""
+    result, states = compiled(job), 3 * job.batch * 32 * 128 * 128 // job.cards
+    assert result.launches(min) <= 280 and within_memory(result) and largest_gather(result) <= GATHERED
+    # Some activations are as large, and are told from these by their last axes.
+    assert not [x for x in result.program.copies("f32", states) if re.search(r",128,(128|256)\]", x.result)]
+    assert not [x for x in result.cache_copies() if ",256]" in x.result]
+
+
 @FOUR_CARDS
 @pytest.mark.parametrize("name", [name for name in BUDGETS if "four" in name])
 def test_nothing_the_size_of_the_vocabulary_crosses(name):

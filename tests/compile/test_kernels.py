@@ -15,6 +15,8 @@ from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, triton
 from pallas_kernels.head import mosaic as mosaic_head
 from pallas_kernels.head import triton as triton_head
 from pallas_kernels.mosaic import H100
+from pallas_kernels.ragged import mosaic as mosaic_ragged
+from pallas_kernels.ragged import triton as triton_ragged
 from pdecode.devices import Device
 from pdecode.models.attention_kernels import _TRIED
 from pdecode.models.backends import Backend
@@ -118,3 +120,17 @@ def test_tritons_head_at_an_odd_vocabulary(dtype):
         assert "triton" in compiled(triton_head.sketch_product, x, codes, array((50_257,), "float32"))[0]
     for weights in (dtype, "int8"):
         assert "triton" in compiled(triton_head.chosen_rows, x, array((50_257, 768), weights), *ids)[0]
+
+
+@pytest.mark.parametrize("chip", [H100, B200], ids=["H100", "B200"])
+def test_ragged_products(chip):
+    def each(given, chip):
+        kernels = [functools.partial(mosaic_ragged.product, chip=chip), triton_ragged.product]
+        return [kernel(*operands) for operands in given for kernel in kernels]
+
+    cases = (16, 2880, "bfloat16"), (64, 768, "bfloat16"), (64, 768, "int8")
+    given = [
+        (array((9 * tile, 2880), "bfloat16"), array((8, outs, 2880), kind), array((9,), "int32"))
+        for tile, outs, kind in cases
+    ]
+    assert_clean(each, given, chip=chip)

@@ -6,8 +6,9 @@ import zlib
 import pytest
 
 from pdecode.engine.pages import NO_PAGE, Pages
-from pdecode.engine.scheduler import Limits, Scheduler, Sequence
-from pdecode.models.paging import Paging
+from pdecode.engine.plans import Limits, Sequence
+from pdecode.engine.scheduler import Scheduler
+from pdecode.models.paging import STATE, Paging
 
 SIZE, LONGEST = 4, 70
 
@@ -18,6 +19,7 @@ def key(text, position):
 
 
 def sight(window, position):
+    window = 2 if window == STATE else window  # a state is the key of its last token
     return range(0 if window is None else max(position + 1 - window, 0), position)
 
 
@@ -40,6 +42,7 @@ class Machine:
         self.computed = 0
 
     def place(self, sequence, pool, position):
+        position *= self.limits.paging.windows[pool] != STATE
         page = sequence.pages[pool][position // SIZE]
         assert 0 <= page < self.limits.pages[pool]
         return self.scheduler.shard_of(sequence), pool, page, position % SIZE
@@ -52,19 +55,23 @@ class Machine:
         self.slots |= {self.place(sequence, pool, position): key(text, position) for pool, _ in windows}
         return choose(seen, text[position])
 
+    def copy(self, shard, copies):
+        for pool, old, new in copies:
+            self.slots |= {(shard, pool, new, at): self.slots.get((shard, pool, old, at)) for at in range(SIZE)}
+
     def read(self):
         chunks, firsts = self.scheduler.next_chunks(), {}
         for shard, chunk in enumerate(chunks):
             assert len(chunk) <= self.limits.pieces
             assert sum(-(-piece.size // self.limits.run) * self.limits.run for piece in chunk) <= self.limits.chunk
-            for pool, (old, new) in (copy for piece in chunk for copy in enumerate(piece.copies)):
-                self.slots |= {(shard, pool, new, at): self.slots.get((shard, pool, old, at)) for at in range(SIZE)}
+            self.copy(shard, [copy for piece in chunk for copy in piece.copies])
             for sequence, size, last, _ in chunk:
                 tokens = [self.feed(sequence, sequence.tokens, sequence.cached + at) for at in range(size)]
                 self.computed += size
                 if last and len(sequence.tokens) == sequence.prompt_length:
                     firsts[sequence] = tokens[-1:]
-        self.scheduler.chunks_read(chunks)
+        for shard, copies in enumerate(self.scheduler.chunks_read(chunks)):
+            self.copy(shard, copies)
         for sequence, tokens in firsts.items():
             self.gain(sequence, tokens)
 
@@ -92,7 +99,10 @@ class Machine:
 
 
 def make_limits(rng):
-    paging, shards = Paging(SIZE, rng.choice([(None,), (None,), (None, 6), (9,)])), rng.choice([1, 1, 2])
+    paging, shards = (
+        Paging(SIZE, rng.choice([(None,), (None,), (None, 6), (9,), (STATE, None), (STATE, 6, STATE), (STATE,)])),
+        rng.choice([1, 1, 2]),
+    )
     limits = Limits(
         paging, (), shards * rng.randint(1, 5), shards, 8, rng.randint(1, 4), rng.choice([1, 2]), rng.randint(1, 5)
     )
@@ -104,10 +114,11 @@ def submit(scheduler, prompt, end):
     return sequence
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 200, 50)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 80) for start in range(0, 320, 80)], ids=str)
 def test_any_order_of_submits_cancels_and_shortages_gives_solo_tokens_and_frees_every_page(seeds, monkeypatch):
     set_back, shortages = Scheduler.set_back, []
     monkeypatch.setattr(Scheduler, "set_back", lambda *args: (shortages.append(1), set_back(*args)))
+    monkeypatch.setattr("pdecode.engine.prefixes.WORTH_A_SNAPSHOT", 3)
     for seed in seeds:
         rng = random.Random(seed)
         scheduler = Scheduler(make_limits(rng))
@@ -145,6 +156,17 @@ def test_samples_read_their_prompt_once():
     machine.drain()
     assert all(sample.reused >= 48 for sample in samples[1:])  # waiting a chunk for a token would not pay
     assert machine.computed == sum(50 - sample.reused for sample in samples)
+
+
+def test_a_state_is_kept_where_prompts_part_and_where_they_were_seen_to():
+    (scheduler, machine), system = roomy((STATE, None)), random.Random(1).choices(range(3), k=43)
+    later = []
+    for first in range(3, 6):
+        later.append(submit(scheduler, system + [first] * 40, 90))
+        machine.drain()
+    together = [submit(scheduler, [7, *system, first], 50) for first in range(3)]
+    machine.drain()
+    assert [x.reused for x in later] == [0, 24, 43] and [x.reused for x in together] == [0, 44, 44]
 
 
 def test_short_prompts_share_a_chunk():

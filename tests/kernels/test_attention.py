@@ -115,10 +115,8 @@ def test_values(name, case, capfd):
 @pytest.mark.parametrize("name", ["reference", *INTERPRETABLE])
 def test_soft_caps_and_the_log_sum_exp(name, capfd):
     inputs, window = make(*CASES["window over shared pages"], dim=smallest_head(name))
-    options = {"with_log_totals": True} if name in ("reference", "mosaic") else {}
-    options |= {"chip": CLUSTERED._replace(cores=6)} if name == "mosaic" else {}  # so that there are two splits
-    result = attended(name, inputs, window, capfd, cap=3.0, **options)
-    result, log_totals = result if options else (result, None)
+    options = {"chip": CLUSTERED._replace(cores=6)} if name == "mosaic" else {}  # so that there are two splits
+    result, log_totals = attended(name, inputs, window, capfd, cap=3.0, with_log_totals=True, **options)
     assert_right(result, inputs, window, cap=3.0, log_totals=log_totals)
 
 

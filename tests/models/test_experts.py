@@ -8,19 +8,18 @@ import numpy as np
 import oracle
 import pytest
 import tiny
-from reference_logits import COLUMNS
-from safetensors.numpy import load_file
 
 import pdecode
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device
-from pdecode.models import Feed, Matrix, quantized
+from pdecode.models import Matrix, quantized
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import named_arrays
 from pdecode.models.experts import Experts, Router
 
 FULL = pytest.mark.full
 COUNT, WIDTH, INNER = 6, 64, 32
+KINDS = "float32", "bfloat16", "int8", "int4"
 PROMPT = list(range(10, 50))
 
 
@@ -43,8 +42,13 @@ def random_experts(rng, kind):
     return Experts(Router(router), *held, chosen=2, normalised=False), dense
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4"])
-@pytest.mark.parametrize("kernels, tokens", [("auto", 1), ("auto", 37), ("xla", 3), ("xla", 37)])
+@pytest.mark.parametrize(
+    "kernels, tokens, kind",
+    [
+        *((*way, kind) for way in [("auto", 1), ("auto", 37), ("xla", 3), ("xla", 37)] for kind in KINDS),
+        *[("tpu-interpret", 3, "int8"), ("gpu-interpret", 77, "float32")],
+    ],
+)
 def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
     rng = np.random.default_rng(tokens)
     experts, (gate, up, down) = random_experts(rng, kind)
@@ -59,54 +63,16 @@ def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
             )
     run = jax.jit(lambda experts, x: experts(x, real[None], "float32", Backend(kernels, Device.default())))
     np.testing.assert_allclose(run(experts, x[None])[0], expected, atol=1e-4)
+    assert "interpret" not in kernels or "ragged_product" in str(run.trace(experts, x[None]).jaxpr)
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: tiny.write(tmp_path_factory.mktemp(name), name) for name in ("granite", *tiny.EXPERT_FAMILIES)}
-
-
-@pytest.mark.parametrize(
-    "family, how",
-    [
-        *((family, {}) for family in ("granite", *tiny.EXPERT_FAMILIES)),
-        ("granitemoe", {"kernels": "xla", "mesh": "model=2"}),
-        pytest.param("qwen3_moe", {"mesh": "model=4"}, marks=FULL),
-    ],
-)
-def test_transformers_logits_in_prefill_by_steps_and_through_a_tree(folders, family, how):
-    model = pdecode.load(folders[family], **how).model
-    stored = np.load(tiny.ROOT / "tests" / "data" / "transformers_logits.npz")[family]
-    held = model.paging.held(64)
-    cache = jax.jit(lambda model: model.empty_cache(held, 1).with_own_pages(1, 64, held))(model)
-
-    @jax.jit
-    def run(model, cache, tokens, mask, offsets):
-        hidden, fresh, _ = model.forward(cache, Feed(tokens[None], cache.lengths + mask.sum(1)[None] - 1, mask[None]))
-        return model.commit(cache, fresh, (offsets < 99).sum()[None], offsets[None]), model.logits(hidden)[0]
-
-    at = 0
-    for size, wrong in [(12, 0), (1, 0), (1, 0), (6, 6), (6, 6), (1, 0)]:
-        # Each true token follows a wrong sibling, which is rejected.
-        true = np.arange(size + wrong) % 2 == 1 if wrong else np.ones(size, bool)
-        tokens, offsets = np.full(len(true), 7), np.where(true, np.cumsum(true) - 1, 99)
-        tokens[true], mask = (
-            tiny.PROBE[at : at + size],
-            np.tri(len(true), dtype=bool) & true | np.eye(len(true), dtype=bool),
-        )
-        cache, logits = run(model, cache, tokens, mask, offsets)
-        np.testing.assert_allclose(np.asarray(logits)[true][:, COLUMNS], stored[at : at + size], atol=1e-3)
-        at += size
+    return {name: tiny.write(tmp_path_factory.mktemp(name), name) for name in tiny.EXPERT_FAMILIES}
 
 
 def scores(lm):
     return np.asarray(pdecode.score(lm.model, tiny.PROBE[None], [40]))
-
-
-@pytest.mark.parametrize("family", tiny.EXPERT_FAMILIES)
-def test_export_gives_the_checkpoint_back(folders, family, tmp_path):
-    pdecode.save(pdecode.load(folders[family]), tmp_path / "out", to="hf")
-    np.testing.assert_equal(load_file(tmp_path / "out" / "model.safetensors"), tiny.weights(family))
 
 
 def test_experts_that_are_stored_fused(folders, tmp_path):

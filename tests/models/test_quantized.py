@@ -66,7 +66,7 @@ def test_a_model_computes_with_its_codes(folder, kind, how):
     assert layer.up.scale.shape == (96, 64 // quantized.GROUPS[kind]) and lm.model.head.scale.ndim == 1
     assert layer.down.grouped == (kind == "int4")  # 96 columns
     for name in (name for name in arrays if name.endswith(".scale")):
-        source = FAMILIES["llama"].source(name.replace("scale", "weight"), "model.", "lm_head").tensor
+        source = FAMILIES["llama"].tensor(name.replace("scale", "weight"))[0]
         weight = decoded(arrays[name.replace("scale", "weight")], arrays[name])
         assert np.std(weight - tensors[source]) < {"int8": 0.01, "int4": 0.1}[kind] * tensors[source].std()
         tensors[source] = weight

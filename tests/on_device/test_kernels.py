@@ -12,7 +12,7 @@ from pallas_kernels.attention import mosaic, reference
 from pallas_kernels.head import reference as head_reference
 from pdecode.devices import Device
 from pdecode.head import products
-from pdecode.models import Matrix, attention_kernels
+from pdecode.models import Matrix, attention_kernels, expert_forms
 from pdecode.models.backends import Backend
 from pdecode.models.matrix import multiply
 from pdecode.native import Weights
@@ -31,8 +31,8 @@ def backend(request):
     return Backend(request.param, DEVICE)
 
 
-def skip_if_lacking(backend, dtype, head_size=128):
-    if need := attention_kernels.needs(head_size, dtype, backend).get(backend.asked):
+def skip_if_lacking(backend, dtype, head_size=128, sinks=False):
+    if need := attention_kernels.needs(head_size, dtype, backend, sinks).get(backend.asked):
         pytest.skip(f"{backend.asked} needs {need}")
 
 
@@ -57,8 +57,10 @@ def test_attention(backend, tokens, heads, key_heads, size, window, runs, dtype)
 
     @jax.jit
     def both(inputs):
-        plans = attention_kernels.plan(inputs, window, backend, None, None)
-        return attention_kernels.attend(inputs, plans, window, backend, None, None), reference.attend(inputs, window)
+        plans = attention_kernels.plan(inputs, False, window, backend, None, None)
+        return attention_kernels.attend(inputs, None, plans, window, backend, None, None), reference.attend(
+            inputs, window
+        )
 
     assert_close(*(np.float32(x)[np.any(inputs.mask, 2)] for x in both(inputs)), dtype)
 
@@ -82,6 +84,22 @@ def test_the_sketch_product(backend, kind, columns, dtype):
     operands = normal(dtype, 3, WIDTH, scale=WIDTH**-0.5), codes, normal("float32", VOCAB, scale=0.01)
     ours = jax.jit(functools.partial(products.sketch_product, backend=backend))(*operands)
     assert_close(ours, jax.jit(head_reference.sketch_product)(*operands), "float32")
+
+
+def test_sinks(backend):
+    skip_if_lacking(backend, DTYPES[-1], 64, sinks=True)
+    inputs, sinks = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1]), np.arange(16.0)
+    ours = jax.jit(lambda inputs: attention_kernels.attend(inputs, sinks, {}, None, backend, None, None))(inputs)
+    plain, log_totals = jax.jit(functools.partial(reference.attend, with_log_totals=True))(inputs)
+    assert_close(ours[:, :2], (plain / (1 + np.exp(sinks - log_totals))[..., None])[:, :2], DTYPES[-1])
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "int8"])
+def test_ragged_products(backend, weights):
+    if not (names := [name for name in backend.candidates if name in expert_forms.RAGGED]):
+        pytest.skip("it has no ragged product")
+    for ours, theirs in expert_forms.ragged_trial(jnp.dtype(weights), "bfloat16", backend).results(names[0]):
+        assert_close(ours, theirs, "float32")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

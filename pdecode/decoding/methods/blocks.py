@@ -21,6 +21,7 @@ class Block(NamedTuple):
     logprobs: Array  # [B, k]
     commits: Array  # [B, k]
     age: Array  # [B] passes spent on it
+    own: Any = ()  # what else the method keeps until the block is whole
 
 
 class Proposal(NamedTuple):
@@ -79,7 +80,7 @@ class BlockMethod(Method):
         rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch
         logprobs = jnp.where(block.masked, proposal.logprobs, block.logprobs)
         commits = jnp.where(block.masked, rows.passes[:, None], block.commits)
-        block = Block(proposal.tokens, masked, logprobs, commits, block.age + 1)
+        block = Block(proposal.tokens, masked, logprobs, commits, block.age + 1, block.own)
 
         unbroken = jnp.cumsum(masked, 1) == 0
         known = unbroken.sum(1)

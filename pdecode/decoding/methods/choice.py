@@ -8,6 +8,7 @@ import numpy as np
 from pdecode.decoding import widths
 from pdecode.decoding.method import Method
 from pdecode.decoding.methods.autoregressive import Autoregressive
+from pdecode.decoding.methods.canvas_diffusion import CanvasDiffusion
 from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
@@ -29,8 +30,8 @@ def choose_method(model: Model, batch: int) -> Method:
 
     It is the fastest width for greedy decoding among those that do not lose at temperature 1.
     """
-    if not model.config.causal:
-        return MaskedDiffusion()
+    if not model.config.autoregressive:
+        return CanvasDiffusion() if model.config.canvas else MaskedDiffusion()
     slowdown = functools.partial(widths.slowdown, model, batch)
     speeds: dict[Method, float] = {Autoregressive(): 1}
     speeds |= {Recycling(w): greedy / slowdown(w) for w, (greedy, hot) in _GAINS.items() if hot >= slowdown(w)}

@@ -33,7 +33,7 @@ class MaskedDiffusion(BlockMethod):
     prefix_cache: bool = False  # approximate: keep the keys of the text before a block while it is filled
 
     traced = ("gamma", "threshold")
-    causal = False
+    causal = autoregressive = False
 
     def __post_init__(self) -> None:
         check_integer("block_size", self.block_size, 1, MAX_WIDTH)

@@ -46,6 +46,11 @@ class SetBlock(Method):
 
     def prepare(self, model: Model) -> Method:
         super().prepare(model)
+        if model.config.recurrent_layers:
+            raise SettingError(
+                "SetBlock needs tokens that see each other both ways, which this model's recurrent layers cannot. "
+                f"It can run: {', '.join(runnable_methods(model))}."
+            )
         if model.config.block_size is None:
             raise SettingError(
                 "This model was not trained for SetBlock. Train it with `pdecode train DATA --out FOLDER` and load it "

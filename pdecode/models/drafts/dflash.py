@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pdecode.models.arithmetic import Arithmetic
 from pdecode.models.attention import Attention
 from pdecode.models.cache import Cache
 from pdecode.models.drafts.reader import Reader
-from pdecode.models.layer import Arithmetic, run_layer
-from pdecode.models.paging import PoolShape
+from pdecode.models.layer import run_layer
+from pdecode.models.paging import PoolShape, StateShape
 from pdecode.models.pool import KeysValues
 from pdecode.models.protocol import Feed, Guess
 from pdecode.models.transformer import Transformer
@@ -39,7 +40,7 @@ class DFlash(Reader):
         return self.slots - (not self.shifted)
 
     @property
-    def pools(self) -> tuple[PoolShape, ...]:
+    def pools(self) -> tuple[PoolShape | StateShape, ...]:
         return self.config.pools
 
     @property

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.models import quantized
+from pdecode.models.arithmetic import Arithmetic
 from pdecode.models.cache import Cache
 from pdecode.models.drafts.dflash import DFlash
-from pdecode.models.layer import Arithmetic
 from pdecode.models.matrix import Matrix
 from pdecode.models.protocol import Feed, Guess, at_places
 from pdecode.models.transformer import Transformer

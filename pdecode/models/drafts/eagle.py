@@ -14,12 +14,14 @@ from flax import struct
 from jax import Array
 
 from pdecode.models import sharding
+from pdecode.models.arithmetic import Arithmetic
 from pdecode.models.attention import Attention
 from pdecode.models.cache import Cache
 from pdecode.models.drafts.reader import Reader
-from pdecode.models.layer import Arithmetic, feed_forward
-from pdecode.models.paging import PoolShape
-from pdecode.models.pool import KeysValues, after_reading
+from pdecode.models.layer import feed_forward
+from pdecode.models.paged import after_reading
+from pdecode.models.paging import PoolShape, StateShape
+from pdecode.models.pool import KeysValues
 from pdecode.models.protocol import Feed, Guess, at_places
 from pdecode.models.transformer import Transformer
 
@@ -35,7 +37,7 @@ class Eagle(Reader):
     guess_cost = 1.0
 
     @property
-    def pools(self) -> tuple[PoolShape, ...]:
+    def pools(self) -> tuple[PoolShape | StateShape, ...]:
         return *self.config.pools, PoolShape(1, 1, self.config.width // 2, self.config.windows[0])
 
     @property

@@ -23,7 +23,7 @@ def reader_parts(
     return {
         "fusion": storage.matrix(("width", "states"), (config.width, len(layers) * target.width)),
         "state_norm": storage.norm(config, config.width),
-        "layers": (storage.layer(config, inputs),) * config.layers,
+        "layers": (storage.layer(config, inputs=inputs),) * config.layers,
         "final_norm": storage.norm(config, config.width),
         "config": config,
         "target_layers": tuple(layers),

@@ -1,4 +1,4 @@
-"""What EAGLE-3 and DFlash have in common: they read their target's states, and may borrow its embedding and head."""
+"""The base of the drafts that read their target's states, and may borrow its embedding and head."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,16 @@ from flax import struct
 from jax import Array
 
 from pdecode.models import sharding
+from pdecode.models.arithmetic import Arithmetic, Norm
 from pdecode.models.config import Config
-from pdecode.models.layer import Arithmetic, Layer, Norm
+from pdecode.models.layer import Layer
 from pdecode.models.matrix import Matrix
 from pdecode.models.transformer import Transformer
 
 
 class Reader(struct.PyTreeNode):
     fusion: Matrix  # [E, n * the target's E]
-    state_norm: Norm
+    state_norm: Norm | None
     layers: tuple[Layer, ...]
     final_norm: Norm
     config: Config = struct.field(pytree_node=False)

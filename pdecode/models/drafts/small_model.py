@@ -9,7 +9,7 @@ from jax import Array
 from pdecode.models.cache import Cache
 from pdecode.models.layer import Layer
 from pdecode.models.matrix import Matrix
-from pdecode.models.paging import PoolShape
+from pdecode.models.paging import PoolShape, StateShape
 from pdecode.models.protocol import Feed, Guess
 from pdecode.models.transformer import Transformer
 
@@ -29,7 +29,7 @@ class SmallModel(struct.PyTreeNode):
         return 1.0
 
     @property
-    def pools(self) -> tuple[PoolShape, ...]:
+    def pools(self) -> tuple[PoolShape | StateShape, ...]:
         return self.model.pools
 
     def weights_read(self, target: Transformer) -> tuple[Sequence[Layer], Matrix]:

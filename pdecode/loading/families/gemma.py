@@ -1,0 +1,148 @@
+"""Gemma 3, Gemma 4 and DiffusionGemma."""
+
+import dataclasses
+import math
+
+from pdecode.errors import CheckpointError
+from pdecode.loading.families.experts import fused, with_experts
+from pdecode.loading.families.family import Family
+from pdecode.loading.families.keys import (
+    Json,
+    all_but_every,
+    layer_windows,
+    require,
+    ropes_by_window,
+    size,
+)
+from pdecode.loading.families.llama import NAMES, llama
+from pdecode.models import Config
+
+_THIRD = NAMES | {
+    "attention_output_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "mlp_output_norm": "post_feedforward_layernorm",
+}
+_FOURTH = _THIRD | {
+    "multiplier": "layer_scalar",
+    "expert_norms.dense_output": "post_feedforward_layernorm_1",
+    "expert_norms.input": "pre_feedforward_layernorm_2",
+    "expert_norms.output": "post_feedforward_layernorm_2",
+    "own_input.gate": "per_layer_input_gate",
+    "own_input.projection": "per_layer_projection",
+    "own_input.norm": "post_per_layer_input_norm",
+    "layer_inputs.embedding": "embed_tokens_per_layer",
+    "layer_inputs.projection": "per_layer_model_projection",
+    "layer_inputs.norm": "per_layer_projection_norm",
+}
+_CANVAS = _FOURTH | {
+    "multiplier": "/model.encoder.language_model.layers.{layer}.layer_scalar",
+    "canvas_multiplier": "layer_scalar",
+    "conditioning.norm": "self_conditioning.pre_norm",
+    **{f"conditioning.{name}": f"self_conditioning.{name}_proj" for name in ("gate", "up", "down")},
+}
+_EXPERTS = fused("router.proj", "experts")
+_EXPERTS |= {"experts.router.input_gains": "router.scale", "experts.router.gains": "router.per_expert_scale"}
+_DEFAULTS = {  # published multimodal configs leave out whatever equals these
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_FOURTH_DEFAULTS = _DEFAULTS | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512}
+_COUNTS = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0}  # which may be 0
+_FOURTH_ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
+
+
+def _gemma(hf: Json, period: int, *more_ropes: str) -> Config:
+    require(hf, attn_logit_softcapping=None)
+    activation = hf.get("hidden_activation", "gelu_pytorch_tanh")
+    config = llama({**hf, "rope_parameters": None, "rope_scaling": None, "hidden_act": activation})
+    windows = layer_windows(hf, hf["sliding_window"], all_but_every(period, config))
+    thetas = hf.get("rope_theta", 1e6), hf.get("rope_local_base_freq", 1e4)
+    return dataclasses.replace(
+        config,
+        windows=windows,
+        ropes=ropes_by_window(hf, windows, thetas, *more_ropes),
+        head_norms=True,
+        output_norms=True,
+        embedding_scale=math.sqrt(config.width),
+        logit_cap=hf.get("final_logit_softcapping"),
+    )
+
+
+def gemma3(hf: Json) -> Config:
+    hf = {**_DEFAULTS, **hf}
+    require(hf, use_bidirectional_attention=False)
+    config = _gemma(hf, hf.get("sliding_window_pattern", hf.get("_sliding_window_pattern", 6)))
+    return dataclasses.replace(config, query_scale=hf["query_pre_attn_scalar"] ** -0.5, norm_offset=1.0)
+
+
+def gemma4_layers(hf: Json) -> Config:
+    """Whoever lends them keys and values. The last layer has full attention, whatever the config says."""
+    hf = {**_FOURTH_DEFAULTS, **hf, "rope_parameters": hf.get("rope_parameters") or _FOURTH_ROPES}
+    if hf.get("use_bidirectional_attention") != "vision":
+        require(hf, use_bidirectional_attention=False)
+    usual = (["sliding_attention"] * 5 + ["full_attention"]) * size(hf, "num_hidden_layers")
+    kinds = [*(hf.get("layer_types") or usual[: hf["num_hidden_layers"]])[:-1], "full_attention"]
+    config = _gemma({**hf, "layer_types": kinds}, 6, "proportional")
+    inputs, borrowing = (size(hf, key, usual) if hf.get(key, usual) else 0 for key, usual in _COUNTS.items())
+    if inputs:
+        require({"vocab_size_per_layer_input": 262_144, **hf}, vocab_size_per_layer_input=config.vocab)
+    config = dataclasses.replace(
+        config,
+        query_scale=1.0,
+        value_norms=True,
+        full_heads=_full_heads(hf, config),
+        full_values=not hf.get("attention_k_eq_v"),
+        borrowing_layers=borrowing,
+        borrowing_mlp_width=config.mlp_width * (2 if hf.get("use_double_wide_mlp") else 1),
+        layer_input_width=inputs,
+        layer_multipliers=True,
+        beside_experts="normed" if hf.get("enable_moe_block") else None,
+    )
+    if not config.beside_experts:
+        return config
+    return with_experts(
+        config, hf, size(hf, "moe_intermediate_size"), (size(hf, "num_experts"), size(hf, "top_k_experts"))
+    )
+
+
+def gemma4(hf: Json) -> Config:
+    config = gemma4_layers(hf)
+    if {window for layer, window in enumerate(config.windows) if not config.borrows(layer)} != set(config.windows):
+        raise CheckpointError("config.json's num_kv_shared_layers leaves a kind of layer with no keys to share.")
+    return config
+
+
+def _full_heads(hf: Json, config: Config) -> tuple[int, int]:
+    if "per_layer_config" not in hf:
+        heads = size(hf, "num_global_key_value_heads", config.key_heads) if hf.get("attention_k_eq_v") else None
+        return heads or config.key_heads, size(hf, "global_head_dim", 512)
+    usual = {"num_key_value_heads": config.key_heads, "head_dim": config.head_size}
+    given = {int(layer): own for layer, own in (hf["per_layer_config"] or {}).items()}
+    full = usual | given.get(config.layers - 1, {})
+    expected = (usual if window else full for window in config.windows)
+    if full.keys() != usual.keys() or any(usual | given.get(at, {}) != own for at, own in enumerate(expected)):
+        raise CheckpointError("config.json's per_layer_config may only give all full layers the same heads.")
+    return size(full, "num_key_value_heads"), size(full, "head_dim")
+
+
+def diffusion_gemma(hf: Json) -> Config:
+    require(hf, tie_word_embeddings=True)
+    fixed = {"enable_moe_block": True, "attention_k_eq_v": True, **dict.fromkeys(_COUNTS, 0)}
+    config = gemma4({"final_logit_softcapping": 30.0, **hf["text_config"], **fixed, "tie_word_embeddings": True})
+    return dataclasses.replace(config, canvas=size(hf, "canvas_length", 256))
+
+
+FAMILIES = {
+    "gemma3_text": Family(gemma3, _THIRD, architecture="Gemma3ForCausalLM"),
+    "gemma4_text": Family(gemma4, _FOURTH, expert_names=(_EXPERTS,), architecture="Gemma4ForCausalLM"),
+    "diffusion_gemma": Family(diffusion_gemma, _CANVAS, ("model.decoder.",), expert_names=(_EXPERTS,)),
+}

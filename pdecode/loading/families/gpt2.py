@@ -1,0 +1,54 @@
+"""GPT-2."""
+
+from pdecode.loading.families.family import Family
+from pdecode.loading.families.keys import (
+    Json,
+    activation,
+    require,
+    size,
+)
+from pdecode.models import Config
+
+_NAMES = {
+    "embedding": "wte",
+    "positions": "wpe",
+    "final_norm": "ln_f",
+    "layers": "h",
+    "attention_norm": "ln_1",
+    "query": "attn.c_attn",
+    "key": "attn.c_attn",
+    "value": "attn.c_attn",
+    "output": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
+
+
+def gpt2(hf: Json) -> Config:
+    require(hf, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    layers, heads, width = size(hf, "n_layer"), size(hf, "n_head"), size(hf, "n_embd")
+    return Config(
+        vocab=size(hf, "vocab_size"),
+        width=width,
+        heads=heads,
+        key_heads=heads,
+        head_size=width // heads,
+        mlp_width=size(hf, "n_inner", 4 * width),
+        context=size(hf, "n_positions", 1024),
+        windows=(None,) * layers,
+        ropes=(None,) * layers,
+        query_scale=(width // heads) ** -0.5,
+        norm_eps=float(hf.get("layer_norm_epsilon", 1e-5)),
+        tied=bool(hf.get("tie_word_embeddings", True)),
+        activation=activation(hf.get("activation_function", "gelu_new")),
+        gated_mlp=False,
+        layer_norm=True,
+        learned_positions=True,
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
+    )
+
+
+FAMILIES = {"gpt2": Family(gpt2, _NAMES, ("transformer.", ""), transposed=r"\.c_\w+\.weight$")}

@@ -1,0 +1,104 @@
+"""The families in which most layers have a recurrent state in place of attention."""
+
+import dataclasses
+
+from pallas_kernels.launch import round_up
+from pdecode.errors import CheckpointError
+from pdecode.loading.families.experts import QWEN, with_experts
+from pdecode.loading.families.family import Family
+from pdecode.loading.families.keys import (
+    Json,
+    all_but_every,
+    layers_of_kind,
+    require,
+    size,
+)
+from pdecode.loading.families.llama import NAMES, llama
+from pdecode.models import Config
+
+_QWEN = NAMES | {"attention_gate": "self_attn.q_proj"}
+_QWEN_MOE = _QWEN | {name: f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
+_QWEN_MOE |= {"dense_share": "mlp.shared_expert_gate"}
+_DELTA = {
+    **dict.fromkeys(("query", "key", "value"), "linear_attn.in_proj_qkv"),
+    "attention_gate": "linear_attn.in_proj_z",
+    "output": "linear_attn.out_proj",
+    "convolution": "linear_attn.conv1d",
+    "delta.strength": "linear_attn.in_proj_b",
+    "delta.decay": "linear_attn.in_proj_a",
+    "delta.decay_bias": "linear_attn.dt_bias",
+    "delta.log_rates": "linear_attn.A_log",
+    "delta.norm": "linear_attn.norm",
+}
+_LFM = NAMES | {
+    "final_norm": "embedding_norm",
+    "attention_norm": "operator_norm",
+    "output": "self_attn.out_proj",
+    "query_norm": "self_attn.q_layernorm",
+    "key_norm": "self_attn.k_layernorm",
+    "mlp_norm": "ffn_norm",
+    "gate": "feed_forward.w1",
+    "up": "feed_forward.w3",
+    "down": "feed_forward.w2",
+}
+_CONVOLUTION = {
+    **dict.fromkeys(("key", "query", "value"), "conv.in_proj"),
+    "output": "conv.out_proj",
+    "convolution": "conv.conv",
+}
+_DELTA_SIZES = {"num_key_heads": 16, "num_value_heads": 32, "key_head_dim": 128, "value_head_dim": 128}
+
+
+def qwen3_5(hf: Json) -> Config:
+    require(hf, attn_output_gate=True, hidden_act="silu", mlp_only_layers=[], decoder_sparse_step=1)
+    config = llama({"head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25, **hf}, "partial")
+    key_heads, heads, keys, values = (size(hf, f"linear_{key}", usual) for key, usual in _DELTA_SIZES.items())
+    if heads % key_heads:
+        raise CheckpointError(f"config.json has {heads} linear value heads, no multiple of its {key_heads} key heads.")
+    recurrent = layers_of_kind(hf, "linear_attention", all_but_every(size(hf, "full_attention_interval", 4), config))
+    config = _with_states(config, recurrent, size(hf, "linear_conv_kernel_dim", 4))
+    return dataclasses.replace(config, delta=(key_heads, heads, keys, values), gated_attention=True, norm_offset=1.0)
+
+
+def qwen3_5_moe(hf: Json) -> Config:
+    require(hf, norm_topk_prob=True)
+    config = qwen3_5({**hf, "intermediate_size": size(hf, "shared_expert_intermediate_size", 512)})
+    config = dataclasses.replace(config, beside_experts="gated")
+    return with_experts(config, hf, size(hf, "moe_intermediate_size", 512), (256, 8))
+
+
+def lfm2(hf: Json) -> Config:
+    inner, stretch = (
+        size(hf, "block_ff_dim", hf.get("intermediate_size", 12_288)),
+        hf.get("block_ffn_dim_multiplier", 1),
+    )
+    if hf.get("block_auto_adjust_ff_dim", True):
+        inner = 2 * inner // 3
+        inner = inner if stretch is None else round_up(int(stretch * inner), size(hf, "block_multiple_of", 256))
+    renamed = {
+        "intermediate_size": inner,
+        "rms_norm_eps": hf.get("norm_eps", 1e-5),
+        "tie_word_embeddings": hf.get("tie_embedding", hf.get("tie_word_embeddings", True)),
+    }
+    config = llama({"rope_theta": 1e6, "max_position_embeddings": 128_000, **hf, **renamed})
+    attending = range(config.layers) if hf.get("full_attn_idxs") is None else hf["full_attn_idxs"]
+    recurrent = layers_of_kind(hf, "conv", [layer not in attending for layer in range(config.layers)])
+    config = _with_states(config, recurrent, size(hf, "conv_L_cache", 3))
+    return dataclasses.replace(config, convolution_bias=bool(hf.get("conv_bias")))
+
+
+def _with_states(config: Config, recurrent: list[bool], taps: int) -> Config:
+    if taps < 2:
+        raise CheckpointError("config.json gives its convolutions one tap, and pdecode needs at least two.")
+    layers = tuple(layer for layer, has in enumerate(recurrent) if has)
+    return dataclasses.replace(config, recurrent_layers=layers, taps=taps, head_norms=True)
+
+
+_DENSE = Family(qwen3_5, _QWEN, recurrent_names=_DELTA, blocks={"q_proj": "heads"}, architecture="Qwen3_5ForCausalLM")
+FAMILIES = {
+    "qwen3_5_text": _DENSE,
+    "qwen3_5_moe_text": dataclasses.replace(
+        _DENSE, read=qwen3_5_moe, names=_QWEN_MOE, expert_names=QWEN, architecture="Qwen3_5MoeForCausalLM"
+    ),
+    "lfm2": Family(lfm2, _LFM, recurrent_names=_CONVOLUTION),
+}

@@ -1,0 +1,110 @@
+"""Reads the keys of `config.json` that families have in common. A feature that pdecode lacks is refused by name."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pdecode.errors import CheckpointError
+from pdecode.models import Config, Rope
+
+Json = Mapping[str, Any]
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_ROPES = "default", "linear", "llama3", "yarn"
+
+
+def size(hf: Json, key: str, default: int | None = None) -> int:
+    value = default if hf.get(key) is None else hf[key]
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise CheckpointError(f"config.json needs a positive integer for {key!r}, not {value!r}.")
+    return value
+
+
+def require(hf: Json, **expected: Any) -> None:
+    for key, value in expected.items():
+        if hf.get(key) is not None and hf[key] != value:
+            raise CheckpointError(f"config.json sets {key} to {hf[key]!r}, which pdecode does not support.")
+
+
+def activation(name: str) -> Any:
+    if name not in _ACTIVATIONS:
+        raise CheckpointError(f"The activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def layers_of_kind(hf: Json, kind: str, usual: Sequence[bool]) -> list[bool]:
+    """For each layer, whether `layer_types` gives it this kind and not full attention."""
+    if not (kinds := hf.get("layer_types")):
+        return list(usual)
+    if len(kinds) != len(usual) or set(kinds) - {"full_attention", kind}:
+        raise CheckpointError(f"config.json has layer_types that pdecode does not support: {sorted(set(kinds))}.")
+    return [own == kind for own in kinds]
+
+
+def all_but_every(period: int, config: Config) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in range(config.layers)]
+
+
+def layer_windows(hf: Json, window: int | None, sliding: Sequence[bool]) -> tuple[int | None, ...]:
+    window = None if window is None else size({"sliding_window": window}, "sliding_window")
+    return tuple(window if slides else None for slides in layers_of_kind(hf, "sliding_attention", sliding))
+
+
+def ropes_by_window(
+    hf: Json, windows: Sequence[int | None], thetas: tuple[float, float], *more: str
+) -> tuple[Rope, ...]:
+    """`thetas` are the usual ones of layers without and with a window. `rope_scaling` is for the former."""
+    by_kind = hf.get("rope_parameters") or {}
+    far = rope(hf, {**(by_kind.get("full_attention") or {}), **(hf.get("rope_scaling") or {})}, thetas[0], *more)
+    near = rope(hf, by_kind.get("sliding_attention"), thetas[1], *more)
+    return tuple(far if window is None else near for window in windows)
+
+
+def rope(hf: Json, settings: Json | None, theta: float, *more: str) -> Rope:
+    """`settings` is `rope_parameters`, or `rope_scaling` as it was called before transformers 5.
+
+    `more` are further types that the family has, or "partial" if it may turn only a part of each head.
+    """
+    settings = {key: value for key, value in (settings or {}).items() if value is not None}
+    kind, theta = settings.get("rope_type", settings.get("type", "default")), float(settings.get("rope_theta", theta))
+    if kind not in (*_ROPES, *more):
+        raise CheckpointError(f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are.")
+    both = {**hf, **settings}
+    require(both, rope_interleaved=False)
+    if "partial" not in more and kind != "proportional":
+        require(both, partial_rotary_factor=1.0)
+    if not 0 < (share := float(both.get("partial_rotary_factor") or 1)) <= 1:
+        raise CheckpointError(f"config.json needs a partial_rotary_factor between 0 and 1, not {share}.")
+    trained: Any = settings.get("original_max_position_embeddings", hf.get("max_position_embeddings", 0))
+    factor = float(settings["factor"] if kind in _ROPES[1:] else settings.get("factor", 1) if kind in more else 1)
+    own = Rope(theta, kind, factor, trained, query_growth=settings.get("llama_4_scaling_beta", 0.0), share=share)
+    if kind == "llama3":
+        return dataclasses.replace(own, slow_turns=settings["low_freq_factor"], fast_turns=settings["high_freq_factor"])
+    if kind == "longrope":
+        stretch = settings.get("factor", hf["max_position_embeddings"] / trained)
+        magnitude = settings.get("attention_factor", math.sqrt(1 + math.log(max(stretch, 1), trained)))
+        short, long = (tuple(map(float, settings[key])) for key in ("short_factor", "long_factor"))
+        return dataclasses.replace(own, factor=1.0, magnitude=magnitude, divisors=short, long_divisors=long)
+    if kind != "yarn":
+        return own
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    paired = settings.get("mscale") and settings.get("mscale_all_dim")
+    magnitude = gain(settings["mscale"]) / gain(settings["mscale_all_dim"]) if paired else gain(1)
+    return dataclasses.replace(
+        own,
+        slow_turns=settings.get("beta_slow", 1),
+        fast_turns=settings.get("beta_fast", 32),
+        magnitude=settings.get("attention_factor", magnitude),
+        whole_pairs=bool(settings.get("truncate", True)),
+    )

@@ -1,0 +1,115 @@
+"""Reads the drafters that come with a model: Qwen3.5's head, and Gemma 4's assistants."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pdecode.errors import CheckpointError, SettingError
+from pdecode.loading.draft_formats import check_made_for
+from pdecode.loading.families import FAMILIES, family_of, reading_config, text_part
+from pdecode.loading.families.gemma import gemma4_layers
+from pdecode.loading.families.keys import Json, require, size
+from pdecode.loading.language_model import LanguageModel
+from pdecode.loading.quantised_files import scheme_of
+from pdecode.loading.tensors import Tensor, check_tensor
+from pdecode.loading.weights import Checkpoint, check_no_surplus, fill
+from pdecode.models import Config, Draft
+from pdecode.models.blueprint import Storage
+from pdecode.models.drafts.assistant import Assistant
+from pdecode.models.drafts.native_head import NativeHead
+from pdecode.models.drafts.plans import VOCAB_AXES
+from pdecode.models.sharding import place
+
+NATIVE = "native"
+_HEAD_NAMES = {"fusion": "fc", "token_norm": "pre_fc_norm_embedding", "state_norm": "pre_fc_norm_hidden"}
+_ASSISTANT_NAMES = {
+    "fusion": "/pre_projection",
+    "feedback": "/post_projection",
+    "centroids": "/masked_embedding.centroids",
+}
+_ORDERING = "masked_embedding.token_ordering"
+
+
+def check_has_a_head(hf: Json) -> None:
+    """From the config alone."""
+    if not (kind := str(text_part(hf).get("model_type"))).startswith("qwen3_5"):
+        hint = "Name its assistant's checkpoint" if kind.startswith("gemma4") else "Name a smaller model or a drafter"
+        raise SettingError(f"draft='native' needs a Qwen3.5 model, which has a head for drafts. {hint} instead.")
+    require(text_part(hf), mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+
+
+def native_head(lm: LanguageModel, tensors: Mapping[str, Tensor], storage: Storage) -> Draft:
+    if not (own := {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}):
+        raise CheckpointError("The checkpoint has no mtp tensors. transformers and pdecode drop them when they save.")
+    target, family = lm.model.config, family_of(lm.config).as_stored_in(own)
+    config = dataclasses.replace(target, windows=(None,), ropes=target.ropes[:1], recurrent_layers=())
+    norm, fusion = (
+        storage.norm(config, config.width),
+        storage.matrix(("width", "states"), (config.width, 2 * config.width)),
+    )
+    plan = NativeHead(
+        fusion, norm, (storage.layer(config),), norm, config, (-1,), token_norm=norm, normed_feedback=True
+    )
+    family = dataclasses.replace(family, names={**family.names, **_HEAD_NAMES}, prefixes=("mtp.",))
+    checkpoint = Checkpoint(family, plan, own, scheme_of(lm.config))
+    check_no_surplus([f"/{name}" for name in own], {f"/{name}" for name in checkpoint.used})
+    return fill(storage.with_forms(plan, checkpoint.forms), checkpoint.read).replace(joint_norm=lm.model.final_norm)
+
+
+def is_assistant(hf: Json) -> bool:
+    return hf.get("model_type") == "gemma4_assistant"
+
+
+def assistant(lm: LanguageModel, hf: Json, tensors: Mapping[str, Tensor], storage: Storage) -> Draft:
+    with reading_config():
+        plan = _assistant_plan(hf, lm.model.config, storage)
+    family = FAMILIES["gemma4_text"]
+    head = "/lm_head" if "lm_head.weight" in tensors else family.names["embedding"]
+    family = dataclasses.replace(family, names={**family.names, **_ASSISTANT_NAMES, "head": head})
+    checkpoint = Checkpoint(family, plan, tensors, scheme_of(hf))
+    check_no_surplus(tensors, {*checkpoint.used, "model.embed_tokens.weight", _ORDERING})
+    draft = fill(storage.with_forms(plan, checkpoint.forms), checkpoint.read).replace(joint_norm=lm.model.final_norm)
+    if plan.centroids is None:
+        return draft
+    check_tensor(tensors, _ORDERING, (plan.config.vocab,), ("int32", "int64"))
+    ids, count = tensors[_ORDERING].read(), plan.centroids.weight.shape[0]
+    if len(ids) % count or not np.array_equal(np.sort(ids), np.arange(len(ids))):
+        raise CheckpointError(f"Its {_ORDERING} must deal all the tokens out evenly to its {count} clusters.")
+    return draft.replace(clusters=place(np.int32(ids).reshape(count, -1), lm.model.final_norm.weight.sharding))
+
+
+def _assistant_plan(hf: Json, target: Config, storage: Storage) -> Any:
+    text = {"hidden_size_per_layer_input": 0, **hf["text_config"]}
+    require(text, hidden_size_per_layer_input=0, enable_moe_block=False, use_double_wide_mlp=False)
+    config = gemma4_layers(text)
+    if not target.value_norms:
+        raise CheckpointError("It reads the keys and values of a Gemma 4 model.")
+    sliding = next(filter(None, target.windows), None)
+    windows = tuple(window and sliding for window in config.windows)
+    config = dataclasses.replace(config, windows=windows, borrowing_layers=config.layers)
+    sizes: Any = {
+        "vocabulary size": (config.vocab, target.vocab),
+        "width": (size(hf, "backbone_hidden_size", 1536), target.width),
+    }
+    for kind, window in (("full", None), ("sliding", sliding)):
+        ours, theirs = config.for_window(window), target.for_window(window)
+        sizes[f"{kind} layers' key heads and head size"] = (
+            (ours.key_heads, ours.head_size),
+            (theirs.key_heads, theirs.head_size),
+        )
+    check_made_for(sizes)
+    count = size(hf, "num_centroids", 2048)
+    return Assistant(
+        fusion=storage.matrix(("width", "states"), (config.width, 2 * target.width)),
+        state_norm=None,
+        layers=tuple(storage.layer(config, index) for index in range(config.layers)),
+        final_norm=storage.norm(config, config.width),
+        config=config,
+        target_layers=(-1,),
+        head=storage.matrix(VOCAB_AXES, (config.vocab, config.width)),
+        feedback=storage.matrix(("states", "width"), (target.width, config.width)),
+        centroids=storage.matrix(VOCAB_AXES, (count, config.width)) if hf.get("use_ordered_embeddings") else None,
+        searched=min(size(hf, "centroid_intermediate_top_k", 32), count),
+    )

@@ -1,0 +1,179 @@
+"""Applies a LoRA folder that PEFT wrote.
+
+A LoRA on a layer's matrix stays beside it, so narrow weights stay narrow. Whatever else the adapter changes is merged.
+"""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdecode.errors import CheckpointError
+from pdecode.loading.families import family_of
+from pdecode.loading.families.family import Family, Source
+from pdecode.loading.families.keys import Json
+from pdecode.loading.hub import ADAPTER_FILES, read_json
+from pdecode.loading.language_model import LanguageModel, identity, sample
+from pdecode.loading.tensors import Tensor, check_tensor, list_tensors
+from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
+from pdecode.loading.weights import check_no_surplus, fill
+from pdecode.models import Lora, Matrix, Transformer, quantized
+from pdecode.models.adapter import has_lora
+from pdecode.models.blueprint import Storage, blueprint, named_arrays, with_arrays
+from pdecode.models.matrix import gathered, named_matrices, with_matrices
+from pdecode.models.sharding import place
+
+CONFIG = "adapter_config.json"
+_REFUSED = (
+    "target_parameters layer_replication alora_invocation_tokens trainable_token_indices lora_bias use_qalora "
+    "arrow_config use_bdlora".split()
+)
+_HARMLESS_STARTS = True, False, None, "gaussian", "eva", "orthogonal"  # the others alter the base model's weights
+
+
+def read_settings(folder: Path) -> Json:
+    settings = read_json(folder / CONFIG)
+    if settings.get("peft_type") != "LORA":
+        raise CheckpointError(f"A PEFT adapter of type {settings.get('peft_type')!r} is not supported; LORA is.")
+    refused = [key for key in _REFUSED if settings.get(key)]
+    refused += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _HARMLESS_STARTS)
+    if refused:
+        raise CheckpointError(f"{CONFIG} sets {refused[0]} to {settings[refused[0]]!r}, which is not supported.")
+    return settings
+
+
+def base_of(folder: Path) -> str:
+    if not isinstance(name := read_settings(folder).get("base_model_name_or_path"), str) or not name:
+        raise CheckpointError(
+            f"{folder} holds an adapter that names no base model. Load that, with this as the adapter."
+        )
+    return name
+
+
+class _Change(NamedTuple):
+    """To the rows that one array has in one tensor."""
+
+    replacement: np.ndarray | None
+    lora: Lora | None
+    lengths: np.ndarray | None  # DoRA's, of the rows
+
+    def applied(self, old: np.ndarray) -> np.ndarray:
+        new = old if self.replacement is None else self.replacement
+        new = new if self.lora is None else new.astype(np.float32) + self.lora.up @ self.lora.down
+        return new if self.lengths is None else new * (self.lengths / np.linalg.norm(new, axis=1))[:, None]
+
+
+class _Adapter:
+    def __init__(self, folder: Path, family: Family, tied: bool) -> None:
+        self._settings, self.used = read_settings(folder), set[str]()
+        self.tensors, self._full_names = dict[str, Tensor](), dict[str, str]()
+        for name, tensor in list_tensors(folder, ADAPTER_FILES).items():
+            name = re.sub(r"^base_model\.model\.|\.base_layer(?=\.)", "", name)
+            head = next((head for head in family.heads if name.startswith(f"{head}.")), None)
+            prefix = head or max((x for x in family.prefixes if name.startswith(x)), key=len, default="")
+            own = (family.heads[0] if head else family.prefixes[0]) + name.removeprefix(prefix)
+            self.tensors[own], self._full_names[own] = tensor, name
+        ends = [family.tensor(f"{name}.weight")[0] for name in ("embedding", "head")]
+        copied = tuple(f"{module}.weight" for module in self._settings.get("modules_to_save") or ())
+        for one, other in (ends, ends[::-1]) if tied else ():  # a tied weight is written once, unless PEFT copied it
+            if one in self.tensors and not one.endswith(copied):
+                self.tensors.setdefault(other, self.tensors[one])
+
+    def change(self, source: Source, tensor: str) -> _Change:
+        module, lora, lengths = tensor.removesuffix(".weight"), None, None
+        if len(source.shape) == 2:
+            outs, width = source.shape
+            if (name := f"{module}.lora_A.weight") in self.tensors:
+                down = self._read(name, *self.tensors[name].shape[:1], width)
+                up = source.own(self._read(f"{module}.lora_B.weight", outs, len(down)))
+                lora = Lora(down, np.float32(up) * self._scale(name, len(down)))  # type: ignore[arg-type]
+                if self._settings.get("use_dora"):
+                    lengths = np.float32(source.own(self._read(f"{module}.lora_magnitude_vector", outs)))
+            elif (name := f"{module}.lora_embedding_A") in self.tensors:
+                up = self._read(name, *self.tensors[name].shape[:1], outs).T
+                down = self._read(f"{module}.lora_embedding_B", width, up.shape[1]).T
+                lora = Lora(down, np.float32(up) * self._scale(name, len(down)))  # type: ignore[arg-type]
+        whole = source.of_stored(self._read(tensor, *source.stored_shape)) if tensor in self.tensors else None
+        return _Change(whole, lora and lora.replace(down=np.float32(lora.down)), lengths)  # type: ignore[arg-type]
+
+    def _read(self, name: str, *shape: int) -> np.ndarray:
+        check_tensor(self.tensors, name, shape)
+        self.used.add(name)
+        return self.tensors[name].read()
+
+    def _scale(self, name: str, rank: int) -> float:
+        module, settings = self._full_names[name].rpartition(".lora_")[0], self._settings
+        try:
+            own = (
+                x for key, x in (settings.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({key})$", module)
+            )
+            return float(next(own, settings.get("lora_alpha", 8))) / rank ** (0.5 if settings.get("use_rslora") else 1)
+        except (re.error, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise CheckpointError(
+                f"{CONFIG} has a lora_alpha or an alpha_pattern of the wrong kind: {error}."
+            ) from None
+
+
+def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:
+    if has_lora(lm.model):
+        raise CheckpointError(f"{lm.name} already has an adapter.")
+    family = family_of(lm.config)
+    adapter = _Adapter(folder, family, lm.model.head is None)
+    try:
+        model, merged = _changed(_with_its_vocabulary(lm.model, family, adapter.tensors), family, adapter)
+        check_no_surplus(adapter.tensors, adapter.used)
+        if not adapter.used:
+            raise CheckpointError("It changes nothing of the text model.")
+    except CheckpointError as error:
+        raise CheckpointError(f"The adapter {folder} does not fit {lm.name}. {error}") from None
+    tokenizer = load_tokenizer(folder, family.tokenizer) or lm.tokenizer
+    lm = lm.replace(model=model.replace(config=with_its_end_token(model.config, tokenizer)), tokenizer=tokenizer)
+    return (
+        lm.replace(source_identity=identity({lm.source_identity + n: x for n, x in merged.items()})) if merged else lm
+    )
+
+
+def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[str, Tensor]) -> Transformer:
+    """With the size that the adapter's embeddings have, and untied unless it changes the two alike."""
+    names = [family.tensor(f"{name}.weight")[0] for name in ("embedding", "head")]
+    sizes = {tensors[name].shape[:1] for name in names if name in tensors} - {(model.config.vocab,), ()}
+    if sizes and not all(name in tensors for name in names):
+        raise CheckpointError("It changes the vocabulary's size, and so must hold both the embedding and the head.")
+    touching = [name for name in tensors if name.startswith(tuple(x.removesuffix("weight") for x in names))]
+    tied = model.head is None and not touching
+    config = dataclasses.replace(model.config, vocab=max(sizes, default=[model.config.vocab])[0], tied=tied)
+    return model.replace(config=config, head=None if tied else model.output)
+
+
+def _changed(model: Transformer, family: Family, adapter: _Adapter) -> tuple[Transformer, dict[str, np.ndarray]]:
+    """Also returns a sample of each array into which something was merged."""
+    matrices, arrays, everywhere = named_matrices(model), named_arrays(model), model.final_norm.weight.sharding
+    new_matrices, new_arrays, merged = dict[str, Matrix](), dict[str, Any](), {}
+    for name, source in family.sources(blueprint(model.config, Storage())).items():
+        changes = [adapter.change(source, tensor) for tensor in source.tensors]
+        if all(part is None for change in changes for part in change):
+            continue
+        module, (replacement, lora, lengths) = name.removesuffix(".weight"), changes[0]
+        if module in matrices and re.fullmatch(r"layers\.\d+\.(?!experts).*", name) and replacement is lengths is None:
+            assert lora is not None
+            parts = (place(np.ascontiguousarray(x, model.dtype), everywhere) for x in (lora.down, lora.up))
+            new_matrices[module] = matrices[module].replace(lora=Lora(*parts))
+            continue
+        old = np.split(np.asarray(gathered(matrices.get(module, arrays[name]))), len(changes))
+        new = np.concatenate([change.applied(own) for change, own in zip(changes, old)])
+        merged[name] = sample(new).copy()
+        if module in matrices:
+            new_matrices[module] = _refilled(model, module, matrices[module], new)
+        else:
+            new_arrays[name] = place(new.astype(np.float32), arrays[name].sharding)
+    return with_arrays(with_matrices(model, new_matrices), new_arrays), merged
+
+
+def _refilled(model: Transformer, name: str, old: Matrix, new: np.ndarray) -> Matrix:
+    if old.form is not None and model.embedding.scale is None:
+        raise CheckpointError(f"It would have to be merged into {name}, which the checkpoint has quantised.")
+    storage = Storage.of(model, quantized.kind_of(new) if new.dtype == old.weight.dtype else model.dtype)
+    return fill(storage.in_form(old.axes, new.shape, False, old.form), lambda _: new).replace(bias=old.bias)
