@@ -65,6 +65,7 @@ def _matrix(rng, settings, name, shape):
     elif method == "gptq":
         stored = (zero - ("checkpoint_format" not in own)) % (2 * middle)
         parts = {"qweight": words(codes, bits).T, "qzeros": words(stored.T, bits), "scales": scale.T, "g_idx": groups}
+        parts |= {"bias": np.zeros(outs, np.float16)} if bits == 8 else {}
     elif settings["format"] == "int-quantized":
         parts = {"weight": np.int8(codes - middle), "weight_scale": scale}
     else:

@@ -131,13 +131,12 @@ def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:
         raise CheckpointError(f"The adapter {folder} does not fit {lm.name}. {error}") from None
     tokenizer = load_tokenizer(folder, family.tokenizer) or lm.tokenizer
     lm = lm.replace(model=model.replace(config=with_its_end_token(model.config, tokenizer)), tokenizer=tokenizer)
-    return (
-        lm.replace(source_identity=identity({lm.source_identity + n: x for n, x in merged.items()})) if merged else lm
-    )
+    samples = {lm.source_identity + name: row for name, row in merged.items()}
+    return lm.replace(source_identity=identity(samples)) if merged else lm
 
 
 def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[str, Tensor]) -> Transformer:
-    """With the size that the adapter's embeddings have, and untied unless it changes the two alike."""
+    """With the size that the adapter's embeddings have, and untied if it changes either of them."""
     names = [family.tensor(f"{name}.weight")[0] for name in ("embedding", "head")]
     sizes = {tensors[name].shape[:1] for name in names if name in tensors} - {(model.config.vocab,), ()}
     if sizes and not all(name in tensors for name in names):

@@ -93,12 +93,12 @@ def scheme_of(hf: Json) -> Scheme | None:
             return Scheme(own, _mxfp4, Form("fp4", 32, "bfloat16"), only_experts=True)
         if method == "compressed-tensors":
             return _compressed_scheme(own)
-        layout = str(own.get("checkpoint_format") or own.get("version") or own.get("format") or "").lower()
-        layout = layout.rpartition(".")[2] if method == "awq" else own.get("checkpoint_format") or own.get("format")
-        if (method, layout or "gemm", bits) == ("awq", "gemm", 4):
+        named = own.get("version" if method == "awq" else "checkpoint_format") or own.get("format")
+        layout = str(named or ("gemm" if method == "awq" else "gptq")).lower()
+        if (method, layout, bits) == ("awq", "gemm", 4):
             require(own, zero_point=True)
             return Scheme(own, _awq, _integers(4))
-        if method == "gptq" and layout in (None, "gptq", "gptq_v2") and bits in (4, 8):
+        if method == "gptq" and layout in ("gptq", "gptq_v2") and bits in (4, 8):
             require(own, is_marlin_format=False, pack_dtype="int32")
             return Scheme({**own, "offset": int(layout != "gptq_v2")}, _gptq, _integers(bits))
     what = f"{method!r} with {bits} bits in the layout {layout!r}" if method in ("awq", "gptq") else repr(method)
@@ -119,7 +119,7 @@ def _integers(bits: int) -> Form:
 
 def _compressed_scheme(own: Json) -> Scheme:
     groups = list((own.get("config_groups") or {}).values())
-    require({**own, "transform_config": own.get("transform_config") or None}, transform_config=None)
+    require({"transform_config": own.get("transform_config") or None}, transform_config=None)
     require({"sparsity_config": (own.get("sparsity_config") or {}).get("format")}, sparsity_config="dense")
     for group in groups or [{}]:
         layout, weights = group.get("format") or own.get("format"), group.get("weights") or {}
@@ -173,14 +173,13 @@ def _bytes(place: _Place, settings: Json, scale_name: str, zero_name: str = "") 
         return None
     (*experts, outs, width), found = place.shape, place.tensors[scale_name].shape
     weight = place.take(place.name, place.shape, "int8", "float8_e4m3fn")
-    block = settings.get("weight_block_size") or (outs, width)
-    by_rows = 1, place.group(scale_name, -1, [*settings.get("group_sizes", ()), block[1]])
-    rows, group = by_rows if found[-2:-1] == (outs,) else block
+    rows, group = settings.get("weight_block_size") or (outs, width)
+    if single := math.prod(found) == math.prod(experts):  # for each tensor, in whatever shape
+        rows, group = outs, width
+    elif found[-2:-1] == (outs,):
+        rows, group = 1, place.group(scale_name, -1, [*settings.get("group_sizes", ()), group])
     shape = (*experts, -(-outs // rows), -(-width // group))
-    shape, rows, group = (
-        ((*experts, 1, 1), outs, width) if math.prod(found) == math.prod(experts) else (shape, rows, group)
-    )
-    stored = found if math.prod(found) == math.prod(shape) == math.prod(experts) else shape
+    stored = found if single else shape
     scale = place.take(scale_name, stored, *_SCALE_TYPES)
     zero = place.take(zero_name, stored, "int8") if zero_name in place.tensors and weight.dtype == "int8" else None
 
@@ -243,6 +242,8 @@ def _gptq(place: _Place, settings: Json) -> Module | None:
     bits = 4 if place.tensors[name].shape[:1] == (width // 8,) else 8
     words, order = place.take(name, (width * bits // 32, outs), "int32"), None
     group, scale, zero = _scales_and_zeros(place, settings, bits)
+    if (name := place.beside("bias")) in place.tensors and not place.tensors[name].read().any():
+        place.used.add(name)  # AutoGPTQ may write one of zeros for a module that has none
     if (name := place.beside("g_idx")) in place.tensors:
         groups, even = place.take(name, (width,), "int32", "int64").read(), np.arange(width) // group
         order = None if np.array_equal(groups, even) else np.argsort(groups, kind="stable").astype(np.int32)

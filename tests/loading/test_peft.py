@@ -7,6 +7,7 @@ import oracle
 import passes
 import pytest
 import tiny
+import tiny_quantised
 from safetensors.numpy import save_file
 
 import pdecode
@@ -31,6 +32,27 @@ def test_an_adapter_finds_its_base_and_stays_beside_its_matrix(folder, tmp_path)
     expected = np.log(oracle.softmax(oracle.Weights(merged).logits(tiny.PROBE)))[range(39), tiny.PROBE[1:]]
     np.testing.assert_allclose(pdecode.score(lm, [tiny.PROBE], [40])[0, 1:], expected, atol=1e-3)
     assert pdecode.load(folder, adapter=tmp_path, weights="int8").model.layers[1].up.lora.up.shape == (96, 3)
+
+
+def test_a_lora_on_one_expert_is_merged_unless_the_experts_came_quantised(tmp_path):
+    name, (quantised, plain) = (
+        "model.layers.0.mlp.experts.5.up_proj",
+        tiny_quantised.write(tmp_path, "qwen3_moe", "awq"),
+    )
+    down, up = np.random.default_rng(1).normal(size=(2, 64, 2)).mT
+    write(
+        tmp_path / "adapter",
+        {
+            f"base_model.model.{name}.lora_A.weight": down.copy(),
+            f"base_model.model.{name}.lora_B.weight": up.T[:32].copy(),
+        },
+    )
+    base, lm = pdecode.load(plain), pdecode.load(plain, mesh="model=2", adapter=tmp_path / "adapter")
+    change = np.asarray(lm.model.layers[0].experts.up.weight) - base.model.layers[0].experts.up.weight
+    np.testing.assert_allclose(change, np.pad(6 * up.T[:32] @ down, [(5 * 32, 6 * 32), (0, 0)]), atol=1e-4)
+    assert lm.source_identity != base.source_identity
+    with pytest.raises(pdecode.CheckpointError, match="has quantised"):
+        pdecode.load(quantised, adapter=tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(
