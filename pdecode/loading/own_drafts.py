@@ -45,16 +45,12 @@ def native_head(lm: LanguageModel, tensors: Mapping[str, Tensor], storage: Stora
         raise CheckpointError("The checkpoint has no mtp tensors. transformers and pdecode drop them when they save.")
     target, family = lm.model.config, family_of(lm.config).as_stored_in(own)
     config = dataclasses.replace(target, windows=(None,), ropes=target.ropes[:1], recurrent_layers=())
-    norm, fusion = (
-        storage.norm(config, config.width),
-        storage.matrix(("width", "states"), (config.width, 2 * config.width)),
-    )
-    plan = NativeHead(
-        fusion, norm, (storage.layer(config),), norm, config, (-1,), token_norm=norm, normed_feedback=True
-    )
+    norm, layers = storage.norm(config, config.width), (storage.layer(config),)
+    fusion = storage.matrix(("width", "states"), (config.width, 2 * config.width))
+    plan = NativeHead(fusion, norm, layers, norm, config, (-1,), token_norm=norm, normed_feedback=True)
     family = dataclasses.replace(family, names={**family.names, **_HEAD_NAMES}, prefixes=("mtp.",))
     checkpoint = Checkpoint(family, plan, own, scheme_of(lm.config))
-    check_no_surplus([f"/{name}" for name in own], {f"/{name}" for name in checkpoint.used})
+    check_no_surplus([name.removeprefix("mtp.") for name in own.keys() - checkpoint.used], ())
     return fill(storage.with_forms(plan, checkpoint.forms), checkpoint.read).replace(joint_norm=lm.model.final_norm)
 
 

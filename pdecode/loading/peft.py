@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdecode.errors import CheckpointError
+from pdecode.errors import CheckpointError, failures_named
 from pdecode.loading.families import family_of
 from pdecode.loading.families.family import Family, Source
 from pdecode.loading.families.keys import Json
@@ -106,15 +106,11 @@ class _Adapter:
 
     def _scale(self, name: str, rank: int) -> float:
         module, settings = self._full_names[name].rpartition(".lora_")[0], self._settings
-        try:
-            own = (
-                x for key, x in (settings.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({key})$", module)
-            )
-            return float(next(own, settings.get("lora_alpha", 8))) / rank ** (0.5 if settings.get("use_rslora") else 1)
-        except (re.error, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            raise CheckpointError(
-                f"{CONFIG} has a lora_alpha or an alpha_pattern of the wrong kind: {error}."
-            ) from None
+        with failures_named(CheckpointError, f"{CONFIG} has a bad lora_alpha or alpha_pattern"):
+            patterns = (settings.get("alpha_pattern") or {}).items()
+            own = (alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", module))
+            alpha = np.asarray_chkfinite(float(next(own, settings.get("lora_alpha", 8))))
+            return float(alpha) / rank ** (0.5 if settings.get("use_rslora") else 1)
 
 
 def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:

@@ -58,7 +58,7 @@ def on_the_tokenizers_library(tokenizer: Any) -> Any:
 def with_its_end_token(config: Config, tokenizer: Any) -> Config:
     """A tuned model often ends its turns with a token that only its tokenizer was told of."""
     ends: list[Any] = [*config.end_tokens, getattr(tokenizer, "eos_token_id", None)]
-    added = {} if tokenizer is None else tokenizer.get_added_vocab()
+    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "backend_tokenizer") else {}
     if {"<|channel|>", "<|return|>"} <= added.keys():  # Harmony, whose turn goes on after a message's end
         ends = [end for end in (*ends, added["<|return|>"], added.get("<|call|>")) if end != added.get("<|end|>")]
     return dataclasses.replace(config, end_tokens=tuple(x for x in dict.fromkeys(ends) if x in range(config.vocab)))

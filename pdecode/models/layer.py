@@ -126,9 +126,7 @@ def _gated_matrices(layer: Layer) -> list[Matrix]:
 def feed_forward(arithmetic: Arithmetic, layer: Layer, x: Array) -> Array:
     """What it adds to the residual stream `x`."""
     config, normed, norms = arithmetic.config, arithmetic.normed(layer.mlp_norm, x), layer.expert_norms
-    dense: Any = (
-        None if layer.up is None or layer.down is None else arithmetic.mlp(normed, layer.gate, layer.up, layer.down)
-    )
+    dense: Any = layer.up and layer.down and arithmetic.mlp(normed, layer.gate, layer.up, layer.down)
     if layer.experts is None:
         return dense
     experts = functools.partial(layer.experts, real=arithmetic.real, dtype=arithmetic.dtype, backend=arithmetic.backend)

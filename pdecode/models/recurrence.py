@@ -68,15 +68,10 @@ class Recurrent:
     def mix(self, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array) -> tuple[Array, Steps]:
         assert layer.key is not None and layer.value is not None and layer.convolution is not None
         gate, key, value = arithmetic.through(x, layer.query, layer.key, layer.value)
-        heads, weight, bias = (
-            math.gcd(x.shape[2], arithmetic.config.heads),
-            layer.convolution.weight,
-            layer.convolution.bias,
-        )
+        heads, bias = math.gcd(x.shape[2], arithmetic.config.heads), layer.convolution.bias
         inputs = (key * value).reshape(*x.shape[:2], heads, -1).astype(arithmetic.dtype)
-        mixed = _convolved(arithmetic, inputs, weight[:, 0].T.reshape(-1, *inputs.shape[2:]), prepared, index).reshape(
-            x.shape
-        )
+        taps = layer.convolution.weight[:, 0].T.reshape(-1, *inputs.shape[2:])
+        mixed = _convolved(arithmetic, inputs, taps, prepared, index).reshape(x.shape)
         return arithmetic.through(gate * (mixed if bias is None else mixed + bias), layer.output)[0], Steps(inputs)
 
     def fused(self, arithmetic: Arithmetic, layer: Layer) -> None:

@@ -60,11 +60,8 @@ class States(Paged):
 
     def commit(self, fresh: Steps, path: Path, mesh: AnyMesh | None) -> "States":
         _, rows, heads = spec = self.spec(mesh)
-        best = (
-            dispatch(self.backend, _write, native=_on_cpu)
-            if self.arrays[1:] and not sharding.is_foreign(mesh)
-            else _write
-        )
+        kernel = {"native": _on_cpu} if self.arrays[1:] and not sharding.is_foreign(mesh) else {}
+        best = dispatch(self.backend, _write, None, **kernel)
         write = sharding.per_shard(best, mesh, (spec, P(None, rows, None, heads), P(rows), P(rows)), spec)
         return self.replace(arrays=write(self.arrays, fresh, self.table[:, 0], path))
 
@@ -77,9 +74,8 @@ def texts_of(owners: Array | None, shape: tuple[int, ...], texts: int) -> Array:
 
 def _on_cpu(arrays: tuple[Array, ...], fresh: Any, pages: Array, path: Path) -> tuple[Array, ...]:
     texts = texts_of(path.owners, path.offsets.shape, len(pages)), pages, path.starts
-    return *_write(arrays[:1], fresh, pages, path), native.delta_commit(
-        arrays[1], texts, fresh[1:], path.offsets, path.counts
-    )
+    matrices = native.delta_commit(arrays[1], texts, fresh[1:], path.offsets, path.counts)
+    return *_write(arrays[:1], fresh, pages, path), matrices
 
 
 def _write(arrays: tuple[Array, ...], fresh: Steps, pages: Array, path: Path) -> tuple[Array, ...]:

@@ -61,6 +61,7 @@ def test_a_lora_on_one_expert_is_merged_unless_the_experts_came_quantised(tmp_pa
         ({}, {"peft_type": "IA3"}, "IA3"),
         ({}, {"init_lora_weights": "pissa"}, "pissa"),
         ({}, {"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({}, {"lora_alpha": float("nan")}, "lora_alpha"),
         ({}, {"alpha_pattern": {"(": 2}}, "alpha_pattern"),
         ({f"{UP}.lora_B.weight": None}, {}, "lacks the tensor"),
         ({f"{UP}.lora_B.weight": np.ones((95, 3))}, {}, r"does not fit.*\(95, 3\)"),

@@ -65,17 +65,15 @@ class CanvasDiffusion(BlockMethod):
         super().prepare(model)
         if self.block_size:
             check_integer("block_size", self.block_size, model.config.canvas, model.config.canvas)
-        usual: Any = {
-            name: x for name, x in (_USUAL | dict(model.config.denoising)).items() if getattr(self, name) is None
-        }
+        given = {name: getattr(self, name) for name in _USUAL if getattr(self, name) is not None}
+        usual: Any = _USUAL | dict(model.config.denoising) | given
         return dataclasses.replace(self, **usual, block_size=model.config.canvas)
 
     def new_scratch(self, model: Model, rows: Rows) -> Block:
         block = super().new_scratch(model, rows)
         nothing = jnp.zeros((*block.tokens.shape, model.config.width), model.dtype)
-        return block._replace(
-            own=Canvas(self._random(rows, block.age), nothing, block.tokens - 1, block.age, block.age > 0)
-        )
+        canvas = Canvas(self._random(rows, block.age), nothing, block.tokens - 1, block.age, block.age > 0)
+        return block._replace(own=canvas)
 
     def choose(self, entropy: Array, top: Array, block: Block) -> Array:
         return block.masked & block.own.settled[:, None]
@@ -94,11 +92,8 @@ class CanvasDiffusion(BlockMethod):
         feed = Feed.chain(jnp.where(block.masked, block.own.tokens, block.tokens), rows.lengths)
         feed = feed._replace(mask=jnp.ones_like(feed.mask), expected=block.own.expected.astype(jnp.float32))
         logits = model.logits(model.forward(cache, feed.only(running)).hidden)
-        rows, block = (
-            rows.replace(passes=rows.passes + (uncached > 0)),
-            block._replace(own=self._denoised(model, rows, block, logits)),
-        )
-        return state.replace(cache=cache, rows=rows, scratch=block), logits
+        block = block._replace(own=self._denoised(model, rows, block, logits))
+        return state.replace(cache=cache, rows=rows.replace(passes=rows.passes + (uncached > 0)), scratch=block), logits
 
     def _denoised(self, model: Model, rows: Rows, block: Block, logits: Array) -> Canvas:
         assert self.steps is not None and self.patience is not None
@@ -110,9 +105,8 @@ class CanvasDiffusion(BlockMethod):
         kept = reveal.entropy_bounded(entropy, jnp.ones_like(block.masked), self.gamma)
         tokens = jnp.where(kept, ranking.argmax(logits + luck), self._random(rows, block.age + 1))
         repeats = jnp.where((best == block.own.best).all(1), block.own.repeats + 1, 0)
-        settled = (
-            block.own.settled | (left == 1) | ((repeats >= self.patience) & (entropy.mean(1) < self.settled_entropy))
-        )
+        sure = (repeats >= self.patience) & (entropy.mean(1) < self.settled_entropy)
+        settled = block.own.settled | (left == 1) | sure
         return Canvas(tokens, model.blend(jax.nn.softmax(logits)).astype(model.dtype), best, repeats, settled)
 
     def _random(self, rows: Rows, step: Array) -> Array:
