@@ -53,7 +53,8 @@ def describe(lm: LanguageModel) -> dict[str, Any]:
         "added": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in added.items()},
         "gated": model.gated,
     }
-    facts |= {"forms": forms(model)} if forms(model) else {}
+    if given := forms(model):
+        facts["forms"] = given
     storage = Storage(weights=matrix_type(model), grouped=has_groups(model))
     plan = restored_plan(facts, read_config(lm.config, lm.generation), storage)
     held, planned = ({(n, x.shape, x.dtype == jnp.int8) for n, x in named_arrays(m).items()} for m in (model, plan))

@@ -14,10 +14,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "*.jinja"]
 
 Files = tuple[str, str]  # that may hold the weights, best first
-MODEL_FILES, ADAPTER_FILES = (
-    ("model.safetensors", "pytorch_model.bin"),
-    ("adapter_model.safetensors", "adapter_model.bin"),
-)
+MODEL_FILES = "model.safetensors", "pytorch_model.bin"
+ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 
 
 def find_folder(name: str | os.PathLike[str], weights: bool = True, files: Files = MODEL_FILES) -> Path:

@@ -76,7 +76,7 @@ class _Adapter:
             prefix = head or max((x for x in family.prefixes if name.startswith(x)), key=len, default="")
             own = (family.heads[0] if head else family.prefixes[0]) + name.removeprefix(prefix)
             self.tensors[own], self._full_names[own] = tensor, name
-        ends = [family.tensor(f"{name}.weight")[0] for name in ("embedding", "head")]
+        ends = family.vocabulary_tensors
         copied = tuple(f"{module}.weight" for module in self._settings.get("modules_to_save") or ())
         for one, other in (ends, ends[::-1]) if tied else ():  # a tied weight is written once, unless PEFT copied it
             if one in self.tensors and not one.endswith(copied):
@@ -133,7 +133,7 @@ def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:
 
 def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[str, Tensor]) -> Transformer:
     """With the size that the adapter's embeddings have, and untied if it changes either of them."""
-    names = [family.tensor(f"{name}.weight")[0] for name in ("embedding", "head")]
+    names = family.vocabulary_tensors
     sizes = {tensors[name].shape[:1] for name in names if name in tensors} - {(model.config.vocab,), ()}
     if sizes and not all(name in tensors for name in names):
         raise CheckpointError("It changes the vocabulary's size, and so must hold both the embedding and the head.")

@@ -78,7 +78,7 @@ def match_model(
 ) -> tuple[Config, Checkpoint]:
     """Refuses a checkpoint that holds anything but the model."""
     family = family.as_stored_in(tensors)
-    embedding, head = (family.tensor(f"{name}.weight")[0] for name in ("embedding", "head"))
+    embedding, head = family.vocabulary_tensors
     if config.tied and embedding in tensors and any(name.startswith(f"{family.heads[0]}.") for name in tensors):
         same = head in tensors and np.array_equal(tensors[embedding].read(), tensors[head].read())
         config = dataclasses.replace(config, tied=same)  # as transformers does: a head of its own wins

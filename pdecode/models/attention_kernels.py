@@ -81,8 +81,10 @@ def attend(
 
 
 def _run(name: str, window: int | None, backend: Backend, inputs: Inputs, sinks: Array | None, plans: Plans) -> Array:
-    if name in ("native", "cudnn"):
-        return native.attention(inputs, window, sinks) if name == "native" else cudnn.attend(inputs, window)
+    if name == "native":
+        return native.attention(inputs, window, sinks)
+    if name == "cudnn":
+        return cudnn.attend(inputs, window)
     if name == "xla":
         run = functools.partial(reference.attend, inputs, window, wide=backend.device.wide)
     else:

@@ -57,7 +57,7 @@ class Matrix(struct.PyTreeNode):
     def form(self) -> quantized.Form | None:
         if self.scale is None:
             return None
-        group = quantized.full_shape(self.weight)[1] // self.scale.shape[1] if self.grouped else 0
+        group = self.for_kernel.group if self.grouped else 0
         extras = self.zero is not None, self.order is not None
         return quantized.Form(quantized.kind_of(self.weight), group, self.scale.dtype.name, *extras)
 

@@ -27,7 +27,7 @@ from pdecode.paths import cache_folder
 from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
-_TARGETS: tuple[str, ...] = (
+_TARGETS = (
     "matmul",
     "chosen_rows",
     "take_rows",
@@ -37,8 +37,9 @@ _TARGETS: tuple[str, ...] = (
     "mix",
     "feed_forward",
     "experts",
+    "delta_rule",
+    "delta_commit",
 )
-_TARGETS += "delta_rule", "delta_commit"
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
 _UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2", "delta.cc": "-O3"}
 _INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first

@@ -72,6 +72,11 @@ class Family:
     own_code: bool = False  # transformers runs it only with code from the checkpoint
     architecture: str | None = None  # transformers' class, for a family that multimodal checkpoints wrap
 
+    @property
+    def vocabulary_tensors(self) -> tuple[str, str]:
+        """The embedding's and the head's."""
+        return self.tensor("embedding.weight")[0], self.tensor("head.weight")[0]
+
     def as_stored_in(self, tensors: Collection[str]) -> "Family":
         """With the prefix, the head and the form of experts that a checkpoint has."""
 
