@@ -20,7 +20,6 @@ from pdecode.loading.tokenizer import on_the_tokenizers_library
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays
 from pdecode.models.blueprint import bytes_per_device, named_arrays
-from pdecode.models.matrix import named_matrices
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,7 @@ class LanguageModel:
     @functools.cached_property
     def identity(self) -> str:
         """Tells this model's base weights from another's, whatever their type or sharding."""
-        if any(matrix.scale is not None for matrix in named_matrices(self.model.without_draft()).values()):
+        if self.model.is_quantised:
             return self.source_identity
         added = adapter_arrays(self.model)
         base = {name: x for name, x in named_arrays(self.model.without_draft()).items() if name not in added}

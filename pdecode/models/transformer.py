@@ -25,7 +25,7 @@ from pdecode.models.config import Config
 from pdecode.models.experts import read_by_a_token
 from pdecode.models.layer import Layer, Mixer, run_layer
 from pdecode.models.layer_inputs import Conditioning, LayerInputs
-from pdecode.models.matrix import Matrix, project, total_bytes
+from pdecode.models.matrix import Matrix, named_matrices, project, total_bytes
 from pdecode.models.paged import after_reading
 from pdecode.models.paging import Paging, PoolShape, StateShape
 from pdecode.models.pool import Pool
@@ -66,6 +66,11 @@ class Transformer(struct.PyTreeNode):
     @property
     def backend(self) -> Backend:
         return Backend(self.kernels, self.device)
+
+    @property
+    def is_quantised(self) -> bool:
+        """A draft's weights do not count."""
+        return any(matrix.scale is not None for matrix in named_matrices(self.without_draft()).values())
 
     @property
     def mixers(self) -> tuple[Mixer, ...]:

@@ -19,7 +19,6 @@ from pdecode.loading.save import write_adapter, write_model
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays, has_lora
 from pdecode.models.blueprint import named_arrays, with_arrays
-from pdecode.models.matrix import named_matrices
 from pdecode.training.block_objective import Batch, Noiser, losses
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
@@ -48,7 +47,7 @@ class BlockCourse:
             )
         if has_lora(model):
             raise SettingError("This model already has an adapter. Train from the base model.")
-        if any(matrix.form for matrix in named_matrices(model).values()) and not settings.rank:
+        if model.is_quantised and not settings.rank:
             raise SettingError("Quantised weights cannot be trained. Use a LoRA, or load the full weights.")
         if settings.mask_token is not None:
             check_integer("mask_token", settings.mask_token, 0, model.config.vocab - 1)

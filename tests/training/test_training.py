@@ -257,3 +257,12 @@ def test_the_demo_adapter():
     assert np.mean([r.stats.tokens_per_pass for r in verified]) >= 2.5
     assert sum(ours.text == theirs.text for ours, theirs in zip(unverified, plain)) >= 8
     assert np.mean([r.stats.tokens_per_pass for r in unverified]) >= 3
+
+
+def test_a_quantised_draft_does_not_keep_full_weights_from_training(folder, tmp_path):
+    rows, settings = tiny.alphabet_rows(), {"rank": 0, "steps": 1, "block_size": 3, "batch_size": 2}
+    lm = pdecode.load(folder, draft=folder, draft_weights="int8")
+    trained = pdecode.train(lm, rows, tmp_path / "out", **settings).lm
+    assert not np.array_equal(trained.model.layers[0].up.weight, lm.model.layers[0].up.weight)
+    with pytest.raises(pdecode.SettingError, match="Quantised weights"):
+        pdecode.train(pdecode.load(folder, weights="int8"), rows, tmp_path / "refused", **settings)
