@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 COMPILER = $(VENV)-compile
 COMPILE = $(COMPILER)/bin/python -m pytest -q --confcutdir tests/compile
+TUNIX = $(VENV)-tunix
 PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 TESTS ?= -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-long test-compile test-device lint
+.PHONY: demo test test-full test-long test-compile test-device test-tunix lint
 
 demo: $(VENV)/.installed
 	$(BIN)/pdecode generate "Explain in a few sentences why the sea has tides." --max-new-tokens 128
@@ -25,6 +26,10 @@ test-compile: $(COMPILER)/.installed
 	$(COMPILE) tests/compile/test_kernels.py -k B200
 	$(COMPILE) tests/compile/test_kernels.py -k "not B200"
 	$(COMPILE) tests/compile/test_budgets.py -n 2 --dist loadgroup
+
+# Tunix needs Python 3.12, and older versions of some packages.
+test-tunix: $(TUNIX)/.installed
+	$(TUNIX)/bin/python -m pytest -q tests/tunix
 
 # A Python whose JAX sees an accelerator is used as it is, so that nothing is downloaded. Otherwise it is $(VENV)'s.
 test-device:
@@ -48,6 +53,11 @@ $(VENV)/.installed: pyproject.toml
 $(COMPILER)/.installed: pyproject.toml
 	$(PYTHON_312) -m venv $(COMPILER)
 	$(COMPILER)/bin/pip install -q -e . "jax[cuda13]==0.11.2" pytest pytest-xdist
+	touch $@
+
+$(TUNIX)/.installed: pyproject.toml
+	$(PYTHON_312) -m venv $(TUNIX)
+	$(TUNIX)/bin/pip install -q --no-compile -e ".[tunix]" pytest
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -1,6 +1,6 @@
 """The public names of `pdecode`."""
 
-from pdecode.api import generate, generate_batch, stream
+from pdecode.api import encode, generate, generate_batch, stream
 from pdecode.batch import BatchSummary, read_records, run_batch
 from pdecode.clock import enable_compilation_cache
 from pdecode.decoding.method import Drafter
@@ -12,7 +12,8 @@ from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
 from pdecode.decoding.methods.speculative import Speculative
-from pdecode.decoding.pure import Decoded, decode, init, score, step
+from pdecode.decoding.pure import Decoded, decode, init, step
+from pdecode.decoding.scoring import score
 from pdecode.decoding.state import State, Status
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.engine.engine import Engine
@@ -29,11 +30,13 @@ from pdecode.errors import (
     SettingError,
 )
 from pdecode.grammar import Grammar, JsonSchema, Regex
+from pdecode.likelihood import Likelihood, loglikelihood
 from pdecode.loading.heads import certified_head
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import load
 from pdecode.loading.save import save
 from pdecode.models import Transformer
+from pdecode.models.adapter import add_lora
 from pdecode.models.backends import kernels
 from pdecode.options import Options
 from pdecode.sampling import Sampling
@@ -57,6 +60,7 @@ __all__ = [
     "Jacobi",
     "JsonSchema",
     "LanguageModel",
+    "Likelihood",
     "Lookahead",
     "MaskedDiffusion",
     "Options",
@@ -82,14 +86,17 @@ __all__ = [
     "Transformer",
     "Tree",
     "Verdict",
+    "add_lora",
     "certified_head",
     "decode",
     "enable_compilation_cache",
+    "encode",
     "generate",
     "generate_batch",
     "init",
     "kernels",
     "load",
+    "loglikelihood",
     "prime",
     "read_records",
     "run_batch",

@@ -1,4 +1,4 @@
-"""`generate`, `generate_batch` and `stream`."""
+"""`generate`, `generate_batch`, `stream` and `encode`."""
 
 import functools
 from collections import deque
@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pdecode.checks import check_integer
+from pdecode.checks import check_choice, check_integer
 from pdecode.engine.core import Core, Ticket
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.options import Options, with_trait
 from pdecode.sampling.noise import resolve_seed, row_seed, seed_words
 from pdecode.text.prompts import Prompt, is_messages
+from pdecode.text.query import prompt_tokens
 from pdecode.text.results import Event, Piece, Result
 
 DEFAULT_BATCH_SIZE = 16
@@ -25,7 +26,7 @@ Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a pr
 def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
     """Answers a string, a list of chat messages or a list of token ids. The options are the fields of `Options`."""
     shared = shared_options(lm, options)
-    return _results(answer(Core(lm, shared, 1), [(0, prompt, shared)]), 1)[0]
+    return results_of(answer(Core(lm, shared, 1), [(0, prompt, shared)]), [0])[0]
 
 
 def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]:
@@ -53,12 +54,12 @@ def generate_batch(
 ) -> list[Result]:
     """Answers each prompt `n` times, and returns the results in order, a prompt's samples next to each other.
 
-    `seeds` gives each prompt, or each result, its own seed. `sampling`, `max_new_tokens`, `constraint` and `infill`
-    may be lists with an entry per prompt.
+    `seeds` gives each prompt, or each result, its own seed. `sampling`, `max_new_tokens`, `min_new_tokens`,
+    `top_logprobs`, `constraint` and `infill` may be lists with an entry per prompt.
     """
-    if isinstance(prompts, str | bytes | dict) or is_messages(prompts) or not hasattr(prompts, "__iter__"):
-        raise PromptError("generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list.")
-    prompts = list(prompts)
+    prompts = listed_prompts(
+        prompts, "generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list."
+    )
     check_integer("n", n, 1)
     check_integer("batch_size", batch_size, 1)
     lists = {
@@ -71,6 +72,8 @@ def generate_batch(
         raise SettingError("infill needs a template for every prompt.")
     if seeds is not None and options.get("seed") is not None:
         raise SettingError("Give seed or seeds, not both.")
+    if "max_new_tokens" in lists and "min_new_tokens" in options:  # it is checked against each prompt's own
+        lists["min_new_tokens"] = [options.pop("min_new_tokens")] * len(prompts)
     shared, total = shared_options(lm, options), len(prompts) * n
     listed = isinstance(seeds, Sequence) or getattr(seeds, "ndim", 0) == 1
     if seeds is not None and (not listed or len(seeds) not in (len(prompts), total)):
@@ -83,7 +86,41 @@ def generate_batch(
             seed = seeds[row] if len(seeds) == total else row_seed(resolve_seed(seeds[row // n]), row % n)
         return row, prompts[row // n], shared.replace(seed=seed, **{name: v[row // n] for name, v in lists.items()})
 
-    return _results(answer(Core(lm, shared, batch_size), [job(row) for row in range(total)]), total)
+    return results_of(answer(Core(lm, shared, batch_size), [job(row) for row in range(total)]), range(total))
+
+
+def encode(
+    lm: LanguageModel, prompts: Sequence[Prompt], *, width: int | None = None, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The prompts as `generate` would read them, and as `decode` takes them: tokens [B, n] and lengths [B].
+
+    They are padded on the right, to the longest or to `width`. A fixed width saves a jitted function from compiling for
+    each batch. The options are `raw`, `system`, `thinking`, `template_args` and `date`.
+    """
+    check_loaded(lm)
+    for name in options:
+        check_choice("An option of encode", name, ("raw", "system", "thinking", "template_args", "date"))
+    given, rows = Options(**options), []
+    for prompt in listed_prompts(prompts, "encode takes a list of prompts. Wrap a single one in a list."):
+        try:
+            rows.append(prompt_tokens(lm, prompt, given))
+        except PdecodeError as error:
+            raise type(error)(f"Row {len(rows)}: {error}") from None
+    lengths = np.array(list(map(len, rows)), np.int32)
+    if width is not None:
+        check_integer("width", width, 1)
+        if (long := np.flatnonzero(lengths > width)).size:
+            raise PromptError(f"Row {long[0]}: The prompt has {lengths[long[0]]} tokens, past the width of {width}.")
+    tokens = np.zeros((len(rows), width or lengths.max(initial=0)), np.int32)
+    for row, own in zip(tokens, rows):
+        row[: len(own)] = own
+    return tokens, lengths
+
+
+def listed_prompts(prompts: Any, complaint: str) -> list[Prompt]:
+    if isinstance(prompts, str | bytes | dict) or is_messages(prompts) or not hasattr(prompts, "__iter__"):
+        raise PromptError(complaint)
+    return list(prompts)
 
 
 def answer(core: Core, jobs: Sequence[Job], streams: bool = False) -> Iterator[tuple[Any, Event]]:
@@ -133,11 +170,11 @@ def shared_options(lm: LanguageModel, given: dict[str, Any]) -> Options:
     return options.replace(seed=seed)
 
 
-def _results(events: Iterator[tuple[Any, Event]], count: int) -> list[Result]:
+def results_of(events: Iterator[tuple[Any, Event]], rows: Sequence[int]) -> list[Result]:
     results = {}
     for row, event in events:
         if isinstance(event, PdecodeError):
-            raise event if count == 1 else type(event)(f"Row {row}: {event}")
+            raise event if len(rows) == 1 else type(event)(f"Row {row}: {event}")
         if isinstance(event, Result):
             results[row] = event
-    return [results[row] for row in range(count)]
+    return [results[row] for row in rows]

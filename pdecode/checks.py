@@ -8,6 +8,7 @@ from typing import Any
 from pdecode.errors import SettingError
 
 INT32_MAX = 2**31 - 1
+MOST_LISTED = 20  # of the likeliest tokens in a place, for `top_logprobs`
 
 
 def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> None:

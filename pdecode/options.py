@@ -6,12 +6,12 @@ The command line's help reads this module, so importing it must not load JAX.
 import dataclasses
 import functools
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from pdecode.checks import check_choice, check_integer, check_type
+from pdecode.checks import MOST_LISTED, check_choice, check_integer, check_type
 from pdecode.errors import SettingError
 
 if TYPE_CHECKING:
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from pdecode.engine.reuse import DraftMemory, PromptCache
     from pdecode.grammar import Constraint
     from pdecode.head import Head
-    from pdecode.sampling import Sampling
+    from pdecode.sampling import Logprobs, Sampling
+
+_MOST_BANS, _LONGEST_BAN = 4096, 256  # strings, and characters of each
 
 
 def _option(default: Any = None, **traits: Any) -> Any:
@@ -46,7 +48,7 @@ class Options:
     )
     close_in_time: bool = True  # under a constraint, finish the text before the token limit cuts it
     skeleton: Any = _option(kind=("pdecode.skeleton:Skeleton", "pdecode.Skeleton()"))
-    # True or "raw" for the model's own; "warped" for the sampled distribution's.
+    # True or "raw" for the model's own, "tempered" at the temperature, or "warped" for the sampled distribution's.
     logprobs: bool | str = _option(False, flag="Add log-probabilities to the record.")
     raw: bool = _option(False, flag="Skip the chat template.")
     system: str | None = _option(
@@ -67,6 +69,11 @@ class Options:
     )
     # What a chat template is told that the time is; None: now.
     date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"))
+    top_logprobs: int = _option(0, flag="Add so many of the likeliest tokens in each place.", per_prompt=True)
+    prompt_logprobs: bool = _option(False, flag="Add the log-probabilities of the prompt's tokens.")
+    min_new_tokens: int = _option(0, flag="So many tokens come before anything may end the text.", per_prompt=True)
+    # Strings that the text never holds, and ids of tokens that never occur.
+    banned: Sequence[str | int] = _option((), flag="The text never holds this string. May be repeated.")
 
     def __post_init__(self) -> None:
         from pdecode.sampling import Logprobs, Sampling
@@ -84,18 +91,29 @@ class Options:
                 check_integer("Each of stop_tokens", token, 0)
             object.__setattr__(self, "stop_tokens", tuple(map(int, ids)))
         Logprobs.parse(self.logprobs)
-        for name in ("raw", "close_in_time"):
+        for name, most in (("top_logprobs", MOST_LISTED), ("min_new_tokens", self.max_new_tokens)):
+            object.__setattr__(self, name, 0 if getattr(self, name) is None else getattr(self, name))
+            check_integer(name, getattr(self, name), 0, most)
+        object.__setattr__(self, "banned", _checked_bans(self.banned))
+        for name in ("raw", "close_in_time", "prompt_logprobs"):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("thinking", self.thinking, (True, False, None))
         for name, (kind, example) in with_trait("kind").items():
             if (value := getattr(self, name)) is not None:
                 check_type(name, value, pkgutil.resolve_name(kind), example)
-        if self.sampling and any(getattr(getattr(self.sampling, name), "ndim", 0) for name in Sampling.traced):
+        if self.sampling and any(getattr(getattr(self.sampling, name), "ndim", 0) for name in Sampling.numbers):
             raise SettingError("Here sampling holds single values. Give generate_batch a list with one per prompt.")
         if self.constraint is not None and self.stop:
             raise SettingError("Stop strings cannot be combined with a constraint: they could cut a valid text short.")
         if self.constraint is not None and self.infill is not None:
             raise SettingError("infill cannot be combined with a constraint. Put the fixed text in the grammar.")
+
+    @property
+    def scoring(self) -> "Logprobs":
+        """`top_logprobs` implies `logprobs`."""
+        from pdecode.sampling import Logprobs
+
+        return Logprobs.parse(self.logprobs or self.top_logprobs > 0)
 
     @staticmethod
     def of(**options: Any) -> "Options":
@@ -109,6 +127,24 @@ class Options:
 
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)
+
+
+def _checked_bans(given: Any) -> tuple[str | int, ...]:
+    bans = (given,) if isinstance(given, str) else () if given is None else given
+    if isinstance(bans, Mapping | bytes) or not isinstance(bans, Iterable):
+        raise SettingError(f"banned must be a list of strings or token ids, not {given!r:.80}.")
+    texts, ids = set[str](), set[int]()
+    for ban in bans:
+        if not isinstance(ban, str):
+            check_integer("Each of banned that is no string", ban, 0)
+            ids.add(int(ban))
+        elif 0 < len(ban) <= _LONGEST_BAN and ban == ban.encode(errors="replace").decode():
+            texts.add(ban)
+        else:
+            raise SettingError(f"A banned string must be 1 to {_LONGEST_BAN} Unicode characters, not {ban!r:.60}.")
+    if len(texts) > _MOST_BANS:
+        raise SettingError(f"At most {_MOST_BANS} strings can be banned, not {len(texts)}.")
+    return *sorted(texts), *sorted(ids)
 
 
 @functools.cache

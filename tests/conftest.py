@@ -12,6 +12,7 @@ os.environ["XLA_FLAGS"] = (
     * metadata.version("jaxlib").startswith("0.10.")
 )
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_DATASETS_OFFLINE"] = "1"  # or it would report each local file that it loads
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import filelock

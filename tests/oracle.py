@@ -65,14 +65,22 @@ def softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def greedy(prompt, count, repetition=1.0, presence=0.0):
+def greedy(prompt, count, repetition=1.0, presence=0.0, frequency=0.0, bias=(), allows=lambda output: True):
+    """`allows` says whether an output may stand."""
     text = list(prompt)
     for _ in range(count):
-        scores, seen = logits(text)[-1], list(set(text))
+        scores, seen, output = logits(text)[-1], list(set(text)), text[len(prompt) :]
+        scores[list(dict(bias))] += list(dict(bias).values())
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / repetition, scores[seen] * repetition)
-        scores[list(set(text[len(prompt) :]))] -= presence
-        text.append(int(scores.argmax()))
+        scores[list(set(output))] -= presence
+        scores -= frequency * np.bincount(np.array(output, int), minlength=len(scores))
+        text.append(next(token for token in np.argsort(-scores).tolist() if allows([*output, token])))
     return text[len(prompt) :]
+
+
+def logprobs(tokens):
+    """[n, V] after each token."""
+    return np.log(softmax(logits(tokens)))
 
 
 def warped(scores, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):

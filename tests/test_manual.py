@@ -11,6 +11,7 @@ import sys
 
 import pytest
 import tiny
+from compiles import lowered
 
 import pdecode
 from pdecode.cli import main
@@ -37,9 +38,9 @@ def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tunix.md"], ids=lambda page: page.name)
 def test_examples(page, stand_ins, monkeypatch):
-    """`python` blocks run in order, and so do the pdecode commands of `sh` blocks."""
+    """`python` blocks run in order, and so do the pdecode commands of `sh` blocks. `tests/tunix` runs its own page."""
     names = {}
     for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
         if language == "python":
@@ -62,9 +63,11 @@ def test_links(page):
 @pytest.mark.full
 def test_scripts(stand_ins, capsys):
     runpy.run_path("examples/drafter.py")
-    rollouts = runpy.run_path("examples/rollouts.py")
-    assert len(rollouts["traces"]) == 1 and rollouts["gap"] < 1e-3
-    assert (rollouts["model"].final_norm.weight != rollouts["lm"].model.final_norm.weight).any()
+    with lowered() as programs:
+        source = (tiny.ROOT / "examples" / "rollouts.py").read_text()
+        exec(source.replace("range(STEPS)", "range(400)"), rollouts := {})  # random weights learn more slowly
+    assert [programs.count(f"jit({name})") for name in ("roll_out", "learn")] == [1, 1] and rollouts["gap"] < 1e-3
+    assert sum(rollouts["history"][-20:]) > 2 * sum(rollouts["history"][:20])
 
 
 @pytest.mark.full

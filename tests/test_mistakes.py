@@ -21,12 +21,16 @@ def calls(lm):
     """Each function with arguments that work, and the names of those that it has besides."""
     options = [field.name for field in dataclasses.fields(pdecode.Options)]
     rows = {"model": lm.model, "tokens": [[5]], "lengths": [1]}
-    batch = "batch_size template keep limit file_format host hosts encoding"
+    batch = "batch_size template keep limit file_format host hosts encoding n ordered"
     yield pdecode.load, {"name": lm.name}, "dtype mesh adapter weights kernels".split()
     yield pdecode.save, {"lm": lm, "folder": "saved"}, ["to"]
     yield pdecode.generate, {"lm": lm, "prompt": "a", **ONE}, options
     yield pdecode.generate_batch, {"lm": lm, "prompts": ["a"], **ONE}, ["seeds", "n", "batch_size"]
-    yield pdecode.decode, rows | ONE, "key stop_tokens sampling head limits logprobs memory n unknown".split()
+    yield (
+        pdecode.decode,
+        rows | ONE,
+        "key stop_tokens sampling head limits logprobs memory n min_new_tokens unknown".split(),
+    )
     yield (
         (lambda **given: pdecode.Engine(**given).close()),
         {"lm": lm},
@@ -35,7 +39,13 @@ def calls(lm):
     with pdecode.Engine(lm, 1, method=ONE["method"]) as engine:
         yield engine.submit, {"prompt": "a", **ONE}, options
         yield engine.warm_up, {}, ["context"]
-    yield pdecode.score, rows, []
+        yield engine.update_weights, {"weights": lm.model}, []
+    yield pdecode.score, rows, ["temperature", "outputs"]
+    yield pdecode.encode, {"lm": lm, "prompts": ["a"]}, ["width", "raw", "unknown"]
+    yield pdecode.loglikelihood, {"lm": lm, "contexts": ["a"], "continuations": ["b"]}, ["batch_size"]
+    yield pdecode.add_lora, {"model": lm.model}, ["rank", "key", "targets"]
+    yield lm.with_weights, {"weights": lm.model}, []
+    yield lm.model.with_arrays, {"arrays": {}}, []
     yield pdecode.step, {"model": lm.model, "state": None}, []
     yield pdecode.certified_head, {"lm": lm}, "bound epsilon budget index".split()
     yield pdecode.run_batch, {"lm": lm, "source": ["a"], "output": "out", **ONE}, batch.split()

@@ -26,13 +26,19 @@ ARGUMENTS = {
     "stream": "lm prompt",
     "generate_batch": "lm prompts seeds n batch_size",
     "decode": "model tokens lengths key",
-    "init": "model tokens lengths key method max_new_tokens stop_tokens sampling head limits logprobs memory n",
+    "init": "model tokens lengths key method max_new_tokens stop_tokens sampling head limits logprobs memory n "
+    "min_new_tokens",
     "Engine": "lm batch_size cache_tokens method head memory",
     "step": "model state",
-    "score": "model tokens lengths",
+    "score": "model tokens lengths temperature outputs",
+    "encode": "lm prompts width",
+    "add_lora": "model rank key targets",
+    "loglikelihood": "lm contexts continuations batch_size",
+    "Likelihood": "logprob is_greedy",
     "certified_head": "lm bound epsilon budget index measure",
     "train": "lm data out report encoding",
-    "run_batch": "lm source output batch_size template keep limit retry_failed file_format host hosts encoding",
+    "run_batch": "lm source output batch_size template keep limit retry_failed file_format host hosts encoding n "
+    "ordered",
     "read_records": "output",
     "prime": "lm tokens",
     "kernels": "backend",
@@ -45,7 +51,7 @@ ARGUMENTS = {
     "SetBlock": "block_size gamma verify branches threshold in_order",
     "MaskedDiffusion": "block_size gamma threshold steps prefix_cache",
     "CanvasDiffusion": "steps gamma first_temperature last_temperature patience settled_entropy",
-    "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty",
+    "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias",
     "Skeleton": "router max_points point_tokens constrain_outline outline_prompt point_prompt",
     "JsonSchema": "schema",
     "Grammar": "grammar start",
@@ -57,13 +63,14 @@ ARGUMENTS = {
     "State": "cache rows scratch memory",
     "Decoded": "tokens lengths logprobs status forward_passes commits memory",
     "Options": "method sampling max_new_tokens stop stop_tokens seed head constraint close_in_time skeleton logprobs "
-    "raw system thinking template_args infill cache memory date",
+    "raw system thinking template_args infill cache memory date top_logprobs prompt_logprobs min_new_tokens banned",
     "Training": "steps batch_size accumulate learning_rate warmup rank gated block_size block_sizes all_masked copies "
     "mask_token max_length answer_tokens validation remat save_every seed anchored drafter draft_vocab "
     "draft_layers draft_window anchors",
     "TrainingResult": "lm history",
-    "BatchSummary": "rows resumed failed written new_tokens seconds",
-    "Result": "text tokens finish_reason seed stats reasoning valid logprobs points notes commits",
+    "BatchSummary": "rows resumed failed written new_tokens seconds records",
+    "Result": "text tokens finish_reason seed stats reasoning valid logprobs points notes commits spellings "
+    "top_logprobs prompt_logprobs prompt_top_logprobs",
     "Stats": "forward_passes new_tokens prompt_tokens cached_tokens prefill_seconds decode_seconds compile_seconds "
     "head_rows_share head_fallback_rate method",
     "Point": "title text tokens finish_reason",
@@ -75,9 +82,13 @@ ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError 
 MODEL = "model dtype weights adapter mesh kernels draft draft-weights long-context"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
+CONTROLS = "top-logprobs prompt-logprobs min-new-tokens banned logit-bias frequency-penalty"
+EVALUATION = "include-path num-fewshot apply-chat-template output"
+DECODING += f" {CONTROLS}"
 FLAGS = {
+    "eval": f"{MODEL} {EVALUATION} limit system batch-size max-length method json",
     "generate": f"{DECODING} json trace infill",
-    "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed encoding",
+    "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed encoding n ordered",
     "convert": "to dtype weights adapter mesh",
     "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
     "copies mask-token max-length answer-tokens validation remat save-every seed anchored encoding drafter "
@@ -88,7 +99,17 @@ FLAGS = {
 }
 SINCE_THE_RELEASE = {"Engine", "Request", "encoding", "device", "device-memory", "Speculative", "draft", "drafter"}
 SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-window", "anchors", "prime"}
-SINCE_THE_RELEASE |= {"CanvasDiffusion", "long-context"}
+SINCE_THE_RELEASE |= {
+    "CanvasDiffusion",
+    "long-context",
+    "encode",
+    "add_lora",
+    "loglikelihood",
+    "Likelihood",
+    "n",
+    "ordered",
+}
+SINCE_THE_RELEASE |= {*CONTROLS.split(), *EVALUATION.split()}
 
 
 def test_public_names():

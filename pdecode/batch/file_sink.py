@@ -1,30 +1,38 @@
-"""A local JSONL file that grows as rows finish. Its notes and its lock lie beside it."""
+"""A local file: JSONL that grows as rows finish, or Parquet. Its notes and its lock lie beside it."""
 
 import contextlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
+import numpy as np
 
-from pdecode.batch.sink import Record, decode, encode, failed, parse
+from pdecode.batch.sink import Record, decode, encode, parse, row_of
 from pdecode.errors import DataError
 
 _SYNC_SECONDS = 5
+_NOTES = "manifest", "rows", "columns", "journal-0"
 
 
 class FileSink:
     def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser()
+        self._path = self._log = Path(path).expanduser()
+        self._ordered = False
         self._file: Any = None
         self._synced = time.monotonic()
         self._held = contextlib.ExitStack()
 
     def _beside(self, suffix: str) -> Path:
         return self._path.with_name(f"{self._path.name}.{suffix}")
+
+    @property
+    def _existing(self) -> list[Path]:
+        return [path for path in (self._path, self._log) if path.exists()]
 
     def __enter__(self) -> "FileSink":
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,14 +41,15 @@ class FileSink:
                 held.enter_context(filelock.FileLock(self._beside("lock"), timeout=0))  # the system frees it if we die
             except filelock.Timeout:
                 raise DataError(f"Another job is writing to {self._path}.") from None
-            if not self._path.exists():
-                for note in ("manifest", "rows", "journal-0"):  # the records were removed, so this is a new job
+            if not self._existing:
+                for note in _NOTES:  # the records were removed, so this is a new job
                     self.write_note(note, None)
-            elif self._path.stat().st_size and not self._beside("manifest.json").exists():
+            if not any(path.stat().st_size for path in self._existing):
+                self._log.touch()
+            elif not self._beside("manifest.json").exists():
                 raise DataError(
                     f"{self._path} exists and has no manifest, so it is not a job to resume. Choose another."
                 )
-            self._path.touch()
             self._held = held.pop_all()
         return self
 
@@ -51,41 +60,92 @@ class FileSink:
 
     def read_note(self, name: str) -> Any:
         path = self._beside(f"{name}.json")
-        return parse(path.read_bytes(), str(path)) if path.exists() and self._path.exists() else None
+        return parse(path.read_bytes(), str(path)) if path.exists() and self._existing else None
 
     def write_note(self, name: str, content: Any) -> None:
         if content is None:
             self._beside(f"{name}.json").unlink(missing_ok=True)
         else:
-            replace(self._beside(f"{name}.json"), [json.dumps(content, indent=2).encode()])
+            with replacing(self._beside(f"{name}.json")) as file:
+                file.write(json.dumps(content, indent=2).encode())
 
     def records(self) -> Iterator[Record]:
-        with self._path.open("rb") as file:
-            yield from decode(file, str(self._path))
+        with self._log.open("rb") as file:
+            yield from decode(file, str(self._log))
 
-    def drop_errors(self, rows: range) -> None:
-        replace(self._path, (encode(r) for r in self.records() if not (failed(r) and r["row"] in rows)))
+    def begin(self, ordered: bool, table: Any) -> None:
+        self._ordered = ordered
 
-    def write(self, record: Record) -> None:
+    def drop(self, rows: Container[int]) -> None:
+        with replacing(self._log) as file:
+            file.writelines(encode(record) for record in self.records() if row_of(record) not in rows)
+
+    def write(self, records: Sequence[Record]) -> None:
         if self._file is None:
-            with self._path.open("rb") as file:
+            with self._log.open("rb") as file:
                 whole = sum(len(line) for line in file if line.endswith(b"\n"))
-            os.truncate(self._path, whole)
-            self._file = self._held.enter_context(self._path.open("ab", buffering=0))
-        line = encode(record)
-        while line:
-            line = line[self._file.write(line) :]
+            os.truncate(self._log, whole)
+            self._file = self._held.enter_context(self._log.open("ab", buffering=0))
+        lines = b"".join(map(encode, records))
+        while lines:
+            lines = lines[self._file.write(lines) :]
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
 
+    def finish(self) -> None:
+        """Rows that were retried, or decoded alone at the end, go to their places. Only their offsets are held."""
+        if not self._ordered:
+            return
+        rows, starts, end = array("q"), array("q"), 0
+        with self._log.open("rb") as file:
+            for line in file:
+                for record in decode([line], str(self._log)):
+                    rows.append(row_of(record))
+                    starts.append(end)
+                end += len(line)
+            if (np.diff(rows) < 0).any():
+                with replacing(self._log) as ordered:
+                    for index in np.argsort(rows, kind="stable"):
+                        file.seek(starts[index])
+                        ordered.write(file.readline())
 
-def replace(path: Path, content: Iterable[bytes]) -> None:
+
+class ParquetSink(FileSink):
+    """Parquet cannot grow. So rows go to a JSONL file beside it, which becomes the Parquet file when the job ends."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._log = self._beside("unfinished.jsonl")
+
+    def records(self) -> Iterator[Record]:
+        from pdecode.batch import tables
+
+        return super().records() if self._log.exists() else tables.read(self._path, str(self._path))
+
+    def begin(self, ordered: bool, table: Any) -> None:
+        self._ordered, self._table = ordered, table
+
+    def write(self, records: Sequence[Record]) -> None:
+        if not self._log.exists():
+            self.drop(())
+        super().write(records)
+
+    def finish(self) -> None:
+        if self._log.exists():
+            super().finish()
+            with replacing(self._path) as file:
+                self._table.write(self.records(), file)
+            self._log.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes a local file whole or not at all."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.writelines(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from pdecode.batch.inputs import ROW_DIGEST_BYTES, Inputs, Survey
+from pdecode.batch.openai_requests import OpenAIInputs
 from pdecode.batch.sink import Sink
 from pdecode.decoding.method import Drafter, Method
 from pdecode.errors import DataError
@@ -27,13 +28,18 @@ FORMAT = "batch output"
 VERSION = 2
 _APART = {"method", "sampling", "head", "constraint", "skeleton", "seed", "date"}  # the others are stored as they are
 _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not in {*_APART, *with_trait("speed")}]
+# Settings that came later are named only where they are set, so a manifest that lacks one had it unset.
+_LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
+_LATER |= {"n", "column of samples", "order", "file format"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
 _PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
 
 Manifest = dict[str, Any]
 
 
-def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs, survey: Survey) -> dict[str, Any]:
+def describe(
+    lm: LanguageModel, options: Options, method: Method, inputs: Inputs, survey: Survey, ordered: bool
+) -> dict[str, Any]:
     """A manifest is compared on the settings that both runs name, so that settings can be added."""
     adapter = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(adapter_arrays(lm.model))))
     sampling, config = options.sampling or Sampling(), dataclasses.asdict(lm.model.config)
@@ -56,8 +62,13 @@ def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs
         **({"grouping of scales": has_groups(lm.model)} if quantised else {}),
         "method": "lossless" if isinstance(method, Drafter) else dataclasses.asdict(method),  # type: ignore[call-overload]
         "epsilon": float(lossy.epsilon) if lossy else 0.0,
-        **{name: float(getattr(sampling, name)) for name in Sampling.traced},
+        **{name: float(getattr(sampling, name)) for name in Sampling.numbers},
         **{name: getattr(options, name) for name in _PLAIN},
+        "logit_bias": sorted((sampling.logit_bias or {}).items()),
+        "n": inputs.n > 1 and inputs.n,
+        "column of samples": "samples" in inputs.extra_fields,
+        "order": ordered,
+        "file format": isinstance(inputs, OpenAIInputs) and ["openai", options.sampling is None],
         "constraint": options.constraint and repr(options.constraint),
         "skeleton": skeleton,
         **{f"model's {name}": value for name, value in (config | {"gated": lm.model.gated}).items()},
@@ -68,6 +79,7 @@ def describe(lm: LanguageModel, options: Options, method: Method, inputs: Inputs
         "head": lossy and [lossy.budget, [x.shape for x in jax.tree.leaves(lossy.bound)]],
         **({"temperature under a row's cut-off": float(sampling.updated(top_k=1).temperature)} if cut else {}),
     }
+    settings = {name: value for name, value in settings.items() if value or name not in _LATER}
     return json.loads(json.dumps(settings, default=lambda value: getattr(value, "__qualname__", str(value))))
 
 
@@ -149,7 +161,11 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(method := settings.get("method"), dict):
         method = {name: x for name, x in method.items() if x is not None and x is not False}
     keep = settings.get("keep") or []  # format version 1 stored it as it was given
-    return settings | {"method": method, "keep": sorted({keep} if isinstance(keep, str) else {*keep})}
+    return (
+        dict.fromkeys(sorted(_LATER))
+        | settings
+        | {"method": method, "keep": sorted({keep} if isinstance(keep, str) else {*keep})}
+    )
 
 
 def _another(output: str, what: str) -> DataError:

@@ -3,6 +3,8 @@
 An error record is an object of its own, so that a retry can remove it without rewriting a part. Loaders of data sets
 pass over a folder whose name starts with underscores, so the notes lie in one. Hugging Face's takes only the files that
 name a split, if any do, so parts name one: it cannot join them with error records, whose fields differ.
+
+In an ordered job, each object holds consecutive rows and is named after the first, so the names give the order.
 """
 
 import io
@@ -10,26 +12,28 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from pdecode.batch import lease
-from pdecode.batch.sink import Record, decode, encode, failed, parse
+from pdecode.batch.sink import Record, decode, encode, failed, parse, row_of
 from pdecode.batch.store import NOTES, Store
 from pdecode.errors import DataError
 
 PART_SECONDS = 10.0  # the most finished work that a lost host takes with it
 _PART_RECORDS = 2048
-_SPLIT = ".train.jsonl"
-_RECORDS = re.compile(r"part-.+\.jsonl|error-(\d+)\.jsonl")
+_SPLIT = ".train"
+_RECORDS = re.compile(r"(?:error-(\d+)|row-(\d+)\.error|part-.+|row-\d+\.train)\.(?:jsonl|parquet)")
 
 
 class PartsSink:
     def __init__(self, location: str, host: int = 0, hosts: int = 1) -> None:
         self._store, self._host = Store(location), host
         self._lease = lease.Lease(self._store, host, hosts)
-        self._lines: list[bytes] = []
-        self._parts, self._suffix, self._flushed = 0, _SPLIT, time.monotonic()
+        self._records: list[Record] = []
+        self._ordered = False
+        self._table: Any = None
+        self._parts, self._split, self._flushed = 0, _SPLIT, time.monotonic()
         self._busy, self._closing = threading.Lock(), threading.Event()
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._failure: Exception | None = None
@@ -38,8 +42,8 @@ class PartsSink:
         names = self._store.names()
         if set(names) - {NOTES, "leases"} and self.read_note("manifest") is None:
             raise DataError(f"{self._store.location} is not empty and has no manifest, so it is not a job to resume.")
-        unnamed = any(name.startswith("part-") and not name.endswith(_SPLIT) for name in names)
-        self._suffix = ".jsonl" if unnamed else _SPLIT  # format version 1's parts name none, and must not be left out
+        unnamed = any(name.startswith("part-") and _SPLIT not in name for name in names)
+        self._split = "" if unnamed else _SPLIT  # format version 1's parts name none, and must not be left out
         self._lease.acquire()
         self._keeper.start()
         return self
@@ -64,12 +68,12 @@ class PartsSink:
             self._failure = error
 
     def _flush(self) -> None:
-        if self._lines:
+        if self._records:
             self._lease.renew()
             # A write that failed may have landed all the same. The retry has the same name, so no row is doubled.
-            name = f"part-{self._host:04}-{self._lease.token}-{self._parts:06}{self._suffix}"
-            self._store.put(name, b"".join(self._lines))
-            self._lines, self._parts = [], self._parts + 1
+            name = f"part-{self._host:04}-{self._lease.token}-{self._parts:06}"
+            self._put((f"row-{row_of(self._records[0]):012}" if self._ordered else name) + self._split, self._records)
+            self._records, self._parts = [], self._parts + 1
         self._flushed = time.monotonic()
 
     def read_note(self, name: str) -> Any:
@@ -86,20 +90,44 @@ class PartsSink:
 
     def records(self) -> Iterator[Record]:
         for name in filter(_RECORDS.fullmatch, self._store.names()):
-            yield from decode(io.BytesIO(self._store.get(name) or b""), f"{self._store.location}/{name}")
+            content, place = self._store.get(name), f"{self._store.location}/{name}"
+            if content and name.endswith(".parquet"):
+                from pdecode.batch import tables
 
-    def drop_errors(self, rows: range) -> None:
+                yield from tables.read(io.BytesIO(content), place)
+            else:
+                yield from decode(io.BytesIO(content or b""), place)
+
+    def begin(self, ordered: bool, table: Any) -> None:
+        """Format version 1 wrote JSONL whatever the folder was called, and such a job goes on so."""
+        lines = table and any(name.endswith(".jsonl") for name in self._store.names())
+        self._ordered, self._table = ordered, None if lines else table
+
+    def drop(self, rows: Container[int]) -> None:
         for match in map(_RECORDS.fullmatch, self._store.names()):
-            if match and match[1] and int(match[1]) in rows:
+            if match and (row := match[1] or match[2]) and int(row) in rows:
                 self._store.remove(match[0])
 
-    def write(self, record: Record) -> None:
+    def write(self, records: Sequence[Record]) -> None:
+        row = row_of(records[0])
         with self._busy:
             if self._failure is not None:
                 raise self._failure
-            if failed(record):
-                self._store.put(f"error-{record['row']:012}.jsonl", encode(record))
+            if failed(records[0]):
+                self._put(f"row-{row:012}.error" if self._ordered else f"error-{row:012}", records)
                 return
-            self._lines.append(encode(record))
-            if len(self._lines) >= _PART_RECORDS:
+            if self._ordered and self._records and row != row_of(self._records[-1]) + 1:
                 self._flush()
+            self._records += records
+            if len(self._records) >= _PART_RECORDS:
+                self._flush()
+
+    def finish(self) -> None:
+        """Its parts are final as they are written."""
+
+    def _put(self, name: str, records: Sequence[Record]) -> None:
+        if self._table is None:
+            self._store.put(f"{name}.jsonl", b"".join(map(encode, records)))
+        else:
+            self._table.write(decode(map(encode, records), name), content := io.BytesIO())
+            self._store.put(f"{name}.parquet", content.getvalue())

@@ -12,8 +12,9 @@ from pdecode.options import Options
 from pdecode.sampling import Sampling
 
 _CONSTRAINTS_KEPT = 32
-_WHOLE = ("seed", "max_new_tokens", "top_k")
+_WHOLE = ("seed", "max_new_tokens", "top_k", "n", "min_new_tokens", "top_logprobs")
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "json_schema": "schema"}
+_ALIASES |= {"min_tokens": "min_new_tokens", "bad_words": "banned"}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 AS_DATA = "If the column is data, name it with --keep (keep=)."
 
@@ -46,6 +47,18 @@ def _strings(name: str, value: Any) -> Any:
     return nested(name, value) if isinstance(value, str) and re.fullmatch(r"""\[\s*(["'].*)?\]""", value) else value
 
 
+def _bans(name: str, value: Any) -> Any:
+    return (
+        nested(name, value) if isinstance(value, str) and re.fullmatch(r"\[\s*\d.*\]", value) else _strings(name, value)
+    )
+
+
+def _bias(name: str, value: Any) -> Any:
+    """Parquet gives a map as a list of pairs."""
+    pairs = isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value)
+    return dict(value) if pairs else nested(name, value)
+
+
 def _schema(name: str, value: Any) -> str:
     if not isinstance(parsed := nested(name, value), dict | bool):  # text would be taken for a path
         raise DataError("The row's schema must be a JSON object.")
@@ -53,20 +66,21 @@ def _schema(name: str, value: Any) -> str:
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("seed", "max_new_tokens", *Sampling.traced), _number),
-    **dict.fromkeys(("raw", "thinking", "logprobs", "close_in_time"), _flag),
+    **dict.fromkeys((*_WHOLE, *Sampling.numbers), _number),
+    **dict.fromkeys(("raw", "thinking", "logprobs", "prompt_logprobs", "close_in_time"), _flag),
     **dict.fromkeys(("stop_tokens", "template_args"), nested),
     **dict.fromkeys(("system", "regex"), lambda _, value: value),
     "stop": _strings,
+    "banned": _bans,
+    "logit_bias": _bias,
     "schema": _schema,
 }
 HONOURED = frozenset({*_READERS, *_ALIASES})
 # Settings of a whole job, or of other engines, each with a pattern for the values that would ask for something.
 _REFUSED = {
-    **dict.fromkeys(("n", "best_of"), r"(?!1(\.0)?$)"),
-    **dict.fromkeys(("frequency_penalty", "top_logprobs", "min_tokens", "min_new_tokens"), r"(?!0(\.0)?$)"),
+    "best_of": r"(?!1(\.0)?$)",
     **dict.fromkeys(("sampling", "constraint", "grammar", "infill", "stop_token_ids"), ""),
-    **dict.fromkeys(("logit_bias", "response_format", "tools", "tool_choice"), r"(?!\{\}|\[\])"),
+    **dict.fromkeys(("response_format", "tools", "tool_choice"), r"(?!\{\}|\[\])"),
     "method": "(?i)(autoregressive|jacobi|lookahead|recycling|set.?block|masked.?diffusion)\\b",
     "head": "certified(:|$)",
     "skeleton": "(?i)(always|auto|true)$",
@@ -82,21 +96,25 @@ def refusal(settings: Mapping[str, Any]) -> str | None:
 
 
 class RowSettings:
-    def __init__(self) -> None:
+    def __init__(self, hint: str = "") -> None:
+        """`hint` ends the message about a bad setting."""
+        self._hint = hint
         makers: dict[str, Any] = {"schema": lambda text: JsonSchema(json.loads(text)), "regex": Regex}
         self._constraint = functools.lru_cache(_CONSTRAINTS_KEPT)(lambda kind, text: makers[kind](text))
 
-    def apply(self, settings: Mapping[str, Any], options: Options) -> Options:
+    def apply(self, settings: Mapping[str, Any], options: Options, n: int) -> tuple[Options, Any]:
+        """The row's options, and its number of samples."""
         try:
-            return self._apply(settings, options)
+            return self._apply(settings, options, n)
         except PdecodeError as error:
-            raise type(error)(f"{error} {AS_DATA}") from None
+            raise type(error)(f"{error} {self._hint}".rstrip()) from None
 
-    def _apply(self, settings: Mapping[str, Any], options: Options) -> Options:
+    def _apply(self, settings: Mapping[str, Any], options: Options, n: int) -> tuple[Options, Any]:
         changes: dict[str, Any] = {}
         for column in sorted(HONOURED & settings.keys()):
             name = _ALIASES.get(column, column)
-            if changes.setdefault(name, value := _READERS[name](name, settings[column])) != value:
+            given = settings[column].tolist() if hasattr(settings[column], "tolist") else settings[column]
+            if changes.setdefault(name, value := _READERS[name](name, given)) != value:
                 raise DataError(f"The row gives {name} twice, also as {column}, with different values.")
         if sampling := {name: changes.pop(name) for name in Sampling.traced if name in changes}:
             changes["sampling"] = (options.sampling or Sampling()).updated(**sampling)
@@ -105,4 +123,5 @@ class RowSettings:
                 raise DataError("The row has both a schema and a regex.")
             if kind in changes:
                 changes["constraint"] = self._constraint(kind, str(changes.pop(kind)))
-        return options.replace(**changes)
+        n = changes.pop("n", n)
+        return options.replace(**changes), n

@@ -2,14 +2,19 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pdecode.errors import DataError
+
+if TYPE_CHECKING:
+    from pdecode.batch.tables import Table
 
 Record = dict[str, Any]
 
 RESUMES = "Its records are safe; the same command resumes."
+_OPENAI_ID = re.compile(r"batch_req_(\d+)")
 
 
 class Sink(Protocol):
@@ -24,12 +29,34 @@ class Sink(Protocol):
         """Stores small JSON beside the records, whole or not at all. None removes it."""
 
     def records(self) -> Iterator[Record]: ...
-    def drop_errors(self, rows: range) -> None: ...
-    def write(self, record: Record) -> None: ...
+    def begin(self, ordered: bool, table: "Table | None") -> None:
+        """Before any change to the records. With a `table`, they are Parquet."""
+
+    def drop(self, rows: Container[int]) -> None:
+        """Removes the records of rows that failed, or that were cut short."""
+
+    def write(self, records: Sequence[Record]) -> None:
+        """Those of one row."""
+
+    def finish(self) -> None:
+        """After the last row."""
+
+
+def openai_id(row: int) -> str:
+    """A line in OpenAI's format has no field for its row but its id."""
+    return f"batch_req_{row:012}"
+
+
+def row_of(record: Record) -> Any:
+    """None for what is no record."""
+    if "finish_reason" in record:
+        return record.get("row")
+    named = "error" in record and _OPENAI_ID.fullmatch(str(record.get("id")))
+    return int(named[1]) if named else None
 
 
 def failed(record: Record) -> bool:
-    return record["finish_reason"] == "error"
+    return record["finish_reason"] == "error" if "finish_reason" in record else record["error"] is not None
 
 
 def encode(record: Record) -> bytes:
@@ -61,7 +88,7 @@ def decode(lines: Iterable[bytes], name: str) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.endswith(b"\n") and line.strip():
             record = parse(line, f"{name}, line {number},")
-            if not isinstance(record, dict) or not isinstance(record.get("row"), int) or "finish_reason" not in record:
+            if not isinstance(record, dict) or not isinstance(row_of(record), int):
                 raise DataError(f"{name}, line {number}, is not one of this job's records.")
             yield record
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from pdecode.batch.file_sink import replace
+from pdecode.batch.file_sink import replacing
 from pdecode.batch.sink import RESUMES
 from pdecode.errors import DataError, failures_named
 
@@ -45,7 +45,8 @@ class Store:
             if isinstance(self._filesystem, LocalFileSystem):
                 path = Path(self._root, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                replace(path, [content])
+                with replacing(path) as file:
+                    file.write(content)
             else:
                 self._filesystem.pipe_file(f"{self._root}/{name}", content)
 

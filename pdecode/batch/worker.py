@@ -1,12 +1,14 @@
 """Turns rows into records, a window at a time, so that memory does not grow with the input."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple, cast
 
 import jax
 
 from pdecode.api import Job, answer
-from pdecode.batch.inputs import Inputs
+from pdecode.batch.inputs import Inputs, Task
 from pdecode.batch.journal import Journal
 from pdecode.batch.sink import RESUMES, Record
 from pdecode.engine.core import Core
@@ -20,16 +22,31 @@ _WINDOW_CHARACTERS = 50_000_000
 _DEVICE_ERRORS = (MemoryError, jax.errors.JaxRuntimeError)
 _LONGEST_STREAK = 8
 
+
+class _Work(NamedTuple):
+    row: Row
+    tasks: list[Task] | PdecodeError
+
+
+class Outcome(NamedTuple):
+    """Of one row, which fails or succeeds as a whole."""
+
+    row: int
+    records: list[Record]
+    new_tokens: int = 0
+    cause: str | None = None  # of its failure
+
+
 Rows = Iterable[tuple[int, Row]]
 
 
 class Worker:
-    def __init__(self, core: Core, inputs: Inputs) -> None:
-        self._core, self._inputs = core, inputs
+    def __init__(self, core: Core, inputs: Inputs, ordered: bool) -> None:
+        self._core, self._inputs, self._ordered = core, inputs, ordered
         self._streak = 0  # of rows that the device failed on, one after another
 
-    def windows(self, rows: Rows, journal: Journal | None) -> Iterator[Iterator[Record]]:
-        """The records of each window. Rows that may have killed an earlier run are decoded alone."""
+    def windows(self, rows: Rows, journal: Journal | None) -> Iterator[Iterator[Outcome]]:
+        """The outcomes of each window. Rows that may have killed an earlier run are decoded alone."""
         suspects: list[tuple[int, Row]] = []
 
         def others() -> Iterator[tuple[int, Row]]:
@@ -43,43 +60,66 @@ class Worker:
         if journal:
             journal.note()
             yield from self._alone(itertools.islice(remaining, 2 * size * journal.careful), journal)
-        while window := dict(_take(remaining, _WINDOW_BATCHES * size)):
-            yield self._records(window)
+        while window := self._take(remaining, _WINDOW_BATCHES * size):
+            yield _in_order(list(window), self._outcomes(window)) if self._ordered else self._outcomes(window)
         if journal:
             yield from self._alone(suspects, journal)
 
-    def _alone(self, rows: Rows, journal: Journal) -> Iterator[Iterator[Record]]:
+    def _take(self, rows: Rows, count: int) -> dict[int, _Work]:
+        """Rows that make about so many tasks."""
+        window, characters = {}, 0
+        for index, row in rows:
+            try:
+                window[index] = _Work(row, tasks := self._inputs.tasks(index, row, self._core.options))
+            except PdecodeError as error:
+                window[index], tasks = _Work(row, error), []
+            count -= len(tasks) or 1
+            characters += len(str(row.values)) * (len(tasks) or 1)
+            if count <= 0 or characters > _WINDOW_CHARACTERS:
+                break
+        return window
+
+    def _alone(self, rows: Rows, journal: Journal) -> Iterator[Iterator[Outcome]]:
         for index, row in rows:
             if journal.hopeless(index):
-                yield iter([self._error(index, row, "The job died each time that it ran this row.")])
+                yield iter([self._failure(index, row, DecodingError("The job died each time that it ran this row."))])
                 continue
             journal.note(alone=index)
-            yield self._records({index: row})
+            yield self._outcomes(self._take([(index, row)], 1))
             journal.note()
 
-    def _records(self, window: dict[int, Row]) -> Iterator[Record]:
+    def _outcomes(self, window: dict[int, _Work]) -> Iterator[Outcome]:
         jobs: list[Job] = []
-        alone = len(window) == 1
-        for index, row in list(window.items()):
-            try:
-                jobs.append((index, *self._inputs.job(index, row, self._core.options)))
-            except PdecodeError as error:
-                yield self._error(index, window.pop(index), error)
+        alone, results = len(window) == 1, defaultdict[int, dict[int, Result]](dict)
+        for index, (row, tasks) in list(window.items()):
+            if isinstance(tasks, PdecodeError):
+                del window[index]
+                yield self._failure(index, row, tasks)
+            else:
+                jobs += [((index, number), *task) for number, task in enumerate(tasks)]
         try:
-            for index, event in answer(self._core, jobs):
-                if isinstance(event, Result):
-                    self._streak = 0
-                    yield {**self._inputs.heading(index, window.pop(index)), **event.to_dict()}
-                else:
-                    yield self._error(index, window.pop(index), event)
+            for (index, number), event in answer(self._core, jobs):
+                if index not in window:  # another of its samples has failed
+                    continue
+                row, own = cast(tuple[Row, list[Task]], window[index])
+                if not isinstance(event, Result):
+                    del window[index]
+                    yield self._failure(index, row, cast(PdecodeError, event))
+                    continue
+                self._streak, results[index][number] = 0, event
+                if len(results[index]) == len(own):
+                    done = [result for _, result in sorted(results.pop(index).items())]
+                    records = self._inputs.records(index, row, own, done)
+                    del window[index]
+                    yield Outcome(index, records, sum(len(result.tokens) for result in done))
         except (PdecodeError, *_DEVICE_ERRORS) as error:  # such as running out of memory
             if alone:
                 self._blame_the_row(error)
-                yield from (self._error(index, row, error) for index, row in window.items())
+                yield from (self._failure(index, work.row, error) for index, work in window.items())
                 return
             rest = list(window.items())
             for half in (rest[: len(rest) // 2], rest[len(rest) // 2 :]):
-                yield from self._records(dict(half))
+                yield from self._outcomes(dict(half))
 
     def _blame_the_row(self, error: Exception) -> None:
         """Stops the job instead, if the device fails on the simplest request too, or on row after row."""
@@ -94,15 +134,15 @@ class Worker:
             cause = str(error).partition("\n")[0]
             raise DecodingError(f"The device keeps failing, so the job stops: {cause}. {RESUMES}") from error
 
-    def _error(self, index: int, row: Row, cause: object) -> Record:
-        outcome: Record = {"text": "", "tokens": [], "finish_reason": "error", "stats": None}
-        where = {"error": f"Line {row.line}: {cause}", "file": row.file, "line": row.line}
-        return {**self._inputs.heading(index, row), **outcome, **where}
+    def _failure(self, index: int, row: Row, cause: Exception) -> Outcome:
+        return Outcome(index, [self._inputs.failure(index, row, cause)], cause=f"Line {row.line}: {cause}")
 
 
-def _take(rows: Iterator[tuple[int, Row]], count: int) -> Iterator[tuple[int, Row]]:
-    size = 0
-    for pair in itertools.islice(rows, count):
-        yield pair
-        if (size := size + len(str(pair[1].values))) > _WINDOW_CHARACTERS:
-            return
+def _in_order(indices: list[int], outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+    held: dict[int, Outcome] = {}
+    for index in indices:
+        while index not in held:
+            outcome = next(outcomes)
+            held[outcome.row] = outcome
+        yield held.pop(index)
+    yield from outcomes  # there are none, but the samples of a row that failed may still have to end

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from pdecode.cli import batch, bench, convert, generate, info, train
+from pdecode.cli import batch, bench, convert, evaluate, generate, info, train
 from pdecode.errors import PdecodeError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (generate.generate, batch.batch, convert.convert, train.train, bench.bench, info.info):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 
 
 def main() -> None:

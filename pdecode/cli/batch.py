@@ -15,17 +15,23 @@ SOME_ROWS_FAILED = 3
 @takes(model_options, plain_options, decoding_options)
 def batch(
     source: Annotated[str, Argument(metavar="INPUT", help="JSON, CSV, Parquet or plain lines: a path, glob or URL.")],
-    output: Annotated[str, Argument(help="A .jsonl file; or a folder or URL, which several hosts can share.")],
+    output: Annotated[
+        str, Argument(help="A .jsonl or .parquet file; or a folder or URL, which several hosts can share.")
+    ],
     batch_size: Annotated[int, Option(help="Rows decoded at once.")] = 16,
     template: Annotated[str | None, Option(help="Builds each prompt from columns: 'Summarise: {article}'.")] = None,
     keep: Annotated[list[str] | None, Option(help="A column to copy to the records. May be repeated.")] = None,
     limit: Annotated[int | None, Option(help="Only the first rows.")] = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows with error records again.")] = False,
-    file_format: Annotated[str | None, Option("--format", help="jsonl, json, csv, parquet or lines.")] = None,
+    file_format: Annotated[
+        str | None, Option("--format", "--file-format", help="jsonl, json, csv, parquet, lines or openai.")
+    ] = None,
     host: Annotated[int | None, Option(help="This host's number, from 0.")] = None,
     hosts: Annotated[int | None, Option(help="How many hosts share the job.")] = None,
     distributed: Annotated[bool, Option("--distributed", help="Find the other hosts with jax.distributed.")] = False,
     encoding: flags.Encoding = None,
+    n: Annotated[int, Option("--n", help="Samples of each row.")] = 1,
+    ordered: Annotated[bool, Option("--ordered", help="Keep the records in the order of the input.")] = False,
     **given: Any,
 ) -> None:
     """Write one record for each row of a file. The same command resumes. Exits 3 if some rows failed."""
@@ -49,10 +55,12 @@ def batch(
         host=host,
         hosts=hosts,
         encoding=encoding,
+        n=n,
+        ordered=ordered,
         **options,
     )
     note(
-        f"{summary.written} records written, {summary.resumed} already there, {summary.failed} failed; "
+        f"{summary.records} records written, {summary.resumed} already there, {summary.failed} failed; "
         f"{summary.new_tokens} tokens in {summary.seconds:.1f} s."
     )
     if summary.failed:

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ METHOD_HELP = f"auto, {', '.join(METHODS)}. Settings follow a colon, as in set-b
 
 Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdecode folder.")]
 Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
-Weights = Annotated[str, Option(help="auto, or int8 or int4 for a smaller, lossy model.")]
+Weights = Annotated[str, Option(help="auto; int8 or int4 for a smaller, lossy model; or float32.")]
 Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`, or a PEFT LoRA.")]
 Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, a drafter, or native.")]
 DraftWeights = Annotated[str, Option(help="auto, or int8 or int4, which cannot change the output.")]
@@ -43,6 +44,8 @@ TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens th
 MinP = Annotated[float | None, Option(help="Drop tokens under this share of the top probability.")]
 Repetition = Annotated[float | None, Option(help="Above 1, discourages tokens of the prompt or output.")]
 Presence = Annotated[float | None, Option(help="Is subtracted from the logits of tokens in the output.")]
+Frequency = Annotated[float | None, Option(help="Is subtracted once for each time that a token is in the output.")]
+LogitBias = Annotated[list[str] | None, Option(help="ID=VALUE adds to a token's logit. May be repeated, or be JSON.")]
 Raw = Annotated[bool, Option("--raw", help=with_trait("flag")["raw"])]
 Head = Annotated[str, Option(help="auto, dense or certified, with settings as in certified:bound=int4,index=DIR.")]
 JsonSchema = Annotated[str | None, Option(help="A JSON Schema, as a file or inline, that the output must satisfy.")]
@@ -102,8 +105,19 @@ def _known(name: str, settings: dict[str, Any], known: list[str]) -> dict[str, A
 
 
 def sampling_of(flags: Mapping[str, Any]) -> "pdecode.Sampling | None":
-    given = {name: flags[name] for name in pdecode.Sampling.traced if flags.get(name) is not None}
+    given = {name: flags[name] for name in pdecode.Sampling.numbers if flags.get(name) is not None}
+    if biases := flags.get("logit_bias"):
+        given["logit_bias"] = {token: value for text in biases for token, value in _biases(text)}
     return pdecode.Sampling(**given) if given else None
+
+
+def _biases(text: str) -> list[tuple[str, Any]]:
+    try:
+        if text.lstrip().startswith("{"):
+            return list(json.loads(text).items())
+        return [(token.strip(), float(value)) for token, value in (part.split("=") for part in text.split(","))]
+    except (ValueError, RecursionError):
+        raise SettingError(f"--logit-bias must look like 42=-5 or '{{\"42\": -5}}', not {text!r:.60}.") from None
 
 
 def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str, Any]]:

@@ -37,6 +37,8 @@ def decoding_options(
     min_p: flags.MinP = None,
     repetition_penalty: flags.Repetition = None,
     presence_penalty: flags.Presence = None,
+    frequency_penalty: flags.Frequency = None,
+    logit_bias: flags.LogitBias = None,
     head: flags.Head = "auto",
     json_schema: flags.JsonSchema = None,
     grammar: flags.Grammar = None,

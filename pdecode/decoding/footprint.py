@@ -68,10 +68,11 @@ class Footprint:
             _LOGIT_COPIES * max(own * max(2 * config.canvas, 1), model.device.free_width),
             read if self.draft_tables else 0,
         )
+        row = 8 * config.vocab + 4 * shape.text + 8 * shape.outputs
         return {
             "weights": self.weights,
             "cache": paging.size(pages),
-            "tables": self.draft_tables + self.head_index + own * (config.vocab + 4 * shape.text + 8 * shape.outputs),
+            "tables": self.draft_tables + self.head_index + own * row,
             "scratch": prefill + 4 * sharding.share(model.mesh, "model", config.vocab) * scored,
         }
 

@@ -1,4 +1,4 @@
-"""The pure interface: `decode`, `score`, and `init` with `step`. All of it works inside the caller's `jax.jit`."""
+"""The pure interface: `decode`, and `init` with `step`. All of it works inside the caller's `jax.jit`."""
 
 import functools
 import inspect
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
-from pdecode.checks import check_integer, check_type
+from pdecode.checks import check_integer, check_number, check_type
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Method
@@ -18,12 +18,10 @@ from pdecode.decoding.start import Layout, begin
 from pdecode.decoding.state import Prompts, State, Status
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.head import CertifiedHead, Head
-from pdecode.models import Feed, Model, model_of, sharding
+from pdecode.models import Model, model_of, sharding
 from pdecode.sampling import Logprobs, Sampler, Sampling
-from pdecode.sampling.draw import log_probability
+from pdecode.sampling.draw import Bias
 from pdecode.sampling.noise import row_keys
-
-_SCORED_AT_ONCE = 256  # positions whose logits exist at one time
 
 
 class Decoded(NamedTuple):
@@ -67,17 +65,19 @@ def init(
     logprobs: bool | str | None = None,
     memory: Any = None,
     n: int = 1,
+    min_new_tokens: Any = 0,
 ) -> DecodeState:
     """Reads right-padded prompts `tokens` [B, n] of `lengths` [B].
 
     `key` is a seed, a JAX key, or a key per row. `stop_tokens` defaults to the model's end tokens. `limits` gives rows
-    their own, traced, token limits under `max_new_tokens`. `logprobs` is "raw", "warped" or False; it defaults to
-    "raw", but to False with a certified head, which has to fall back to give them.
+    their own, traced, token limits under `max_new_tokens`, and `min_new_tokens` may likewise differ by row. `logprobs`
+    is "raw", "tempered", "warped" or False; it defaults to "raw", but to False with a certified head, which has to fall
+    back to give them.
 
     `n` samples each prompt so often, in adjacent rows, and reads it once. Keys, limits and sampling settings may then
     be given for each prompt or for each row.
     """
-    model, (tokens, lengths) = model_of(model), _check_tokens(tokens, lengths)
+    model, (tokens, lengths) = model_of(model), check_tokens(tokens, lengths)
     check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("n", n, 1)
     check_type("sampling", sampling, Sampling, "pdecode.Sampling(temperature=0.7)")
@@ -100,13 +100,23 @@ def init(
     with failures_named(SettingError, "stop_tokens must be a list of ids"):
         stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
     mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
-    settings = {name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.traced}
+    sampling.check_ids(model.config.vocab)
+    check_number("min_new_tokens", min_new_tokens, 0, max_new_tokens)
+    bias = sampling.logit_bias or {}
+    sampler = Sampler.greedy(batch).replace(
+        keys=jnp.asarray(row_keys(key, batch, n)),
+        logprobs=per_row("logprobs", int(mode), jnp.int32),
+        min_new_tokens=per_row("min_new_tokens", min_new_tokens, jnp.int32),
+        biased=jnp.full(batch, bool(bias)),
+        **{name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.numbers},
+    )
     prompts = Prompts(
         text=jnp.repeat(jnp.pad(tokens, [(0, 0), (0, shape.text - width)]), n, 0),
         lengths=jnp.repeat(jnp.where(lengths > width, 0, lengths), n),
         limits=jnp.minimum(per_row("limits", max_new_tokens if limits is None else limits, jnp.int32), max_new_tokens),
         stop_tokens=jnp.tile(jnp.pad(stops, (0, -len(stops) % 8 if len(stops) else 8), constant_values=-1), (batch, 1)),
-        sampler=Sampler(jnp.asarray(row_keys(key, batch, n)), per_row("logprobs", int(mode), jnp.int32), **settings),
+        sampler=sampler,
+        bias=Bias(*(jnp.tile(jnp.array(list(x)), (batch, 1)) for x in (bias, bias.values()))) if bias else None,
     )
     return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, layout), max_new_tokens)
 
@@ -127,17 +137,7 @@ def decode(model: Model, tokens: Any, lengths: Any, key: Any = 0, **options: Any
     return _trim(_finish(decoder, started.state)[0], started.max_new_tokens)
 
 
-def score(model: Model, tokens: Any, lengths: Any) -> Array:
-    """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`."""
-    if not (model := model_of(model)).config.autoregressive:
-        raise SettingError("score needs a causal model: a diffusion model has no left-to-right probabilities.")
-    tokens, lengths = _check_tokens(tokens, lengths)
-    if tokens.shape[1] > model.config.context:
-        raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {model.config.context}.")
-    return _score(model.located(), tokens, lengths)
-
-
-def _check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
+def check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
     with failures_named(PromptError, "tokens and lengths must be integer arrays, the tokens padded on the right"):
         tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
     whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (tokens, lengths))
@@ -147,7 +147,7 @@ def _check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
     return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
 
 
-def _traced(function: Any) -> Any:
+def on_any_axes(function: Any) -> Any:
     """Lets a function of a model or a decoder follow explicit mesh axes as well."""
 
     @functools.wraps(function)
@@ -163,7 +163,7 @@ def _begin(decoder: Decoder, prompts: Prompts, memory: Any, layout: Layout) -> S
     return _start(decoder, prompts, memory, layout=layout)
 
 
-@_traced
+@on_any_axes
 def _start(decoder: Decoder, prompts: Prompts, memory: Any, *, layout: Layout) -> State:
     model, stale = decoder.model, ~decoder.head.fits(decoder.model)
     memory = decoder.method.new_memory(model) if memory is None else memory
@@ -172,40 +172,21 @@ def _start(decoder: Decoder, prompts: Prompts, memory: Any, *, layout: Layout) -
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))
 
 
-_step = jax.jit(_traced(Decoder.step))
+_step = jax.jit(on_any_axes(Decoder.step))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-@_traced
+@on_any_axes
 def _finish(decoder: Decoder, state: State) -> tuple[Decoded, State]:
     state = decoder.run(state)
     return _result(state), state  # the state is returned so that its donated buffers have somewhere to go
 
 
 def _result(state: State) -> Decoded:
-    rows, outputs = state.rows, state.rows.logprobs.shape[1]
+    rows, outputs = state.rows, state.rows.commits.shape[1]
     tokens = jnp.where(jnp.arange(outputs) < rows.produced[:, None], rows.read(rows.prompt_lengths, outputs), 0)
-    return Decoded(tokens, rows.produced, rows.logprobs, rows.status, rows.passes, rows.commits, state.memory)
+    return Decoded(tokens, rows.produced, rows.scores[..., 0], rows.status, rows.passes, rows.commits, state.memory)
 
 
 def _trim(decoded: Decoded, size: int) -> Decoded:
     return decoded._replace(**{name: getattr(decoded, name)[:, :size] for name in ("tokens", "logprobs", "commits")})
-
-
-@jax.jit
-@_traced
-def _score(model: Model, tokens: Array, lengths: Array) -> Array:
-    batch, width = tokens.shape
-    real = jnp.arange(width) < lengths[:, None]
-    tokens = jnp.where(real, tokens, 0)
-    hidden = model.forward(None, Feed.chain(tokens, jnp.zeros_like(lengths))).hidden
-    size = min(_SCORED_AT_ONCE, width)
-
-    def in_chunks(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, 0), (0, -width % size), *[(0, 0)] * (x.ndim - 2)])
-        return padded.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
-
-    chunk = jax.checkpoint(lambda pair: log_probability(model.logits(pair[0]), pair[1]))
-    scores = lax.map(chunk, (in_chunks(jnp.roll(hidden, 1, 1)), in_chunks(tokens))).swapaxes(0, 1).reshape(batch, -1)
-    known = ((tokens >= 0) & (tokens < model.config.vocab)).all(1, keepdims=True)  # traced code cannot raise
-    return jnp.where(real & (jnp.arange(width) > 0), jnp.where(known, scores[:, :width], jnp.nan), 0)

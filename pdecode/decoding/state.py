@@ -3,6 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -11,7 +12,8 @@ from pdecode.head import Tally
 from pdecode.models import Cache, Model
 from pdecode.models.backends import Backend
 from pdecode.sampling import Draw, Sampler
-from pdecode.sampling.draw import IN_OUTPUT, IN_PROMPT
+from pdecode.sampling.draw import ENDS_TEXT, IN_PROMPT, Bias, counted
+from pdecode.sampling.scores import no_scores
 
 NO_TEMPLATE = -2
 
@@ -36,6 +38,7 @@ class Prompts(NamedTuple):
     template: Any = None  # [B, outputs] for infilling: given tokens, or -1; `NO_TEMPLATE` throughout for none
     produced: Any = 0  # [B] for a row that resumes: how much of its text is output
     passes: Any = 0  # [B] likewise
+    bias: Bias | None = None
 
 
 class Rows(struct.PyTreeNode):
@@ -48,23 +51,26 @@ class Rows(struct.PyTreeNode):
     sampler: Sampler
     template: Array | None
     seen: Array  # [B, V] for the penalties
+    bias: Array  # [B, V]
     status: Array  # [B]
     passes: Array  # [B]
-    logprobs: Array  # [B, outputs]
+    scores: Array  # [B, outputs, 1 + 2n]; or fewer, in a ring, where the host takes them away as they come
     commits: Array  # [B, outputs] the pass that settled each token, from 1
     tally: Tally
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
     backend: Backend | None = struct.field(pytree_node=False, default=None)
 
     @staticmethod
-    def start(model: Model, prompts: Prompts, outputs: int) -> "Rows":
+    def start(model: Model, prompts: Prompts, outputs: int, scored: int | None = None) -> "Rows":
         config, (batch, capacity) = model.config, prompts.text.shape
         prompt_lengths, places = prompts.lengths - prompts.produced, jnp.arange(capacity)
         in_text, in_prompt = places < prompts.lengths[:, None], places < prompt_lengths[:, None]
         text = jnp.where(in_text, prompts.text, 0)
         limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.context - prompt_lengths)
         bad = ((text < 0) | (text >= config.vocab)).any(1) | (prompts.lengths < 1) | (prompts.lengths >= config.context)
-        seen = _set(jnp.zeros((batch, config.vocab), jnp.int8), jnp.where(in_prompt, text, config.vocab), IN_PROMPT)
+        seen = _set(jnp.zeros((batch, config.vocab), jnp.int32), jnp.where(in_prompt, text, config.vocab), IN_PROMPT)
+        seen += ENDS_TEXT * (jnp.arange(config.vocab) == prompts.stop_tokens[:, :, None]).any(1)
+        bias = jnp.zeros(seen.shape, jnp.float32)
         banned = jnp.full((batch, int(config.mask_token is not None)), config.mask_token or 0, jnp.int32)
         if prompts.template is not None:  # an end token in a gap would cut off the text after it
             infills = prompts.template[:, :1] != NO_TEMPLATE
@@ -78,10 +84,11 @@ class Rows(struct.PyTreeNode):
             banned=banned,
             sampler=prompts.sampler,
             template=prompts.template,
-            seen=_set(seen, jnp.where(in_text & ~in_prompt, text, config.vocab), IN_OUTPUT),
+            seen=counted(seen, jnp.where(in_text & ~in_prompt, text, config.vocab)),
+            bias=bias if prompts.bias is None else _set(bias, *prompts.bias),
             status=_status((bad, Status.BAD_PROMPT), (limits < 1, Status.LENGTH)),
             passes=jnp.zeros(batch, jnp.int32) + prompts.passes,
-            logprobs=jnp.zeros((batch, outputs), jnp.float32),
+            scores=no_scores((batch, scored or outputs), prompts.sampler.room),
             commits=jnp.zeros((batch, outputs), jnp.int32),
             tally=Tally.zeros(batch),
             wide=model.device.wide,
@@ -105,7 +112,7 @@ class Rows(struct.PyTreeNode):
         return self.read(self.lengths - count, count)
 
     def draw(self, allowed: Array | None = None) -> Draw:
-        return Draw(self.sampler, self.produced, self.seen, self.banned, allowed, self.wide)
+        return Draw(self.sampler, self.produced, self.seen, self.bias, self.banned, allowed, self.wide)
 
     def is_stop(self, tokens: Array) -> Array:
         return (tokens[:, :, None] == self.stop_tokens[:, None, :]).any(-1)
@@ -116,7 +123,7 @@ class Rows(struct.PyTreeNode):
     def fail(self, failed: Array, status: Status) -> "Rows":
         return self.replace(status=jnp.where(failed & self.running, jnp.int32(status), self.status))
 
-    def commit(self, tokens: Array, counts: Array, logprobs: Array, commits: Array) -> "Rows":
+    def commit(self, tokens: Array, counts: Array, scores: Array, commits: Array) -> "Rows":
         """Adds up to `counts` [B] of `tokens` [B, n] to each running row: none after an end token or the limit."""
         offsets, stops = jnp.arange(tokens.shape[1]), self.is_stop(tokens)
         taken = self.running[:, None] & (offsets < jnp.minimum(counts, self.limits - self.produced)[:, None])
@@ -125,14 +132,14 @@ class Rows(struct.PyTreeNode):
         full = lengths - self.prompt_lengths >= self.limits
         status = _status(((taken & stops).any(1), Status.STOP), (full, Status.LENGTH))
 
-        def write(array: Array, at: Array, values: Array | int) -> Array:
+        def write(array: Array, at: Array, values: Array) -> Array:
             return _set(array, jnp.where(taken, at, array.shape[1]), values)
 
         return self.replace(
             text=write(self.text, self.lengths[:, None] + offsets, tokens),
-            logprobs=write(self.logprobs, self.produced[:, None] + offsets, logprobs),
+            scores=write(self.scores, (self.produced[:, None] + offsets) % self.scores.shape[1], scores),
             commits=write(self.commits, self.produced[:, None] + offsets, commits),
-            seen=write(self.seen, tokens, IN_OUTPUT),
+            seen=counted(self.seen, jnp.where(taken, tokens, self.seen.shape[1])),
             lengths=lengths,
             status=jnp.where(self.running, status, self.status),
         )
@@ -154,4 +161,5 @@ def _status(*cases: tuple[Array, Status]) -> Array:
 
 def _set(array: Array, columns: Array, values: Array | int) -> Array:
     """Sets `columns` [B, n] of each row. Columns past the end are dropped."""
-    return jnp.put_along_axis(array, columns, jnp.asarray(values, array.dtype), 1, inplace=False, mode="drop")
+    values = jnp.broadcast_to(jnp.asarray(values, array.dtype), (*columns.shape, *array.shape[2:]))
+    return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(array, columns, values)

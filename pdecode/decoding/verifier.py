@@ -33,7 +33,7 @@ def extend(
     """Commits the model's token after one node [B, ...] of each `live` row, and returns it."""
     pick, tally = head.pick(model, hidden, estimates, rows.draw(allowed), lambda _: live)
     rows = _count(rows.fail(live & ~pick.finite, Status.NON_FINITE), tally, live[:, None])
-    return rows.commit(pick.token[:, None], 1 * live, pick.logprob[:, None], rows.passes[:, None]), pick.token
+    return rows.commit(pick.token[:, None], 1 * live, pick.scores[:, None], rows.passes[:, None]), pick.token
 
 
 def _walk_in_turn(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
@@ -73,12 +73,10 @@ def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
     last = deepest(pick.token)
 
     path = path_to(last, seen.lineage)
-    pick, tally = jax.tree.map(
-        lambda x: jnp.take_along_axis(x.reshape(batch, width), path, 1, mode="clip"), (pick, tally)
-    )
+    pick, tally = at_places(jax.tree.map(lambda x: x.reshape(batch, width, *x.shape[1:]), (pick, tally)), path)
     length = at_places(seen.lineage, last).sum(1)
     sound = jnp.minimum(jnp.where(pick.finite, width, nodes).min(1), length)
-    after = rows.commit(pick.token, sound, pick.logprob, rows.passes[:, None])
+    after = rows.commit(pick.token, sound, pick.scores, rows.passes[:, None])
     after = _count(after, tally, nodes < (after.lengths - rows.lengths)[:, None])
     return after.fail(sound < length, Status.NON_FINITE), last
 

@@ -1,7 +1,9 @@
 """What the engine adds to a decoder unasked, because it is exact and saves time."""
 
-import weakref
 from typing import Any
+
+import jax
+import numpy as np
 
 from pdecode.clock import preparing
 from pdecode.decoding import widths
@@ -14,13 +16,15 @@ from pdecode.loading.heads import kept_head
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 
-_HEADS = weakref.WeakKeyDictionary[LanguageModel, GreedyHead]()
 _SMALLEST_HEAD = 2**24  # bytes; the bounds cost about as much as reading a quarter of that
 _LEAST_SHARE = 0.04  # of all the weights
 
 
 def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: int) -> Decoder:
-    """The sketch halves the bytes of the head but not its arithmetic, so it pays while a pass waits for memory."""
+    """The sketch halves the bytes of the head but not its arithmetic, so it pays while a pass waits for memory.
+
+    It is not built again for each update of the weights. It stays in the program, and is passed over while it is stale.
+    """
     model, matrix = decoder.model, decoder.model.output
     free = options.method is None and options.head is None and isinstance(decoder.method, Drafter)
     large = matrix.weight.nbytes >= max(_SMALLEST_HEAD, _LEAST_SHARE * lm.weight_bytes)
@@ -28,10 +32,13 @@ def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: i
         return decoder
     if not widths.skips_padding(model) or model.pass_cost(2 * rows) > 1.2 * model.pass_cost(1):
         return decoder
-    if lm not in _HEADS:
+    if lm.lineage.head is None and not lm.updated:
         with preparing():
-            _HEADS[lm] = GreedyHead(kept_head(lm))
-    return decoder.replace(head=_HEADS[lm])
+            lm.lineage.head = kept_head(lm)
+    if (head := lm.lineage.head) is None:
+        return decoder
+    stale = not np.array_equal(jax.device_get(head.fingerprint), lm.head_fingerprint)
+    return decoder.replace(head=GreedyHead(head, jax.device_put(np.bool_(stale), head.fingerprint.sharding)))
 
 
 def first_memory(lm: LanguageModel, decoder: Decoder) -> Any:

@@ -12,16 +12,17 @@ import numpy as np
 from pdecode.checks import check_integer
 from pdecode.clock import timed
 from pdecode.decoding.loop import Decoder
+from pdecode.decoding.method import Drafter
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.engine import automatic, guided, programs
-from pdecode.engine.plans import Sequence
+from pdecode.engine.plans import Limits, Sequence
 from pdecode.engine.programs import Sizes
-from pdecode.engine.progress import Progress, make_guide
+from pdecode.engine.progress import Progress, make_bans, make_guide
 from pdecode.engine.reuse import DraftMemory, Kept, PromptCache
 from pdecode.engine.runner import Gain, Runner
 from pdecode.engine.scheduler import Scheduler
 from pdecode.engine.sizes import Sizer, best_order, ladder
-from pdecode.errors import CheckpointError, PdecodeError
+from pdecode.errors import CheckpointError, PdecodeError, SettingError
 from pdecode.head import CertifiedHead
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
@@ -66,11 +67,9 @@ class Core:
         self._sizer = Sizer(lm, options, cache_tokens, open_ended)
         self._most_rows = self._sizer.whole_shards(batch_size)
         self.method = self._sizer.decoder(self._most_rows if open_ended else 1).method
-        head = options.head
-        if isinstance(head, CertifiedHead) and not np.array_equal(head.fingerprint, lm.head_fingerprint):
-            raise CheckpointError("This certified head is stale: it was built for other weights. Build a new one.")
+        self.check_head(lm)
         if options.cache is not None:
-            options.cache.bind(lm.model)
+            options.cache.bind(lm)
         self._least = self._sizer.for_context(self._most_rows) if open_ended else None  # to start from, or again
         self._memory = options.memory or DraftMemory()
         self._progress: dict[Sequence, Progress] = {}
@@ -84,18 +83,39 @@ class Core:
     def busy(self) -> bool:
         return bool(self._progress)
 
-    def accept(self, prompt: Prompt, options: Options) -> Order:
+    def accept(self, prompt: Prompt | Query, options: Options) -> Order:
         """Checks a request. Any thread may call this."""
-        query = make_query(self.lm, prompt, options)
+        query = prompt if isinstance(prompt, Query) else make_query(self.lm, prompt, options)
         if options.cache is not None:
-            options.cache.bind(self.lm.model)
+            options.cache.bind(self.lm)
         make_guide(self.lm, query)
+        if make_bans(self.lm, query) and not isinstance(self.method, Drafter):
+            raise SettingError(
+                "Banned strings cannot be combined with unverified blocks or diffusion, which fill in tokens in any "
+                "order. Ban token ids."
+            )
         check = functools.partial(self._sizer.check, sizes=self._least)
         check(query)
         if options.skeleton is None:
             return query
         examples = options.cache or (None if self._open_ended else _EXAMPLES.setdefault(self.lm, PromptCache()))
         return Answer(self.lm, prompt, query, examples, check)
+
+    def check_head(self, lm: LanguageModel) -> None:
+        head = self.options.head
+        if isinstance(head, CertifiedHead) and not np.array_equal(head.fingerprint, lm.head_fingerprint):
+            raise CheckpointError("This certified head is stale: it was built for other weights. Build a new one.")
+
+    def change_weights(self, lm: LanguageModel) -> None:
+        """Forgets all that is cached. Sequences that were running read their text again, and go on."""
+        self.lm, self._sizer = lm, self._sizer.for_weights(lm)
+        if self._decoder is not None and self.runner is not None:
+            self._schedule_anew(self.scheduler.limits)
+            rows = self.runner.sizes.rows
+            self._decoder = Decoder.assemble(lm.pinned, self._decoder.method, self.options.head, rows)
+            self.runner.use(automatic.with_its_head(lm, self.options, self._decoder, rows))
+        for progress in self._progress.values():
+            progress.change_weights(lm)
 
     def start(self, order: Order, ticket: Ticket) -> None:
         if isinstance(order, Query):
@@ -131,7 +151,7 @@ class Core:
         with timed(announces=not self._open_ended and not (streams and self._has_spoken)) as lap:
             if self._arrivals and (self._open_ended or len(self._arrivals) == len(self._progress)):
                 self._take_in()
-                if streams and lap.announced and not any(p.query.options.constraint for p in self._progress.values()):
+                if streams and lap.announced and not any(p.guided for p in self._progress.values()):
                     self.runner.run({}, 0)  # no row has started, so none is stopped
             decodes = self._open_ended and self._has_read and any(s.decoding for s in self.scheduler.running)
             read = None if decodes else self._read()
@@ -150,7 +170,7 @@ class Core:
         """Sizes the engine for full rows of `context` tokens, and runs each program once with nothing to do."""
         least = self._sizer.for_context(self._most_rows, context, self.runner.sizes if self.runner else self._least)
         self._grow(self._progress, least)
-        self._set_all_back()
+        self.scheduler.set_all_back()
         runner, nothing = self.runner, [[]] * len(self.scheduler.pools)  # type: ignore[var-annotated]
         runner.read(nothing, {})
         runner.run({}, 0)
@@ -162,7 +182,10 @@ class Core:
         self._least = least
 
     def _ask(self, ticket: Ticket, query: Query, notify: Listener) -> None:
-        sequence = Sequence(list(query.tokens), len(query.tokens), len(query.tokens) + query.limit)
+        tokens = query.tokens[: None if query.limit else -1]  # a last token that is only scored need not be read
+        sequence = Sequence(tokens, len(tokens), len(tokens) + query.limit)
+        if query.scored_from is not None:
+            sequence.targets, sequence.scoring = query.tokens[query.scored_from :], query.scored_from - 1
         self._progress[sequence] = Progress(self.lm, query, notify, lambda: ticket.streams)
         self._arrivals[sequence] = None
         ticket.sequences.append(sequence)
@@ -206,39 +229,44 @@ class Core:
             if self.runner.sizes == sizes and self._decoder is decoder:
                 return
             self._memory.tables[_memory_key(self.runner.decoder)] = self.runner.state.memory
-            self._set_all_back()
-        limits, waiting = self._sizer.limits(sizes, decoder), self.scheduler.waiting if self.scheduler else ()
-        self.scheduler, self.runner = Scheduler(limits), None  # the old pages go before the new ones come
-        for sequence in waiting:
-            self.scheduler.add(sequence)
+        self._schedule_anew(limits := self._sizer.limits(sizes, decoder))
+        self.runner = None  # the old pages go before the new ones come
         if (memory := self._memory.tables.get(_memory_key(decoder))) is None:
             memory = automatic.first_memory(self.lm, decoder)
         self._decoder, decoder = decoder, automatic.with_its_head(self.lm, self.options, decoder, sizes.rows)
         self.runner = Runner(decoder, sizes, limits, memory)
 
-    def _set_all_back(self) -> None:
-        for sequence in self.scheduler.running[::-1]:
-            self.scheduler.set_back(sequence)
+    def _schedule_anew(self, limits: Limits) -> None:
+        """With empty pages, and every sequence waiting in its turn."""
+        if old := self.scheduler:
+            old.set_all_back()
+        self.scheduler = Scheduler(limits)
+        for sequence in old.waiting if old else ():
+            self.scheduler.add(sequence)
 
     def _read(self) -> Served | None:
         for sequence in self.scheduler.upcoming():
             if cache := self._progress[sequence].take_cache():
-                kept, length = cache.find(sequence.tokens[:-1], len(self.runner.sizes.pages))
+                kept, length = cache.find(self.lm, sequence.reusable, len(self.runner.sizes.pages))
                 if kept and (room := self.scheduler.adopt(kept.tokens[:length], kept.present)):
                     self.runner.put_pages(kept.pages, *room)
         chunks = self.scheduler.next_chunks()
         if not (pieces := list(itertools.chain(*chunks))):
             return None
-        entries = {piece.sequence: self._progress[piece.sequence].entry() for piece in pieces if piece.last}
-        gains = self.runner.read(chunks, entries)
+        own = {piece.sequence: self._progress[piece.sequence] for piece in pieces}
+        entries = {s: own[s].entry() for s, _, last, _ in pieces if last and own[s].query.limit}
+        gains, scores = self.runner.read(chunks, entries, any(own[s].query.options.top_logprobs for s in own))
+        for sequence, _, last, _ in pieces:
+            if sequence in scores:
+                own[sequence].add_prompt_scores(scores[sequence], last)
         if any(snapshots := self.scheduler.chunks_read(chunks)):
             self.runner.copy_pages(snapshots)
-        return [piece.sequence for piece in pieces], gains
+        return list(own), gains
 
     def _decode(self, hurried: bool) -> Served:
         pauses = self.scheduler.next_passes()
-        if guides := {sequence: guide for sequence in pauses if (guide := self._progress[sequence].guide)}:
-            return list(pauses), guided.step(self.runner, pauses, guides)
+        if any(self._progress[sequence].guided for sequence in pauses):
+            return list(pauses), guided.step(self.runner, {sequence: self._progress[sequence] for sequence in pauses})
         watched = hurried or any(self._progress[sequence].watches for sequence in pauses)
         return list(pauses), self.runner.run(pauses, 1 if watched else _OPEN_PASSES if self._open_ended else _PASSES)
 
@@ -248,7 +276,7 @@ class Core:
         if (cache := progress.query.options.cache) is not None and sequence.cached and progress.error is None:
             pages, present = self.scheduler.known_pages(sequence)
             taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
-            cache.add(Kept(sequence.stored, present, taken))
+            cache.add(self.lm, Kept(sequence.stored, present, taken))
         if len(self._progress) == 1:
             self._hand_back_memory()
         if sequence in self._arrivals:

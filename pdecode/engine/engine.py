@@ -4,7 +4,7 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import DecodingError, PdecodeError, SettingError, failures_named
 from pdecode.head import Head
 from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.models import Transformer
 from pdecode.options import Options, with_trait
 from pdecode.text.prompts import Prompt
 
@@ -49,6 +50,7 @@ class Engine:
             )
         self._core = Core(lm, Options(method=method, head=head, memory=memory), batch_size, cache_tokens, True)
         self._inbox, self._lock = queue.SimpleQueue[Task | None](), threading.Lock()
+        self._lm, self._updating = lm, threading.Lock()
         self._thread = threading.Thread(target=_serve, args=(self._core, self._inbox), name="pdecode", daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(self, _stop, self._inbox, self._thread)  # also when Python exits
@@ -82,6 +84,17 @@ class Engine:
 
         self._require(task)
         done.result()
+
+    def update_weights(self, weights: Mapping[str, Any] | Transformer) -> None:
+        """Takes what `lm.with_weights` takes, drops every cached prefix, and returns at once.
+
+        Requests that are running go on with the new weights, and say so in their notes.
+        """
+        with self._updating:
+            lm = self._lm.with_weights(weights)
+            self._core.check_head(lm)
+            self._require(functools.partial(Core.change_weights, lm=lm))
+            self._lm = lm
 
     def close(self) -> None:
         """Cancels the requests that have not ended, and frees the cache."""

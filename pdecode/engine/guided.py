@@ -1,12 +1,13 @@
-"""The host's part in a pass under constraints: it edits the draft, and makes the masks that the step takes."""
+"""The host's part in a pass under constraints or bans: it edits the draft, and makes the masks that the step takes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pdecode.decoding.tree import Tree
 from pdecode.engine.plans import Sequence
+from pdecode.engine.progress import Progress
 from pdecode.engine.runner import Gain, Runner
 from pdecode.grammar import Guide, drafts
 from pdecode.grammar.review import BlockReview
@@ -14,30 +15,33 @@ from pdecode.grammar.review import BlockReview
 _ROUNDS = 4  # in which a block's rejected slots may pick again
 
 
-def step(runner: Runner, sequences: Collection[Sequence], guides: Mapping[Sequence, Guide]) -> dict[Sequence, Gain]:
+def step(runner: Runner, sequences: Mapping[Sequence, Progress]) -> dict[Sequence, Gain]:
     draft, logits = runner.open_pass(sequences)
     if isinstance(draft, Tree):
-        return runner.close_pass(sequences, draft, _edit_tree(runner, draft, guides))
-    _edit_block(runner, draft, logits, guides)
+        return runner.close_pass(sequences, draft, _edit_tree(runner, draft, sequences))
+    _edit_block(runner, draft, logits, {sequence: own.guide for sequence, own in sequences.items() if own.guide})
     return runner.close_pass(sequences, draft, None)
 
 
 def warm_up(runner: Runner) -> None:
-    step(runner, (), {})
+    step(runner, {})
     draft, logits = runner.open_pass(())
     if logits is not None:
         runner.propose_again(logits, runner.everything(*draft.tokens.shape))
 
 
-def _edit_tree(runner: Runner, tree: Any, guides: Mapping[Sequence, Guide]) -> np.ndarray:
+def _edit_tree(runner: Runner, tree: Any, sequences: Mapping[Sequence, Progress]) -> np.ndarray:
     blocks = np.zeros_like(tree.tokens) if tree.blocks is None else tree.blocks
     allowed = runner.everything(*tree.tokens.shape)
-    for sequence, guide in guides.items():
+    for sequence, progress in sequences.items():
         row = sequence.row
-        nodes = [node for node in np.flatnonzero(blocks[row] == 0).tolist() if node]
-        anchors = set(tree.parents[row, blocks[row] > 0].tolist())
-        drafts.prune(guide.cursor, tree.tokens[row], tree.parents[row], nodes, anchors)
-        drafts.fill_masks(guide.cursor, tree.tokens[row], tree.parents[row], nodes, allowed[row])
+        if guide := progress.guide:
+            nodes = [node for node in np.flatnonzero(blocks[row] == 0).tolist() if node]
+            anchors = set(tree.parents[row, blocks[row] > 0].tolist())
+            drafts.prune(guide.cursor, tree.tokens[row], tree.parents[row], nodes, anchors)
+            drafts.fill_masks(guide.cursor, tree.tokens[row], tree.parents[row], nodes, allowed[row])
+        if progress.bans:
+            progress.bans.narrow(progress.begun, tree.tokens[row], tree.parents[row], allowed[row])
     return allowed
 
 
@@ -60,7 +64,7 @@ def _edit_block(runner: Runner, proposal: Any, logits: Any, guides: Mapping[Sequ
             review.narrow(allowed[row])
         again: Any = runner.propose_again(logits, allowed)
         for row, review in retrying.items():
-            proposal.logprobs[row, review.retry] = again.logprobs[row, review.retry]
+            proposal.scores[row, review.retry] = again.scores[row, review.retry]
             proposal.finite[row] &= again.finite[row]
             review.consider(again.tokens[row], review.retry)
     for row, review in reviews.items():

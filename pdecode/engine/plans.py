@@ -39,6 +39,13 @@ class Sequence:
     reused: int | None = None  # the tokens of its prompt that were never computed for it
     behind: int = 0  # the last cached tokens, which a draft's pools lack
     forks: list[int] = field(default_factory=list)  # the lengths at which other texts leave its prompt
+    targets: list[int] = field(default_factory=list)  # tokens whose log-probabilities are still wanted
+    scoring: int = 0  # the position that predicts the first of them
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that it may find in the cache. It must compute the others itself."""
+        return self.tokens[: self.scoring if self.targets else -1]
 
     @property
     def stored(self) -> list[int]:

@@ -42,7 +42,7 @@ def find(own_pools: Items[Pages], paging: Paging, tokens: Items[int]) -> Hit:
 def forks(sequence: Sequence, hit: Hit, others: Iterable[Sequence]) -> list[int]:
     """Where it leaves the cached texts, and where the `others` leave it."""
     kept = [hit.length]
-    for fork in sorted({hit.known, *(common_length(sequence.tokens, other.tokens[:-1]) for other in others)}):
+    for fork in sorted({hit.known, *(common_length(sequence.tokens, other.reusable) for other in others)}):
         kept += [fork] if fork >= kept[-1] + WORTH_A_SNAPSHOT else []
     return kept[1:]
 

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pdecode.checks import MOST_LISTED
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.blocks import Draft, Proposal
 from pdecode.decoding.prefill import Chunk, Pieces, read_chunk
 from pdecode.decoding.state import Prompts, Rows, State, Status
 from pdecode.head import Tally
 from pdecode.models import Cache, Model, sharding
-from pdecode.sampling import Sampler, Sampling
+from pdecode.models.protocol import at_places
+from pdecode.sampling import Sampler
+from pdecode.sampling.scores import scores_of
 
 
 class Sizes(NamedTuple):
@@ -38,16 +41,21 @@ class Report(NamedTuple):
     behind: Any
     counts: Any
     tokens: Any
-    logprobs: Any
+    scores: Any
     commits: Any
     tally: Tally
 
 
+def listed(model: Model) -> int:
+    """Every row has room for the most `top_logprobs`, so that asking for them compiles nothing."""
+    return min(MOST_LISTED, model.config.vocab)
+
+
 def _report(decoder: Decoder, before: Rows, rows: Rows, cached: tuple[Array, Array], most: int) -> Report:
     def new(values: Array) -> Array:
-        return jnp.take_along_axis(values, before.produced[:, None] + jnp.arange(most), 1, mode="clip")
+        return at_places(values, (before.produced[:, None] + jnp.arange(most)) % values.shape[1])
 
-    gains = rows.lengths - before.lengths, rows.read(before.lengths, most), new(rows.logprobs), new(rows.commits)
+    gains = rows.lengths - before.lengths, rows.read(before.lengths, most), new(rows.scores), new(rows.commits)
     tally = jax.tree.map(jnp.subtract, rows.tally, before.tally)
     return sharding.replicate(Report(rows.status, rows.passes, *cached, *gains, tally), decoder.model.mesh)
 
@@ -56,27 +64,26 @@ def _reported(decoder: Decoder, before: State, after: State, most: int) -> tuple
     return after, _report(decoder, before.rows, after.rows, (after.cache.lengths, decoder.method.behind(after)), most)
 
 
-def _vacant(decoder: Decoder, sizes: Sizes) -> State:
+def _vacant(decoder: Decoder, sizes: Sizes, scored: int = 1) -> State:
     """Rows that have all ended."""
     model, batch, shape = decoder.model, sizes.rows, sizes.shape
 
-    def zeros(*size: int, dtype: Any = jnp.int32) -> Array:
-        return jnp.zeros((batch, *size), dtype)
+    def zeros(*size: int) -> Array:
+        return jnp.zeros((batch, *size), jnp.int32)
 
-    sampler = Sampler(zeros(2, dtype=jnp.uint32), zeros(), *(zeros(dtype=jnp.float32) for _ in Sampling.traced))
+    sampler = Sampler.greedy(batch, listed(model))
     template = None if decoder.method.causal else zeros(shape.outputs)
-    rows = Rows.start(
-        model, Prompts(zeros(shape.text), zeros(), zeros(), zeros(sizes.stop_tokens), sampler, template), shape.outputs
-    )
+    prompts = Prompts(zeros(shape.text), zeros(), zeros(), zeros(sizes.stop_tokens), sampler, template)
+    rows = Rows.start(model, prompts, shape.outputs, scored)
     cache = decoder.empty_cache(sizes.pages, sharding.row_shards(model.mesh, batch))
     cache = cache.with_rows([zeros(decoder.paging.pages(shape.text))] * len(cache.pools), zeros())
     return State(cache, rows, decoder.method.new_scratch(model, rows), decoder.method.new_memory(model))
 
 
-@functools.partial(jax.jit, static_argnums=1, keep_unused=True)  # only the unused weights tell it where to run
-def vacant(decoder: Decoder, sizes: Sizes, memory: Any) -> State:
-    """`memory` is copied, or made anew for None."""
-    state = _vacant(decoder, sizes)
+@functools.partial(jax.jit, static_argnums=(1, 3), keep_unused=True)  # only the unused weights tell it where to run
+def vacant(decoder: Decoder, sizes: Sizes, memory: Any, most: int) -> State:
+    """`memory` is copied, or made anew for None. No row gains more than `most` tokens in one call."""
+    state = _vacant(decoder, sizes, most)
     return decoder.sharded(state if memory is None else state.replace(memory=jax.tree.map(jnp.copy, memory)))
 
 
@@ -99,6 +106,13 @@ def read(
     return cache.sharded(model.mesh), chunk, last
 
 
+@jax.jit
+def score(model: Model, hidden: Array, places: Array, targets: Array, lists: bool) -> Array:
+    """The scores of `targets` [B, n] after the `places` of a chunk's `hidden` [B, T, E]. A place of -1 is none."""
+    hidden = jnp.where(places[..., None] < 0, 0, at_places(hidden, places))  # the CPU's kernel skips rows of zeros
+    return sharding.replicate(scores_of(model.logits(hidden), targets, listed(model), jnp.bool_(lists)), model.mesh)
+
+
 @functools.partial(jax.jit, donate_argnums=1)
 def follow(decoder: Decoder, memory: Any, chunk: Chunk) -> Any:
     return sharding.replicate(decoder.follow(memory, chunk), decoder.model.mesh)
@@ -109,7 +123,7 @@ def enter(
     decoder: Decoder, into: tuple[Rows, Any], prompts: Prompts, hidden: Any, allowed: Array, places: Array
 ) -> tuple[tuple[Rows, Any], Report]:
     """Starts the `prompts` in `places` among the rows and their scratch. A place past the end drops its prompt."""
-    before = Rows.start(decoder.model, prompts, into[0].logprobs.shape[1])
+    before = Rows.start(decoder.model, prompts, into[0].commits.shape[1], into[0].scores.shape[1])
     new = decoder.enter(before, hidden, allowed)
     into = jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), into, new)
     cached = (before.lengths - (before.produced > 0)) * decoder.method.causal

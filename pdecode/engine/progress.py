@@ -7,20 +7,22 @@ import numpy as np
 
 from pdecode.clock import Lap
 from pdecode.decoding.loop import bucket
-from pdecode.decoding.pure import score
+from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
 from pdecode.engine.reuse import PromptCache
 from pdecode.engine.runner import Entry, Gain
 from pdecode.errors import DecodingError, PdecodeError, failures_named
 from pdecode.grammar import Guide
+from pdecode.grammar.bans import Bans, bans_of
 from pdecode.loading.language_model import LanguageModel
-from pdecode.sampling import Logprobs, Sampling
+from pdecode.sampling import Logprobs, Sampling, Score
 from pdecode.text.query import Query
 from pdecode.text.results import Listener, Piece, Result, Stats
 from pdecode.text.thoughts import usual_thought
 from pdecode.text.transcript import Transcript
 
 _UNREADABLE = "The output could not be read"
+_DAMAGED = "Its weights may be damaged; in bfloat16, try dtype='float32'."
 
 
 def make_guide(lm: LanguageModel, query: Query) -> Guide | None:
@@ -33,18 +35,33 @@ def make_guide(lm: LanguageModel, query: Query) -> Guide | None:
     return guide
 
 
+def make_bans(lm: LanguageModel, query: Query) -> Bans | None:
+    return bans_of(lm.tokenizer, lm.model.config.vocab, strings) if (strings := query.banned_strings) else None
+
+
 class Progress:
     def __init__(self, lm: LanguageModel, query: Query, notify: Listener, streams: Callable[[], bool]) -> None:
         self.query, self.notify, self._lm, self._streams = query, notify, lm, streams
         self.error: PdecodeError | None = None
         self._status, self._passes, self._cache = Status.RUNNING, 0, query.options.cache
-        self._tokens, self._logprobs, self._commits = list[int](), list[float](), list[int]()
+        self._tokens, self._scores, self._commits = list[int](), list[Score](), list[int]()
+        self._prompt_scores, self._notes = list[Score](), list(query.notes)
+        self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = np.zeros(3), Lap(), Lap()
 
     @functools.cached_property
     def guide(self) -> Guide | None:
         """Made late, so that a long queue takes little memory."""
         return make_guide(self._lm, self.query)
+
+    @functools.cached_property
+    def bans(self) -> Bans | None:
+        return make_bans(self._lm, self.query)
+
+    @property
+    def guided(self) -> bool:
+        """Whether the host makes masks for its passes."""
+        return self.query.options.constraint is not None or self.bans is not None
 
     @functools.cached_property
     def _transcript(self) -> Transcript:
@@ -65,10 +82,34 @@ class Progress:
         return cache
 
     def entry(self) -> Entry:
-        query, mode = self.query, Logprobs.parse(self.query.options.logprobs)
-        allowed = self.guide.cursor.mask() if self.guide and not self._tokens else None
-        sampling, template = query.options.sampling or Sampling(), query.template or ()
-        return Entry(query.seed, sampling, mode, query.stop_tokens, template, self._passes, allowed)
+        query, options, masks = self.query, self.query.options, [] if self._tokens else self._masks()
+        return Entry(
+            query.seed,
+            options.sampling or Sampling(),
+            options.scoring,
+            query.stop_tokens,
+            query.template or (),
+            self._passes,
+            np.bitwise_and.reduce(masks) if masks else None,
+            options.top_logprobs,
+            options.min_new_tokens,
+            query.bias,
+        )
+
+    def add_prompt_scores(self, scores: np.ndarray, last: bool) -> None:
+        """A query that asks for no new tokens ends with its `last` ones."""
+        self._prompt_scores += Score.unpacked(scores, self.query.options.top_logprobs)
+        if np.isnan(scores[:, 0]).any():
+            self.error = DecodingError(
+                f"The model's logits were not finite (NaN or infinity) in the prompt. {_DAMAGED}"
+            )
+        elif last and not self.query.limit:
+            self._status, self._passes = Status.LENGTH, 1
+
+    def change_weights(self, lm: LanguageModel) -> None:
+        self._lm = lm
+        if self._tokens or self._prompt_scores:
+            self._notes.append(f"The engine's weights were changed after {len(self._tokens)} of the new tokens.")
 
     def charge(self, lap: Lap, reading: bool) -> None:
         total = self._prefill if reading and not self._tokens else self._decode
@@ -78,7 +119,10 @@ class Progress:
     def update(self, gain: Gain) -> None:
         self._status, self._passes = gain.status, gain.passes
         self._tokens += gain.tokens
-        self._logprobs += gain.logprobs
+        if self.query.options.scoring:
+            self._scores += Score.unpacked(gain.scores, self.query.options.top_logprobs)
+        if self.bans:
+            self.begun = self.bans.after(self.begun, gain.tokens)
         self._commits += gain.commits
         self._tally += gain.tally
         try:
@@ -110,35 +154,56 @@ class Progress:
         if self._status == Status.NON_FINITE:
             if guide is not None:
                 guide.check_alive()
-            raise DecodingError(
-                f"The model's logits were not finite (NaN or infinity) at new token {len(self._tokens)}. "
-                "Its weights may be damaged; in bfloat16, try dtype='float32'."
-            )
+            place = f"at new token {len(self._tokens)}"
+            if self._all_are_banned():
+                raise DecodingError(f"banned and logit_bias leave no token that may come {place}.")
+            raise DecodingError(f"The model's logits were not finite (NaN or infinity) {place}. {_DAMAGED}")
         if streams and not self.ended:
             self._tell_news()
+
+    def _all_are_banned(self) -> bool:
+        allowed = np.ones(self._lm.model.config.vocab, bool)
+        for mask in self._masks():
+            allowed &= np.unpackbits(mask.view(np.uint8), count=len(allowed), bitorder="little") > 0
+        allowed[[token for token, bias in self.query.bias.items() if bias == -np.inf]] = False
+        return not allowed.any()
+
+    def _masks(self) -> list[np.ndarray]:
+        """For the next token."""
+        return ([self.guide.cursor.mask()] if self.guide else []) + ([self.bans.mask(self.begun)] if self.bans else [])
+
+    def _close(self, guide: Guide) -> tuple[int, list[int]] | None:
+        """See `Guide.close`. An ending that holds something banned is not used."""
+        if (closed := guide.close(self.query.limit)) is None:
+            return None
+        kept, closing = closed
+        banned = any(self.query.bias.get(token) == -np.inf for token in closing)
+        return None if banned or (self.bans and not self.bans.allows(self._tokens[:kept] + closing)) else closed
 
     def _tell_news(self) -> None:
         if (piece := self._transcript.news()) != Piece():
             self.notify(piece)
 
     def _result(self, method: str, cached: int) -> Result:
-        query, options, notes, tokens = self.query, self.query.options, list(self.query.notes), self._tokens
+        query, options, notes, tokens = self.query, self.query.options, self._notes, self._tokens
         if options.thinking is False and (usual := usual_thought(self._lm.tokenizer)) and usual.opening in tokens:
             notes.append("The model opened a thought in spite of thinking=False, and it stands in the text.")
         whole = self._status == Status.STOP or query.template is not None
         reason = "cancelled" if not self.ended else "stop" if whole else "length"
-        if reason == "length" and query.limit < options.max_new_tokens:
+        if reason == "length" and 0 < query.limit < options.max_new_tokens:
             notes.append(f"The model's context of {self._lm.model.config.context} tokens ended the output.")
         decoded, closing, valid = len(tokens), list[int](), None
         if self.guide is not None:
             valid = self.guide.cursor.accepting
-            if not valid and self.ended and options.close_in_time and (closed := self.guide.close(query.limit)):
+            if not valid and self.ended and options.close_in_time and (closed := self._close(self.guide)):
                 (decoded, closing), valid = closed, True
             if closing or decoded < len(tokens):
                 notes.append(f"The output was steered shut to meet the limit of {query.limit} tokens.")
+        if reason == "stop" and decoded - (tokens[-1] in query.stop_tokens) < options.min_new_tokens:
+            notes.append("The text had to end before min_new_tokens.")
         tokens = tokens[:decoded] + closing
-        mode = Logprobs.parse(options.logprobs)
-        logprobs = [*self._logprobs[:decoded], *self._score(tokens, len(closing), mode)]
+        scores = [*self._scores[:decoded], *(Score(x, []) for x in self._score(tokens, len(closing), options.scoring))]
+        prompt = [] if query.scored_from is None else [Score(0.0, []), *self._prompt_scores]
         transcript = self._transcript
         transcript.read(tokens[len(transcript.tokens) :])
         transcript.finish()
@@ -151,10 +216,13 @@ class Progress:
             self._stats(len(tokens), method, cached),
             transcript.reasoning,
             valid,
-            logprobs if mode else None,
+            [x.logprob for x in scores] if options.scoring else None,
             notes=notes,
             commits=self._commits[:decoded] + [0] * len(closing),
             spellings=transcript.spellings,
+            top_logprobs=[x.top for x in scores] if options.top_logprobs else None,
+            prompt_logprobs=[x.logprob for x in prompt] if prompt else None,
+            prompt_top_logprobs=[x.top for x in prompt] if prompt and options.top_logprobs else None,
         )
 
     def _stats(self, new_tokens: int, method: str, cached: int) -> Stats:
@@ -175,8 +243,10 @@ class Progress:
     def _score(self, tokens: list[int], count: int, mode: Logprobs) -> list[float]:
         """Log-probabilities of the last `count` tokens, which were not drawn; warped, they are certain."""
         model, text = self._lm.model, self.query.tokens + tokens
-        if not count or mode != Logprobs.RAW or not model.config.autoregressive:
+        if not count or mode in (Logprobs.NONE, Logprobs.WARPED) or not model.config.autoregressive:
             return [0.0] * count
         padded = np.zeros((1, min(bucket(len(text)), model.config.context)), np.int32)
         padded[0, : len(text)] = text
-        return np.asarray(score(model, padded, np.array([len(text)])))[0, len(text) - count : len(text)].tolist()
+        heat = (self.query.options.sampling or Sampling()).temperature if mode == Logprobs.TEMPERED else 1
+        scores = score(model, padded, np.array([len(text)]), temperature=heat or 1)
+        return np.asarray(scores)[0, len(text) - count : len(text)].tolist()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pdecode.checks import check_integer
 from pdecode.engine.pages import common_length
 from pdecode.errors import SettingError
+from pdecode.loading.language_model import LanguageModel, Lineage
 from pdecode.models import Model
 
 
@@ -18,39 +19,44 @@ class Kept(NamedTuple):
 class PromptCache:
     """Keeps the pages of the last few texts beyond the call that wrote them, so that a prompt reads only what is new.
 
-    They are copies, so an interrupted call leaves it intact, and calls that run at the same time may share it.
+    They are copies, so an interrupted call leaves it intact, and calls that run at the same time may share it. It
+    empties itself when it meets the model with new weights, from `with_weights`.
     """
 
     def __init__(self, entries: int = 4) -> None:
         check_integer("entries", entries, 1)
         self.entries = entries
-        self._kept: list[Kept] = []  # least recently used first
-        self._model: Model | None = None
+        self._lineage: Lineage | None = None
+        self._held: tuple[Model | None, list[Kept]] = None, []  # whose they are; the least recently used first
 
-    def bind(self, model: Model) -> None:
-        if not model.config.causal:
+    def bind(self, lm: LanguageModel) -> None:
+        if not lm.model.config.causal:
             raise SettingError(
                 "cache= needs a causal model: under full attention a prompt's keys depend on the answer."
             )
-        if self._model is not None and self._model is not model:
+        if self._lineage not in (None, lm.lineage) and self._held[0] is not lm.model:
             raise SettingError("This PromptCache holds another model's keys. Make a new one for these weights.")
-        self._model = model
+        self._lineage, self._held = lm.lineage, (lm.model, self._kept(lm))
 
-    def find(self, tokens: Sequence[int], pools: int) -> tuple[Kept | None, int]:
+    def _kept(self, lm: LanguageModel) -> list[Kept]:
+        owner, kept = self._held
+        return kept if owner is lm.model else []
+
+    def find(self, lm: LanguageModel, tokens: Sequence[int], pools: int) -> tuple[Kept | None, int]:
         """The text that shares the longest beginning with `tokens`, and that length.
 
         One that was read without a draft has too few `pools` for a run with it.
         """
-        matches = ((kept, common_length(kept.tokens, tokens)) for kept in self._kept if len(kept.present) >= pools)
+        matches = ((kept, common_length(kept.tokens, tokens)) for kept in self._kept(lm) if len(kept.present) >= pools)
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if best is None or not length:
             return None, 0
-        self._kept = [*(kept for kept in self._kept if kept is not best), best]
+        self._held = lm.model, [*(kept for kept in self._kept(lm) if kept is not best), best]
         return Kept(best.tokens, best.present[:pools], best.pages[:pools]), length
 
-    def add(self, new: Kept) -> None:
-        others = [kept for kept in self._kept if common_length(kept.tokens, new.tokens) < len(kept.tokens)]
-        self._kept = [*others, new][-self.entries :]
+    def add(self, lm: LanguageModel, new: Kept) -> None:
+        others = [kept for kept in self._kept(lm) if common_length(kept.tokens, new.tokens) < len(kept.tokens)]
+        self._held = lm.model, [*others, new][-self.entries :]
 
 
 class DraftMemory:

@@ -1,6 +1,7 @@
 """Holds the device's state, and carries out the scheduler's plans on it. It touches no text."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pallas_kernels.launch import power_of_two, round_up
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter, Method
 from pdecode.decoding.methods.blocks import Draft, Proposal
@@ -20,7 +22,11 @@ from pdecode.engine.programs import Report, Sizes
 from pdecode.models import Cache
 from pdecode.models.paging import STATE
 from pdecode.sampling import Logprobs, Sampler, Sampling
+from pdecode.sampling.draw import Bias
 from pdecode.sampling.noise import seed_words
+
+_USUAL_BIASES = 1024  # of a row; more than so many compile the program that starts rows again
+_SCORED_AT_ONCE = 64  # tokens of a chunk, whose logits exist at one time
 
 
 class Entry(NamedTuple):
@@ -33,6 +39,9 @@ class Entry(NamedTuple):
     template: Items[int] = ()
     passes: int = 0
     allowed: np.ndarray | None = None  # a constraint's mask for the first token
+    top_logprobs: int = 0
+    min_new_tokens: int = 0
+    bias: Mapping[int, float] = {}
 
 
 class Gain(NamedTuple):
@@ -42,26 +51,35 @@ class Gain(NamedTuple):
     passes: int  # in all
     cached: int  # in all
     tokens: list[int]
-    logprobs: list[float]
+    scores: np.ndarray
     commits: list[int]
     tally: np.ndarray
     behind: int = 0  # see `Method.behind`
 
 
+class Reading(NamedTuple):
+    gains: dict[Sequence, Gain]
+    scores: dict[Sequence, np.ndarray]  # of those of its `targets` that the chunk predicts
+
+
 class Runner:
     def __init__(self, decoder: Decoder, sizes: Sizes, limits: Limits, memory: Any) -> None:
-        self.decoder, self.sizes, self._limits = decoder, sizes, limits
-        self._light, self._mesh = decoder.without_layers(), decoder.model.mesh
-        self.state: State = programs.vacant(decoder, sizes, memory)
+        self.sizes, self._limits, self._mesh = sizes, limits, decoder.model.mesh
+        self.use(decoder)
+        self.state: State = programs.vacant(decoder, sizes, memory, AHEAD + limits.reach)
         self._columns = limits.paging.pages(sizes.shape.text)
 
-    def read(self, chunks: Chunks, entries: Mapping[Sequence, Entry]) -> dict[Sequence, Gain]:
-        """Reads the chunks, and starts the sequences that have `entries`."""
+    def use(self, decoder: Decoder) -> None:
+        """Later ones differ from the first only in their weights."""
+        self.decoder, self._light = decoder, decoder.without_layers()
+
+    def read(self, chunks: Chunks, entries: Mapping[Sequence, Entry], lists: bool = False) -> Reading:
+        """Reads the chunks, and starts the sequences that have `entries`. With `lists`, scores name the likeliest."""
         limits, method, count = self._limits, self.decoder.method, self._limits.shards * self._limits.pieces
         pieces = {shard * limits.pieces + at: piece for shard, own in enumerate(chunks) for at, piece in enumerate(own)}
         sequences = {at: piece.sequence for at, piece in pieces.items()}
         text = _filled({at: s.tokens for at, s in sequences.items()}, (count, self.sizes.shape.text))
-        hidden = None
+        hidden, scores = None, {}
         if method.causal:
             if any(piece.copies for piece in pieces.values()):
                 self.copy_pages([[copy for piece in chunk for copy in piece.copies] for chunk in chunks])
@@ -72,10 +90,12 @@ class Runner:
             self.state = self.state.replace(cache=cache)
             if type(method).follow_prompt is not Method.follow_prompt:
                 self.state = self.state.replace(memory=programs.follow(self._light, self.state.memory, chunk))
+            scores = self._score(chunks, chunk.hidden, lists)
         if pieces and not entries:
             jax.block_until_ready((hidden, self.state.memory))  # so that its time is charged to its own rows
-            return {}
-        return self._enter(text, hidden, {at: (s, entries[s]) for at, s in sequences.items() if s in entries})
+            return Reading({}, scores)
+        new = {at: (s, entries[s]) for at, s in sequences.items() if s in entries}
+        return Reading(self._enter(text, hidden, new), scores)
 
     def run(self, pauses: Mapping[Sequence, int], passes: int) -> dict[Sequence, Gain]:
         at = _filled({sequence.row: pause for sequence, pause in pauses.items()}, (self.sizes.rows,))
@@ -119,6 +139,30 @@ class Runner:
         at = self._on_shard(shard, pages, (arrays[0].shape[1] for arrays in taken))
         self.state = self.state.replace(cache=programs.put_pages(self._pages(), taken, at, self._mesh))
 
+    def _score(self, chunks: Chunks, hidden: Any, lists: bool) -> dict[Sequence, np.ndarray]:
+        """Only the places that are wanted meet the head, a few at a time. With no pieces, it only compiles."""
+        places, targets, spans = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list), {}
+        for shard, pieces in enumerate(chunks):
+            start = 0
+            for sequence, size, *_ in pieces:
+                first = sequence.scoring - sequence.cached
+                if own := sequence.targets[: max(size - first, 0)]:
+                    spans[sequence] = shard, slice(len(places[shard]), len(places[shard]) + len(own))
+                    places[shard] += range(start + first, start + first + len(own))
+                    targets[shard] += own
+                start += round_up(size, self._limits.run)
+        if any(chunks) and not spans:
+            return {}
+        group = min(self._limits.chunk, _SCORED_AT_ONCE)
+        shape = len(chunks), round_up(max(map(len, places.values()), default=1), group)
+        groups = zip(
+            *(np.split(x, shape[1] // group, 1) for x in (_filled(places, shape, -1), _filled(targets, shape)))
+        )
+        scores = np.concatenate(
+            jax.device_get([programs.score(self._light.model, hidden, *x, lists) for x in groups]), 1
+        )
+        return {sequence: scores[span] for sequence, span in spans.items()}
+
     def _on_shard(self, shard: int, pages: Items[Items[int]], room: Iterable[int]) -> list[np.ndarray]:
         pools = itertools.zip_longest(pages, room, fillvalue=())
         return [_filled({shard: own}, (self._limits.shards, count), NO_PAGE) for own, count in pools]  # type: ignore
@@ -148,17 +192,27 @@ class Runner:
         def lists(name: str, width: int, fill: int) -> np.ndarray:
             return _filled({at: getattr(entry, name) for at, entry in enumerate(entries)}, (len(text), width), fill)
 
-        settings = {name: column((getattr(e.sampling, name) for e in entries), np.float32) for name in Sampling.traced}
-        keys, modes = column((seed_words(e.seed) for e in entries), np.uint32), column(e.logprobs for e in entries)
+        sampler = Sampler(
+            keys=column((seed_words(entry.seed) for entry in entries), np.uint32),
+            biased=column((bool(entry.bias) for entry in entries), bool),
+            **{
+                name: column(getattr(e, name) for e in entries)
+                for name in ("logprobs", "top_logprobs", "min_new_tokens")
+            },
+            **{name: column((getattr(e.sampling, name) for e in entries), np.float32) for name in Sampling.numbers},
+            room=programs.listed(self.decoder.model),
+        )
+        biases = [entry.bias for entry in entries]
         prompts = Prompts(
             text=text,
             lengths=column(len(s.tokens) for s in sequences),
             limits=column(s.end - s.prompt_length for s in sequences),
             stop_tokens=lists("stop_tokens", sizes.stop_tokens, -1),
-            sampler=Sampler(keys, modes, **settings),
+            sampler=sampler,
             template=None if self.decoder.method.causal else lists("template", sizes.shape.outputs, NO_TEMPLATE),
             produced=column(len(s.tokens) - s.prompt_length for s in sequences),
             passes=column(entry.passes for entry in entries),
+            bias=Bias.of(biases, power_of_two(max(_USUAL_BIASES, *map(len, biases)))),
         )
         allowed = np.stack([self.everything() if entry.allowed is None else entry.allowed for entry in entries])
         into, places = (self.state.rows, self.state.scratch), column(s.row for s in sequences)
@@ -179,10 +233,10 @@ def _gains(report: Report, sequences: Mapping[int, Sequence]) -> dict[Sequence, 
     report = jax.device_get(report)
 
     def gain(at: int) -> Gain:
-        tokens, logprobs, commits = (
-            values[at, : report.counts[at]].tolist() for values in (report.tokens, report.logprobs, report.commits)
-        )
+        tokens, scores, commits = (x[at, : report.counts[at]] for x in (report.tokens, report.scores, report.commits))
         totals, tally = (int(report.passes[at]), int(report.cached[at])), np.array([x[at] for x in report.tally])
-        return Gain(Status(report.status[at]), *totals, tokens, logprobs, commits, tally, int(report.behind[at]))
+        return Gain(
+            Status(report.status[at]), *totals, tokens.tolist(), scores, commits.tolist(), tally, int(report.behind[at])
+        )
 
     return {sequence: gain(at) for at, sequence in sequences.items()}

@@ -48,6 +48,10 @@ class Scheduler:
         self.add(sequence)
         self.waiting.move_to_end(sequence, last=False)
 
+    def set_all_back(self) -> None:
+        for sequence in self.running[::-1]:
+            self.set_back(sequence)
+
     def shard_of(self, sequence: Sequence) -> int:
         return sequence.row // self._rows_per_shard
 
@@ -76,7 +80,7 @@ class Scheduler:
         for sequence in self.upcoming():
             free = [len(self._free_rows(shard)) * bool(room[shard]) for shard in range(len(room))]
             hits = {
-                shard: prefixes.find(self.pools[shard], self._paging, sequence.tokens[:-1])
+                shard: prefixes.find(self.pools[shard], self._paging, sequence.reusable)
                 for shard, rows in enumerate(free)
                 if rows
             }
@@ -94,6 +98,8 @@ class Scheduler:
         """Returns the copies that each shard must now make."""
         for sequence, count, last, _ in itertools.chain(*chunks):
             sequence.cached, sequence.decoding = sequence.cached + count, last
+            if (scored := sequence.cached - sequence.scoring) > 0 and sequence.targets:
+                sequence.targets, sequence.scoring = sequence.targets[scored:], sequence.cached
             self._publish(sequence)
             self._leave_behind(sequence)
         return [[x for piece in own for x in prefixes.snapshot(pools, piece)] for pools, own in zip(self.pools, chunks)]
@@ -151,7 +157,7 @@ class Scheduler:
 
     def _gains_by_waiting(self, sequence: Sequence, hit: int, chunk: list[Piece]) -> bool:
         """Whether this chunk writes pages that the sequence can share in the next."""
-        shared = (common_length(piece.sequence.tokens, sequence.tokens[:-1]) for piece in chunk if piece.size)
+        shared = (common_length(piece.sequence.tokens, sequence.reusable) for piece in chunk if piece.size)
         worth = prefixes.WORTH_A_SNAPSHOT if self._paging.recurrent else _WORTH_A_WAIT
         return max(shared, default=0) >= hit + max(self.limits.run, worth)
 

@@ -73,7 +73,8 @@ class Sizer:
         self, lm: LanguageModel, options: Options, cache_tokens: int | None = None, open_ended: bool = False
     ) -> None:
         self._model, self._cache_tokens, self._open_ended = lm.model, cache_tokens, open_ended
-        self.decoder = functools.cache(lambda rows: Decoder.assemble(lm.model, options.method, options.head, rows))
+        self.for_weights = functools.partial(Sizer, options=options, cache_tokens=cache_tokens, open_ended=open_ended)
+        self.decoder = functools.cache(lambda rows: Decoder.assemble(lm.pinned, options.method, options.head, rows))
         self._footprint = functools.cache(lambda rows: Footprint.of(self.decoder(rows), weights=lm.weight_bytes))
         self._limits = functools.cache(self._find_limits)
 

@@ -51,7 +51,7 @@ class Reader:
     def rows(self, file: str) -> Iterator[Row]:
         """A row that cannot be read comes with its `problem`."""
         if self.file_format not in (None, *FORMATS):
-            raise DataError(f"The format must be one of {', '.join(FORMATS)}, not {self.file_format!r}.")
+            raise DataError(f"The format must be one of {', '.join(FORMATS)} or openai, not {self.file_format!r}.")
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         suffix = file.lower().removesuffix(".gz").rpartition(".")[2]
         return getattr(self, f"_{self.file_format or _SUFFIXES.get(suffix) or self._guess(file, suffix)}_rows")(file)

@@ -20,6 +20,7 @@ from pdecode.head.products import exact_logits
 from pdecode.models import Model
 from pdecode.models.backends import dispatch
 from pdecode.sampling import Draw, Logprobs, Pick, Sampler, ranking
+from pdecode.sampling.scores import no_scores
 
 _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
 _MASS_ROUNDING = 1 + 2.0**-12
@@ -164,10 +165,10 @@ def or_dense(
     proved = shortlist.certified & (draw.sampler.logprobs == Logprobs.NONE)
     proved &= jnp.isfinite(shortlist.logits.max(-1))
     token = jnp.take_along_axis(shortlist.ids, slot[:, None], 1)[:, 0]
-    certain = Pick(token, jnp.zeros(len(token), jnp.float32), jnp.ones_like(proved))
+    certain = Pick(token, no_scores(token.shape, draw.sampler.room), jnp.ones_like(proved))
 
     def fall_back() -> Pick:
-        return Pick(*(jnp.where(proved, a, b) for a, b in zip(certain, draw.pick(model.logits(hidden)))))
+        return Pick(*(jnp.where(proved, a.T, b.T).T for a, b in zip(certain, draw.pick(model.logits(hidden)))))
 
     # The first unproved node on the true path is on the path that these tokens give too.
     pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)

@@ -12,14 +12,15 @@ from pdecode.sampling import Draw, Logprobs, Pick, Sampler
 
 class GreedyHead(struct.PyTreeNode):
     certified: CertifiedHead
+    stale: Array | bool = False  # whether the weights have changed since its index was built
 
     def fits(self, model: Model) -> Array:
-        return self.certified.fits(model)
+        return self.stale | self.certified.fits(model)
 
-    def scan(self, model: Model, hidden: Array, sampler: Sampler | None = None) -> Array:
-        if sampler is None:
-            return self.certified.scan(model, hidden)
-        return lax.cond(_needs_all(sampler), model.logits, lambda hidden: self.certified.scan(model, hidden), hidden)
+    def scan(self, model: Model, hidden: Array, sampler: Sampler) -> Array:
+        return lax.cond(
+            self._needs_all(sampler), model.logits, lambda hidden: self.certified.scan(model, hidden), hidden
+        )
 
     def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         def certified() -> tuple[Pick, Tally]:
@@ -29,8 +30,7 @@ class GreedyHead(struct.PyTreeNode):
         def dense() -> tuple[Pick, Tally]:
             return draw.pick(estimates), Tally.zeros(len(hidden))
 
-        return lax.cond(_needs_all(draw.sampler), dense, certified)
+        return lax.cond(self._needs_all(draw.sampler), dense, certified)
 
-
-def _needs_all(sampler: Sampler) -> Array:
-    return jnp.any(sampler.random | (sampler.logprobs != Logprobs.NONE))
+    def _needs_all(self, sampler: Sampler) -> Array:
+        return self.stale | jnp.any(sampler.random | (sampler.logprobs != Logprobs.NONE))

@@ -11,8 +11,8 @@ from pdecode.loading.families import read_config
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Config, Matrix, Rope, Transformer, quantized
 from pdecode.models.adapter import Adaptation, adapter_arrays, with_additions
-from pdecode.models.blueprint import Storage, blueprint, named_arrays
-from pdecode.models.matrix import named_matrices
+from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models.matrix import named_arrays, named_matrices
 
 
 def matrix_type(model: Transformer) -> str:

@@ -17,12 +17,13 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.tensors import Tensor, check_tensor
 from pdecode.loading.weights import check_no_surplus, fill
 from pdecode.models import Config, Draft
-from pdecode.models.blueprint import Storage, named_arrays, unquantized_arrays
+from pdecode.models.blueprint import Storage, unquantized_arrays
 from pdecode.models.drafts.eagle import Eagle
 from pdecode.models.drafts.pard import Pard
 from pdecode.models.drafts.plans import Design, with_the_targets_head
 from pdecode.models.drafts.reader import Reader
 from pdecode.models.drafts.small_model import SmallModel
+from pdecode.models.matrix import named_arrays
 
 _NAMES = {  # beside Llama's
     "fusion": "fc",

@@ -23,9 +23,9 @@ from pdecode.loading import folders
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import MANIFEST, Folder, Location, folder_at
 from pdecode.models import Feed, Transformer, model_of
-from pdecode.models.blueprint import named_arrays
+from pdecode.models.matrix import named_arrays
 from pdecode.progress import track
-from pdecode.sampling import Draw, Sampler, Sampling
+from pdecode.sampling import Draw, Sampler
 
 _BOUNDS = {"int8": "int8", "sketch": "int8", "int4": "int4", "clusters": "clusters", "cluster": "clusters"}
 _BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
@@ -131,14 +131,12 @@ def _restore(folder: Path, bound: str, model: Transformer, stamp: np.ndarray) ->
 @jax.jit
 def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Array:
     """The head alone, one token at a time, on hidden states [n, E]."""
-    settings = {name: jnp.full(1, getattr(Sampling(), name), jnp.float32) for name in Sampling.traced}
-    zero = jnp.zeros(1, jnp.int32)
-    sampler = Sampler(jnp.zeros((1, 2), jnp.uint32), zero, **settings)
-    draw = Draw(sampler, zero, jnp.zeros((1, model.config.vocab), jnp.int8), jnp.zeros((1, 0), jnp.int32))
-    draw = draw.replace(wide=model.device.wide)
+    nothing, banned = jnp.zeros((1, model.config.vocab), jnp.int32), jnp.zeros((1, 0), jnp.int32)
+    draw = Draw(Sampler.greedy(1), nothing[:, 0], nothing, 0.0 * nothing, banned, wide=model.device.wide)
 
     def token(h: jax.Array) -> jax.Array:
-        return head.pick(model, h, head.scan(model, h[None])[0], draw, lambda _: jnp.ones(1, bool))[0].token[0]
+        estimates = head.scan(model, h[None], draw.sampler)[0]
+        return head.pick(model, h, estimates, draw, lambda _: jnp.ones(1, bool))[0].token[0]
 
     return jax.lax.map(token, hidden[:, None])
 

@@ -13,13 +13,23 @@ import numpy as np
 
 from pdecode.checks import check_choice, check_type
 from pdecode.errors import SettingError
+from pdecode.head import CertifiedHead
 from pdecode.head.index import fingerprint
 from pdecode.loading.families import is_multimodal
 from pdecode.loading.quantised_files import scheme_of
 from pdecode.loading.tokenizer import on_the_tokenizers_library
+from pdecode.loading.updates import updated
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays
-from pdecode.models.blueprint import bytes_per_device, named_arrays
+from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.matrix import named_arrays, with_arrays
+
+
+@dataclass(eq=False)
+class Lineage:
+    """What a model shares with those that `with_weights` makes of it."""
+
+    head: CertifiedHead | None = None  # the automatic one, for the first weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +40,8 @@ class LanguageModel:
     config: Mapping[str, Any] = field(repr=False)  # the checkpoint's config.json
     generation: Mapping[str, Any] = field(repr=False)  # its generation_config.json
     source_identity: str = field(repr=False)  # of the weights as they were read, before any quantisation
+    lineage: Lineage = field(default_factory=Lineage, init=False, repr=False)
+    updated: bool = field(default=False, init=False, repr=False)  # whether it came from `with_weights`
 
     def __post_init__(self) -> None:
         check_type("model", self.model, Transformer, "lm.model")
@@ -38,8 +50,18 @@ class LanguageModel:
     def replace(self, **changes: Any) -> "LanguageModel":
         """A copy with, say, `model=` weights that you trained."""
         for name in changes:
-            check_choice("What is replaced", name, [part.name for part in dataclasses.fields(self)])
+            check_choice("What is replaced", name, [part.name for part in dataclasses.fields(self) if part.init])
         return dataclasses.replace(self, **changes)
+
+    def with_weights(self, weights: Mapping[str, Any] | Transformer) -> "LanguageModel":
+        """A copy with some or all of its arrays replaced, under Hugging Face's names or the model's own.
+
+        They stay on the devices, and take the type and the sharding of those that they replace, so that nothing is
+        compiled again. It also takes a whole `lm.model` that you have trained.
+        """
+        lm = self.replace(model=updated(self.model, self.config, weights))
+        vars(lm).update(lineage=self.lineage, updated=True)
+        return lm
 
     @property
     def notes(self) -> list[str]:
@@ -63,6 +85,13 @@ class LanguageModel:
         added = adapter_arrays(self.model)
         base = {name: x for name, x in named_arrays(self.model.without_draft()).items() if name not in added}
         return identity(jax.device_get(_samples(base)))
+
+    @functools.cached_property
+    def pinned(self) -> Transformer:
+        """The model, with every array committed to its device. JAX would compile again where only that differs."""
+        loose = {name: x for name, x in named_arrays(self.model).items() if not getattr(x, "committed", True)}
+        home = self.model.embedding.weight.sharding
+        return with_arrays(self.model, jax.device_put(loose, home)) if self.model.mesh is None else self.model
 
     @functools.cached_property
     def weight_bytes(self) -> int:

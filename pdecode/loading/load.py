@@ -29,8 +29,8 @@ from pdecode.loading.weights import fill, match_model
 from pdecode.models import Config, Draft, Transformer
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, named_arrays, unquantized_arrays, with_arrays
-from pdecode.models.matrix import named_matrices
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, unquantized_arrays
+from pdecode.models.matrix import named_arrays, named_matrices, with_arrays
 from pdecode.models.memory import check_fits
 from pdecode.models.quantized import GROUPS
 from pdecode.models.sharding import axis_size, make_mesh
@@ -51,7 +51,8 @@ def load(
     """Loads a model. Code that comes with it is never run.
 
     `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
-    "int8" or "int4" for a smaller, lossy model. `kernels` names one implementation, which then runs or fails.
+    "int8" or "int4" for a smaller, lossy model, or "float32" for one to train. `kernels` names one implementation,
+    which then runs or fails.
 
     `adapter` is a folder from `pdecode.train`, or a LoRA that PEFT wrote.
 
@@ -117,7 +118,7 @@ def _expected_plan(hf: dict[str, Any], config: Config, storage: Storage) -> Tran
     plan = blueprint(config, storage := for_checkpoint(storage, declared_type(hf)))
     if (scheme := scheme_of(hf)) is None:
         return plan
-    if storage.weights in GROUPS:
+    if storage.weights in GROUPS or storage.wide:
         raise SettingError(
             f"This checkpoint is already quantised, and stays as it is. Leave out weights={storage.weights!r}."
         )
@@ -175,13 +176,13 @@ def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any, target: De
     if not isinstance(dtype, str):
         dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
     check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
-    check_choice("weights", weights, ("auto", *GROUPS))
+    check_choice("weights", weights, ("auto", "float32", *GROUPS))
     device = target or Device.of_mesh(mesh)
     Backend(kernels, device).check()
     dtype = device.dtype if dtype == "auto" else dtype
     # An accelerator's compiler folds a row's scale into the product. It has no such rule for groups.
     grouped = weights == "int4" or device.platform == "cpu"
-    return Storage(dtype, dtype if weights == "auto" else weights, kernels, mesh, target, grouped)
+    return Storage(dtype, dtype if weights == "auto" else weights, kernels, mesh, target, grouped, weights == "float32")
 
 
 def declared_type(hf: dict[str, Any]) -> str:
@@ -204,7 +205,11 @@ def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
 def for_checkpoint(storage: Storage, stored: str) -> Storage:
     """The CPU kernel widens bfloat16 in registers, so there the weights stay narrow at no loss."""
     narrow = stored == "bfloat16" and "native" in Backend(storage.kernels, storage.device).candidates
-    return dataclasses.replace(storage, weights="bfloat16") if narrow and storage.weights == "float32" else storage
+    return (
+        dataclasses.replace(storage, weights="bfloat16")
+        if narrow and storage.weights == "float32" and not storage.wide
+        else storage
+    )
 
 
 def check_room(plan: Transformer) -> None:
@@ -230,7 +235,7 @@ def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transf
     with folders.reading(folder, "model") as manifest:
         stored = manifest["weights"]
         if stored in GROUPS:
-            if storage.weights in GROUPS.keys() - {stored}:
+            if storage.weights in GROUPS.keys() - {stored} or storage.wide:
                 raise SettingError(f"{folder} holds {stored} weights. For {storage.weights}, load the full ones.")
             storage = dataclasses.replace(storage, weights=stored, grouped=manifest.get("grouped", False))
         return restored_plan(manifest, config, for_checkpoint(storage, stored)), stored, manifest["identity"]

@@ -22,8 +22,8 @@ from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
 from pdecode.loading.weights import check_no_surplus, fill
 from pdecode.models import Lora, Matrix, Transformer, quantized
 from pdecode.models.adapter import has_lora
-from pdecode.models.blueprint import Storage, blueprint, named_arrays, with_arrays
-from pdecode.models.matrix import gathered, named_matrices, with_matrices
+from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models.matrix import gathered, named_arrays, named_matrices, with_arrays, with_matrices
 from pdecode.models.sharding import place
 
 CONFIG = "adapter_config.json"

@@ -22,8 +22,8 @@ from pdecode.loading.hub import code_files
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.places import Location, folder_at
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
-from pdecode.models.blueprint import Storage, blueprint, named_arrays
-from pdecode.models.matrix import gathered, named_matrices
+from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models.matrix import gathered, named_arrays, named_matrices
 
 _SHARD_BYTES = 2 * 10**9
 

@@ -13,8 +13,8 @@ from pdecode.loading.families.family import Family, Source
 from pdecode.loading.quantised_files import Codes, Module, Scheme
 from pdecode.loading.tensors import Tensor, check_tensor
 from pdecode.models import Config, quantized
-from pdecode.models.blueprint import READ_BY_ROWS, Storage, blueprint, named_arrays, unquantized_arrays, with_arrays
-from pdecode.models.matrix import named_matrices
+from pdecode.models.blueprint import READ_BY_ROWS, Storage, blueprint, unquantized_arrays
+from pdecode.models.matrix import named_arrays, named_matrices, with_arrays
 from pdecode.models.sharding import place
 from pdecode.progress import track
 
@@ -92,9 +92,9 @@ def match_model(
     return config, checkpoint
 
 
-def check_no_surplus(tensors: Collection[str], used: Collection[str]) -> None:
+def check_no_surplus(tensors: Collection[str], used: Collection[str], what: str = "The checkpoint") -> None:
     if surplus := sorted(name for name in tensors if name not in used and not _UNUSED.search(name)):
-        raise CheckpointError(f"The checkpoint has tensors that its config does not explain: {', '.join(surplus[:3])}.")
+        raise CheckpointError(f"{what} has tensors that the config does not explain: {', '.join(surplus[:3])}.")
 
 
 def fill(plan: Any, read: Callable[[str], Any]) -> Any:

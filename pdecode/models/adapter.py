@@ -1,16 +1,19 @@
-"""What set block training adds to a model: the masks' embeddings, and optionally LoRAs, on all but its experts."""
+"""What training adds to a model: LoRAs, on all of its layers' matrices but the experts', and the masks' embeddings."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from pdecode.models.blueprint import named_arrays
-from pdecode.models.matrix import Lora, named_matrices, with_matrices
+from pdecode.checks import check_choice, check_integer
+from pdecode.errors import SettingError, failures_named
+from pdecode.models.matrix import Lora, Matrix, named_matrices, with_matrices
 from pdecode.models.quantized import full_shape
-from pdecode.models.transformer import Transformer
+from pdecode.models.transformer import Transformer, model_of
 
 _OFFSETS = 16  # anchored masks that are further than this from the known text share the last offset
 
@@ -34,16 +37,48 @@ class Adaptation:
 
     def attach(self, model: Transformer) -> Transformer:
         """The model with a `jax.ShapeDtypeStruct` for each new array."""
-        width, shapes = model.config.width, dict[str, tuple[int, int]]()
-        for name, matrix in named_matrices({"layers": model.layers}).items():
-            if self.rank and ".experts." not in name:
-                outs, ins = full_shape(matrix.weight)
-                shapes |= {f"{name}.lora.down": (self.rank, ins), f"{name}.lora.up": (outs, self.rank)}
-        layout = {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
+        width, layout = model.config.width, dict[str, Any]()
+        for name, matrix in _adaptable(model).items() if self.rank else ():
+            outs, ins = full_shape(matrix.weight)
+            shapes = {f"{name}.lora.down": (self.rank, ins), f"{name}.lora.up": (outs, self.rank)}
+            layout |= {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
         layout["mask_embedding"] = {"shape": (width,), "dtype": "float32"}
         layout |= {"mask_offsets": {"shape": (_OFFSETS, width), "dtype": "float32"}} if self.anchored else {}
         config = dataclasses.replace(model.config, block_size=self.block_size)
         return with_additions(model, layout).replace(config=config, gated=self.gated)
+
+
+def _adaptable(model: Transformer) -> dict[str, Matrix]:
+    return {name: x for name, x in named_matrices({"layers": model.layers}).items() if ".experts." not in name}
+
+
+def add_lora(model: Transformer, rank: int = 8, key: Any = 0, *, targets: Sequence[str] | None = None) -> Transformer:
+    """The model with a float32 LoRA, which changes nothing until it is trained. `model.arrays("lora")` are its arrays.
+
+    `key` is a seed or a JAX key. `targets` names the matrices of each layer that get one, as in `["query", "value"]`.
+    """
+    model = model_of(model)
+    check_integer("rank", rank, 1, model.config.width)
+    if has_lora(model):
+        raise SettingError("This model already has a LoRA. Train that one, or merge it with save(to='hf').")
+    kinds = {name: name.split(".", 2)[2] for name in _adaptable(model)}
+    wanted = list(kinds.values()) if targets is None else targets if isinstance(targets, list | tuple) else [targets]
+    for target in wanted or [""]:
+        check_choice("Each of targets", target, sorted(set(kinds.values())))
+    with failures_named(SettingError, "key must be a seed or a JAX key"):
+        keys = jax.random.split(jax.random.key(key) if isinstance(key, int) else key, len(kinds))
+    adapted = {}
+    for (name, matrix), own in zip(_adaptable(model).items(), keys):
+        if kinds[name] in wanted:
+            outs, ins = full_shape(matrix.weight)
+            lora = Lora(jax.random.normal(own, (rank, ins)) / math.sqrt(ins), jnp.zeros((outs, rank), jnp.float32))
+            adapted[name] = matrix.replace(lora=_beside(model.final_norm.weight, lora))
+    return with_matrices(model, adapted)
+
+
+def _beside(replicated: Any, tree: Any) -> Any:
+    placed = not isinstance(replicated, jax.core.Tracer) and replicated.committed
+    return jax.device_put(tree, replicated.sharding) if placed else tree
 
 
 def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) -> Transformer:
@@ -64,5 +99,4 @@ def has_lora(model: Transformer) -> bool:
 
 
 def adapter_arrays(model: Transformer) -> dict[str, Any]:
-    arrays = named_arrays(model.without_draft())
-    return {name: x for name, x in arrays.items() if name.startswith("mask_") or ".lora." in name}
+    return {name: x for name, x in model.arrays().items() if name.startswith("mask_") or ".lora." in name}

@@ -20,7 +20,7 @@ from pdecode.models.config import Config
 from pdecode.models.experts import Experts, Router
 from pdecode.models.layer import Convolution, Delta, ExpertNorms, Layer
 from pdecode.models.layer_inputs import Conditioning, LayerInputs, OwnInput
-from pdecode.models.matrix import Matrix, named_matrices, with_matrices
+from pdecode.models.matrix import Matrix, named_arrays, named_matrices, with_arrays, with_matrices
 from pdecode.models.quantized import Form
 from pdecode.models.transformer import Transformer
 from pdecode.native import Gating
@@ -38,6 +38,7 @@ class Storage:
     mesh: sharding.AnyMesh | None = None
     target: Device | None = None  # None: the mesh's devices, or JAX's default one
     grouped: bool = False  # whether quantised matrices have a scale for each group of columns, where they can
+    wide: bool = False  # whether float32 was asked for, and holds even where bfloat16 would lose nothing
 
     @property
     def device(self) -> Device:
@@ -174,20 +175,10 @@ def blueprint(config: Config, storage: Storage) -> Transformer:
     )
 
 
-def named_arrays(tree: Any) -> dict[str, Any]:
-    """The leaves under their stable names, such as `layers.3.query.weight`."""
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
-
-
 def unquantized_arrays(plan: Any) -> dict[str, Any]:
     """The arrays that a plan is filled from, with the shapes that they have before they are quantised."""
     arrays = {name: x for name, x in named_arrays(plan).items() if not name.endswith((".scale", ".zero", ".order"))}
     return {name: x.update(shape=quantized.full_shape(x)) for name, x in arrays.items()}
-
-
-def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
-    """`tree` with the named leaves replaced."""
-    return jax.tree.unflatten(jax.tree.structure(tree), [arrays.get(n, x) for n, x in named_arrays(tree).items()])
 
 
 def bytes_per_device(tree: Any) -> int:

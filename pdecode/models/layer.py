@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from pdecode import native
 from pdecode.models import sharding
@@ -107,6 +108,23 @@ def run_layer(
         matrices = _gated_matrices(layer) if arithmetic.config.activation == "silu" else []
         fuses = bool(matrices) and arithmetic.fuses(*matrices)
         return best(feed, _fused_feed_forward if fuses else None)(arithmetic, layer, x), fresh
+
+
+def run_layer_twice(
+    mixer: Mixer, arithmetic: Arithmetic, layer: Layer, x: Array, prepared: Any, index: Array
+) -> tuple[Array, Any]:
+    """`run_layer`, whose gradient computes it again rather than keep what is inside it.
+
+    XLA's CPU back end drops the barrier of `jax.checkpoint`, and merges the two runs. It cannot see into a branch.
+    """
+    run, operands = jax.checkpoint(functools.partial(run_layer, mixer)), (arithmetic, layer, x, prepared, index)
+    if arithmetic.backend.device.platform != "cpu":
+        return run(*operands)
+
+    def never(*operands: Any) -> tuple[Array, Any]:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run, *operands))
+
+    return lax.cond(lax.optimization_barrier(index) >= 0, run, never, *operands)
 
 
 def _added(arithmetic: Arithmetic, x: Array, addition: Array, norm: Norm | None) -> Array:

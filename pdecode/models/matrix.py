@@ -170,6 +170,16 @@ def is_matrix(node: Any) -> bool:
     return isinstance(node, Matrix)
 
 
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """The leaves under their stable names, such as `layers.3.query.weight`."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
+    """`tree` with the named leaves replaced."""
+    return jax.tree.unflatten(jax.tree.structure(tree), [arrays.get(n, x) for n, x in named_arrays(tree).items()])
+
+
 def named_matrices(tree: Any) -> dict[str, Matrix]:
     """Under their stable names, such as `layers.3.query`."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=is_matrix)

@@ -3,6 +3,7 @@
 Traced code learns the mesh from the type of a weight, so it follows whatever weights it is given.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -120,6 +121,22 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> Array:
     if sharding is None:
         return jax.device_put(array)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def move(array: Any, target: jax.sharding.Sharding) -> Array:
+    """`jax.device_put`, which would take an array that is split otherwise through the host."""
+    source = getattr(array, "sharding", None)
+    if isinstance(source, NamedSharding) and source.num_devices > 1 and not source.is_equivalent_to(target, array.ndim):
+        if isinstance(target, NamedSharding) and [*source.mesh.devices.flat] == [*target.mesh.devices.flat]:  # type: ignore[attr-defined]
+            return _resharding(target)(array)
+        if source.is_fully_addressable:  # one device's whole copy is cut up where it is
+            array = _resharding(NamedSharding(source.mesh, P()))(array).addressable_data(0)
+    return jax.device_put(array, target)
+
+
+@functools.lru_cache(maxsize=64)
+def _resharding(target: NamedSharding) -> Callable[[Array], Array]:
+    return jax.jit(lambda array: array, out_shardings=target)
 
 
 def with_automatic_axes(function: Callable, weight: Array) -> Callable:

@@ -5,7 +5,7 @@ Modules are `flax.struct` nodes. A model is therefore an ordinary pytree, which 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from flax import struct
 from jax import Array
 
 from pallas_kernels.launch import dot_transposed, round_up
+from pdecode.checks import check_type
 from pdecode.devices import Device
 from pdecode.errors import SettingError
 from pdecode.models import block_inputs, quantized, sharding
@@ -23,9 +24,9 @@ from pdecode.models.backends import Backend
 from pdecode.models.cache import Cache
 from pdecode.models.config import Config
 from pdecode.models.experts import read_by_a_token
-from pdecode.models.layer import Layer, Mixer, run_layer
+from pdecode.models.layer import Layer, Mixer, run_layer, run_layer_twice
 from pdecode.models.layer_inputs import Conditioning, LayerInputs
-from pdecode.models.matrix import Matrix, named_matrices, project, total_bytes
+from pdecode.models.matrix import Matrix, named_arrays, named_matrices, project, total_bytes, with_arrays
 from pdecode.models.paged import after_reading
 from pdecode.models.paging import Paging, PoolShape, StateShape
 from pdecode.models.pool import Pool
@@ -104,6 +105,21 @@ class Transformer(struct.PyTreeNode):
 
         return cost(*self.draft.weights_read(self)) / cost(self.layers, self.output)
 
+    def arrays(self, containing: str = "") -> dict[str, Array]:
+        """Its arrays by name, such as `layers.3.query.weight`, without a draft's. `arrays("lora")` are a LoRA's."""
+        return {name: x for name, x in named_arrays(self.without_draft()).items() if containing in name}
+
+    def with_arrays(self, arrays: Mapping[str, Array]) -> "Transformer":
+        """With the named arrays replaced. They may be traced, so a loss can be a function of just those."""
+        check_type("arrays", arrays, Mapping, "model.arrays('lora')")
+        own = named_arrays(self)
+        for name, array in arrays.items():
+            if name not in own:
+                raise SettingError(f"The model has no array {name!r}. Its `arrays()` lists the names.")
+            if jnp.shape(array) != own[name].shape:
+                raise SettingError(f"{name} has shape {jnp.shape(array)}, but the model's has {own[name].shape}.")
+        return with_arrays(self, arrays)
+
     def located(self) -> "Transformer":
         return self.replace(target=self.device)
 
@@ -151,7 +167,7 @@ class Transformer(struct.PyTreeNode):
         pools, lengths = ({}, None) if cache is None else (dict(zip(fresh, cache.pools)), cache.lengths)
         sized = {m: arithmetic.replace(config=config.for_window(m.pool)) for m in mixers}
         prepared = {m: m.prepare(own, feed, places, pools.get(m.pool), lengths) for m, own in sized.items()}
-        states, run = [x], jax.checkpoint(run_layer, static_argnums=0) if remat else run_layer
+        states, run = [x], run_layer_twice if remat else run_layer
         for at, (layer, mixer) in enumerate(zip(self.layers, mixers)):
             made, borrows = fresh[mixer.pool], layer.key is None
             own = prepared[mixer].replace(lent=made[-1]) if borrows else prepared[mixer]

@@ -1,30 +1,20 @@
 """One token for each row, from that row's logits."""
 
-import enum
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from pdecode.errors import SettingError
 from pdecode.sampling import noise, ranking
+from pdecode.sampling.scores import Logprobs, no_scores, scores_of
+from pdecode.sampling.settings import Sampling
 
-IN_PROMPT, IN_OUTPUT = 1, 2  # values of `Draw.seen`
-
-
-class Logprobs(enum.IntEnum):
-    NONE = 0
-    RAW = 1  # the model's own
-    WARPED = 2  # of the distribution that was sampled
-
-    @staticmethod
-    def parse(value: Any) -> "Logprobs":
-        names = {False: Logprobs.NONE, True: Logprobs.RAW, "raw": Logprobs.RAW, "warped": Logprobs.WARPED}
-        if not isinstance(value, bool | str) or value not in names:
-            raise SettingError(f"logprobs must be True, False, 'raw' or 'warped', not {value!r}.")
-        return names[value]
+IN_PROMPT, ENDS_TEXT, IN_OUTPUT = 1, 2, 4  # `Draw.seen` is their sum, with the last once for each time
+_LAST_RESORT = -1e30  # an end token's logit before `min_new_tokens`: it wins only where a constraint allows no other
 
 
 class Sampler(struct.PyTreeNode):
@@ -32,12 +22,23 @@ class Sampler(struct.PyTreeNode):
 
     keys: Array  # [B, 2]
     logprobs: Array  # [B] a `Logprobs`
-    temperature: Array  # [B], as are the rest
+    top_logprobs: Array  # [B], as are the rest
+    min_new_tokens: Array
+    biased: Array  # whether the row has a `logit_bias`
+    temperature: Array
     top_k: Array
     top_p: Array
     min_p: Array
     repetition_penalty: Array
     presence_penalty: Array
+    frequency_penalty: Array
+    room: int = struct.field(pytree_node=False, default=0)  # for so many of the likeliest tokens in each score
+
+    @staticmethod
+    def greedy(rows: int, room: int = 0) -> "Sampler":
+        numbers = {name: jnp.full(rows, getattr(Sampling(), name), jnp.float32) for name in Sampling.numbers}
+        zeros = jnp.zeros(rows, jnp.int32)
+        return Sampler(jnp.zeros((rows, 2), jnp.uint32), zeros, zeros, zeros, zeros > 0, **numbers, room=room)
 
     @property
     def random(self) -> Array:
@@ -51,8 +52,22 @@ class Sampler(struct.PyTreeNode):
 
 class Pick(NamedTuple):
     token: Array  # [B]
-    logprob: Array  # [B]; 0 unless it was asked for
+    scores: Array  # [B, 1 + 2n] as `scores` describes; 0 unless they were asked for
     finite: Array  # [B] whether the logits could be used
+
+
+class Bias(NamedTuple):
+    """Each row's `logit_bias`, as lists."""
+
+    ids: Any  # [B, n]; one past the vocabulary is none
+    values: Any  # [B, n]
+
+    @staticmethod
+    def of(biases: Sequence[Mapping[int, float]], size: int) -> "Bias":
+        ids, values = np.full((len(biases), size), 2**31 - 1, np.int32), np.zeros((len(biases), size), np.float32)
+        for row, bias in enumerate(biases):
+            ids[row, : len(bias)], values[row, : len(bias)] = list(bias), list(bias.values())
+        return Bias(ids, values)
 
 
 class Draw(struct.PyTreeNode):
@@ -60,7 +75,8 @@ class Draw(struct.PyTreeNode):
 
     sampler: Sampler
     position: Array  # [B] in the output
-    seen: Array  # [B, V] 0, IN_PROMPT or IN_OUTPUT
+    seen: Array  # [B, V] int32
+    bias: Array  # [B, V]
     banned: Array  # [B, n] ids, or -1
     allowed: Array | None = None  # [B, ceil(V / 32)] a constraint's bitmask
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
@@ -73,8 +89,7 @@ class Draw(struct.PyTreeNode):
         batch, size = offsets.shape
         draw = jax.tree.map(lambda x: jnp.repeat(x, size, 0), self.replace(allowed=None))
         if drafts is not None:
-            at = drafts.reshape(batch * size, -1)
-            draw = draw.replace(seen=jnp.put_along_axis(draw.seen, at, IN_OUTPUT, 1, inplace=False, mode="drop"))
+            draw = draw.replace(seen=counted(draw.seen, drafts.reshape(batch * size, -1)))
         allowed = None if allowed is None else allowed.reshape(batch * size, -1)
         return draw.replace(position=draw.position + offsets.ravel(), allowed=allowed)
 
@@ -86,15 +101,25 @@ class Draw(struct.PyTreeNode):
         """Whether `adjust` changes nothing."""
         if self.banned.size or self.allowed is not None:
             return False
-        return jnp.all((self.sampler.repetition_penalty == 1) & (self.sampler.presence_penalty == 0))
+        sampler = self.sampler
+        penalised = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
+        penalised |= sampler.frequency_penalty != 0
+        return ~jnp.any(penalised | sampler.biased | (self.position < sampler.min_new_tokens))
 
     def adjust(self, logits: Array, ids: Array | None = None) -> Array:
-        """Penalties and bans, on the whole vocabulary or on `ids`. It never swaps two values of a token's logit."""
-        seen = self.seen if ids is None else ranking.take(self.seen, ids)
+        """Biases, penalties and bans, on the vocabulary or on `ids`. It never swaps two values of a token's logit."""
+        sampler, (seen, bias) = (
+            self.sampler,
+            (x if ids is None else ranking.take(x, ids) for x in (self.seen, self.bias)),
+        )
         ids = self.every_id() if ids is None else ids
-        penalty = self.sampler.repetition_penalty[:, None]
-        logits = jnp.where(seen > 0, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-        logits -= jnp.where(seen == IN_OUTPUT, self.sampler.presence_penalty[:, None], 0)
+        logits, times, penalty = logits + bias, seen // IN_OUTPUT, sampler.repetition_penalty[:, None]
+        logits = jnp.where(occurs(seen), jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+        logits -= jnp.where(
+            times > 0, sampler.presence_penalty[:, None] + times * sampler.frequency_penalty[:, None], 0
+        )
+        too_early = (seen & ENDS_TEXT > 0) & (self.position < sampler.min_new_tokens)[:, None]
+        logits = jnp.where(too_early, jnp.minimum(logits, _LAST_RESORT), logits)
         for banned in self.banned.T:
             logits = jnp.where(ids == banned[:, None], -jnp.inf, logits)
         if self.allowed is None:
@@ -121,23 +146,36 @@ class Draw(struct.PyTreeNode):
         """Greedy decoding pays for neither noise nor cut-offs, and nobody for log-probabilities unasked."""
         sampler, adjusted = self.sampler, self.adjust(logits)
 
+        def scaled() -> Array:
+            return (adjusted - adjusted.max(-1, keepdims=True)) / sampler.divisor
+
         def greedy() -> tuple[Array, Array]:
-            return ranking.argmax(adjusted), jnp.zeros(len(logits), jnp.float32)
+            return ranking.argmax(adjusted), jnp.zeros((len(logits), 1), jnp.float32)
 
         def sample() -> tuple[Array, Array]:
-            scaled = (adjusted - adjusted.max(-1, keepdims=True)) / sampler.divisor
-            warped = jnp.where(scaled >= self.floor(scaled), scaled, -jnp.inf)
-            token = ranking.argmax(warped + self.noise(self.every_id()))
-            return token, jnp.where(sampler.random, log_probability(warped, token), 0)
+            floor = self.floor(levels := scaled())
+            return ranking.argmax(jnp.where(levels >= floor, levels + self.noise(self.every_id()), -jnp.inf)), floor
 
-        token, warped = lax.cond(sampler.random.any(), sample, greedy)
-        raw = sampler.logprobs == Logprobs.RAW
-        logprob = lax.cond(raw.any(), lambda: log_probability(logits, token), lambda: jnp.zeros_like(warped))
-        logprob = jnp.where(raw, logprob, jnp.where(sampler.logprobs == Logprobs.WARPED, warped, 0))
+        def score() -> Array:
+            kept = (sampler.random[:, None] & ((levels := scaled()) >= floor)) | (self.every_id() == token[:, None])
+            mode = sampler.logprobs[:, None]
+            plain = logits / jnp.where(mode == Logprobs.TEMPERED, sampler.divisor, 1)
+            basis = jnp.where(mode == Logprobs.WARPED, jnp.where(kept, levels, -jnp.inf), plain)
+            return jnp.where(asked[:, None], scores_of(basis, token, sampler.room, sampler.top_logprobs.any()), 0)
+
+        token, floor = lax.cond(sampler.random.any(), sample, greedy)
+        asked = sampler.logprobs != Logprobs.NONE
+        scores = lax.cond(asked.any(), score, lambda: no_scores(token.shape, sampler.room))
         chosen = ranking.take(adjusted, token[:, None])[:, 0]
         total = jnp.where(logits == -jnp.inf, 0, logits).sum(-1)  # a single -inf is just a token that cannot occur
-        return Pick(token, logprob, jnp.isfinite(total) & (chosen > -jnp.inf))
+        return Pick(token, scores, jnp.isfinite(total) & (chosen > -jnp.inf))
 
 
-def log_probability(logits: Array, tokens: Array) -> Array:
-    return ranking.take(logits, tokens[..., None])[..., 0] - jax.nn.logsumexp(logits, -1)
+def occurs(seen: Array) -> Array:
+    """Whether a token is in the prompt or the output."""
+    return seen & ~ENDS_TEXT > 0
+
+
+def counted(seen: Array, tokens: Array) -> Array:
+    """With `tokens` [B, n] added to each row's output. An id past the vocabulary is none."""
+    return jax.vmap(lambda row, ids: row.at[ids].add(IN_OUTPUT, mode="drop"))(seen, tokens)

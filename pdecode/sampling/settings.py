@@ -2,19 +2,23 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from pdecode.checks import check_integer, check_number
+import numpy as np
+from flax.core import FrozenDict
+
+from pdecode.checks import check_integer, check_number, check_type
 from pdecode.errors import SettingError
 from pdecode.settings import Settings
 
 
 @dataclass(frozen=True)
 class Sampling(Settings):
-    """Applied in this order: penalties, temperature, top-k, top-p, min-p.
+    """Applied in this order: the bias, penalties, temperature, top-k, top-p, min-p.
 
-    Under `decode`, each may also be a traced value or an array with one entry per row.
+    Under `decode`, each number may also be a traced value or an array with one entry per row.
     """
 
     temperature: Any = None  # 0 is greedy. Left out, it is 1 if a cut-off is set, and otherwise 0.
@@ -23,8 +27,11 @@ class Sampling(Settings):
     min_p: Any = 0.0
     repetition_penalty: Any = 1.0  # shrinks the logits of tokens in the prompt or the output
     presence_penalty: Any = 0.0  # is subtracted from the logits of tokens in the output
+    frequency_penalty: Any = 0.0  # likewise, once for each time that a token is there
+    logit_bias: Mapping[int, float] | None = None  # is added to the logits of these ids; -inf bans one
 
-    traced = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+    numbers = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    traced = (*numbers, "logit_bias")
     implied = False  # whether the temperature was left out
 
     def __post_init__(self) -> None:
@@ -39,6 +46,8 @@ class Sampling(Settings):
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
         check_number("presence_penalty", self.presence_penalty, -math.inf)
+        check_number("frequency_penalty", self.frequency_penalty, -math.inf)
+        object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         if self.temperature is None:
             object.__setattr__(self, "implied", True)
             object.__setattr__(self, "temperature", 1.0 * ((self.top_k > 0) | (self.top_p < 1) | (self.min_p > 0)))
@@ -48,14 +57,35 @@ class Sampling(Settings):
         """As if the changes had been given from the start: a temperature that was left out follows the cut-offs."""
         return replace(self, **{"temperature": None if self.implied else self.temperature, **changes})
 
+    def check_ids(self, vocab: int) -> None:
+        if (largest := max(self.logit_bias or [0])) >= vocab:
+            raise SettingError(f"logit_bias names the id {largest}, which is outside the vocabulary of {vocab}.")
+
     @staticmethod
     def from_model(lm: Any) -> "Sampling":
         """The settings that the checkpoint's `generation_config.json` recommends."""
         if not hasattr(lm, "generation"):
             raise SettingError(f"from_model takes what pdecode.load returns, not {type(lm).__name__}.")
-        named = {name: lm.generation[name] for name in Sampling.traced if lm.generation.get(name) is not None}
+        named = {name: lm.generation[name] for name in Sampling.numbers if lm.generation.get(name) is not None}
         if lm.generation.get("do_sample"):
             if "top_k" not in lm.generation:
                 warnings.warn("The model names no top_k, so none is used; transformers would use 50.", stacklevel=2)
             return Sampling(**{"temperature": 1.0, **named})
         return Sampling(**{name: value for name, value in named.items() if name.endswith("penalty")})
+
+
+def _checked_bias(given: Any) -> Mapping[int, float] | None:
+    """Ids may be text, as in JSON. A value of None is none, as in a table's column of objects."""
+    check_type("logit_bias", given, Mapping, "{42: -5.0}")
+    bias = {}
+    for token, value in (given or {}).items():
+        token = int(token) if isinstance(token, str) and token.isdecimal() and len(token) < 12 else token
+        check_integer("Each id in logit_bias", token, 0)
+        if value is None:
+            continue
+        if isinstance(value, list | tuple) or getattr(value, "shape", ()) != ():
+            raise SettingError(f"logit_bias takes one number for each id, not {value!r:.60}.")
+        if not (isinstance(value, float | np.floating) and value == -math.inf):
+            check_number("Each value in logit_bias", value, -math.inf)
+        bias[int(token)] = value if hasattr(value, "aval") else float(value)
+    return FrozenDict(bias) if bias else None

@@ -115,6 +115,7 @@ class Answer:
             close_in_time=False,
             stop=(),
             logprobs=False,
+            top_logprobs=0,
             cache=self._examples,
         )
         return dataclasses.replace(query, drafter=ForcedNumbers() if skeleton.constrain_outline else None)
@@ -150,6 +151,9 @@ def _conversation(lm: LanguageModel, prompt: Prompt, options: Options) -> list[d
         raise SettingError("A skeleton needs a causal model: under full attention its points cannot share a prefix.")
     if options.thinking:
         raise SettingError("A skeleton cannot be combined with thinking=True: a thought is sequential.")
+    if options.min_new_tokens or options.prompt_logprobs:
+        name = "min_new_tokens" if options.min_new_tokens else "prompt_logprobs"
+        raise SettingError(f"A skeleton cannot be combined with {name}: it has prompts and limits of its own.")
     messages = as_messages(lm, prompt, options)
     if messages is None or messages[-1]["role"] != "user":
         raise PromptError("A skeleton needs a question that goes through a chat template, as the last message.")

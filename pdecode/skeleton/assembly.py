@@ -65,6 +65,7 @@ class Assembly:
     def result(self) -> Result:
         expansions = [self._results[point] for point in range(len(self.titles))]
         tokens, logprobs, commits, points = list[int](), list[float](), list[int](), []
+        tops: list[list[tuple[int, float]]] = []
         for title, heading, expansion in zip(self.titles, self._headings, expansions):
             body = self._body(expansion)
             own = next(
@@ -73,6 +74,8 @@ class Assembly:
             )
             tokens += heading + body
             logprobs += [0.0] * len(heading) + (expansion.logprobs or [])[:own] + [0.0] * (len(body) - own)
+            listed = (expansion.top_logprobs or [])[:own]
+            tops += [[] for _ in heading] + listed + [[] for _ in body[len(listed) :]]
             passes = [self.outline.stats.forward_passes + 1 + commit for commit in expansion.commits[: len(body)]]
             commits += [0] * len(heading) + passes + [0] * (len(body) - len(passes))
             points.append(Point(title, f"{title}:{expansion.text}", expansion.tokens, expansion.finish_reason))
@@ -90,7 +93,8 @@ class Assembly:
             finish_reason="stop" if transcript.stopped else reason,
             seed=self.question.seed,
             stats=self._stats(expansions, len(tokens)),
-            logprobs=logprobs[: len(tokens)] if self.question.options.logprobs else None,
+            logprobs=logprobs[: len(tokens)] if self.question.options.scoring else None,
+            top_logprobs=tops[: len(tokens)] if self.question.options.top_logprobs else None,
             points=points,
             notes=[
                 *self.question.notes,

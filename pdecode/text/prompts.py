@@ -57,21 +57,25 @@ def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls:
     if (messages := as_messages(lm, prompt, options)) is not None:
         tokens = _encode_chat(lm, messages, options, controls or controls_of(lm.tokenizer))
     elif isinstance(prompt, str):
-        tokens = _encode_raw(lm, prompt) if prompt else []
+        tokens = encode_raw(lm, prompt) if prompt else []
     else:
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, list | tuple | range) or not all(
-            isinstance(x, Integral) and not isinstance(x, bool) for x in ids
-        ):
-            raise PromptError(f"A prompt is a string, a list of chat messages or a list of ids, not {prompt!r:.60}.")
-        tokens = [int(token) for token in ids]
-    if not tokens:
+        tokens = prompt
+    if not (tokens := token_ids(lm, tokens)):
         raise PromptError("The prompt is empty.")
-    if outside := [token for token in tokens if not 0 <= token < lm.model.config.vocab]:
-        raise PromptError(f"The token id {outside[0]} is outside the vocabulary of {lm.model.config.vocab}.")
     if len(tokens) >= context:
         raise PromptError(f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {context}.")
     return tokens
+
+
+def token_ids(lm: LanguageModel, given: Any) -> list[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    kinds = set(map(type, ids)) if isinstance(ids, list | tuple | range) else {bool}
+    if not all(issubclass(kind, Integral) and kind is not bool for kind in kinds):
+        raise PromptError(f"A prompt is a string, a list of chat messages or a list of ids, not {given!r:.60}.")
+    vocab = lm.model.config.vocab
+    if outside := [token for token in ids if not 0 <= token < vocab]:
+        raise PromptError(f"The token id {outside[0]} is outside the vocabulary of {vocab}.")
+    return list(map(int, ids))
 
 
 def _encode_chat(lm: LanguageModel, messages: list[dict[str, Any]], options: Options, controls: Controls) -> list[int]:
@@ -80,12 +84,15 @@ def _encode_chat(lm: LanguageModel, messages: list[dict[str, Any]], options: Opt
     return controls.encode(text)
 
 
-def _encode_raw(lm: LanguageModel, text: str) -> list[int]:
-    """Raw text may spell special tokens, since the user is then the template; but never the mask."""
+def encode_raw(lm: LanguageModel, text: str, opens: bool = True) -> list[int]:
+    """Raw text may spell special tokens, since the user is then the template; but never the mask.
+
+    One that `opens` a text gets the tokens that the tokenizer puts around any.
+    """
     _check_text(lm, text)
     tokenizer, mask = lm.tokenizer, lm.model.config.mask_token
     start = getattr(tokenizer, "bos_token", None)
-    tokens = tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)), verbose=False)
+    tokens = tokenizer.encode(text, add_special_tokens=opens and not (start and text.startswith(start)), verbose=False)
     if mask not in tokens:
         return tokens
     spelled = encode_plain(lm, tokenizer.convert_ids_to_tokens(mask))

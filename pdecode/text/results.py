@@ -8,6 +8,8 @@ from typing import Any
 from pdecode.errors import PdecodeError
 from pdecode.text import trace
 
+ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"  # fields that a record has only if they are set
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -51,12 +53,15 @@ class Result:
     notes: list[str] = field(default_factory=list)  # whatever did not go as asked
     commits: list[int] = field(default_factory=list, repr=False)  # the pass that settled each token; 0 for none
     spellings: list[str] = field(default_factory=list, repr=False)  # the text that each token adds
+    top_logprobs: list[list[tuple[int, float]]] | None = None  # (token, logprob) in each place, the likeliest first
+    prompt_logprobs: list[float] | None = None  # of each of the prompt's tokens; 0 for the first
+    prompt_top_logprobs: list[list[tuple[int, float]]] | None = None  # if both of those were asked for
 
     def to_dict(self) -> dict[str, Any]:
         """The record that the command line prints."""
-        record = dataclasses.asdict(self)
-        del record["commits"], record["spellings"]
-        return record
+        unasked = (name for name in ON_REQUEST if getattr(self, name) is None)
+        left_out = {"commits", "spellings", *unasked}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in left_out}
 
     def trace_html(self) -> str:
         """The output, coloured by the pass that committed each token."""

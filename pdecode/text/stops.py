@@ -10,13 +10,18 @@ class Stops:
         self._held = ""  # the end of the text, as far as it could begin a stop string
         self._seen: list[bool] = []  # for each of its characters, whether it is shown
 
-    def add(self, text: str, visible: bool = True) -> str:
-        """What can be shown now. Text that is not `visible`, such as a special token's, can only be matched."""
+    def add(self, text: str, visible: bool = True, may_end: bool = True) -> str:
+        """What can be shown now. Text that is not `visible`, such as a special token's, can only be matched.
+
+        Unless it `may_end` the text, a stop string that it completes is passed over.
+        """
         if self.found:
             return ""
-        held = self._held = self._held + text
+        known, held = len(self._held), self._held + text
+        self._held = held
         self._seen += [visible] * len(text)
-        if starts := [at for string in self._strings if (at := held.find(string)) >= 0]:
+        starts = [at for string in self._strings if (at := held.find(string, max(known + 1 - len(string), 0))) >= 0]
+        if starts and may_end:
             self.found = True
             return self._release(min(starts))
         begun = (

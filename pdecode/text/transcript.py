@@ -43,6 +43,10 @@ class Transcript:
     def reasoning(self) -> str | None:
         return None if self._thought is None else "".join(self._thought)
 
+    @property
+    def _may_end(self) -> bool:
+        return len(self.tokens) >= self._query.options.min_new_tokens
+
     def read(self, tokens: Iterable[int]) -> None:
         """Takes the next tokens, up to the one that completes a stop string."""
         for token in tokens:
@@ -77,7 +81,7 @@ class Transcript:
         self._label = []
         if token in self._named and not self._thinking:
             rest = self._add(self._speller.flush())
-            self._answer.append(self._stops.add(self._named[token], visible=False))
+            self._answer.append(self._stops.add(self._named[token], False, self._may_end))
             return rest
         return "" if token in self._query.stop_tokens else self._add(self._speller.push(token))
 
@@ -113,7 +117,7 @@ class Transcript:
         text = spelling.lstrip() if self._trimming else spelling
         self._trimming &= not text
         if not self._thinking or self._thought is None:
-            self._answer.append(self._stops.add(text))
+            self._answer.append(self._stops.add(text, may_end=self._may_end))
         elif words := text.rstrip():
             self._thought.append(self._spaces + words)
             self._spaces = text[len(words) :]

@@ -13,7 +13,7 @@ from jax import Array
 
 from pallas_kernels.launch import round_up
 from pdecode.models import Feed, Transformer
-from pdecode.sampling.draw import log_probability
+from pdecode.sampling.scores import log_probability
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
 

@@ -18,7 +18,7 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.save import write_adapter, write_model
 from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays, has_lora
-from pdecode.models.blueprint import named_arrays, with_arrays
+from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.training.block_objective import Batch, Noiser, losses
 from pdecode.training.data import Example
 from pdecode.training.settings import Training

@@ -14,8 +14,9 @@ import optax
 from pdecode.loading.drafts import write_trained
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Config, Rope, Transformer, sharding
-from pdecode.models.blueprint import Storage, named_arrays, with_arrays
+from pdecode.models.blueprint import Storage
 from pdecode.models.drafts.plans import Design, with_the_targets_head
+from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.training import draft_objective
 from pdecode.training.data import Example
 from pdecode.training.settings import Training

@@ -9,7 +9,7 @@ import numpy as np
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
 from pdecode.loading.places import Folder, folder_at
-from pdecode.models.blueprint import named_arrays, with_arrays
+from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.training.update import Progress
 
 _KINDS = {"answers": "training answers", "step": "training checkpoint"}

@@ -12,7 +12,7 @@ from jax import Array
 
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Transformer
-from pdecode.models.blueprint import with_arrays
+from pdecode.models.matrix import with_arrays
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
 

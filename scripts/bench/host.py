@@ -28,7 +28,7 @@ def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
         progress = Progress(lm, query, events.append, lambda: True)
         for passes, token in enumerate(tokens, 1):
             status = Status.LENGTH if passes == count else Status.RUNNING
-            progress.update(Gain(status, passes, 0, [token], [0.0], [passes], np.zeros(3)))
+            progress.update(Gain(status, passes, 0, [token], np.zeros((1, 1)), [passes], np.zeros(3)))
         progress.conclude("", 0)
         assert isinstance(events[-1], pdecode.Result) and len(events[-1].tokens) == count
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pdecode
-from pdecode.models.blueprint import named_arrays
+from pdecode.models.matrix import named_arrays
 
 DTYPES = ("float32", "bfloat16")  # which is faster in PyTorch depends on the processor
 _GGUF_NAMES = {

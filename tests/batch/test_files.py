@@ -46,7 +46,7 @@ def read(path, template=None, keep=(), encoding=None, **shared):
     inputs = Inputs(path, None, template, keep, encoding)
     inputs.survey()
     jobs = [
-        (inputs.heading(i, row)["id"], *inputs.job(i, row, Options(seed=0, **shared)))
+        (inputs.heading(i, row)["id"], *inputs.tasks(i, row, Options(seed=0, **shared))[0])
         for i, row in enumerate(inputs.rows())
     ]
     return [(name, prompt, options.sampling and options.sampling.temperature) for name, prompt, options in jobs]
@@ -86,7 +86,7 @@ def test_plain_lines_globs_and_templates(tmp_path):
         ("a.csv", b'prompt\n"a, b"\n"cut\nsho', "line 3.*quote"),
         ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', "orient='records'"),
         ("a.json", b'[{"prompt": "a"}, {"prom', "item 2"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "a", "n": 2}', "line 2: 'n' cannot be set"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "a", "best_of": 2}', "line 2: 'best_of' cannot be set"),
         ("a.csv", b"prompt;max_new_tokens\na;1.000\n", "ambiguous"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": "b"},\n]', "one object"),
         ("a.jsonl", b'{"question": "a"}', "it has 'question'"),

@@ -38,6 +38,14 @@ def test_a_rows_settings_are_honoured(lm, tmp_path):
         ({"stop": stop}, {"stop": stop}),
         ({"stop": json.dumps(["never", stop])}, {"stop": stop}),
         ({"max_tokens": "3", "n": 1, "method": "POST"}, {"max_new_tokens": 3}),
+        ({"banned": stop}, {"banned": [stop]}),
+        ({"bad_words": f"[{plain.tokens[0]}]"}, {"banned": plain.tokens[:1]}),
+        ({"frequency_penalty": "-1e3"}, {"sampling": pdecode.Sampling(frequency_penalty=-1e3)}),
+        (
+            {"logit_bias": '{"2": 99}', "min_tokens": 3.0},
+            {"sampling": pdecode.Sampling(logit_bias={2: 99}), "min_new_tokens": 3},
+        ),
+        ({"logit_bias": [(7, 99.0)]}, {"sampling": pdecode.Sampling(logit_bias={7: 99})}),
         ({"raw": "TRUE"}, {"raw": True}),
         ({"stop_tokens": plain.tokens[1:2]}, {"stop_tokens": plain.tokens[1:2]}),
     ]
@@ -47,7 +55,7 @@ def test_a_rows_settings_are_honoured(lm, tmp_path):
         assert (record["tokens"], record["text"]) == (alone.tokens, alone.text) and alone.tokens != plain.tokens
 
 
-@pytest.mark.parametrize("setting", [{"n": 2}, {"logit_bias": {"5": 1}}, {"method": "lookahead"}, {"tools": [{}]}])
+@pytest.mark.parametrize("setting", [{"best_of": 2}, {"grammar": "a"}, {"method": "lookahead"}, {"tools": [{}]}])
 def test_other_settings_are_refused_unless_they_are_data(lm, tmp_path, setting):
     with pytest.raises(DataError, match=f"{min(setting)!r} cannot be set.*--keep"):
         run_batch(lm, [{"prompt": "a", **setting}], tmp_path / "out", **OPTIONS)

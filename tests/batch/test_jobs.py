@@ -98,11 +98,11 @@ def test_a_torn_line_at_any_byte(lm, source, tmp_path, expected):
 def test_a_full_disk(lm, source, tmp_path, expected, monkeypatch):
     write_record = file_sink.FileSink.write
 
-    def fill_up(sink, record):
-        if record["row"] == 4:
+    def fill_up(sink, records):
+        if records[0]["row"] == 4:
             sink._file.write(b'{"row": 4, "tok')
             raise OSError(28, "No space left on device")
-        write_record(sink, record)
+        write_record(sink, records)
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match=r"No space left.*resumes"):
         patch.setattr(file_sink.FileSink, "write", fill_up)
@@ -246,11 +246,11 @@ def test_killed_at_20_random_moments(lm, folder, tmp_path):
 def test_sigterm_flushes_first(lm, source, tmp_path, expected, monkeypatch):
     write_record, written = PartsSink.write, []
 
-    def terminate_at_the_third(sink, record):
+    def terminate_at_the_third(sink, records):
         if len(written) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        write_record(sink, record)
-        written.append(record["row"])
+        write_record(sink, records)
+        written.append(records[0]["row"])
 
     monkeypatch.setattr(PartsSink, "write", terminate_at_the_third)
     with pytest.raises(SystemExit, match="143"):
@@ -305,8 +305,7 @@ def test_a_bucket_with_folder_markers(lm, source, s3, expected):
 
 
 @pytest.mark.full
-def test_hugging_faces_datasets_load_a_folder(lm, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+def test_hugging_faces_datasets_load_a_folder(lm, tmp_path):
     import datasets
 
     for limit in (2, None):

@@ -137,6 +137,18 @@ def test_info(run):
     assert facts["kernels"]["matmul"] == pdecode.kernels()["matmul"]
 
 
+def test_controls(run, lm):
+    flags = "--top-logprobs 2 --prompt-logprobs --min-new-tokens 3 --frequency-penalty 9 --logit-bias 2=90,70=30"
+    command = ["generate", "a", "--json", *flags.split(), "--logit-bias", '{"71": 35}', "--banned", "dd"]
+    record = json.loads(run(*command, "--max-new-tokens", 8, "--method", "autoregressive")[1])
+    sampling = pdecode.Sampling(frequency_penalty=9, logit_bias={2: 90, 70: 30, 71: 35})
+    options = {"min_new_tokens": 3, "banned": ["dd"], "max_new_tokens": 8, "method": pdecode.Autoregressive()}
+    assert record["tokens"] == pdecode.generate(lm, "a", sampling=sampling, **options).tokens
+    assert [len(top) for top in record["top_logprobs"]] == [2] * 4
+    assert len(record["prompt_logprobs"]) == record["stats"]["prompt_tokens"]
+    assert run("generate", "a", "--logit-bias", "2:90")[0] == 2
+
+
 def test_info_plans_for_a_device_that_is_absent(run, tmp_path):
     qwen = dict(zip(steps._SIZES, steps.SHAPES["qwen3-8b"])) | {"max_position_embeddings": 40_960}
     (tmp_path / "config.json").write_text(json.dumps(qwen))
@@ -148,7 +160,8 @@ def test_info_plans_for_a_device_that_is_absent(run, tmp_path):
     facts = plan("--device", "v5e", "--weights", "int8", "--batch-size", 8)
     assert (facts["kernels"]["attention"], facts["target"]["dtype"]) == ("pallas-tpu", "bfloat16")
     assert facts["memory"]["weights"] == pytest.approx(8.19e9, rel=0.002) and facts["memory"]["cache"] == 8 * row
-    assert facts["memory"]["fits"] and 7e6 < facts["memory"]["tables"] < 9e6
+    by_token = 8 * 151_936 * (4 + 4)  # each row's counts and biases
+    assert facts["memory"]["fits"] and 6e6 < facts["memory"]["tables"] - by_token < 8e6
     assert plan("--device", "v5e", "--batch-size", 8)["memory"]["fits"] is False
     assert plan("--device", "t4")["largest_batch"] == 0
     for flags, step in (

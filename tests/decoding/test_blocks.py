@@ -11,7 +11,7 @@ import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
 from pdecode.decoding.methods import masked_diffusion, reveal
 from pdecode.models import Feed
-from pdecode.sampling.draw import log_probability
+from pdecode.sampling.scores import log_probability
 
 ALL = np.ones((1, 4), bool)
 

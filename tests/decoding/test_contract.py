@@ -90,6 +90,22 @@ def test_equals_autoregressive_decoding(subject):
         assert ours.stats.forward_passes <= plain.stats.forward_passes == 60
 
 
+def test_controls_equal_autoregressive_decoding(subject):
+    if not lossless(subject):
+        pytest.skip("lossy by design")
+    bias = dict.fromkeys(subject[0].tokenizer.convert_tokens_to_ids(["M", "<|im_end|>"]), 4.0)
+    for seed, sampling in enumerate(SAMPLINGS):
+        options = {"min_new_tokens": 30, "max_new_tokens": 60, "top_logprobs": 3, "prompt_logprobs": True, "seed": seed}
+        options |= {"sampling": sampling.updated(frequency_penalty=0.7 - seed, logit_bias=bias)}
+        options |= {"banned": ["GH", "RST", 40] if seed % 2 == 0 else [40]}
+        ours, plain = run(subject, "go C", **options), run(subject, "go C", **options, method=pdecode.Autoregressive())
+        assert ours.tokens == plain.tokens and len(ours.tokens) > 30
+        assert seed % 2 or not re.search("GH|RST", ours.text)
+        for field in ("top_logprobs", "prompt_top_logprobs"):
+            ours_top, plain_top = (np.array(getattr(result, field)[1:])[..., 1] for result in (ours, plain))
+            np.testing.assert_allclose(ours_top, plain_top, atol=1e-3)
+
+
 def test_batch_equals_solo(subject):
     settings = {"sampling": [*SAMPLINGS, SAMPLINGS[1]], "max_new_tokens": [LIMIT, 7, 1, LIMIT, 13]}
     batch = generate_batch(subject[0], PROMPTS, method=subject[1], seed=3, batch_size=3, **settings)

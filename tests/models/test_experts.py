@@ -14,8 +14,8 @@ from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device
 from pdecode.models import Matrix, quantized
 from pdecode.models.backends import Backend
-from pdecode.models.blueprint import named_arrays
 from pdecode.models.experts import Experts, Router
+from pdecode.models.matrix import named_arrays
 
 FULL = pytest.mark.full
 COUNT, WIDTH, INNER = 6, 64, 32

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 
 import pdecode
 from pdecode.models import Feed
-from pdecode.models.blueprint import bytes_per_device, named_arrays
+from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.matrix import named_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore:The context of", "ignore:.* is multimodal")
 DATA = tiny.ROOT / "tests" / "data"

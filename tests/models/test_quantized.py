@@ -10,7 +10,7 @@ import pdecode
 from pdecode import native
 from pdecode.loading.families import FAMILIES
 from pdecode.models import quantized
-from pdecode.models.blueprint import named_arrays
+from pdecode.models.matrix import named_arrays
 
 KINDS = pytest.mark.parametrize("kind", ["int8", "int4"])
 

@@ -17,7 +17,8 @@ import pdecode
 from pdecode import _public
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
-from pdecode.models.blueprint import bytes_per_device, named_arrays
+from pdecode.models.blueprint import bytes_per_device
+from pdecode.models.matrix import named_arrays
 
 FULL = pytest.mark.full
 MESHES = [pytest.param("data=8", marks=FULL), "data=2,model=4", pytest.param("model=8", marks=FULL)]

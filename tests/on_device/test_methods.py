@@ -16,9 +16,10 @@ from pdecode.devices import Device
 from pdecode.loading.load import choose_storage
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model, with_arrays
+from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model
 from pdecode.models.drafts.plans import Design
 from pdecode.models.drafts.small_model import SmallModel
+from pdecode.models.matrix import with_arrays
 from pdecode.models.sharding import make_mesh
 from pdecode.skeleton import answer
 

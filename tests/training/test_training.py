@@ -13,7 +13,7 @@ from pdecode.decoding.tree import Tree, run_tree
 from pdecode.head import DenseHead
 from pdecode.models import Feed
 from pdecode.models.block_inputs import anchors
-from pdecode.models.blueprint import with_arrays
+from pdecode.models.matrix import with_arrays
 from pdecode.training.block_objective import Noiser, losses
 from pdecode.training.blocks import split_model
 from pdecode.training.data import Example, read_examples

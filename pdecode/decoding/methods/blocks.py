@@ -11,6 +11,7 @@ from pdecode.decoding.methods import reveal
 from pdecode.decoding.state import Rows, State, Status
 from pdecode.head import Head
 from pdecode.models import Model
+from pdecode.sampling.scores import no_scores
 
 
 class Block(NamedTuple):
@@ -18,7 +19,7 @@ class Block(NamedTuple):
 
     tokens: Array  # [B, k]
     masked: Array  # [B, k]
-    logprobs: Array  # [B, k]
+    scores: Array  # [B, k, 1 + 2n]
     commits: Array  # [B, k]
     age: Array  # [B] passes spent on it
     own: Any = ()  # what else the method keeps until the block is whole
@@ -26,7 +27,7 @@ class Block(NamedTuple):
 
 class Proposal(NamedTuple):
     tokens: Array  # [B, k] a choice for every masked slot; the revealed slots' own tokens elsewhere
-    logprobs: Array  # [B, k]
+    scores: Array  # [B, k, 1 + 2n]
     chosen: Array  # [B, k] the slots that the rule would reveal
     masked: Array  # [B, k] the slots that stay masked
     confidence: Array  # [B, k]
@@ -52,7 +53,7 @@ class BlockMethod(Method):
     def new_scratch(self, model: Model, rows: Rows) -> Block:
         shape = (len(rows.text), self.block_size)
         zeros = jnp.zeros(shape, jnp.int32)
-        return Block(zeros, jnp.ones(shape, bool), jnp.zeros(shape, jnp.float32), zeros, zeros[:, 0])
+        return Block(zeros, jnp.ones(shape, bool), no_scores(shape, rows.sampler.room), zeros, zeros[:, 0])
 
     def longest_commit(self, state: State) -> int:
         return self.block_size
@@ -66,26 +67,26 @@ class BlockMethod(Method):
         rows, block = state.rows, state.scratch
         batch, size, vocab = logits.shape
         draw = rows.draw().ahead(jnp.broadcast_to(jnp.arange(size), (batch, size)), allowed)
-        tokens, logprobs, finite = (x.reshape(batch, size) for x in draw.pick(logits.reshape(-1, vocab)))
+        tokens, scores, finite = (x.reshape(batch, size, *x.shape[1:]) for x in draw.pick(logits.reshape(-1, vocab)))
         for banned in rows.banned.T:
             logits = jnp.where(jnp.arange(vocab) == banned[:, None, None], -jnp.inf, logits)
         entropy, top = reveal.certainty(logits)
         tokens = jnp.where(block.masked, tokens, block.tokens)
         chosen = self.choose(entropy, top, block)
-        return Proposal(tokens, logprobs, chosen, block.masked & ~chosen, top, (finite | ~block.masked).all(1))
+        return Proposal(tokens, scores, chosen, block.masked & ~chosen, top, (finite | ~block.masked).all(1))
 
     def close_pass(self, model: Model, head: Head, state: State, draft: Draft, allowed: Array | None) -> State:
         """A block is committed once it is whole, or whole up to the output's end. A constraint has had its say."""
         proposal, masked = draft.proposal, draft.proposal.masked
         rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch
-        logprobs = jnp.where(block.masked, proposal.logprobs, block.logprobs)
+        scores = jnp.where(block.masked[..., None], proposal.scores, block.scores)
         commits = jnp.where(block.masked, rows.passes[:, None], block.commits)
-        block = Block(proposal.tokens, masked, logprobs, commits, block.age + 1, block.own)
+        block = Block(proposal.tokens, masked, scores, commits, block.age + 1, block.own)
 
         unbroken = jnp.cumsum(masked, 1) == 0
         known = unbroken.sum(1)
         ends = (unbroken & rows.is_stop(block.tokens)).any(1)
         whole = ends | (known >= jnp.minimum(self.block_size, rows.limits - rows.produced))
-        rows = rows.commit(block.tokens, jnp.where(whole, known, 0), block.logprobs, block.commits)
+        rows = rows.commit(block.tokens, jnp.where(whole, known, 0), block.scores, block.commits)
         block = jax.tree.map(lambda new, old: jnp.where(whole, new.T, old.T).T, self.new_scratch(model, rows), block)
         return state.replace(rows=rows, scratch=block)

@@ -8,6 +8,7 @@ from jax import Array
 from pdecode.decoding.methods.successors import ORDERS, Successors, pooled
 from pdecode.decoding.state import Rows
 from pdecode.sampling import noise
+from pdecode.sampling.draw import occurs
 
 # Rounded from a maximum-likelihood fit to SmolLM2-135M's answers, on other prompts than the benchmark's.
 # The longest context's weight is set above its fit of 3.1, so that a text that was seen before is followed deep.
@@ -65,7 +66,7 @@ def guesses(
         matches = jnp.where(followers == followers[at], 0, matches)
     children = jnp.concatenate(tokens)
     odds = pooled(children, jnp.concatenate(weights))
-    odds *= jnp.where(row.seen[children] > 0, _SEEN, 1)
+    odds *= jnp.where(occurs(row.seen[children]), _SEEN, 1)
 
     # The sampling noise is known in advance, so it can favour the candidates that it will favour in the verifier.
     strength = jnp.minimum(row.sampler.temperature, 1)

@@ -33,6 +33,11 @@ class Source(NamedTuple):
     def stored_shape(self) -> tuple[int, ...]:
         return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether each tensor is rows of the array as it stands."""
+        return not (self.transposed or self.stacked) and self.rows == slice(0, self.shape[0] // self.blocks)
+
     def own(self, whole: np.ndarray) -> np.ndarray:
         """Its rows of anything that has one for each output of a tensor."""
         whole = whole if self.stacked else whole[None]

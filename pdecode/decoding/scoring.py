@@ -1,0 +1,81 @@
+"""`pdecode.score`: differentiable log-probabilities of given text.
+
+Neither it nor its gradient holds the logits of all positions, or the insides of all layers: both are computed again.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.launch import pad_to
+from pdecode.checks import check_number, check_type
+from pdecode.decoding.pure import Decoded, check_tokens, on_any_axes
+from pdecode.errors import PromptError, SettingError
+from pdecode.models import Feed, Model, model_of
+from pdecode.models.protocol import at_places
+from pdecode.sampling.scores import log_probability
+
+_SCORED_AT_ONCE = 1024  # positions, of all rows together, whose logits exist at one time
+
+
+def score(model: Model, tokens: Any, lengths: Any, *, temperature: Any = 1.0, outputs: Decoded | None = None) -> Array:
+    """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`.
+
+    At a `temperature`, which may be traced or differ by row, they are those of `decode(logprobs="tempered")`.
+
+    `outputs` is what `decode` made of these prompts, with any `n`. Then its tokens are scored in their place, and the
+    result lines up with `outputs.logprobs`.
+    """
+    model = model_of(model)
+    check_scorable(model, "score")
+    tokens, lengths = check_tokens(tokens, lengths)
+    check_number("temperature", temperature, 0, above=True)
+    check_type("outputs", outputs, Decoded, "the result of pdecode.decode")
+    if tokens.shape[1] > model.config.context:
+        raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {model.config.context}.")
+    rows, temperature = len(tokens if outputs is None else outputs.tokens), jnp.asarray(temperature, jnp.float32)
+    if rows % len(tokens):
+        raise SettingError(f"outputs has {rows} rows, which is no multiple of the {len(tokens)} prompts.")
+    if temperature.shape not in ((), (rows,), (len(tokens),)):
+        raise SettingError(
+            f"temperature must be one value or one for each of the {rows} rows, not {temperature.shape}."
+        )
+    return _score(model.located(), tokens, lengths, temperature, outputs and (outputs.tokens, outputs.lengths))
+
+
+def check_scorable(model: Model, what: str) -> None:
+    if not model.config.autoregressive:
+        raise SettingError(f"{what} needs a causal model: a diffusion model has no left-to-right probabilities.")
+
+
+@jax.jit
+@on_any_axes
+def _score(model: Model, text: Array, lengths: Array, temperature: Array, outputs: tuple[Array, Array] | None) -> Array:
+    targets, starts = text, jnp.zeros_like(lengths)
+    if outputs is not None:
+        targets, counts = outputs
+        text, starts = (jnp.repeat(x, len(targets) // len(text), 0) for x in (text, lengths))
+        place = jax.vmap(functools.partial(lax.dynamic_update_slice_in_dim, axis=0))
+        text, lengths = place(jnp.pad(text, [(0, 0), (0, targets.shape[1])]), targets, starts), starts + counts
+    text = jnp.where(jnp.arange(text.shape[1]) < lengths[:, None], text, 0)
+    places = starts[:, None] + jnp.arange(targets.shape[1])
+    hidden = model.forward(None, Feed.chain(text, jnp.zeros_like(lengths)), remat=True).hidden
+    before = at_places(hidden, jnp.maximum(places - 1, 0))
+    scores = _in_chunks(model, before, targets, jnp.repeat(temperature, len(text) // temperature.size))
+    known = ((text >= 0) & (text < model.config.vocab)).all(1, keepdims=True)  # traced code cannot raise
+    return jnp.where((places > 0) & (places < lengths[:, None]), jnp.where(known, scores, jnp.nan), 0)
+
+
+def _in_chunks(model: Model, hidden: Array, targets: Array, temperature: Array) -> Array:
+    batch, width = targets.shape
+    size = min(max(_SCORED_AT_ONCE // batch, 1), width)
+
+    @jax.checkpoint
+    def of_chunk(chunk: tuple[Array, Array]) -> Array:
+        return log_probability(model.logits(chunk[0]) / temperature[:, None, None], chunk[1])
+
+    chunks = (pad_to(x, 1, size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets))
+    return lax.map(of_chunk, tuple(chunks)).swapaxes(0, 1).reshape(batch, -1)[:, :width]

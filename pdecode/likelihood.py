@@ -1,0 +1,92 @@
+"""`pdecode.loglikelihood`: how likely the model finds given continuations."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pdecode.api import answer, listed_prompts, results_of
+from pdecode.decoding.methods.autoregressive import Autoregressive
+from pdecode.decoding.scoring import check_scorable
+from pdecode.engine.core import Core
+from pdecode.engine.pages import common_length
+from pdecode.errors import PdecodeError, PromptError, SettingError
+from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.options import Options
+from pdecode.text.prompts import Prompt, encode_raw, is_messages, token_ids
+from pdecode.text.query import Query, prompt_tokens
+
+_WINDOW = 4096  # pairs whose results are held at one time
+
+
+class Likelihood(NamedTuple):
+    logprob: float  # of the whole continuation
+    is_greedy: bool  # whether greedy decoding would write just these tokens
+
+
+def loglikelihood(
+    lm: LanguageModel, contexts: Sequence[Prompt] | str, continuations: Sequence[Any], *, batch_size: int = 32
+) -> list[Likelihood]:
+    """One result for each context and its continuation. A single context serves all the continuations.
+
+    Both are text, taken as it is, or token ids. A context may also be chat messages, which go through the template.
+    What the pairs have in common is computed once.
+    """
+    check_loaded(lm)
+    check_scorable(lm.model, "loglikelihood")
+    continuations = listed_prompts(continuations, "continuations must be a list, also where there is only one.")
+    if isinstance(contexts, str) or is_messages(contexts):
+        contexts = [contexts] * len(continuations)
+    contexts = listed_prompts(contexts, "contexts must be a list, or one string or conversation.")
+    if len(contexts) != len(continuations):
+        raise SettingError(f"There are {len(contexts)} contexts for {len(continuations)} continuations.")
+    options = Options(method=Autoregressive(), top_logprobs=1, seed=0)
+    queries = {}
+    for index, pair in enumerate(zip(contexts, continuations)):
+        try:
+            tokens, start = _tokens(lm, *pair)
+        except PdecodeError as error:
+            raise type(error)(f"Pair {index}: {error}") from None
+        if start < len(tokens):
+            queries[index] = Query(tokens, 0, 0, (), options, True, None, scored_from=start)
+
+    core, found = Core(lm, options, batch_size), [Likelihood(0.0, True)] * len(contexts)
+    order = sorted(queries, key=lambda index: queries[index].tokens)  # so that those which share pages are neighbours
+    for window in (order[at : at + _WINDOW] for at in range(0, len(order), _WINDOW)):
+        results = results_of(answer(core, [(index, queries[index], options) for index in window]), window)
+        for index, result in zip(window, results):
+            assert result.prompt_logprobs is not None and result.prompt_top_logprobs is not None
+            best = [top[0][0] for top in result.prompt_top_logprobs[1:]]
+            found[index] = Likelihood(math.fsum(result.prompt_logprobs), best == queries[index].tokens[-len(best) :])
+    return found
+
+
+def _tokens(lm: LanguageModel, context: Prompt, continuation: Any) -> tuple[list[int], int]:
+    """All of a pair's, and how many are given.
+
+    Two texts are cut into tokens together. Spaces between them, and a token that spans both, are scored.
+    """
+    if isinstance(context, str) and isinstance(continuation, str) and context.strip() and continuation:
+        tokens = encode_raw(lm, context + continuation)
+        start = common_length(tokens, encode_raw(lm, context.rstrip()))
+    else:
+        if is_messages(context):
+            tokens = prompt_tokens(lm, context, Options())
+        else:
+            tokens = (
+                (encode_raw(lm, context) if context else []) if isinstance(context, str) else token_ids(lm, context)
+            )
+        start = len(tokens)
+        tokens += encode_raw(lm, continuation, False) if isinstance(continuation, str) else token_ids(lm, continuation)
+    if not start:
+        tokens, start = [opening_token(lm), *tokens], 1
+    if len(tokens) > lm.model.config.context + 1:
+        raise PromptError(f"It has {len(tokens)} tokens, which is past the context of {lm.model.config.context}.")
+    return token_ids(lm, tokens), start
+
+
+def opening_token(lm: LanguageModel) -> int:
+    """What stands for an empty context."""
+    known = [getattr(lm.tokenizer, name, None) for name in ("bos_token_id", "eos_token_id")]
+    if (token := next((x for x in (*known, *lm.model.config.end_tokens) if x is not None), None)) is None:
+        raise PromptError("The context is empty, and this model has no token that begins or ends a text.")
+    return token
