@@ -18,8 +18,9 @@ test: $(VENV)/.installed
 test-full: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q $(TESTS) -m full
 
-test-long: $(VENV)/.installed
+test-long: $(VENV)/.installed $(COMPILER)/.installed
 	$(BIN)/python -m pytest -q $(TESTS) --dist load -m long
+	$(COMPILE) tests/compile/test_budgets.py -n 2 --dist loadgroup -m long
 
 # Mosaic builds for one generation of cards in a process. Workers may share a folder of dumps, so they share a shape.
 test-compile: $(COMPILER)/.installed

@@ -29,7 +29,7 @@ from pdecode.errors import (
     PromptError,
     SettingError,
 )
-from pdecode.grammar import Grammar, JsonSchema, Regex
+from pdecode.grammar import Choice, Grammar, JsonSchema, Regex
 from pdecode.likelihood import Likelihood, loglikelihood
 from pdecode.loading.heads import certified_head
 from pdecode.loading.language_model import LanguageModel
@@ -41,7 +41,7 @@ from pdecode.models.backends import kernels
 from pdecode.options import Options
 from pdecode.sampling import Sampling
 from pdecode.skeleton import Skeleton
-from pdecode.text.results import Piece, Point, Result, Stats
+from pdecode.text.results import Piece, Point, Result, Stats, ToolCall
 from pdecode.training import Training, TrainingResult, train
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "BatchSummary",
     "CanvasDiffusion",
     "CheckpointError",
+    "Choice",
     "ConstraintError",
     "DataError",
     "Decoded",
@@ -81,6 +82,7 @@ __all__ = [
     "State",
     "Stats",
     "Status",
+    "ToolCall",
     "Training",
     "TrainingResult",
     "Transformer",

@@ -95,11 +95,11 @@ def encode(
     """The prompts as `generate` would read them, and as `decode` takes them: tokens [B, n] and lengths [B].
 
     They are padded on the right, to the longest or to `width`. A fixed width saves a jitted function from compiling for
-    each batch. The options are `raw`, `system`, `thinking`, `template_args` and `date`.
+    each batch. The options are `raw`, `system`, `thinking`, `template_args`, `tools` and `date`.
     """
     check_loaded(lm)
     for name in options:
-        check_choice("An option of encode", name, ("raw", "system", "thinking", "template_args", "date"))
+        check_choice("An option of encode", name, ("raw", "system", "thinking", "template_args", "tools", "date"))
     given, rows = Options(**options), []
     for prompt in listed_prompts(prompts, "encode takes a list of prompts. Wrap a single one in a list."):
         try:

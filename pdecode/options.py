@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pdecode.checks import MOST_LISTED, check_choice, check_integer, check_type
 from pdecode.errors import SettingError
+from pdecode.tools import checked_choice, checked_tools
 
 if TYPE_CHECKING:
     from pdecode.decoding.method import Method
@@ -74,6 +75,9 @@ class Options:
     min_new_tokens: int = _option(0, flag="So many tokens come before anything may end the text.", per_prompt=True)
     # Strings that the text never holds, and ids of tokens that never occur.
     banned: Sequence[str | int] = _option((), flag="The text never holds this string. May be repeated.")
+    tools: Sequence[Any] | None = None  # JSON schemas or typed functions
+    tool_choice: str = _option("auto", flag="With tools: auto, required, none, or the name of one.")
+    parallel_tool_calls: bool = True  # whether a turn may hold several, where the model's format can
 
     def __post_init__(self) -> None:
         from pdecode.sampling import Logprobs, Sampling
@@ -95,7 +99,9 @@ class Options:
             object.__setattr__(self, name, 0 if getattr(self, name) is None else getattr(self, name))
             check_integer(name, getattr(self, name), 0, most)
         object.__setattr__(self, "banned", _checked_bans(self.banned))
-        for name in ("raw", "close_in_time", "prompt_logprobs"):
+        object.__setattr__(self, "tools", tools := checked_tools(self.tools) or None)
+        object.__setattr__(self, "tool_choice", checked_choice(self.tool_choice, tools or ()))
+        for name in ("raw", "close_in_time", "prompt_logprobs", "parallel_tool_calls"):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("thinking", self.thinking, (True, False, None))
         for name, (kind, example) in with_trait("kind").items():
@@ -107,6 +113,8 @@ class Options:
             raise SettingError("Stop strings cannot be combined with a constraint: they could cut a valid text short.")
         if self.constraint is not None and self.infill is not None:
             raise SettingError("infill cannot be combined with a constraint. Put the fixed text in the grammar.")
+        if tools and (self.constraint is not None or self.infill is not None or "tools" in (self.template_args or ())):
+            raise SettingError("tools cannot be combined with a constraint, infill, or tools in template_args.")
 
     @property
     def scoring(self) -> "Logprobs":

@@ -22,7 +22,12 @@ PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 
 @pytest.fixture
 def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
+    def with_tools(path):
+        tiny.write(path, "llama")
+        (path / "chat_template.jinja").write_text("{{ '<tool_call> arguments' if tools }}" + tiny.TEMPLATE)
+
     def find(name, **options):
+        name = made("with-tools", with_tools) if "SmolLM3" in str(name) else name
         chosen = (
             diffusion_folder if "LLaDA" in str(name) else lm.name if str(name).startswith("HuggingFaceTB/") else name
         )

@@ -56,7 +56,9 @@ def calls(lm):
     yield lm.replace, {}, ["model", "tokenizer", "unknown"]
     yield pdecode.Grammar, {"grammar": 'start: "a"'}, ["start"]
     yield pdecode.Regex, {"pattern": "a"}, []
-    yield pdecode.JsonSchema, {"schema": {}}, []
+    yield pdecode.JsonSchema, {"schema": {}}, ["strict"]
+    yield pdecode.Choice, {"choices": ["a"]}, []
+    yield pdecode.Regex("a").accepts, {"text": "a"}, []
     for name in "Jacobi Lookahead Recycling SetBlock MaskedDiffusion Sampling Skeleton Training PromptCache".split():
         kind = getattr(pdecode, name)
         yield kind, {}, [field.name for field in dataclasses.fields(kind)] if name != "PromptCache" else ["entries"]

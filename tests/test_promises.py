@@ -53,7 +53,9 @@ ARGUMENTS = {
     "CanvasDiffusion": "steps gamma first_temperature last_temperature patience settled_entropy",
     "Sampling": "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias",
     "Skeleton": "router max_points point_tokens constrain_outline outline_prompt point_prompt",
-    "JsonSchema": "schema",
+    "JsonSchema": "schema strict",
+    "Choice": "choices",
+    "ToolCall": "name arguments id",
     "Grammar": "grammar start",
     "Regex": "pattern",
     "PromptCache": "entries",
@@ -84,6 +86,7 @@ DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetit
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 CONTROLS = "top-logprobs prompt-logprobs min-new-tokens banned logit-bias frequency-penalty"
 EVALUATION = "include-path num-fewshot apply-chat-template output"
+CONTROLS += " choice strict tools tool-choice"
 DECODING += f" {CONTROLS}"
 FLAGS = {
     "eval": f"{MODEL} {EVALUATION} limit system batch-size max-length method json",
@@ -102,6 +105,8 @@ SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-win
 SINCE_THE_RELEASE |= {
     "CanvasDiffusion",
     "long-context",
+    "Choice",
+    "ToolCall",
     "encode",
     "add_lora",
     "loglikelihood",

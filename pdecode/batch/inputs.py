@@ -98,7 +98,8 @@ class Inputs:
         """Those that the records have only on request. Kept columns make way for them."""
         top, prompt = (getattr(shared, name) or name in survey.settings for name in ON_REQUEST[:2])
         several = self.n > 1 or "n" in survey.settings
-        wanted = zip((*ON_REQUEST, "sample", "samples"), (top, prompt, top and prompt, several, several))
+        tools = shared.tools or "tools" in survey.settings
+        wanted = zip((*ON_REQUEST, "sample", "samples"), (top, prompt, top and prompt, tools, several, several))
         self.extra_fields = [name for name, there in wanted if there]
         self.keep = _kept_names(self.keep, self.extra_fields)
 

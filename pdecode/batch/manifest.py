@@ -27,10 +27,11 @@ from pdecode.sampling import Sampling
 FORMAT = "batch output"
 VERSION = 2
 _APART = {"method", "sampling", "head", "constraint", "skeleton", "seed", "date"}  # the others are stored as they are
+_APART |= {"tools", "tool_choice", "parallel_tool_calls"}
 _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not in {*_APART, *with_trait("speed")}]
 # Settings that came later are named only where they are set, so a manifest that lacks one had it unset.
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
-_LATER |= {"n", "column of samples", "order", "file format"}
+_LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
 _PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
 
@@ -68,6 +69,8 @@ def describe(
         "n": inputs.n > 1 and inputs.n,
         "column of samples": "samples" in inputs.extra_fields,
         "order": ordered,
+        "tools": options.tools and [_digest(options.tools), options.tool_choice, options.parallel_tool_calls],
+        "column of tool calls": "tool_calls" in inputs.extra_fields and not isinstance(inputs, OpenAIInputs),
         "file format": isinstance(inputs, OpenAIInputs) and ["openai", options.sampling is None],
         "constraint": options.constraint and repr(options.constraint),
         "skeleton": skeleton,

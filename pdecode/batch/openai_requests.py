@@ -24,9 +24,10 @@ _FIELDS = "custom_id", "method", "url", "body"
 # OpenAI's settings, and those that vLLM adds, under the names of a row's.
 _SETTINGS = {name: name for name in (*Sampling.traced, "max_tokens", "max_completion_tokens", "n", "seed", "stop")}
 _SETTINGS |= {"min_tokens": "min_tokens", "bad_words": "banned", "chat_template_kwargs": "template_args"}
-_OWN = {_CHAT: {"messages", "logprobs", "top_logprobs"}, _PLAIN: {"prompt", "logprobs", "echo", "best_of"}}
+_TOOLS = "tools", "tool_choice", "parallel_tool_calls"
+_OWN = {_CHAT: {"messages", "logprobs", "top_logprobs", *_TOOLS}, _PLAIN: {"prompt", "logprobs", "echo", "best_of"}}
 _WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
 _NEUTRAL = {"stream": False, "suffix": "", "tools": [], "tool_choice": "none", "modalities": ["text"]}
 
 
@@ -75,8 +76,8 @@ class OpenAIInputs(Inputs):
         settings = _settings(body)
         shared = shared.replace(sampling=shared.sampling or Sampling(1.0), raw=url == _PLAIN)  # the format's default
         if url == _CHAT:
-            return [_messages(body.get("messages"))], settings | _chat_scores(body), shared
-        shared = shared.replace(system=None, thinking=None, template_args=None)
+            return [_messages(body.get("messages"))], settings | _chat_settings(body), shared
+        shared = shared.replace(system=None, thinking=None, template_args=None, tools=None, tool_choice="auto")
         return _prompts(body.get("prompt")), settings | _plain_settings(body, self.n), shared
 
 
@@ -95,7 +96,7 @@ def _settings(body: Mapping[str, Any]) -> dict[str, Any]:
     if kind == "json_schema":
         if not isinstance(named := form.get("json_schema"), Mapping) or not isinstance(named.get("schema"), dict):
             raise DataError("The response_format needs a json_schema, with an object as its schema.")
-        return settings | {"schema": named["schema"]}
+        return settings | {"schema": named["schema"], "strict_schema": bool(named.get("strict"))}
     return settings | ({"schema": {"type": "object"}} if kind == "json_object" else {})
 
 
@@ -105,9 +106,9 @@ def _messages(given: Any) -> Prompt:
     return [{**message, "role": "system"} if message.get("role") == "developer" else message for message in given]
 
 
-def _chat_scores(body: Mapping[str, Any]) -> dict[str, Any]:
+def _chat_settings(body: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("logprobs", body.get("logprobs", False), (True, False))
-    return {name: body[name] for name in ("logprobs", "top_logprobs") if name in body}
+    return {name: body[name] for name in ("logprobs", "top_logprobs", *_TOOLS) if name in body}
 
 
 def _prompts(given: Any) -> list[Prompt]:

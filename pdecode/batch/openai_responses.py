@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from pdecode.grammar.vocabulary import vocabulary_of
 from pdecode.loading.language_model import LanguageModel
 from pdecode.text.detokeniser import Detokeniser, special_spellings
 from pdecode.text.query import prompt_tokens
-from pdecode.text.results import Result
+from pdecode.text.results import Result, ToolCall
 
 Body = Mapping[str, Any]
 
@@ -38,6 +39,8 @@ def chat(lm: LanguageModel, index: int, request: Body, _: Sequence[Task], result
 
     def choice(result: Result) -> dict[str, Any]:
         message = {"role": "assistant", "content": result.text, "refusal": None, **_thought(result)}
+        if result.tool_calls:
+            message |= {"content": result.text or None, "tool_calls": list(map(_call, result.tool_calls))}  # type: ignore[dict-item]
         entries = [
             entry(token, x) | {"top_logprobs": [entry(*y) for y in top]} for token, x, top in _scored(lm, result)
         ]
@@ -89,7 +92,7 @@ def _body(lm: LanguageModel, request: Body, results: Sequence[Result], choices: 
     for number, (choice, result) in enumerate(zip(choices, results)):
         choice |= {
             "index": number,
-            "finish_reason": result.finish_reason,
+            "finish_reason": _finish_reason(result),
             **({"notes": result.notes} if result.notes else {}),
         }
     return {
@@ -100,13 +103,25 @@ def _body(lm: LanguageModel, request: Body, results: Sequence[Result], choices: 
     }
 
 
+def _finish_reason(result: Result) -> str:
+    """OpenAI has no word for a text that failed its last check, and this one alone says not to trust it."""
+    return {"stop": "tool_calls" if result.tool_calls else "stop", "invalid": "content_filter"}.get(
+        result.finish_reason, result.finish_reason
+    )
+
+
+def _call(call: ToolCall) -> Body:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
 def _thought(result: Result) -> dict[str, str]:
     return {} if result.reasoning is None else {"reasoning_content": result.reasoning}
 
 
 def _scored(lm: LanguageModel, result: Result) -> list[tuple[int, float, Any]]:
     """The end token is no part of the text, and is left out."""
-    ended = result.finish_reason == "stop" and result.tokens[-1] in lm.model.config.end_tokens
+    ended = result.finish_reason != "length" and result.tokens[-1] in lm.model.config.end_tokens
     return _with_tops(result.tokens[: len(result.tokens) - ended], result.logprobs, result.top_logprobs)
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pdecode.checks import check_choice
 from pdecode.errors import DataError, PdecodeError
 from pdecode.grammar import JsonSchema, Regex
 from pdecode.options import Options
@@ -67,9 +68,11 @@ def _schema(name: str, value: Any) -> str:
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys((*_WHOLE, *Sampling.numbers), _number),
-    **dict.fromkeys(("raw", "thinking", "logprobs", "prompt_logprobs", "close_in_time"), _flag),
-    **dict.fromkeys(("stop_tokens", "template_args"), nested),
+    **dict.fromkeys(("raw", "thinking", "logprobs", "prompt_logprobs", "close_in_time", "parallel_tool_calls"), _flag),
+    **dict.fromkeys(("stop_tokens", "template_args", "tools"), nested),
     **dict.fromkeys(("system", "regex"), lambda _, value: value),
+    "strict_schema": _flag,
+    "tool_choice": lambda name, value: nested(name, value) if str(value).startswith("{") else value,
     "stop": _strings,
     "banned": _bans,
     "logit_bias": _bias,
@@ -80,7 +83,7 @@ HONOURED = frozenset({*_READERS, *_ALIASES})
 _REFUSED = {
     "best_of": r"(?!1(\.0)?$)",
     **dict.fromkeys(("sampling", "constraint", "grammar", "infill", "stop_token_ids"), ""),
-    **dict.fromkeys(("response_format", "tools", "tool_choice"), r"(?!\{\}|\[\])"),
+    "response_format": r"(?!\{\}|\[\])",
     "method": "(?i)(autoregressive|jacobi|lookahead|recycling|set.?block|masked.?diffusion)\\b",
     "head": "certified(:|$)",
     "skeleton": "(?i)(always|auto|true)$",
@@ -99,8 +102,9 @@ class RowSettings:
     def __init__(self, hint: str = "") -> None:
         """`hint` ends the message about a bad setting."""
         self._hint = hint
-        makers: dict[str, Any] = {"schema": lambda text: JsonSchema(json.loads(text)), "regex": Regex}
-        self._constraint = functools.lru_cache(_CONSTRAINTS_KEPT)(lambda kind, text: makers[kind](text))
+        makers: dict[str, Any] = {"schema": lambda text, strict: JsonSchema(json.loads(text), strict)}
+        makers["regex"] = lambda text, _: Regex(text)
+        self._constraint = functools.lru_cache(_CONSTRAINTS_KEPT)(lambda kind, *given: makers[kind](*given))
 
     def apply(self, settings: Mapping[str, Any], options: Options, n: int) -> tuple[Options, Any]:
         """The row's options, and its number of samples."""
@@ -118,10 +122,12 @@ class RowSettings:
                 raise DataError(f"The row gives {name} twice, also as {column}, with different values.")
         if sampling := {name: changes.pop(name) for name in Sampling.traced if name in changes}:
             changes["sampling"] = (options.sampling or Sampling()).updated(**sampling)
+        strict = changes.pop("strict_schema", True)
+        check_choice("The row's strict_schema", strict, (True, False))
         for kind in ("schema", "regex"):
             if kind in changes and "constraint" in changes:
                 raise DataError("The row has both a schema and a regex.")
             if kind in changes:
-                changes["constraint"] = self._constraint(kind, str(changes.pop(kind)))
+                changes["constraint"] = self._constraint(kind, str(changes.pop(kind)), strict)
         n = changes.pop("n", n)
         return options.replace(**changes), n

@@ -20,6 +20,7 @@ _AT_ONCE = 1024  # records
 _MISFITS = pa.ArrowException, OverflowError, UnicodeError, RecursionError
 _TEXT, _WHOLE, _NUMBER, _TOKENS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.int32())
 _TOPS = pa.list_(pa.list_(pa.struct({"token": pa.int32(), "logprob": _NUMBER})))
+_CALLS = pa.list_(pa.struct({"name": _TEXT, "arguments": pa.large_string(), "id": _TEXT}))  # the arguments are JSON
 _STATS = {
     **dict.fromkeys(("forward_passes", "new_tokens", "prompt_tokens", "cached_tokens"), _WHOLE),
     **dict.fromkeys(("prefill_seconds", "decode_seconds", "compile_seconds"), _NUMBER),
@@ -38,7 +39,7 @@ _RESULT = {
     "points": pa.list_(pa.struct({"title": _TEXT, "text": _TEXT, "tokens": _TOKENS, "finish_reason": _TEXT})),
     "notes": pa.list_(_TEXT),
 }
-_EXTRA = {**dict(zip(ON_REQUEST, (_TOPS, pa.list_(_NUMBER), _TOPS))), "sample": _WHOLE, "samples": _WHOLE}
+_EXTRA = {**dict(zip(ON_REQUEST, (_TOPS, pa.list_(_NUMBER), _TOPS, _CALLS))), "sample": _WHOLE, "samples": _WHOLE}
 _FAILURE = {"error": _TEXT, "file": _TEXT, "line": _WHOLE}
 
 
@@ -75,6 +76,8 @@ def read(source: Any, name: str) -> Iterator[Record]:
             record = {key: value for key, value in record.items() if value is not None or key not in absent}
             for key in (key for key in extra if _EXTRA[key] is _TOPS and key in record):
                 record[key] = [[list(pair.values()) for pair in top] for top in record[key]]
+            for call in record.get("tool_calls", ()) if "tool_calls" in extra else ():
+                call["arguments"] = json.loads(call["arguments"])
             yield record
 
 
@@ -117,7 +120,9 @@ def _storable(kind: Any) -> bool:
 
 
 def _column(values: list[Any], kind: Any) -> Any:
-    if kind == _TOPS:  # whose ids are narrower than any that a kept column gets
+    if kind == _CALLS:  # which no kept column is, since those have no large strings
+        values = [own and [call | {"arguments": json.dumps(call["arguments"])} for call in own] for own in values]
+    elif kind == _TOPS:  # whose ids are narrower than any that a kept column gets
         values = [tops and [list(map(tuple, top)) for top in tops] for tops in values]
     elif kind == _TEXT:
         texts = (x if x is None or isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values)

@@ -1,5 +1,7 @@
 """Printing. A terminal never receives a model's or a file's control characters; a pipe receives the text as it is."""
 
+import dataclasses
+import json
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -44,6 +46,8 @@ def show_stream(pieces: Iterable[Piece]) -> Result:
         live.stop()
     assert piece.result is not None
     show(piece.result.text if points else "", end="\n")
+    for call in piece.result.tool_calls or ():
+        show(json.dumps(dataclasses.asdict(call)), end="\n")
     return piece.result
 
 

@@ -51,6 +51,9 @@ Head = Annotated[str, Option(help="auto, dense or certified, with settings as in
 JsonSchema = Annotated[str | None, Option(help="A JSON Schema, as a file or inline, that the output must satisfy.")]
 Grammar = Annotated[str | None, Option(help="A file with a Lark grammar that the output must follow.")]
 Regex = Annotated[str | None, Option(help="A pattern that the whole output must match.")]
+Choice = Annotated[list[str] | None, Option(help="The output is one of these texts. May be repeated.")]
+Strict = Annotated[bool, Option(help="With --no-strict, what a schema cannot enforce is checked at the end.")]
+Tools = Annotated[str | None, Option(help="A JSON list of tools that the model may call, as a file or inline.")]
 Skeleton = Annotated[str | None, Option(help="always or auto: outline the answer, then expand its points at once.")]
 Encoding = Annotated[str | None, Option(help="Of the input's text, such as cp1252.  [default: UTF-8, or UTF-16]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -120,20 +123,35 @@ def _biases(text: str) -> list[tuple[str, Any]]:
         raise SettingError(f"--logit-bias must look like 42=-5 or '{{\"42\": -5}}', not {text!r:.60}.") from None
 
 
+def _tools(given: str) -> Any:
+    from pdecode.files.text import read_text
+
+    try:
+        return json.loads(given if given.lstrip().startswith("[") else read_text(given))
+    except json.JSONDecodeError as error:
+        raise SettingError(f"--tools is not JSON: {error.msg} at line {error.lineno}, column {error.colno}.") from None
+    except RecursionError:
+        raise SettingError("--tools is nested too deeply.") from None
+
+
 def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str, Any]]:
     """The model and the options of `generate`. Whatever can be checked without the model is checked first."""
     makers = {
-        "json_schema": pdecode.JsonSchema,
+        "json_schema": lambda schema: pdecode.JsonSchema(schema, flags["strict"]),
+        "choice": pdecode.Choice,
         "grammar": lambda path: pdecode.Grammar(Path(path)),
         "regex": pdecode.Regex,
     }
     constraints = [name for name in makers if flags[name] is not None]
     if len(constraints) > 1:
-        raise SettingError("Give only one of --json-schema, --grammar and --regex.")
+        raise SettingError("Give only one of --json-schema, --grammar, --regex and --choice.")
+    if not flags["strict"] and flags["json_schema"] is None:
+        raise SettingError("--no-strict needs --json-schema.")
     options: dict[str, Any] = {name: flags[name] for name in with_trait("flag")} | {
         "method": parse_method(flags["method"]),
         "sampling": sampling_of(flags),
         "constraint": makers[constraints[0]](flags[constraints[0]]) if constraints else None,  # type: ignore[operator]
+        "tools": None if flags["tools"] is None else _tools(flags["tools"]),
         "skeleton": None if flags["skeleton"] is None else pdecode.Skeleton(flags["skeleton"]),
     }
     pdecode.Options(**options)

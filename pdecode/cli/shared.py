@@ -43,6 +43,9 @@ def decoding_options(
     json_schema: flags.JsonSchema = None,
     grammar: flags.Grammar = None,
     regex: flags.Regex = None,
+    choice: flags.Choice = None,
+    strict: flags.Strict = True,
+    tools: flags.Tools = None,
     skeleton: flags.Skeleton = None,
 ) -> None:
     """Those that `flags.prepare` turns into objects."""

@@ -1,15 +1,17 @@
 """The one driver loop, and the shapes that its programs are compiled for."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode.checks import check_type
-from pdecode.decoding.method import Method
+from pdecode.decoding.method import Drafter, Method
 from pdecode.decoding.methods.blocks import BlockMethod
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.decoding.prefill import Chunk
@@ -41,12 +43,35 @@ class Shape(NamedTuple):
         return Shape(bucket(prompt + limit), bucket(prompt + limit))
 
 
-class Decoder(struct.PyTreeNode):
-    """The three parts that decoding reads and never changes."""
+_interned = functools.lru_cache(maxsize=64)(lambda layout: layout)  # so that comparing two is mostly instant
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decoder:
+    """The three parts that decoding reads and never changes.
+
+    It is flattened once. Walking a model's hundreds of parts would add half a millisecond to every call.
+    """
 
     model: Model
     head: Head
     method: Method
+
+    @functools.cached_property
+    def _flat(self) -> tuple[list[Any], Any]:
+        leaves, layout = jax.tree.flatten((self.model, self.head, self.method))
+        return leaves, _interned(layout)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self._flat
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, leaves: Any) -> "Decoder":
+        return cls(*jax.tree.unflatten(layout, leaves))
+
+    def replace(self, **changes: Any) -> "Decoder":
+        return dataclasses.replace(self, **changes)
 
     @staticmethod
     def assemble(model: Model, method: Any, head: Any, batch: int) -> "Decoder":
@@ -97,27 +122,64 @@ class Decoder(struct.PyTreeNode):
         return rows, self.method.new_scratch(self.model, rows)
 
     def step(self, state: State, draft: Any = None, allowed: Array | None = None) -> State:
-        """One pass. A constraint passes in the `draft` that it has edited, and its masks."""
+        """One pass. A constraint on the host passes in the `draft` that it has edited, and its masks."""
         state = self.sharded(state)
+        if state.steering is not None:
+            return self.sharded(self._steered_step(state))
         if draft is None:
             state, draft = self.method.open_pass(self.model, state)
         return self.sharded(self.method.close_pass(self.model, self.head, state, draft, allowed))
+
+    def _steered_step(self, before: State) -> State:
+        assert isinstance(self.method, Drafter)
+        state, draft = self.method.open_pass(self.model, before)
+        draft = draft.widened(self.method.forced_nodes(self.model, *draft.tokens.shape))
+        with jax.named_scope("steer"):
+            draft, states = state.steering.steered(state.rows, draft)
+            allowed = state.steering.masks(states, self.model.config.vocab)
+        state = self.method.close_pass(self.model, self.head, state, draft, allowed)
+        steering, rows = before.steering.after(before.rows, state.rows)
+        return state.replace(rows=rows, steering=steering)
 
     def run(self, state: State, passes: Array | int = 2**30, pauses: Array | None = None) -> State:
         """Steps on the device until every row has ended, or `passes` are spent.
 
         With `pauses` [B], it also returns as soon as a row that is running ends, or its text is that long.
         """
-        running = state.rows.running
-
-        def goes_on(carry: tuple[Array, State]) -> Array:
-            rows = carry[1].rows
-            calls = False if pauses is None else (running & (~rows.running | (rows.lengths >= pauses))).any()
-            return (carry[0] < passes) & rows.running.any() & ~jnp.bool_(calls)
-
+        goes_on = _going_on(state.rows, passes, pauses)
         return lax.while_loop(goes_on, lambda carry: (carry[0] + 1, self.step(carry[1])), (jnp.int32(0), state))[1]
+
+    def run_blocks(self, state: State, passes: Array | int, pauses: Array) -> tuple[State, Any, Array]:
+        """`run`, for blocks under tables. It stops inside a pass that the host must review, and gives its draft."""
+        goes_on = _going_on(state.rows, passes, pauses)
+
+        def step(carry: tuple[Array, State, Any, Array]) -> tuple[Array, State, Any, Array]:
+            opened, draft = self.method.open_pass(self.model, self.sharded(carry[1]))
+            proposal, plain = opened.steering.reviewed(opened.rows, draft.proposal)
+            closed = self.method.close_pass(self.model, self.head, opened, draft._replace(proposal=proposal), None)
+            steering, rows = opened.steering.after(opened.rows, closed.rows)
+            ways = (rows, closed.scratch, steering.states), (opened.rows, opened.scratch, opened.steering.states)
+            rows, scratch, states = lax.cond(plain, lambda: ways[0], lambda: ways[1])
+            after = opened.replace(rows=rows, scratch=scratch, steering=steering._replace(states=states))
+            return carry[0] + 1, self.sharded(after), draft, ~plain
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: self.method.open_pass(self.model, state)[1]))
+        return lax.while_loop(lambda x: goes_on(x) & ~x[3], step, (jnp.int32(0), state, blank, jnp.bool_(False)))[1:]
 
     def sharded(self, state: State) -> State:
         mesh = self.model.mesh
         rows, scratch = sharding.constrain_rows((state.rows, state.scratch), mesh)
-        return State(state.cache.sharded(mesh), rows, scratch, sharding.replicate(state.memory, mesh))
+        return State(
+            state.cache.sharded(mesh), rows, scratch, *sharding.replicate((state.memory, state.steering), mesh)
+        )
+
+
+def _going_on(first: Rows, passes: Array | int, pauses: Array | None) -> Callable[[tuple[Any, ...]], Array]:
+    """Of a loop that carries its count of passes, and then the state."""
+
+    def goes_on(carry: tuple[Any, ...]) -> Array:
+        rows = carry[1].rows
+        calls = False if pauses is None else (first.running & (~rows.running | (rows.lengths >= pauses))).any()
+        return (carry[0] < passes) & rows.running.any() & ~jnp.bool_(calls)
+
+    return goes_on

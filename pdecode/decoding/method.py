@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.checks import check_integer
+from pdecode.decoding import widths
 from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict, run_tree
@@ -89,6 +90,8 @@ class Method(Settings):
 class Drafter(Method):
     """A lossless method: it proposes a tree and observes the verdict."""
 
+    sees_forced: ClassVar[bool] = False  # whether `observe` can take a tree that a constraint has widened
+
     def propose(self, state: State) -> Tree:
         """A tree of a fixed width whose node 0 is each row's newest token. This one holds nothing else."""
         return Tree.chain(state.rows.newest())
@@ -106,6 +109,10 @@ class Drafter(Method):
         """See `run_tree`."""
         return ()
 
+    def forced_nodes(self, model: Model, batch: int, width: int) -> int:
+        """That a constraint adds to a tree of this width, for the text that it forces."""
+        return widths.affordable(model, batch, width)
+
     def longest_commit(self, state: State) -> int:
         return jax.eval_shape(self._checked_draft, state).tokens.shape[1]
 
@@ -113,10 +120,18 @@ class Drafter(Method):
         return state, self._checked_draft(state)
 
     def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
-        seen = run_tree(model, head, state, draft, self.target_layers, self.compiled_widths(model, len(draft.tokens)))
+        batch, width = draft.tokens.shape
+        own, compiled = width if allowed is None else self.longest_commit(state), self.compiled_widths(model, batch)
+        if own < width and not widths.skips_padding(model):
+            compiled = *(compiled or [own]), width
+        elif own < width:
+            compiled = ()
+        seen = run_tree(model, head, state, draft, self.target_layers, compiled)
         state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
-            return self.observe(state, verdict)
+            return self.observe(
+                state, verdict if own == width or self.sees_forced else verdict.within(own, seen.lineage)
+            )
 
     def _checked_draft(self, state: State) -> Tree:
         with jax.named_scope("propose"):

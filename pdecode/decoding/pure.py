@@ -11,12 +11,15 @@ from flax import struct
 from jax import Array
 
 from pdecode.checks import check_integer, check_number, check_type
+from pdecode.decoding.constrained import steering_for
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Method
 from pdecode.decoding.start import Layout, begin
 from pdecode.decoding.state import Prompts, State, Status
+from pdecode.decoding.steering import Steering
 from pdecode.errors import PromptError, SettingError, failures_named
+from pdecode.grammar import Constraint
 from pdecode.head import CertifiedHead, Head
 from pdecode.models import Model, model_of, sharding
 from pdecode.sampling import Logprobs, Sampler, Sampling
@@ -66,6 +69,7 @@ def init(
     memory: Any = None,
     n: int = 1,
     min_new_tokens: Any = 0,
+    constraint: Constraint | Sequence[Constraint | None] | None = None,
 ) -> DecodeState:
     """Reads right-padded prompts `tokens` [B, n] of `lengths` [B].
 
@@ -76,6 +80,8 @@ def init(
 
     `n` samples each prompt so often, in adjacent rows, and reads it once. Keys, limits and sampling settings may then
     be given for each prompt or for each row.
+
+    `constraint`, or a list with one or None for each prompt, becomes tables that are constants of the program.
     """
     model, (tokens, lengths) = model_of(model), check_tokens(tokens, lengths)
     check_integer("max_new_tokens", max_new_tokens, 1)
@@ -118,7 +124,10 @@ def init(
         sampler=sampler,
         bias=Bias(*(jnp.tile(jnp.array(list(x)), (batch, 1)) for x in (bias, bias.values()))) if bias else None,
     )
-    return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, layout), max_new_tokens)
+    steering = (
+        None if constraint is None else steering_for(decoder.method, model, constraint, stop_tokens, len(tokens), n)
+    )
+    return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, steering, layout), max_new_tokens)
 
 
 def step(model: Model, state: DecodeState) -> DecodeState:
@@ -158,17 +167,17 @@ def on_any_axes(function: Any) -> Any:
     return wrapped
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _begin(decoder: Decoder, prompts: Prompts, memory: Any, layout: Layout) -> State:
-    return _start(decoder, prompts, memory, layout=layout)
+@functools.partial(jax.jit, static_argnums=4)
+def _begin(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, layout: Layout) -> State:
+    return _start(decoder, prompts, memory, steering, layout=layout)
 
 
 @on_any_axes
-def _start(decoder: Decoder, prompts: Prompts, memory: Any, *, layout: Layout) -> State:
+def _start(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, *, layout: Layout) -> State:
     model, stale = decoder.model, ~decoder.head.fits(decoder.model)
     memory = decoder.method.new_memory(model) if memory is None else memory
     prompts = prompts._replace(limits=jnp.where(stale, 0, prompts.limits))
-    state = begin(decoder, prompts, memory, layout)
+    state = begin(decoder, prompts, memory, steering, layout)
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))
 
 

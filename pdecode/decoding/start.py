@@ -9,6 +9,7 @@ from jax import Array, lax
 from pdecode.decoding.loop import Decoder, Shape, bucket
 from pdecode.decoding.prefill import Pieces, read_chunk
 from pdecode.decoding.state import Prompts, Rows, State
+from pdecode.decoding.steering import Steering
 from pdecode.models import Cache, sharding
 
 
@@ -35,7 +36,7 @@ class Layout(NamedTuple):
         return tuple(rows // self.samples * a + rows * b for a, b in zip(self.prompt_pages, self.own_pages))
 
 
-def begin(decoder: Decoder, prompts: Prompts, memory: Any, layout: Layout) -> State:
+def begin(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, layout: Layout) -> State:
     model, samples, batch = decoder.model, layout.samples, len(prompts.text)
     cache = decoder.empty_cache(layout.pages(decoder, batch), sharding.row_shards(model.mesh, batch))
     cache = cache.with_own_pages(batch // samples, layout.shape.text, layout.prompt_pages).sharded(model.mesh)
@@ -50,7 +51,11 @@ def begin(decoder: Decoder, prompts: Prompts, memory: Any, layout: Layout) -> St
             cache, hidden, memory = _prefill(decoder, rows.text[::samples], lengths, (cache, hidden, memory))
     if samples > 1:
         cache = cache.forked(samples, layout.prompt_pages, layout.own_pages, model.mesh)
-    return decoder.sharded(State(cache, *decoder.enter(rows, jnp.repeat(hidden, samples, 0)), memory))
+    allowed = None if steering is None else steering.masks(steering.states[:, None], model.config.vocab)[:, 0]
+    started, scratch = decoder.enter(rows, jnp.repeat(hidden, samples, 0), allowed)
+    if steering is not None:
+        steering, started = steering.after(rows, started)
+    return decoder.sharded(State(cache, started, scratch, memory, steering))
 
 
 def _prefill(

@@ -150,6 +150,7 @@ class State(struct.PyTreeNode):
     rows: Rows
     scratch: Any = ()  # the method's own; every array has a leading row axis
     memory: Any = ()  # the method's own; shared by all rows and carried from prompt to prompt
+    steering: Any = None  # where constraints are followed on the device
 
 
 def _status(*cases: tuple[Array, Status]) -> Array:

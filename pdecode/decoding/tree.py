@@ -5,7 +5,7 @@ cache and its ancestors.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +43,11 @@ class Tree(NamedTuple):
         blocks = None if self.blocks is None else jnp.where(root, 0, self.blocks)
         return Tree(jnp.where(root, newest, self.tokens), parents, blocks, self.confidences)
 
+    def widened(self, extra: int, pad: Callable[..., Any] = jnp.pad) -> "Tree":
+        """With so many more nodes, which hold nothing."""
+        padded = jax.tree.map(lambda x: pad(x, [(0, 0), (0, extra)]), self)
+        return padded._replace(tokens=pad(self.tokens, [(0, 0), (0, extra)], constant_values=-1))
+
     def lineage(self) -> Array:
         """[B, T, T] whether node j is node i or one of its ancestors."""
         nodes = jnp.arange(self.tokens.shape[1])
@@ -72,6 +77,16 @@ class Verdict(NamedTuple):
     last: Array  # [B] the deepest accepted node; the row's newest token follows it
     before: Rows  # as they were when the tree was proposed
     states: Array | None = None  # [B, T, n, E] after each of the drafter's `target_layers`
+
+    def within(self, width: int, lineage: Array) -> "Verdict":
+        """As if the tree had only its first nodes."""
+        path = path_to(self.last, lineage)
+        places = jnp.arange(path.shape[1])
+        own = (jnp.cumsum(path >= width, 1) == 0) & (places < at_places(lineage, self.last).sum(1, keepdims=True))
+        tree, *parts = jax.tree.map(lambda x: x[:, :width], (self.tree, self.estimates, self.hidden, self.states))
+        tree = tree._replace(parents=jnp.where(tree.parents < width, tree.parents, 0))
+        last = at_places(path, own.sum(1) - 1).astype(self.last.dtype)
+        return Verdict(tree, parts[0], parts[1], last, self.before, parts[2])
 
 
 def path_to(last: Array, lineage: Array) -> Array:

@@ -13,6 +13,7 @@ from pdecode.models import Model, sharding
 _WORTH_COMPILING = 1.1  # a narrower pass, beside one that costs so many plain ones
 _NEARLY_PLAIN = 1.03
 _MOST_COMPILED = 3
+MOST_FORCED, _FORCED_SLOWDOWN = 16, 1.5
 
 
 def skips_padding(model: Model) -> bool:
@@ -34,6 +35,12 @@ def compiled_widths(model: Model, batch: int, width: int) -> tuple[int, ...]:
         else:
             widths.insert(0, max(w for w in range(1, widths[0]) if slowdown(model, batch, w) <= _NEARLY_PLAIN))
     return tuple(widths)
+
+
+def affordable(model: Model, batch: int, width: int) -> int:
+    """The nodes to add for forced text. Where all rows pay for one's, they must not slow a pass much."""
+    most = _FORCED_SLOWDOWN * slowdown(model, batch, width)
+    return max(n for n in range(MOST_FORCED + 1) if skips_padding(model) or slowdown(model, batch, width + n) <= most)
 
 
 def prices(model: Model, running: Array, width: int, rate: float) -> Array:

@@ -13,8 +13,7 @@ from pdecode.checks import check_integer
 from pdecode.clock import timed
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
-from pdecode.decoding.methods.autoregressive import Autoregressive
-from pdecode.engine import automatic, guided, programs
+from pdecode.engine import automatic, guided, programs, tabled
 from pdecode.engine.plans import Limits, Sequence
 from pdecode.engine.programs import Sizes
 from pdecode.engine.progress import Progress, make_bans, make_guide
@@ -159,9 +158,7 @@ class Core:
         self._has_read, self._has_spoken = read is not None, self._has_spoken or bool(gains)
         for sequence in served:
             self._progress[sequence].charge(lap, reading=self._has_read)
-        for sequence, gain in gains.items():
-            self.scheduler.advance(sequence, gain.tokens, gain.cached, gain.behind)
-            self._progress[sequence].update(gain)
+        self._take(gains)
         for sequence in served:
             if self._progress[sequence].ended:
                 self._finish(sequence)
@@ -175,6 +172,8 @@ class Core:
         runner.read(nothing, {})
         runner.run({}, 0)
         guided.warm_up(runner)
+        if steering := tabled.steering(runner, {}, {}):
+            runner.run({}, 0, steering)
         if runner.decoder.method.causal:
             runner.copy_pages(nothing)
             runner.put_pages(runner.take_pages(0, []), 0, [])
@@ -217,8 +216,6 @@ class Core:
         most = max(self.batch_size, ladder(max(query.abreast for query in queries)))
         sizes = self._sizer.fit(queries, self._sizer.whole_shards(min(ladder(len(queries)), most)))
         decoder = self._sizer.decoder(sizes.rows)
-        if len(queries) == 1 and queries[0].drafter and isinstance(self.options.method, Autoregressive):
-            decoder = decoder.replace(method=queries[0].drafter)
         # Larger sizes than needed are kept, to save compiling; but a larger canvas would slow every pass.
         if self.runner and decoder.method.causal and self.runner.sizes.covers(sizes):
             sizes = self.runner.sizes
@@ -229,7 +226,7 @@ class Core:
             if self.runner.sizes == sizes and self._decoder is decoder:
                 return
             self._memory.tables[_memory_key(self.runner.decoder)] = self.runner.state.memory
-        self._schedule_anew(limits := self._sizer.limits(sizes, decoder))
+        self._schedule_anew(limits := self._sizer.limits(sizes))
         self.runner = None  # the old pages go before the new ones come
         if (memory := self._memory.tables.get(_memory_key(decoder))) is None:
             memory = automatic.first_memory(self.lm, decoder)
@@ -265,10 +262,21 @@ class Core:
 
     def _decode(self, hurried: bool) -> Served:
         pauses = self.scheduler.next_passes()
-        if any(self._progress[sequence].guided for sequence in pauses):
-            return list(pauses), guided.step(self.runner, {sequence: self._progress[sequence] for sequence in pauses})
-        watched = hurried or any(self._progress[sequence].watches for sequence in pauses)
-        return list(pauses), self.runner.run(pauses, 1 if watched else _OPEN_PASSES if self._open_ended else _PASSES)
+        own, steering = {sequence: self._progress[sequence] for sequence in pauses}, None
+        if any(x.guided for x in own.values()) and (steering := tabled.steering(self.runner, own, pauses)) is None:
+            return list(pauses), guided.step(self.runner, own, pauses)
+        watched = hurried or any(progress.watches for progress in own.values())
+        passes = 1 if watched else _OPEN_PASSES if self._open_ended else _PASSES
+        gains, opened = self.runner.run(pauses, passes, steering)
+        if opened is not None:
+            self._take(gains)
+            gains = guided.step(self.runner, {s: x for s, x in own.items() if not x.ended}, pauses, opened)
+        return list(pauses), gains
+
+    def _take(self, gains: dict[Sequence, Gain]) -> None:
+        for sequence, gain in gains.items():
+            self.scheduler.advance(sequence, gain.tokens, gain.cached, gain.behind)
+            self._progress[sequence].update(gain)
 
     def _finish(self, sequence: Sequence) -> None:
         """One that has not ended is cancelled."""

@@ -15,31 +15,33 @@ from pdecode.grammar.review import BlockReview
 _ROUNDS = 4  # in which a block's rejected slots may pick again
 
 
-def step(runner: Runner, sequences: Mapping[Sequence, Progress]) -> dict[Sequence, Gain]:
-    draft, logits = runner.open_pass(sequences)
+def step(
+    runner: Runner, sequences: Mapping[Sequence, Progress], pauses: Mapping[Sequence, int], opened: Any = None
+) -> dict[Sequence, Gain]:
+    draft, logits = opened or runner.open_pass(sequences)
     if isinstance(draft, Tree):
-        return runner.close_pass(sequences, draft, _edit_tree(runner, draft, sequences))
+        return runner.close_pass(sequences, draft, _edit_tree(runner, draft, sequences, pauses))
     _edit_block(runner, draft, logits, {sequence: own.guide for sequence, own in sequences.items() if own.guide})
     return runner.close_pass(sequences, draft, None)
 
 
 def warm_up(runner: Runner) -> None:
-    step(runner, {})
+    step(runner, {}, {})
     draft, logits = runner.open_pass(())
     if logits is not None:
         runner.propose_again(logits, runner.everything(*draft.tokens.shape))
 
 
-def _edit_tree(runner: Runner, tree: Any, sequences: Mapping[Sequence, Progress]) -> np.ndarray:
-    blocks = np.zeros_like(tree.tokens) if tree.blocks is None else tree.blocks
+def _edit_tree(
+    runner: Runner, tree: Any, sequences: Mapping[Sequence, Progress], pauses: Mapping[Sequence, int]
+) -> np.ndarray:
+    slots = np.zeros(tree.tokens.shape, bool) if tree.blocks is None else tree.blocks > 0
     allowed = runner.everything(*tree.tokens.shape)
     for sequence, progress in sequences.items():
         row = sequence.row
         if guide := progress.guide:
-            nodes = [node for node in np.flatnonzero(blocks[row] == 0).tolist() if node]
-            anchors = set(tree.parents[row, blocks[row] > 0].tolist())
-            drafts.prune(guide.cursor, tree.tokens[row], tree.parents[row], nodes, anchors)
-            drafts.fill_masks(guide.cursor, tree.tokens[row], tree.parents[row], nodes, allowed[row])
+            room = runner.room(pauses[sequence]) - len(sequence.tokens)
+            drafts.steer(guide.cursor, tree.tokens[row], tree.parents[row], slots[row], allowed[row], room)
         if progress.bans:
             progress.bans.narrow(progress.begun, tree.tokens[row], tree.parents[row], allowed[row])
     return allowed

@@ -12,6 +12,7 @@ from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.blocks import Draft, Proposal
 from pdecode.decoding.prefill import Chunk, Pieces, read_chunk
 from pdecode.decoding.state import Prompts, Rows, State, Status
+from pdecode.decoding.steering import Steering
 from pdecode.head import Tally
 from pdecode.models import Cache, Model, sharding
 from pdecode.models.protocol import at_places
@@ -135,11 +136,24 @@ def _only(state: State, active: Array) -> State:
     return state.replace(rows=state.rows.fail(~active, Status.STOP))
 
 
-@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
-def run(decoder: Decoder, state: State, passes: int, pauses: Array, most: int) -> tuple[State, Report]:
+@functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
+def run(
+    decoder: Decoder, state: State, passes: int, pauses: Array, steering: Steering | None, most: int
+) -> tuple[State, Report]:
     """A row whose pause is 0 does not run. None gains more than `most` tokens before its pause."""
-    after = decoder.sharded(decoder.run(decoder.sharded(_only(state, pauses > 0)), passes, pauses))
-    return _reported(decoder, state, after, most)
+    after = decoder.run(decoder.sharded(_only(state, pauses > 0).replace(steering=steering)), passes, pauses)
+    return _reported(decoder, state, decoder.sharded(after.replace(steering=None)), most)
+
+
+@functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
+def run_blocks(
+    decoder: Decoder, state: State, passes: int, pauses: Array, steering: Steering, most: int
+) -> tuple[State, Report, tuple[Array, Proposal], Array]:
+    """Also whether the last pass is still open, with its proposal; and its logits."""
+    started = decoder.sharded(_only(state, pauses > 0).replace(steering=steering))
+    after, draft, is_open = decoder.run_blocks(started, passes, pauses)
+    reported = _reported(decoder, state, decoder.sharded(after.replace(steering=None)), most)
+    return *reported, sharding.replicate((is_open, draft.proposal), decoder.model.mesh), draft.logits
 
 
 @functools.partial(jax.jit, donate_argnums=1)

@@ -14,8 +14,11 @@ from pdecode.engine.runner import Entry, Gain
 from pdecode.errors import DecodingError, PdecodeError, failures_named
 from pdecode.grammar import Guide
 from pdecode.grammar.bans import Bans, bans_of
+from pdecode.grammar.cursor import only_token
+from pdecode.grammar.tables import Tables, Wanted
 from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling import Logprobs, Sampling, Score
+from pdecode.text.calls import tool_calls
 from pdecode.text.query import Query
 from pdecode.text.results import Listener, Piece, Result, Stats
 from pdecode.text.thoughts import usual_thought
@@ -26,12 +29,12 @@ _DAMAGED = "Its weights may be damaged; in bfloat16, try dtype='float32'."
 
 
 def make_guide(lm: LanguageModel, query: Query) -> Guide | None:
-    constraint = query.options.constraint
+    constraint = query.constraint
     if constraint is None:
         return None
     guide = constraint.guide(lm.tokenizer, lm.model.config.vocab, query.stop_tokens, query.thought)
     if query.options.close_in_time:
-        guide.check_room(query.limit)
+        constraint.check_room(guide, query.limit)
     return guide
 
 
@@ -46,6 +49,7 @@ class Progress:
         self._status, self._passes, self._cache = Status.RUNNING, 0, query.options.cache
         self._tokens, self._scores, self._commits = list[int](), list[Score](), list[int]()
         self._prompt_scores, self._notes = list[Score](), list(query.notes)
+        self._place: tuple[int, int] | None = None  # a number of its tokens, and the state of its tables after them
         self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = np.zeros(3), Lap(), Lap()
 
@@ -61,7 +65,7 @@ class Progress:
     @property
     def guided(self) -> bool:
         """Whether the host makes masks for its passes."""
-        return self.query.options.constraint is not None or self.bans is not None
+        return self.query.constraint is not None or self.bans is not None
 
     @functools.cached_property
     def _transcript(self) -> Transcript:
@@ -75,6 +79,18 @@ class Progress:
     def watches(self) -> bool:
         """Whether the host must see every pass."""
         return self._streams() or bool(self.query.options.stop)
+
+    def place_in_tables(self, most: int) -> tuple[Tables, int] | None:
+        """Its constraint's tables, if it has whole ones of at most so many states; and the state after its text."""
+        query = self.query
+        if self.guide is None or query.constraint is None or not query.stop_tokens:
+            return None
+        wanted = Wanted(self.guide.cursor.vocabulary, query.stop_tokens, query.thought, most, whole=True)
+        if isinstance(tables := query.constraint.tables(wanted), str):
+            return None
+        count, state = self._place or (0, tables.start)
+        self._place = len(self._tokens), tables.after(state, self._tokens[count:])
+        return None if self._place[1] < 0 else (tables, self._place[1])
 
     def take_cache(self) -> PromptCache | None:
         """The one in which to look for its prompt; None after the first call."""
@@ -144,10 +160,13 @@ class Progress:
         transcript, guide, streams = self._transcript, self.guide, self._streams()
         if guide is not None:
             guide.follow(self._tokens)
-            self._status = Status.STOP if self._status == Status.RUNNING and guide.exhausted else self._status
+            if self._status == Status.RUNNING and guide.cursor.accepting:
+                self._end_if_forced(guide)
         if guide is None or not self.query.options.close_in_time:
             transcript.read(self._tokens[len(transcript.tokens) :])
-        elif streams and not self.ended:  # closing the text in time may take tokens back
+        elif self.watches and (
+            not self.ended or self.query.options.stop
+        ):  # closing the text in time may take tokens back
             transcript.read(self._tokens[len(transcript.tokens) : guide.safe_length(self.query.limit)])
         if transcript.stopped:
             self._tokens, self._status = transcript.tokens, Status.STOP
@@ -160,6 +179,19 @@ class Progress:
             raise DecodingError(f"The model's logits were not finite (NaN or infinity) {place}. {_DAMAGED}")
         if streams and not self.ended:
             self._tell_news()
+
+    def _end_if_forced(self, guide: Guide) -> None:
+        """That takes no pass, unless the end token is to be scored. A model may also have none."""
+        mask, query = guide.cursor.mask(), self.query
+        if not query.stop_tokens and not mask.any():
+            self._status = Status.STOP
+        elif (token := only_token(mask)) is not None and not (query.options.scoring or query.bias):
+            self._tokens, self._commits, self._status = (
+                [*self._tokens, token],
+                [*self._commits, self._passes],
+                Status.STOP,
+            )
+            guide.follow(self._tokens)
 
     def _all_are_banned(self) -> bool:
         allowed = np.ones(self._lm.model.config.vocab, bool)
@@ -192,13 +224,21 @@ class Progress:
         reason = "cancelled" if not self.ended else "stop" if whole else "length"
         if reason == "length" and 0 < query.limit < options.max_new_tokens:
             notes.append(f"The model's context of {self._lm.model.config.context} tokens ended the output.")
-        decoded, closing, valid = len(tokens), list[int](), None
-        if self.guide is not None:
+        decoded, closing, valid, calls = len(tokens), list[int](), None, None
+        if self.guide is not None and query.constraint is not None:
+            self.guide.follow(tokens)
             valid = self.guide.cursor.accepting
             if not valid and self.ended and options.close_in_time and (closed := self._close(self.guide)):
                 (decoded, closing), valid = closed, True
             if closing or decoded < len(tokens):
                 notes.append(f"The output was steered shut to meet the limit of {query.limit} tokens.")
+            self.guide.cursor.back_to(decoded)
+            self.guide.follow(tokens[:decoded] + closing)
+            text = self.guide.cursor.text()
+            if valid and (fault := query.constraint.fault(text)):
+                valid, reason = False, "invalid" if reason == "stop" else reason
+                notes.append(fault)
+            calls = tool_calls(query.calls, text, query.tokens) if query.calls else None
         if reason == "stop" and decoded - (tokens[-1] in query.stop_tokens) < options.min_new_tokens:
             notes.append("The text had to end before min_new_tokens.")
         tokens = tokens[:decoded] + closing
@@ -223,6 +263,7 @@ class Progress:
             top_logprobs=[x.top for x in scores] if options.top_logprobs else None,
             prompt_logprobs=[x.logprob for x in prompt] if prompt else None,
             prompt_top_logprobs=[x.top for x in prompt] if prompt and options.top_logprobs else None,
+            tool_calls=calls,
         )
 
     def _stats(self, new_tokens: int, method: str, cached: int) -> Stats:

@@ -1,5 +1,6 @@
 """Holds the device's state, and carries out the scheduler's plans on it. It touches no text."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,8 @@ from pdecode.decoding.method import Drafter, Method
 from pdecode.decoding.methods.blocks import Draft, Proposal
 from pdecode.decoding.prefill import Pieces
 from pdecode.decoding.state import NO_TEMPLATE, Prompts, State, Status
+from pdecode.decoding.steering import Steering
+from pdecode.decoding.widths import MOST_FORCED
 from pdecode.engine import programs
 from pdecode.engine.pages import NO_PAGE
 from pdecode.engine.plans import AHEAD, KEPT_STATES, Chunks, Copy, Limits, Sequence
@@ -62,16 +65,24 @@ class Reading(NamedTuple):
     scores: dict[Sequence, np.ndarray]  # of those of its `targets` that the chunk predicts
 
 
+class Run(NamedTuple):
+    gains: dict[Sequence, Gain]
+    opened: tuple[Any, Any] | None  # as from `open_pass`, if the last pass waits for the host
+
+
 class Runner:
     def __init__(self, decoder: Decoder, sizes: Sizes, limits: Limits, memory: Any) -> None:
         self.sizes, self._limits, self._mesh = sizes, limits, decoder.model.mesh
         self.use(decoder)
-        self.state: State = programs.vacant(decoder, sizes, memory, AHEAD + limits.reach)
+        self._most = AHEAD + limits.reach + 1  # tokens that a row gains in a call; a forced end needs no page
+        self.state: State = programs.vacant(decoder, sizes, memory, self._most)
         self._columns = limits.paging.pages(sizes.shape.text)
 
     def use(self, decoder: Decoder) -> None:
         """Later ones differ from the first only in their weights."""
         self.decoder, self._light = decoder, decoder.without_layers()
+        if isinstance(decoder.method, Drafter):
+            self._forced_nodes = functools.cache(functools.partial(decoder.method.forced_nodes, decoder.model))
 
     def read(self, chunks: Chunks, entries: Mapping[Sequence, Entry], lists: bool = False) -> Reading:
         """Reads the chunks, and starts the sequences that have `entries`. With `lists`, scores name the likeliest."""
@@ -97,10 +108,15 @@ class Runner:
         new = {at: (s, entries[s]) for at, s in sequences.items() if s in entries}
         return Reading(self._enter(text, hidden, new), scores)
 
-    def run(self, pauses: Mapping[Sequence, int], passes: int) -> dict[Sequence, Gain]:
+    def run(self, pauses: Mapping[Sequence, int], passes: int, steering: Steering | None = None) -> Run:
         at = _filled({sequence.row: pause for sequence, pause in pauses.items()}, (self.sizes.rows,))
-        self.state, report = programs.run(self.decoder, self._state(pauses), passes, at, AHEAD + self._limits.reach)
-        return _gains(report, {sequence.row: sequence for sequence in pauses})
+        arguments, opened = (self.decoder, self._state(pauses), passes, at, steering, self._most), None
+        if steering is None or isinstance(self.decoder.method, Drafter):
+            self.state, report = programs.run(*arguments)
+        else:
+            self.state, report, (is_open, proposal), logits = programs.run_blocks(*arguments)
+            opened = (jax.tree.map(np.array, proposal), logits) if is_open else None
+        return Run(_gains(report, {sequence.row: sequence for sequence in pauses}), opened)
 
     def open_pass(self, sequences: Iterable[Sequence]) -> tuple[Any, Any]:
         """A tree or a block's proposal, for the host to edit; and the block's logits."""
@@ -108,15 +124,22 @@ class Runner:
         method = self.decoder.method
         decoder = self._light if isinstance(method, Drafter) and not method.asks_the_model else self.decoder
         self.state, draft, logits = programs.open_pass(decoder, self._state(sequences), active)
-        return jax.tree.map(np.array, draft), logits
+        draft = jax.tree.map(np.array, draft)
+        if isinstance(method, Drafter):
+            draft = draft.widened(self._forced_nodes(*draft.tokens.shape), np.pad)
+        return draft, logits
 
     def propose_again(self, logits: Any, allowed: np.ndarray) -> Proposal:
         return jax.device_get(programs.propose_again(self._light, self.state, logits, allowed))
 
     def close_pass(self, sequences: Iterable[Sequence], draft: Any, allowed: np.ndarray | None) -> dict[Sequence, Gain]:
         decoder, draft = (self._light, Draft(draft, None)) if isinstance(draft, Proposal) else (self.decoder, draft)
-        self.state, report = programs.step(decoder, self.state, draft, allowed, self._limits.reach)
+        self.state, report = programs.step(decoder, self.state, draft, allowed, self._limits.reach + MOST_FORCED)
         return _gains(report, {sequence.row: sequence for sequence in sequences})
+
+    def room(self, pause: int) -> int:
+        """The length to which a row with this pause has pages."""
+        return pause + self._limits.reach - 1
 
     def everything(self, *shape: int) -> np.ndarray:
         """Masks that allow every token."""

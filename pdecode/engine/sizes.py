@@ -84,11 +84,8 @@ class Sizer:
     def shape(self, query: Query) -> Shape:
         return Shape.fitting(self.decoder(1).method, len(query.tokens), query.limit)
 
-    def limits(self, sizes: Sizes, decoder: Decoder) -> Limits:
-        limits = self._limits(sizes.rows, sizes.shape)._replace(pages=sizes.pages)
-        if decoder is self.decoder(sizes.rows):
-            return limits
-        return limits._replace(reach=longest_commit(decoder, sizes.rows, sizes.shape))
+    def limits(self, sizes: Sizes) -> Limits:
+        return self._limits(sizes.rows, sizes.shape)._replace(pages=sizes.pages)
 
     def _find_limits(self, rows: int, shape: Shape) -> Limits:
         """All but the pages."""

@@ -1,10 +1,11 @@
-"""Constraints: llguidance decides left to right, and a parser of our own handles holes and cheapest endings.
+"""Constraints: llguidance decides left to right, and a parser of our own handles holes, cheapest endings and tables.
 
-This package runs on the host and needs no JAX. llguidance and lark are imported when a constraint is first made.
+This package runs on the host and needs no JAX. llguidance, lark and jsonschema are imported when they are first needed.
 """
 
-from pdecode.grammar.constraints import Constraint, Grammar, JsonSchema, Regex
+from pdecode.grammar.constraints import Choice, Constraint, Grammar, Regex
 from pdecode.grammar.cursor import Thought
 from pdecode.grammar.guide import Guide
+from pdecode.grammar.schemas.constraint import JsonSchema
 
-__all__ = ["Constraint", "Grammar", "Guide", "JsonSchema", "Regex", "Thought"]
+__all__ = ["Choice", "Constraint", "Grammar", "Guide", "JsonSchema", "Regex", "Thought"]

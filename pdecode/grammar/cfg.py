@@ -4,12 +4,13 @@ A symbol is a number: a rule from 0 up, and terminal t as ~t. A position is a pl
 passing a symbol adds one.
 """
 
+import functools
 import heapq
 from collections import defaultdict
 
 from pdecode.errors import ConstraintError
 from pdecode.grammar.automata import DEAD, MAX_STATES, Automaton
-from pdecode.grammar.patterns import Concat, Pattern, Repeat, to_rust
+from pdecode.grammar.patterns import ENTRY, EXIT, Both, Concat, Graph, Pattern, Repeat, literal, to_rust
 
 ROOT = 0
 MAX_SYMBOLS = 50_000
@@ -18,11 +19,14 @@ _MOST_STATES = 5 * MAX_STATES
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, most: int = MAX_SYMBOLS, faithful: bool = False) -> None:
         self.rules: list[list[tuple[int, ...]]] = [[]]  # the alternatives of each; ROOT's is added by `finish`
         self.patterns: dict[Pattern, int] = {}
         self.ignored: Pattern | None = None  # may stand, any number of times, before each terminal
-        self._size = 0
+        self.embedded: dict[int, str] = {}  # rules that llguidance is to read from a JSON Schema
+        self.faithful = faithful  # whether llguidance can be counted on to accept its cheapest endings
+        self.automaton = functools.cache(Automaton)
+        self._size, self._most = 0, most
 
     def terminal(self, pattern: Pattern) -> int:
         return ~self.patterns.setdefault(pattern, len(self.patterns))
@@ -37,10 +41,14 @@ class Builder:
         self.spend(len(symbols) + 1)
         self.rules[rule].append(symbols)
 
+    def embed(self, schema: str) -> int:
+        self.embedded[rule := self.rule(())] = schema
+        return rule
+
     def spend(self, symbols: int) -> None:
         self._size += symbols
-        if self._size > MAX_SYMBOLS:
-            raise ConstraintError(f"The grammar is too large: written out, it has more than {MAX_SYMBOLS:,} symbols.")
+        if self._size > self._most:
+            raise ConstraintError(f"The grammar is too large: written out, it has more than {self._most:,} symbols.")
 
     def repeat(self, symbol: int, least: int, most: int | None) -> int:
         self.spend(least)
@@ -55,15 +63,47 @@ class Builder:
         self.add(ROOT, start)
         return Cfg(self)
 
+    def written_out(self, start: int) -> Pattern:
+        """One pattern for a grammar with nothing ignored, whose only recursion is that of `repeat`."""
+        terminals, edges = list(self.patterns), list[tuple[int, Pattern, int]]()
+        entries, todo = dict[tuple[int, int], int](), list[tuple[int, int, int, frozenset[int]]]()
+
+        def new_node() -> int:
+            self.spend(1)
+            return self._size + EXIT
+
+        def chain(source: int, symbols: tuple[int, ...], node: int, around: frozenset[int]) -> None:
+            for symbol in reversed(symbols):
+                if (symbol, node) not in entries:
+                    if symbol in around:
+                        raise ConstraintError("It is recursive.")
+                    entries[symbol, node] = new_node()
+                    todo.append((entries[symbol, node], symbol, node, around | {symbol}))
+                node = entries[symbol, node]
+            edges.append((source, literal(""), node))
+
+        chain(ENTRY, (start,), EXIT, frozenset())
+        for entry, symbol, end, around in todo:
+            if symbol < 0:
+                edges.append((entry, terminals[~symbol], end))
+                continue
+            if any(symbols[:1] == (symbol,) for symbols in self.rules[symbol]):
+                edges.append((loop := new_node(), literal(""), end))
+                end = loop
+            for symbols in self.rules[symbol]:
+                again = symbols[:1] == (symbol,)
+                chain(end if again else entry, symbols[again:], end, around)
+        return Graph(tuple(edges))
+
 
 class Cfg:
     def __init__(self, built: Builder) -> None:
-        self._built = built
+        self._built, self.faithful = built, built.faithful
         skip = () if built.ignored is None else (Repeat(built.ignored, 0, None),)
         self.terminals: list[Automaton] = []
         states = 0
         for pattern in built.patterns:
-            self.terminals.append(Automaton(Concat((*skip, pattern))))
+            self.terminals.append(built.automaton(Concat((*skip, pattern)) if skip else pattern))
             if (states := states + self.terminals[-1].size) > _MOST_STATES:
                 raise ConstraintError(f"The grammar is too large: its patterns need more than {_MOST_STATES:,} states.")
         self._shortest = self._shortest_texts()
@@ -125,10 +165,14 @@ class Cfg:
             symbols = self.symbol[position : self.symbol.index(None, position)]
             return " ".join(f"r{s}" if s >= 0 else f"T{~s}" for s in symbols if s is not None) or '""'
 
-        lines = [f"start: r{ROOT}"]
-        lines += [
-            f"r{rule}: {' | '.join(map(alternative, starts))}" for rule, starts in enumerate(self.starts) if starts
-        ]
-        lines += [f"T{number}: /{to_rust(pattern)}/" for pattern, number in self._built.patterns.items()]
+        def terminal(pattern: Pattern) -> str:
+            return " & ".join(
+                f"/{to_rust(part)}/" for part in (pattern.parts if isinstance(pattern, Both) else [pattern])
+            )
+
+        rules = {rule: " | ".join(map(alternative, starts)) for rule, starts in enumerate(self.starts) if starts}
+        rules |= {rule: f"%json {schema}" for rule, schema in self._built.embedded.items()}
+        lines = [f"start: r{ROOT}", *(f"r{rule}: {body}" for rule, body in rules.items())]
+        lines += [f"T{number}: {terminal(pattern)}" for pattern, number in self._built.patterns.items()]
         lines += [] if self._built.ignored is None else [f"%ignore /{to_rust(self._built.ignored)}/"]
         return "\n".join(lines)

@@ -1,7 +1,7 @@
 """Finds a short ending that llguidance accepts.
 
-The grammar's cheapest ending usually is one. Where it breaks a rule that only llguidance knows, such as a numeric
-range, the search follows it as far as it is right, takes the most promising other byte, and asks the grammar again.
+The grammar's cheapest ending usually is one. Where it breaks a rule that only llguidance knows, such as that of its
+lexer, the search follows it as far as it is right, takes the most promising other byte, and asks the grammar again.
 """
 
 from collections import Counter
@@ -11,15 +11,14 @@ from pdecode.grammar.automata import BYTE_ORDER
 from pdecode.grammar.cfg import Cfg
 from pdecode.grammar.cursor import Cursor
 from pdecode.grammar.earley import Chart
+from pdecode.grammar.vocabulary import Speller
 
 _DETOURS = 400
-_BYTES = bytes(dict.fromkeys(b"@:" + BYTE_ORDER))  # formats such as email and uri wait for these two
 
 
-def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, room: int) -> list[int] | None:
+def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, speller: Speller, room: int) -> list[int] | None:
     """The tokens of an ending for the text at the cursor, whose chart is given, if one is found within `room`."""
-    spell, start = cursor.vocabulary.fewest_tokens, len(cursor.tokens)
-    by_byte = cursor.vocabulary.byte_tokens
+    start, by_byte = len(cursor.tokens), cursor.vocabulary.byte_tokens
 
     def review(ending: bytes) -> tuple[int, bool]:
         """How many of the bytes are allowed, and whether the text is then whole."""
@@ -30,18 +29,17 @@ def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, room: int) -> list[int] 
     try:
         for _ in range(_DETOURS):
             ending = earley.cheapest_ending(cfg, chart)
-            tokens = spell(text + ending)
-            if tokens is None or len(tokens) > room:
+            if speller.count(text + ending) > room:
                 return None
             right, whole = review(ending)
             if whole:
-                return tokens
+                return speller.spell(text + ending)
             chart = earley.advance(cfg, chart, ending[:right]) or chart
             for byte in ending[:right]:
                 cursor.push(by_byte[byte])
 
             options = []
-            for rank, byte in enumerate(_BYTES):
+            for rank, byte in enumerate(BYTE_ORDER):
                 if cursor.allows_text(by_byte[byte]) and (after := earley.advance(cfg, chart, bytes([byte]))):
                     rest = bytes([byte]) + earley.cheapest_ending(cfg, after)
                     count, whole = review(rest)

@@ -1,76 +1,111 @@
 """The constraints that users write. Each is checked when it is made."""
 
+import functools
 import json
 import os
+import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pdecode.errors import ConstraintError
 from pdecode.files.text import read_text
 from pdecode.grammar import patterns
-from pdecode.grammar.cfg import MAX_DEPTH, Builder, Cfg
+from pdecode.grammar.automata import Automaton
+from pdecode.grammar.cfg import Builder, Cfg
 from pdecode.grammar.cursor import Cursor, Thought
 from pdecode.grammar.guide import Guide
 from pdecode.grammar.holes import HoleChecker
-from pdecode.grammar.lark_reader import read_lark
-from pdecode.grammar.schema_check import CheckedSchema
-from pdecode.grammar.schema_reader import read_schema
-from pdecode.grammar.vocabulary import Vocabulary, vocabulary_of
+from pdecode.grammar.lark_reader import Unread, read_lark
+from pdecode.grammar.patterns import EVERYTHING, Chars, Either, Pattern, Repeat
+from pdecode.grammar.tables import Tables, Wanted, explore, tabulate
+from pdecode.grammar.vocabulary import Vocabulary, single_bytes, vocabulary_of
 
 MAX_CHARACTERS = 200_000
+_NODES_PER_STATE = 8  # of a nondeterministic automaton, past which the other is not worth trying
+_UNFORCED = '\n%llguidance {"no_forcing": true}'  # the cursor does that, in a way that tables can repeat
+_CANNOT_GO_BACK = re.compile(r"\b(max_tokens|stop|temperature)\s*=|<\[")
 
 
 class Constraint:
-    """The base of `JsonSchema`, `Grammar` and `Regex`. What it compiles lives and dies with it."""
+    """The base of all. What it compiles lives and dies with it, but for the last few tables."""
 
-    def __init__(self, source: str, cfg: Cfg, compiled: str) -> None:
-        self.source, self.checker, self._compiled = source, HoleChecker(cfg), compiled
-        self._idle: dict[Vocabulary, list[Any]] = {}  # used matchers are faster than new ones: their lexers are warm
+    notes: tuple[str, ...] = ()  # on parts that have no effect; every result repeats them
+    cfg: Cfg  # accepts at least what llguidance does
+
+    def __init__(self, source: str, lark: str) -> None:
+        self.source, self._compiled = source, validated(lark) + _UNFORCED
+        self._idle: dict[Any, list[Any]] = {}  # used matchers are faster than new ones: their lexers are warm
+        self._shortest: dict[Any, list[int] | None] = {}
+        self._tables: dict[Any, Tables | str] = {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.source!r})"
 
+    @functools.cached_property
+    def checker(self) -> HoleChecker:
+        return HoleChecker(self.cfg)
+
+    def accepts(self, text: str) -> bool:
+        """Whether decoding could finish with this text, and call it valid."""
+        if not isinstance(text, str):
+            raise ConstraintError(f"accepts takes text, not {type(text).__name__}.")
+        matcher, given = self._matcher(single_bytes()), text.encode(errors="surrogatepass")
+        whole = matcher.try_consume_tokens(list(given)) == len(given) and matcher.is_accepting()
+        self._idle[single_bytes()].append(matcher)
+        return whole and self.fault(given) is None
+
+    def fault(self, text: bytes) -> str | None:
+        """What is wrong with a text that the grammar has accepted."""
+        return None
+
+    def vocabulary(self, tokenizer: Any, width: int) -> Vocabulary:
+        return vocabulary_of(tokenizer, width)
+
     def guide(self, tokenizer: Any, width: int, stops: Collection[int], thought: Thought | None = None) -> Guide:
+        vocabulary = self.vocabulary(tokenizer, width)
+        cursor = Cursor(matcher := self._matcher(vocabulary.llguidance), vocabulary, stops, thought)
+        weakref.finalize(cursor, self._idle[vocabulary.llguidance].append, matcher)
+        return Guide(cursor, self)
+
+    def check_room(self, guide: Guide, limit: int) -> None:
+        """Of a guide that has not moved."""
+        if (key := (guide.cursor.vocabulary, tuple(guide.cursor.stops), guide.cursor.thought)) not in self._shortest:
+            self._shortest[key] = guide.ending()
+        if len(shortest := self._shortest[key] or ()) > limit:
+            raise ConstraintError(
+                f"The shortest valid output takes {len(shortest)} tokens, but the token limit is {limit}."
+            )
+
+    def tables(self, wanted: Wanted) -> Tables | str:
+        """Or the reason why there are none."""
+        if wanted not in self._tables:
+            if not (recent := _recent_tables(repr(self), wanted)):
+                recent.append(self._tabulated(wanted))
+            self._tables[wanted] = recent[0]
+        return self._tables[wanted]
+
+    def _tabulated(self, wanted: Wanted) -> Tables | str:
+        try:
+            automaton = Automaton(self.pattern(wanted), True, wanted.states * _NODES_PER_STATE)
+            return tabulate(explore(automaton, self._matcher(single_bytes()), wanted), wanted)
+        except ConstraintError as error:
+            return str(error)
+
+    def pattern(self, wanted: Wanted) -> Pattern:
+        """Its language as one pattern."""
+        raise ConstraintError("Only a pattern, a choice or a schema has tables.")
+
+    def _matcher(self, tokenizer: Any) -> Any:
         from llguidance import LLMatcher
 
-        vocabulary = vocabulary_of(tokenizer, width)
-        idle = self._idle.setdefault(vocabulary, [])
+        idle = self._idle.setdefault(tokenizer, [])
         matcher = idle.pop() if idle else None
         if matcher is None or not matcher.reset() or matcher.is_error():
-            matcher = LLMatcher(vocabulary.llguidance, self._compiled, log_level=0)
+            matcher = LLMatcher(tokenizer, self._compiled, log_level=0, limits=_limits())
         if matcher.is_error():
             raise ConstraintError(f"The constraint cannot be used: {_first_line(matcher.get_error())}")
-        cursor = Cursor(matcher, vocabulary, stops, thought)
-        weakref.finalize(cursor, idle.append, matcher)
-        return Guide(cursor, self.checker)
-
-
-class JsonSchema(Constraint):
-    """Takes a dict, JSON text, the path of a file, or a Pydantic model."""
-
-    def __init__(self, schema: Any) -> None:
-        from llguidance import LLMatcher
-
-        if hasattr(schema, "model_json_schema"):
-            schema = schema.model_json_schema()
-        try:
-            if isinstance(schema, str | os.PathLike):
-                inline = isinstance(schema, str) and schema.lstrip().startswith("{")
-                schema = json.loads(schema if inline else read_text(os.fspath(schema)))  # type: ignore[arg-type]
-            source = json.dumps(schema, allow_nan=False, ensure_ascii=False)
-        except json.JSONDecodeError as error:
-            raise ConstraintError(
-                f"The schema is not JSON: {error.msg} at line {error.lineno}, column {error.colno}."
-            ) from None
-        except RecursionError:
-            raise ConstraintError(f"The schema is nested more than {MAX_DEPTH} deep.") from None
-        except (TypeError, ValueError) as error:
-            raise ConstraintError(f"The schema cannot be read: {error}") from None
-        schema = json.loads(_checked(source))
-        checked = CheckedSchema(schema)
-        compiled = _validated(LLMatcher.grammar_from_json_schema(json.dumps(checked.schema), overrides=checked.options))  # type: ignore[arg-type]
-        super().__init__(source, read_schema(schema), compiled)
+        return matcher
 
 
 class Grammar(Constraint):
@@ -78,39 +113,90 @@ class Grammar(Constraint):
 
     def __init__(self, grammar: str | os.PathLike[str], start: str = "start") -> None:
         is_path = isinstance(grammar, os.PathLike) or (isinstance(grammar, str) and os.path.isfile(grammar))
-        source = _checked(read_text(os.fspath(grammar)) if is_path else grammar)
-        cfg, self.start = read_lark(source, _checked(start)), start
-        super().__init__(source, cfg, _validated(cfg.to_llguidance()))
+        source, self.start = checked(read_text(os.fspath(grammar)) if is_path else grammar), start
+        try:
+            self.cfg = read_lark(source, checked(start))
+        except Unread as ours:
+            try:
+                super().__init__(source, "" if start != "start" or _CANNOT_GO_BACK.search(source) else source)
+            except ConstraintError:
+                raise ConstraintError(str(ours)) from None
+            self.cfg = _of_pattern(Repeat(Chars(EVERYTHING), 0, None))
+        else:
+            super().__init__(source, self.cfg.to_llguidance())
 
 
 class Regex(Constraint):
     """Takes a pattern in Python's syntax, which the whole output must match."""
 
     def __init__(self, pattern: str) -> None:
-        builder = Builder()
-        cfg = builder.finish(builder.terminal(patterns.parse(_checked(pattern))))
-        super().__init__(pattern, cfg, _validated(cfg.to_llguidance()))
+        self._match(pattern, patterns.parse(checked(pattern)))
+
+    def _match(self, source: str, pattern: Pattern) -> None:
+        self._pattern, self.cfg = pattern, _of_pattern(pattern)
+        super().__init__(source, self.cfg.to_llguidance())
+
+    def pattern(self, wanted: Wanted) -> Pattern:
+        return self._pattern
 
 
-def _checked(source: Any) -> str:
+class Choice(Regex):
+    """The output is one of these texts."""
+
+    def __init__(self, choices: Iterable[str]) -> None:
+        texts = list(choices) if isinstance(choices, Iterable) and not isinstance(choices, str) else []
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise ConstraintError(f"Choice takes a list of one or more strings, not {choices!r:.60}.")
+        self.choices = tuple(sorted(set(texts)))
+        source = checked(json.dumps(self.choices, ensure_ascii=False))
+        self._match(source, Either(tuple(map(patterns.literal, self.choices))))
+
+    def __repr__(self) -> str:
+        return f"Choice({list(self.choices)!r})"
+
+
+@functools.lru_cache(maxsize=4)
+def _recent_tables(constraint: str, wanted: Wanted) -> list[Tables | str]:
+    """A place for them, since a caller may make the same constraint anew for each call."""
+    return []
+
+
+def _of_pattern(pattern: Pattern) -> Cfg:
+    builder = Builder()
+    return builder.finish(builder.terminal(pattern))
+
+
+def checked(source: Any, most: int = MAX_CHARACTERS) -> str:
     if not isinstance(source, str):
         raise ConstraintError(f"A grammar or pattern must be text, not {type(source).__name__}.")
-    if len(source) > MAX_CHARACTERS:
-        raise ConstraintError(f"The constraint has {len(source):,} characters, past the limit of {MAX_CHARACTERS:,}.")
-    if any("\ud800" <= char <= "\udfff" for char in source):
+    if len(source) > most:
+        raise ConstraintError(f"The constraint has {len(source):,} characters, past the limit of {most:,}.")
+    if re.search("[\ud800-\udfff]", source):
         raise ConstraintError("The constraint is not valid Unicode: it holds a lone surrogate.")
     return source
 
 
-def _validated(compiled: str) -> str:
+def validated(lark: str) -> str:
     """llguidance raises nothing for a bad grammar; it would just allow no token. A warning means a part is ignored."""
     from llguidance import LLMatcher
 
-    _, problems = LLMatcher.validate_grammar_with_warnings(compiled)
+    _, problems = LLMatcher.validate_grammar_with_warnings(lark, single_bytes(), limits=_limits())
     if problems:
         raise ConstraintError(f"The constraint cannot be used: {_first_line(problems[0])}")
-    return compiled
+    return lark
+
+
+@functools.cache
+def _limits() -> Any:
+    """A rewritten schema may keep many alternatives alive, and a slow mask is better than a request that fails."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=50_000, step_max_items=2_000_000, initial_lexer_fuel=5_000_000, step_lexer_fuel=2_000_000
+    )
 
 
 def _first_line(message: str) -> str:
-    return message.strip().partition("\n")[0].partition(" Enable '")[0][:300]
+    return re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", message.strip().partition("\n")[0])[
+        :300
+    ]

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdecode.grammar.vocabulary import Vocabulary
+from pdecode.grammar.vocabulary import LOOKAHEAD, Vocabulary
 
 
 class Thought(NamedTuple):
@@ -100,11 +101,19 @@ class Cursor:
         finally:
             self.back_to(start)
 
+    def text(self) -> bytes:
+        """The answer so far."""
+        return b"".join(self.vocabulary.texts[token] for token, (_, took) in zip(self.tokens, self.steps[1:]) if took)
+
     def forced(self) -> list[int]:
-        """The tokens that the grammar leaves no choice about."""
-        return (
-            self.matcher.compute_ff_tokens() if self.phase is Phase.ANSWERING and not self.matcher.is_stopped() else []
-        )
+        """The tokens that leave no choice, up to an end token."""
+        start = len(self.tokens)
+        while len(self.tokens) - start < LOOKAHEAD and (token := only_token(self.mask())) is not None:
+            if not self.push(token) or self.phase is Phase.ENDED:
+                break
+        tokens = self.tokens[start:]
+        self.back_to(start)
+        return tokens
 
     def mask(self) -> np.ndarray:
         """A bit for each token that may come next."""
@@ -113,17 +122,43 @@ class Cursor:
             assert self.thought is not None
             mask = np.full(words, 0 if self._must_close else 2**32 - 1, np.uint32)
             set_bit(mask, self.thought.closing[-1], True)
-        elif self.matcher.is_stopped():
+        elif self.phase is Phase.ENDED or self.matcher.is_stopped():
             mask = np.zeros(words, np.uint32)
         else:
             mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[:words].copy()
-        if self.vocabulary.own_end < 32 * words:
-            set_bit(mask, self.vocabulary.own_end, False)
+            if self.vocabulary.own_end < 32 * words:
+                set_bit(mask, self.vocabulary.own_end, False)
+            self._force(mask)
         if self.thought and self.phase is Phase.UNDECIDED:
             set_bit(mask, self.thought.opening, True)
         for token in self.stops:
             set_bit(mask, token, self.accepting)
         return mask
+
+    def _force(self, mask: np.ndarray) -> None:
+        """Text that leaves no choice is spelled as the tokenizer would, unless a token could reach past it."""
+        if text := self.matcher.compute_ff_bytes()[:LOOKAHEAD]:
+            reaches = any(len(self.vocabulary.texts.get(token, b"")) > len(text) for token in tokens_in(mask))
+            if not reaches and (first := self.vocabulary.first_token(text)) is not None:
+                mask[:] = 0
+                set_bit(mask, first, True)
+
+
+def tokens_in(mask: np.ndarray) -> Iterator[int]:
+    for at in np.flatnonzero(mask).tolist():
+        word = int(mask[at])
+        while word:
+            yield 32 * at + (word & -word).bit_length() - 1
+            word &= word - 1
+
+
+def only_token(mask: np.ndarray) -> int | None:
+    tokens = list(itertools.islice(tokens_in(mask), 2)) if np.count_nonzero(mask) == 1 else []
+    return tokens[0] if len(tokens) == 1 else None
+
+
+def has_bit(mask: np.ndarray, token: int) -> bool:
+    return 0 <= token < 32 * len(mask) and bool(int(mask[token >> 5]) >> (token & 31) & 1)
 
 
 def set_bit(mask: np.ndarray, token: int, allowed: bool) -> None:

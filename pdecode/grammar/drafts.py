@@ -1,49 +1,51 @@
-"""A constraint's part in a draft tree: it prunes the drafts, adds the text that it forces, and masks every node."""
+"""A constraint's part in a draft tree, on the host: it prunes the drafts, adds forced text, and masks every node.
 
-from collections.abc import Iterator
+`decoding/steering.py` does the same on the device, from tables.
+"""
+
+from collections import defaultdict
 
 import numpy as np
 
-from pdecode.grammar.cursor import Cursor, Phase
+from pdecode.grammar.cursor import Cursor, has_bit, only_token
 
 _PRUNED = -1
 
 
-def _walk(cursor: Cursor, tokens: np.ndarray, parents: np.ndarray, drafts: list[int], node: int = 0) -> Iterator[int]:
-    """Yields each node that the constraint allows, with the cursor standing at it."""
-    start, stack = len(cursor.tokens), [(node, 0)]
-    children: dict[int, list[int]] = {}
-    for draft in drafts:
-        children.setdefault(int(parents[draft]), []).append(draft)
+def steer(
+    cursor: Cursor, tokens: np.ndarray, parents: np.ndarray, slots: np.ndarray, masks: np.ndarray, room: int
+) -> None:
+    """Rewrites one row's tree in place. `slots` marks blocks of masks. No forced token stands deeper than `room`."""
+    start, children = len(cursor.tokens), defaultdict[int, list[int]](list)
+    for node in np.flatnonzero(~slots & (tokens >= 0)).tolist()[1:]:
+        children[int(parents[node])].append(node)
+
+    live, stack = np.zeros(len(tokens), bool), [(0, 0)]
     while stack:
         node, depth = stack.pop()
         cursor.back_to(start + max(depth - 1, 0))
-        if depth == 0 or (cursor.push(int(tokens[node])) and cursor.phase is not Phase.ENDED):
-            yield node
-            stack += [(child, depth + 1) for child in reversed(children.get(node, []))]
+        if depth:
+            cursor.push(int(tokens[node]))
+        live[node], masks[node] = True, cursor.mask()
+        children[node] = [
+            x for x in children[node] if has_bit(masks[node], int(tokens[x])) and tokens[x] not in cursor.stops
+        ]
+        stack += [(child, depth + 1) for child in children[node]]
     cursor.back_to(start)
+    tokens[~live & ~slots] = _PRUNED
 
-
-def prune(cursor: Cursor, tokens: np.ndarray, parents: np.ndarray, drafts: list[int], anchors: set[int]) -> None:
-    """Rewrites one row's tree in place: the nodes that cannot be accepted are given to forced text.
-
-    `anchors` are the nodes that blocks of masks hang from. They keep their place in the tree.
-    """
-    forced = {node: cursor.forced() for node in _walk(cursor, tokens, parents, drafts)}
-    spare = [node for node in reversed(drafts) if node not in forced]
-    tokens[spare] = _PRUNED
-    spare = [node for node in spare if node not in anchors]
-    child_of = {(int(parents[node]), int(tokens[node])): node for node in forced if node}
-    for node, text in forced.items():
-        for token in text:
-            if (node, token) not in child_of:
-                if not spare:
-                    return
-                child_of[node, token] = new = spare.pop()
-                tokens[new], parents[new] = token, node
-            node = child_of[node, token]
-
-
-def fill_masks(cursor: Cursor, tokens: np.ndarray, parents: np.ndarray, drafts: list[int], masks: np.ndarray) -> None:
-    for node in _walk(cursor, tokens, parents, drafts):
-        masks[node] = cursor.mask()
+    # Along the drafter's favourite path, forced text takes the nodes that are free.
+    live[parents[slots]] = True
+    free, node = np.flatnonzero(~live & ~slots).tolist()[::-1], 0
+    for _ in range(room - 1):
+        if children[node]:
+            node = children[node][0]
+            cursor.push(int(tokens[node]))
+        elif free and (token := only_token(masks[node])) is not None and token not in cursor.stops:
+            parents[slots & (parents == node)] = new = free.pop()
+            tokens[new], parents[new], children[new], node = token, node, [], new
+            cursor.push(token)
+            masks[node] = cursor.mask()
+        else:
+            break
+    cursor.back_to(start)

@@ -9,7 +9,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pdecode.grammar.automata import DEAD
 from pdecode.grammar.cfg import ROOT, Cfg
@@ -17,11 +17,12 @@ from pdecode.grammar.lexer import LexemeGraph, Place
 
 
 class Node:
-    __slots__ = ("place", "waiting")
+    __slots__ = ("endings", "place", "waiting")
 
     def __init__(self, place: Place = (0, 0)) -> None:
         self.place = place
         self.waiting: dict[int, list[tuple[int, Node]]] = {}  # by the symbol that they need next
+        self.endings: dict[int, bytes] = {}  # the cheapest, once a symbol that began here is whole
 
 
 Item = tuple[int, Node, Node]  # a position, where its rule began, and where it stands now
@@ -117,21 +118,31 @@ def completable(cfg: Cfg, chart: Chart, graph: LexemeGraph) -> bool:
 
 
 def cheapest_ending(cfg: Cfg, chart: Chart) -> bytes:
-    """A shortest text that completes the chart's: Dijkstra's search down the parser's stacks."""
+    """The first of the shortest texts that complete the chart's: Dijkstra's search down the parser's stacks.
+
+    The nodes on the way remember their part of it, so a later search goes only as deep as the stacks have changed.
+    """
     if chart.complete:
         return b""
-    order = itertools.count()
-    queue = [
-        (len(text := cfg.terminals[t].ending(state)), next(order), text, node, ~t) for t, state, node in chart.lexemes
-    ]
-    heapq.heapify(queue)
-    seen = set()
+    order, seen = itertools.count(), set()
+    queue: list[tuple[int, bytes, int, Node, int, Any]] = []
+
+    def reach(text: bytes, node: Node, symbol: int, trail: Any) -> None:
+        if symbol in node.endings:
+            text, symbol = text + node.endings[symbol], ROOT
+        heapq.heappush(queue, (len(text), text, next(order), node, symbol, trail))
+
+    for terminal, state, node in chart.lexemes:
+        reach(cfg.terminals[terminal].ending(state), node, ~terminal, None)
     while True:
-        _, _, text, node, symbol = heapq.heappop(queue)
+        size, text, _, node, symbol, trail = heapq.heappop(queue)
         if symbol == ROOT:
-            return text
+            break
         if (node, symbol) not in seen:
             seen.add((node, symbol))
             for position, origin in node.waiting[symbol]:
-                longer = text + cfg.rest(position + 1)
-                heapq.heappush(queue, (len(longer), next(order), longer, origin, cfg.rule[position]))
+                reach(text + cfg.rest(position + 1), origin, cfg.rule[position], (node, symbol, size, trail))
+    while trail:
+        node, symbol, size, trail = trail
+        node.endings[symbol] = text[size:]
+    return text

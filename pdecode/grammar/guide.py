@@ -1,24 +1,43 @@
 """One row's constraint while it is decoded: where it stands, and how it could still be closed."""
 
+import functools
 import sys
+from typing import Protocol
 
 from pdecode.errors import ConstraintError
 from pdecode.grammar import earley
+from pdecode.grammar.cfg import Cfg
 from pdecode.grammar.closing import find_ending
 from pdecode.grammar.cursor import Cursor, Phase
 from pdecode.grammar.earley import Chart
 from pdecode.grammar.holes import HoleChecker
+from pdecode.grammar.vocabulary import Speller
+
+_DETOUR = 16  # tokens that an ending may need beyond the cheapest, as when a free key spells a name that is taken
+
+
+class Parsers(Protocol):
+    """Each is built when it is first asked for."""
+
+    @property
+    def cfg(self) -> Cfg: ...
+    @property
+    def checker(self) -> HoleChecker: ...
 
 
 class Guide:
-    def __init__(self, cursor: Cursor, checker: HoleChecker) -> None:
-        self.cursor, self.checker = cursor, checker
-        self._charts: list[Chart | None] = [earley.start(checker.cfg)]  # after each token; built only when needed
-        self._safe = 0
+    def __init__(self, cursor: Cursor, parsers: Parsers) -> None:
+        self.cursor, self.parsers, self._speller, self._safe = cursor, parsers, Speller(cursor.vocabulary), 0
+
+    @functools.cached_property
+    def _charts(self) -> list[Chart | None]:
+        """After each token."""
+        return [earley.start(self.parsers.cfg)]
 
     def follow(self, tokens: list[int]) -> None:
         """Catches up with the row's output."""
         cursor = self.cursor
+        cursor.back_to(len(tokens))
         if not all(map(cursor.push, tokens[len(cursor.tokens) :])) or cursor.matcher.is_error():
             raise ConstraintError(f"The constraint failed after {len(cursor.tokens)} tokens: {self._cause()}")
 
@@ -29,37 +48,36 @@ class Guide:
     def _cause(self) -> str:
         return self.cursor.matcher.get_error().partition("\n")[0] or "the text cannot be continued."
 
-    @property
-    def exhausted(self) -> bool:
-        """Whether the text is whole and cannot go on, for a model that has no end token to say so."""
-        return not self.cursor.stops and self.cursor.accepting and not self.cursor.mask().any()
-
     def chart(self) -> Chart | None:
         """That of the committed text. The cursor must not be ahead of it."""
         cursor, charts = self.cursor, self._charts
         for at in range(len(charts) - 1, len(cursor.tokens)):
             text = cursor.vocabulary.texts[cursor.tokens[at]] if cursor.steps[at + 1][1] else b""
-            charts.append(charts[-1] and earley.advance(self.checker.cfg, charts[-1], text))
+            charts.append(charts[-1] and earley.advance(self.parsers.cfg, charts[-1], text))
         return charts[len(cursor.tokens)]
 
-    def _ending(self, limit: int) -> list[int] | None:
-        cursor, chart = self.cursor, self.chart()
-        bridge = cursor.thought.way_out(cursor.tokens) if cursor.thought and cursor.phase is Phase.THINKING else []
+    def _bridge(self) -> list[int]:
+        cursor = self.cursor
+        return cursor.thought.way_out(cursor.tokens) if cursor.thought and cursor.phase is Phase.THINKING else []
+
+    def ending(self, limit: int = sys.maxsize) -> list[int] | None:
+        cursor, chart, bridge = self.cursor, self.chart(), self._bridge()
         with cursor.trying(bridge):
-            ending = chart and find_ending(self.checker.cfg, chart, cursor, limit - len(cursor.tokens))
+            room = limit - len(cursor.tokens)
+            ending = chart and find_ending(self.parsers.cfg, chart, cursor, self._speller, room)
             with cursor.trying(ending or []) as count:
                 return bridge + ending if ending is not None and count == len(ending) and cursor.accepting else None
 
-    def check_room(self, limit: int) -> None:
-        if self._ending(limit) is None and (shortest := self._ending(sys.maxsize)) is not None:
-            raise ConstraintError(
-                f"The shortest valid output takes {len(shortest)} tokens, but the token limit is {limit}."
-            )
-
     def safe_length(self, limit: int) -> int:
-        """How many tokens are sure to stay, however the output is closed."""
-        if self._ending(limit) is not None:
-            self._safe = len(self.cursor.tokens)
+        """How many tokens are sure to stay, however the output is closed.
+
+        With a faithful grammar and ample room the ending is only counted, which takes no longer if it is long.
+        """
+        cfg, chart, length = self.parsers.cfg, self.chart(), len(self.cursor.tokens)
+        room = limit - length - len(self._bridge()) - _DETOUR
+        ample = cfg.faithful and chart is not None and self._speller.count(earley.cheapest_ending(cfg, chart)) <= room
+        if ample or self.ending(limit) is not None:
+            self._safe = length
         return self._safe
 
     def close(self, limit: int) -> tuple[int, list[int]] | None:
@@ -67,8 +85,8 @@ class Guide:
 
         It depends on the tokens alone, so every lossless method closes alike, and it costs nothing until it is needed.
         """
-        for length in reversed(range(len(self.cursor.tokens) + 1)):
+        for length in reversed(range(self._safe, len(self.cursor.tokens) + 1)):
             self.cursor.back_to(length)
-            if (ending := self._ending(limit)) is not None:
+            if (ending := self.ending(limit)) is not None:
                 return length, ending
         return None

@@ -9,8 +9,12 @@ from pdecode.grammar.cfg import MAX_DEPTH, MAX_SYMBOLS, Builder, Cfg
 from pdecode.grammar.patterns import Either, Pattern, Repeat
 
 # lark's own versions of these use lazy repeats and lookbehind, which no automaton has.
-_REGULAR = {"ESCAPED_STRING": r'"([^"\\\n]|\\.)*"', "C_COMMENT": r"/\*([^*]|\*+[^*/])*\*+/"}
+_REGULAR = {"ESCAPED_STRING": r'"([^"\\\n]|\\.)*"', "C_COMMENT": r"\/\*([^*]|\*+[^*\/])*\*+\/"}
 _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+
+
+class Unread(ConstraintError):
+    """Not in the part of Lark's syntax that is read here. It may be in llguidance's."""
 
 
 def read_lark(text: str, start: str) -> Cfg:
@@ -21,14 +25,24 @@ def read_lark(text: str, start: str) -> Cfg:
             raise ConstraintError(f"Line {number} of the grammar: only `common` and `unicode` can be imported.")
     try:
         _check_terminal_sizes(text)
-        loaded = load_grammar.load_grammar(text, "<grammar>", [], False)[0]
+        loaded = load_grammar.load_grammar(text, "<grammar>", [_regular_common], False)[0]
     except RecursionError:
         raise ConstraintError(f"The grammar is nested more than {MAX_DEPTH} deep.") from None
     except (exceptions.LarkError, OSError) as error:
         cause = " ".join(str(error).split("\n\n")[0].split())
         where = "" if " line " in cause else _locate(text, *re.findall(r"'(\w+)'|: (\w+)$", cause)[:1])
-        raise ConstraintError(f"{where}The grammar is broken: {cause}") from None
+        raise Unread(f"{where}The grammar is broken: {cause}") from None
     return _Reader(text, loaded).read(start)
+
+
+def _regular_common(base: Any, path: str) -> tuple[Any, str]:
+    """A loader for lark: its own library, with `_REGULAR` in it."""
+    from lark import load_grammar
+
+    name, text = load_grammar.stdlib_loader(base, path)
+    for terminal, pattern in _REGULAR.items():
+        text = re.sub(rf"(?m)^{terminal}\s*:.*", f"{terminal}: /{pattern}/".replace("\\", "\\\\"), text)
+    return name, text
 
 
 def _check_terminal_sizes(text: str) -> None:
@@ -60,7 +74,6 @@ class _Reader:
         self._text, self._loaded, self._builder = text, loaded, Builder()
         self._terminals = {str(name): tree for name, (tree, _) in loaded.term_defs}
         self._rules = {str(name): self._builder.rule() for name, *_ in loaded.rule_defs}
-        self._imported = {name for name in _REGULAR if not re.search(rf"^\s*{name}\s*:", text, re.MULTILINE)}
 
     def read(self, start: str) -> Cfg:
         if start not in self._rules:
@@ -72,7 +85,8 @@ class _Reader:
                 self._builder.add(self._rules[name], self._symbol(tree, 0))
             except ConstraintError as error:
                 where = f"Line {name.line}, in" if getattr(name, "line", None) else "In"
-                raise ConstraintError(f"{where} the rule {str(name)!r}: {error}") from None
+                kind = ConstraintError if re.search("too large|nested", str(error)) else Unread
+                raise kind(f"{where} the rule {str(name)!r}: {error}") from None
         ignored = tuple(self._named(name, 0) for name in self._loaded.ignore)
         self._builder.ignored = Either(ignored) if ignored else None
         return self._builder.finish(self._rules[start])
@@ -91,8 +105,6 @@ class _Reader:
         return builder.rule(*zip(parts)) if tree.data == "expansions" else builder.rule(tuple(parts))
 
     def _named(self, name: str, depth: int) -> Pattern:
-        if name in self._imported:
-            return patterns.parse(_REGULAR[name])
         if self._terminals[name] is None:
             raise ConstraintError(f"The terminal {name} has no pattern.")
         return self._pattern(self._terminals[name], depth)

@@ -12,6 +12,7 @@ from pdecode.errors import ConstraintError
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, inclusive, sorted and disjoint
 
+ENTRY, EXIT = 0, 1
 EVERYTHING: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))
 _CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _REFUSED = {
@@ -44,7 +45,22 @@ class Repeat:
     most: int | None
 
 
-Pattern = Chars | Concat | Either | Repeat
+@dataclass(frozen=True)
+class Both:
+    """What all the `parts` match, and `but` does not."""
+
+    parts: tuple["Pattern", ...]
+    but: "Pattern" = Either(())
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What the paths from ENTRY to EXIT match."""
+
+    edges: tuple[tuple[int, "Pattern", int], ...]
+
+
+Pattern = Chars | Concat | Either | Repeat | Both | Graph
 
 
 def literal(text: str) -> Pattern:
@@ -66,6 +82,7 @@ def intersect(ranges: Ranges, other: Ranges) -> Ranges:
     return subtract(ranges, subtract([(0, sys.maxunicode)], other))
 
 
+@functools.lru_cache(maxsize=512)
 def parse(text: str, search: bool = False, lazy: bool = True) -> Pattern:
     """With `search`, JSON Schema's reading: a match anywhere, and classes that hold in both ECMAScript and Python.
 
@@ -141,14 +158,14 @@ def _class_source(op: str, value: Any) -> str:
 
 
 @functools.cache
-def _all_characters() -> str:
+def all_characters() -> str:
     return "".join(map(chr, range(sys.maxunicode + 1)))
 
 
 @functools.lru_cache(maxsize=512)
 def _matching(source: str, flags: int) -> Ranges:
     """Asks `re` itself, so that case folding and Unicode classes cannot differ from it."""
-    runs = re.finditer(f"{source}+", _all_characters(), flags)
+    runs = re.finditer(f"{source}+", all_characters(), flags)
     return intersect(tuple((run.start(), run.end() - 1) for run in runs), EVERYTHING)
 
 
@@ -157,12 +174,14 @@ def to_rust(pattern: Pattern) -> str:
     match pattern:
         case Chars(()):
             return r"[^\s\S]"
+        case Chars(((low, high),)) if low == high and chr(low).isascii() and chr(low).isalnum():
+            return chr(low)
         case Chars(ranges):
             return "[" + "".join(f"\\x{{{a:x}}}" if a == b else f"\\x{{{a:x}}}-\\x{{{b:x}}}" for a, b in ranges) + "]"
         case Concat(parts):
             return "".join(map(to_rust, parts)) or "(?:)"
         case Either(parts):
-            return f"(?:{'|'.join(map(to_rust, parts))})"
+            return f"(?:{'|'.join(map(to_rust, parts))})" if parts else to_rust(Chars(()))
     assert isinstance(pattern, Repeat)
     return f"(?:{to_rust(pattern.part)}){{{pattern.least},{'' if pattern.most is None else pattern.most}}}"
 
@@ -172,6 +191,7 @@ def map_chars(pattern: Pattern, replace: Any) -> Pattern:
         return replace(pattern.ranges)
     if isinstance(pattern, Repeat):
         return Repeat(map_chars(pattern.part, replace), pattern.least, pattern.most)
+    assert isinstance(pattern, Concat | Either)
     return type(pattern)(tuple(map_chars(part, replace) for part in pattern.parts))
 
 

@@ -19,6 +19,7 @@ class BlockReview:
         self.retry: list[int] = []  # slots that should pick again, from the same logits
         self._moved = False
         self._under_mask: int | None = None
+        self._forced: dict[int, int] = {}  # the tokens of slots that leave no choice
 
     def consider(self, picks: np.ndarray, slots: list[int]) -> None:
         """Reveals those of the `slots`, given surest first, whose `picks` [k] fit."""
@@ -38,6 +39,18 @@ class BlockReview:
         self.retry = [slot for slot in slots if self.masked[slot]]
         if not self._moved and (first := self._gapless()) < self._room and first not in self.retry:
             self.retry.append(first)
+        self._add_forced()
+
+    def _add_forced(self) -> None:
+        """Each forced slot picks again, under a mask that holds just its token. What stands in its way must go."""
+        first = self._gapless()
+        with self._guide.cursor.trying(self.tokens[:first].tolist()):
+            ended = first == self._room or self._guide.cursor.phase is Phase.ENDED
+            forced = dict(zip(range(first, self._room), [] if ended else self._guide.cursor.forced()))
+        if wrong := [slot for slot, token in forced.items() if not self.masked[slot] and self.tokens[slot] != token]:
+            self.masked[wrong[0] : self._room], self._moved = True, False
+        new = [slot for slot in forced if self.masked[slot]]
+        self.retry, self._forced = new + [slot for slot in self.retry if slot not in new], forced
 
     def narrow(self, allowed: np.ndarray) -> None:
         """Bans what was rejected in `allowed` [k, words]. The first hole gets llguidance's exact mask."""
@@ -46,6 +59,9 @@ class BlockReview:
             if slot == first:
                 with self._guide.cursor.trying(self.tokens[:first].tolist()):
                     allowed[slot], self._under_mask = self._guide.cursor.mask(), slot
+            elif slot in self._forced:
+                allowed[slot] = 0
+                set_bit(allowed[slot], self._forced[slot], True)
             else:
                 set_bit(allowed[slot], int(self.tokens[slot]), False)
 
@@ -69,4 +85,4 @@ class BlockReview:
             return END if tokens[slot] in cursor.stops else cursor.vocabulary.texts.get(tokens[slot], b"\xff")
 
         canvas = [None if self.masked[slot] else cell(slot) for slot in range(self._room)]
-        return self._guide.checker.select(chart, canvas, {slot: cell(slot) for slot in slots})
+        return self._guide.parsers.checker.select(chart, canvas, {slot: cell(slot) for slot in slots})

@@ -23,6 +23,7 @@ from pdecode.models import Transformer, sharding
 from pdecode.models.adapter import adapter_arrays
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import named_arrays, with_arrays
+from pdecode.models.spelling import Spelling
 
 
 @dataclass(eq=False)
@@ -46,6 +47,8 @@ class LanguageModel:
     def __post_init__(self) -> None:
         check_type("model", self.model, Transformer, "lm.model")
         object.__setattr__(self, "tokenizer", on_the_tokenizers_library(self.tokenizer))
+        if self.tokenizer is not self.model.spelling.tokenizer:
+            object.__setattr__(self, "model", self.model.replace(spelling=Spelling(self.tokenizer)))
 
     def replace(self, **changes: Any) -> "LanguageModel":
         """A copy with, say, `model=` weights that you trained."""

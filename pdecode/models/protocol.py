@@ -14,6 +14,7 @@ from pdecode.models.config import Config
 from pdecode.models.matrix import Matrix
 from pdecode.models.paging import Paging, PoolShape, StateShape
 from pdecode.models.sharding import AnyMesh
+from pdecode.models.spelling import Spelling
 
 
 class Feed(NamedTuple):
@@ -75,6 +76,8 @@ class Model(Protocol):
     def paging(self) -> Paging: ...
     @property
     def draft(self) -> "Draft | None": ...
+    @property
+    def spelling(self) -> Spelling: ...
     @property
     def draft_cost(self) -> float:
         """The time of the draft's first pass, as a share of the model's."""

@@ -32,6 +32,7 @@ from pdecode.models.paging import Paging, PoolShape, StateShape
 from pdecode.models.pool import Pool
 from pdecode.models.protocol import Draft, Feed, Output
 from pdecode.models.recurrence import GatedDeltaNet, Recurrent
+from pdecode.models.spelling import Spelling
 from pdecode.models.states import States
 
 
@@ -51,6 +52,7 @@ class Transformer(struct.PyTreeNode):
     draft: Draft | None = None
     layer_inputs: LayerInputs | None = None
     conditioning: Conditioning | None = None
+    spelling: Spelling = struct.field(pytree_node=False, default=Spelling())
 
     @property
     def output(self) -> Matrix:

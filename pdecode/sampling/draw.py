@@ -112,7 +112,7 @@ class Draw(struct.PyTreeNode):
             self.sampler,
             (x if ids is None else ranking.take(x, ids) for x in (self.seen, self.bias)),
         )
-        ids = self.every_id() if ids is None else ids
+        whole, ids = ids is None, self.every_id() if ids is None else ids
         logits, times, penalty = logits + bias, seen // IN_OUTPUT, sampler.repetition_penalty[:, None]
         logits = jnp.where(occurs(seen), jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
         logits -= jnp.where(
@@ -124,7 +124,10 @@ class Draw(struct.PyTreeNode):
             logits = jnp.where(ids == banned[:, None], -jnp.inf, logits)
         if self.allowed is None:
             return logits
-        words = jnp.take_along_axis(self.allowed, ids >> 5, 1, mode="clip")
+        if whole:
+            words = jnp.repeat(self.allowed, 32, 1)[:, : ids.shape[1]]
+        else:
+            words = jnp.take_along_axis(self.allowed, ids >> 5, 1, mode="clip")
         return jnp.where((words >> (ids & 31).astype(jnp.uint32)) & 1 == 1, logits, -jnp.inf)
 
     def noise(self, ids: Array) -> Array:

@@ -10,7 +10,7 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton.assembly import Assembly, opening
-from pdecode.skeleton.outline import OPENING, ForcedNumbers, outline_format, parse_outline
+from pdecode.skeleton.outline import OPENING, outline_format, parse_outline
 from pdecode.skeleton.settings import Skeleton, fill
 from pdecode.text.detokeniser import special_spellings
 from pdecode.text.prompts import Prompt, as_messages
@@ -106,7 +106,7 @@ class Answer:
 
     def _outline_query(self) -> Query:
         skeleton = self._skeleton
-        query = self._query(
+        return self._query(
             fill(skeleton.outline_prompt, question=self._text, points=skeleton.max_points),
             OPENING,
             seed=self._question.seed,
@@ -118,7 +118,6 @@ class Answer:
             top_logprobs=0,
             cache=self._examples,
         )
-        return dataclasses.replace(query, drafter=ForcedNumbers() if skeleton.constrain_outline else None)
 
     def _point_queries(self, assembly: Assembly) -> list[Query]:
         skeleton, question = self._skeleton, self._question
@@ -145,8 +144,10 @@ def _limit(error: PromptError) -> str:
 
 
 def _conversation(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dict[str, Any]]:
-    if options.constraint is not None:
-        raise SettingError("A skeleton cannot be combined with a constraint: its points are written independently.")
+    if options.constraint is not None or options.tools:
+        raise SettingError(
+            "A skeleton cannot be combined with a constraint or tools: its points are written independently."
+        )
     if not lm.model.config.causal:
         raise SettingError("A skeleton needs a causal model: under full attention its points cannot share a prefix.")
     if options.thinking:

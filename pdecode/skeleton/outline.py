@@ -2,13 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
 
-import jax.numpy as jnp
-
-from pdecode.decoding.method import Drafter
-from pdecode.decoding.state import State
-from pdecode.decoding.tree import Tree
 from pdecode.grammar import Regex
 
 OPENING = "1."  # the answer is prefilled with this
@@ -28,14 +22,6 @@ def outline_format(most: int) -> Regex:
     for number in range(most, 1, -1):
         pattern = rf"(?:\n{number}\.{_TITLE}{pattern})" + ("?" if number > _FEWEST else "")
     return Regex(_TITLE + pattern)
-
-
-@dataclass(frozen=True)
-class ForcedNumbers(Drafter):
-    """Guesses nothing. It leaves two nodes free, which the format fills with a line's number and full stop."""
-
-    def propose(self, state: State) -> Tree:
-        return Tree.chain(jnp.pad(state.rows.newest(), [(0, 0), (0, 2)], constant_values=-1))
 
 
 def parse_outline(text: str, most: int) -> list[str]:

@@ -6,11 +6,11 @@ import string
 from datetime import datetime
 from typing import Any
 
-import jinja2
-
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.options import Options
+from pdecode.text.calls import format_of
 from pdecode.text.controls import Controls
+from pdecode.text.templates import names_in, template_of
 from pdecode.text.thoughts import MARKS
 
 _DATE_CODES = [*(f"%{letter}" for letter in string.ascii_letters), *(f"%-{letter}" for letter in "dmHIMSj")]
@@ -21,16 +21,21 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], options: Options, con
     if options.thinking and "think" not in str(tokenizer.chat_template).lower():
         raise SettingError("thinking=True has no effect: this model's chat template has no thinking mode.")
     continued = messages[-1]["role"] == "assistant"
+    form = format_of(tokenizer, options)(str) if options.tools else None
     with failures_named(PromptError, "The chat template refused the prompt"):
         hidden = [controls.hide(message) for message in messages]
         for message, copy in zip(messages, hidden):
             if message["role"] == "assistant":
                 copy["content"] = controls.hide(message["content"], keep=MARKS)
+            if form and "tool_calls" in copy and "tool_calls" not in template_of(tokenizer, options):
+                calls = [(call["function"]["name"], call["function"]["arguments"]) for call in copy.pop("tool_calls")]
+                copy["content"] = f"{copy['content']}\n{form.written(calls)}".lstrip("\n")
         # A plain string among the arguments is the user's own piece of the template; tools and documents are text.
         given = (options.template_args or {}).items()
         arguments = {name: value if isinstance(value, str) else controls.hide(value) for name, value in given}
+        arguments |= {"tools": controls.hide([tool.for_template() for tool in options.tools])} if options.tools else {}
         arguments |= {} if options.thinking is None else {"enable_thinking": options.thinking}
-        if options.date and "strftime_now" in _names_in(template := _template(tokenizer, options)):
+        if options.date and "strftime_now" in names_in(template := template_of(tokenizer, options)):
             arguments["chat_template"] = _stopped_clock(options.date) + template
         return tokenizer.apply_chat_template(
             hidden, tokenize=False, add_generation_prompt=not continued, continue_final_message=continued, **arguments
@@ -41,17 +46,7 @@ def unused_arguments(tokenizer: Any, options: Options) -> list[str]:
     """The `template_args` that the chat template never names."""
     if not options.template_args:
         return []
-    return sorted(options.template_args.keys() - _names_in(_template(tokenizer, options)) - {"chat_template"})
-
-
-def _template(tokenizer: Any, options: Options) -> str:
-    given = options.template_args or {}
-    return tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))
-
-
-@functools.lru_cache(maxsize=4)
-def _names_in(template: str) -> set[str]:
-    return {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+    return sorted(options.template_args.keys() - names_in(template_of(tokenizer, options)) - {"chat_template"})
 
 
 @functools.lru_cache(maxsize=4)

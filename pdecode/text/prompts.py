@@ -1,15 +1,19 @@
 """From a string, chat messages or ids to the tokens of a prompt."""
 
 import itertools
+import json
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from pdecode.errors import PromptError, SettingError
+from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
+from pdecode.text.calls import with_calls_as_templates_want
 from pdecode.text.chat import render
 from pdecode.text.controls import Controls, controls_of
+from pdecode.text.results import ToolCall
+from pdecode.text.templates import template_of
 
 Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
 
@@ -27,8 +31,10 @@ def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dic
     if isinstance(prompt, str) and has_template and not options.raw:
         prompt = [{"role": "user", "content": prompt}]
     if not is_messages(prompt):
-        if options.system is not None or options.thinking or options.template_args:
-            raise SettingError("system, thinking and template_args need a prompt that goes through a chat template.")
+        if options.system is not None or options.thinking or options.template_args or options.tools:
+            raise SettingError(
+                "system, thinking, tools and template_args need a prompt that goes through a chat template."
+            )
         return None
     if options.raw or not has_template:
         raise PromptError(
@@ -36,6 +42,9 @@ def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dic
             + ("which raw=True skips." if has_template else "and this model has none.")
         )
     messages = [_checked_message(message, number) for number, message in enumerate(prompt, 1)]
+    if options.tools or any(isinstance(x, ToolCall) for message in messages for x in _calls_of(message)):
+        short_ids = "[TOOL_CALLS]" in template_of(lm.tokenizer, options)
+        messages = [with_calls_as_templates_want(x, number, short_ids) for number, x in enumerate(messages, 1)]
     if not any(message["content"].strip() for message in messages):
         raise PromptError("The prompt is empty.")
     if options.system is not None and messages[0]["role"] != "system":
@@ -43,10 +52,21 @@ def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dic
     return messages
 
 
+def _calls_of(message: Mapping[str, Any]) -> Iterable[Any]:
+    return calls if isinstance(calls := message.get("tool_calls"), list | tuple) else ()
+
+
 def _checked_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
     content = "" if message.get("content") is None and message.get("tool_calls") else message.get("content")
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+    if (
+        isinstance(content, list)
+        and (content or message.get("role") != "tool")
+        and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content)
+    ):
         content = "".join(part["text"] for part in content)
+    if message.get("role") == "tool" and "content" in message and not isinstance(content, str):
+        with failures_named(PromptError, f"The tool's result in message {number} is not text or JSON"):
+            content = json.dumps(content, ensure_ascii=False)
     if not isinstance(message.get("role"), str) or not isinstance(content, str):
         raise PromptError(f"Message {number} needs a 'role' and a 'content', both text.")
     return {**message, "content": content}

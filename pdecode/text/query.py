@@ -3,19 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from pdecode.decoding.method import Drafter
 from pdecode.decoding.scoring import check_scorable
 from pdecode.errors import SettingError
-from pdecode.grammar import Thought
+from pdecode.grammar import Constraint, Thought
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import resolve_seed
+from pdecode.text.calls import calls_for
 from pdecode.text.chat import unused_arguments
 from pdecode.text.detokeniser import special_spellings
 from pdecode.text.prompts import Prompt, as_messages, encode_infill, encode_prompt
-from pdecode.text.thoughts import closing, find_thought
+from pdecode.text.thoughts import closing, find_thought, usual_thought
+
+if TYPE_CHECKING:
+    from pdecode.grammar.calls import Calls
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,13 @@ class Query:
     template: list[int] | None = None
     notes: tuple[str, ...] = ()
     abreast: int = 1  # the queries, with this one, that should run side by side whatever the batch size
-    drafter: Drafter | None = None  # faster than plain decoding for this query alone, and with no guesses
     bias: Mapping[int, float] = field(default_factory=dict)  # the `logit_bias`, and -inf for each banned token
     scored_from: int | None = None  # the first of the tokens whose log-probabilities are wanted
+    calls: "Calls | None" = None
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self.calls or self.options.constraint
 
     @property
     def banned_strings(self) -> tuple[str, ...]:
@@ -41,7 +49,8 @@ class Query:
 
 def prompt_tokens(lm: LanguageModel, prompt: Prompt, options: Options) -> list[int]:
     tokens, messages = encode_prompt(lm, prompt, options), as_messages(lm, prompt, options)
-    if options.thinking is False and messages and messages[-1]["role"] != "assistant":
+    in_channels = options.tools and (usual := usual_thought(lm.tokenizer)) and usual.pause  # a call precedes the last
+    if options.thinking is False and messages and messages[-1]["role"] != "assistant" and not in_channels:
         return encode_prompt(lm, tokens + closing(lm.tokenizer, tokens), Options())
     return tokens
 
@@ -63,6 +72,9 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     if template is not None and len(template) > limit:
         raise SettingError(f"infill is {len(template)} tokens long, but max_new_tokens and the context allow {limit}.")
     unused = unused_arguments(lm.tokenizer, options)
+    thought = find_thought(lm.tokenizer, tokens, options.thinking, chat=messages is not None)
+    calls = calls_for(lm.tokenizer, options, thought) if options.tools else None
+    notes = [f"The chat template makes no use of {', '.join(unused)}, in template_args."] * bool(unused)
     return Query(
         tokens=tokens,
         limit=limit if template is None else len(template),
@@ -70,11 +82,12 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
         stop_tokens=stop_tokens,
         options=options,
         continues=messages is None or messages[-1]["role"] == "assistant",
-        thought=find_thought(lm.tokenizer, tokens, options.thinking, chat=messages is not None),
+        thought=thought,
         template=template,
-        notes=(f"The chat template makes no use of {', '.join(unused)}, in template_args.",) if unused else (),
+        notes=(*notes, *getattr(calls or options.constraint, "notes", ())),
         bias=_bias(lm, options),
         scored_from=1 if options.prompt_logprobs else None,
+        calls=calls,
     )
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from pdecode.errors import PdecodeError
 from pdecode.text import trace
 
-ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"  # fields that a record has only if they are set
+# Fields that a record has only if they are set.
+ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls"
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,17 @@ class Point:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""  # for the `tool_call_id` of its result
+
+
+@dataclass(frozen=True)
 class Result:
     text: str
     tokens: list[int]
-    finish_reason: str  # "stop"; "length" where the limit shaped the output; or "cancelled"
+    finish_reason: str  # "stop"; "length" where the limit shaped the output; "invalid"; or "cancelled"
     seed: int
     stats: Stats
     reasoning: str | None = None
@@ -56,6 +64,16 @@ class Result:
     top_logprobs: list[list[tuple[int, float]]] | None = None  # (token, logprob) in each place, the likeliest first
     prompt_logprobs: list[float] | None = None  # of each of the prompt's tokens; 0 for the first
     prompt_top_logprobs: list[list[tuple[int, float]]] | None = None  # if both of those were asked for
+    tool_calls: list[ToolCall] | None = None  # if there were tools
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls or ()
+        ]
+        return {"role": "assistant", "content": self.text, **({"tool_calls": calls} if calls else {})}
 
     def to_dict(self) -> dict[str, Any]:
         """The record that the command line prints."""

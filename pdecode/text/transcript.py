@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pdecode.grammar import Thought
+from pdecode.text.calls import BeforeCalls
 from pdecode.text.detokeniser import Detokeniser, special_spellings
 from pdecode.text.query import Query
 from pdecode.text.results import Piece
@@ -26,6 +27,9 @@ class Transcript:
         self._speller: Any = None if tokenizer is None else Detokeniser(tokenizer, self._exact)
         specials = special_spellings(tokenizer).items() if query.options.stop else ()
         self._named = {token: text for token, text in specials if any(text in stop for stop in query.options.stop)}
+        channels = query.thought and query.thought.pause
+        self._gate = BeforeCalls(query.calls.format) if query.calls and not channels else None
+        self._calling = False  # with channels: whether a message is addressed to a tool
         self._label = list(query.thought.label) if query.thought else []  # what may yet be passed over
         self._header: list[int] | None = [] if query.thought and query.thought.header else None
         if query.thought and query.thought.opened and self._header is None:
@@ -58,6 +62,8 @@ class Transcript:
     def finish(self) -> None:
         if self._speller and (rest := self._add(self._speller.flush())):
             self.spellings[-1] += rest
+        if self._gate:
+            self._answer.append(self._stops.add(self._gate.flush()))
         self._answer.append(self._stops.flush())
 
     def news(self) -> Piece:
@@ -67,10 +73,12 @@ class Transcript:
         return Piece("".join(self._answer[answered:]), "".join(thought[thought_out:]))
 
     def _read(self, token: int) -> str:
-        marks = self._query.thought
+        marks, calls = self._query.thought, self._query.calls
         if marks and marks.pause:
             if (skipped := self._in_a_header(marks, token)) is not None:
                 return skipped
+            if self._calling:
+                return self._speller.push(token)
         elif marks and token == marks.opening and not self.tokens and not marks.opened:
             self._open(False)
             return self._tokenizer.backend_tokenizer.decode([token])
@@ -79,6 +87,10 @@ class Transcript:
         elif self._thinking and self._label and token == self._label.pop(0):
             return ""
         self._label = []
+        if calls and self._gate and token in calls.stand_ins and not self._thinking:
+            rest = self._add(self._speller.flush())
+            self._add(calls.stand_ins[token])
+            return rest + self._tokenizer.backend_tokenizer.decode([token])
         if token in self._named and not self._thinking:
             rest = self._add(self._speller.flush())
             self._answer.append(self._stops.add(self._named[token], False, self._may_end))
@@ -87,6 +99,8 @@ class Transcript:
 
     def _in_a_header(self, marks: Thought, token: int) -> str | None:
         """Follows Harmony's channels. None for a token of a message's text."""
+        if self._query.calls and self._header and token in (marks.opening, marks.closing[-1]):
+            self._calling |= " to=" in self._tokenizer.backend_tokenizer.decode(self._header)
         if token in (marks.opening, *marks.pause[:2]):
             self._header = [token]
             return self._add(self._speller.flush())
@@ -98,7 +112,8 @@ class Transcript:
         header, self._header = tuple(self._header), None
         if header[: len(marks.closing) - 1] == marks.closing[:-1]:
             return self._close()
-        self._open(False)
+        if not self._calling:
+            self._open(False)
         return ""
 
     def _open(self, begun: bool) -> None:
@@ -117,7 +132,7 @@ class Transcript:
         text = spelling.lstrip() if self._trimming else spelling
         self._trimming &= not text
         if not self._thinking or self._thought is None:
-            self._answer.append(self._stops.add(text, may_end=self._may_end))
+            self._answer.append(self._stops.add(self._gate.add(text) if self._gate else text, may_end=self._may_end))
         elif words := text.rstrip():
             self._thought.append(self._spaces + words)
             self._spaces = text[len(words) :]

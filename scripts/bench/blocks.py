@@ -1,4 +1,4 @@
-"""The demo adapter on held-out people: quality, passes and time, with and without the schema."""
+"""The demo adapter on held-out people: quality, passes and time."""
 
 import argparse
 import functools
@@ -35,23 +35,18 @@ def main() -> None:
     report.print_machine()
     pdecode.enable_compilation_cache()
     lm = pdecode.load(report.SMALL, dtype="float32", adapter=report.ROOT / "checkpoints" / "demo-adapter")
-    rows, schema = held_out_examples(args.count, seed=1), pdecode.JsonSchema(SCHEMA)
+    rows = held_out_examples(args.count, seed=1)
     unverified = functools.partial(SetBlock, args.block_size, verify=False)
-    settings = {
-        "autoregressive": (pdecode.Autoregressive(), None),
-        "recycling, width 8": (pdecode.Recycling(8), None),
-        "verified": (SetBlock(args.block_size), None),
-        "verified, schema": (SetBlock(args.block_size), schema),
-        **{f"gamma {gamma:g}": (unverified(gamma), None) for gamma in GAMMAS},
-        **{f"in order, gamma {gamma:g}": (unverified(gamma, in_order=True), None) for gamma in ORDERED_GAMMAS},
-        "in order, gamma 0.3, schema": (unverified(0.3, in_order=True), schema),
-        f"threshold {THRESHOLD}": (unverified(threshold=THRESHOLD), None),
-        f"threshold {THRESHOLD}, schema": (unverified(threshold=THRESHOLD), schema),
+    methods = {
+        "autoregressive": pdecode.Autoregressive(),
+        "recycling, width 8": pdecode.Recycling(8),
+        "verified": SetBlock(args.block_size),
+        **{f"gamma {gamma:g}": unverified(gamma) for gamma in GAMMAS},
+        **{f"in order, gamma {gamma:g}": unverified(gamma, in_order=True) for gamma in ORDERED_GAMMAS},
+        f"threshold {THRESHOLD}": unverified(threshold=THRESHOLD),
     }
     cache = pdecode.PromptCache()  # shortens the run; only decoding is compared
-    entrants = {
-        n: Entrant(lm, method=m, constraint=c, max_new_tokens=64, cache=cache) for n, (m, c) in settings.items()
-    }
+    entrants = {name: Entrant(lm, method=method, max_new_tokens=64, cache=cache) for name, method in methods.items()}
     figures = compare(entrants, [row["prompt"] for row in rows])
     plain = figures["autoregressive"]["tokens_per_second"]
     for name, row in figures.items():
@@ -75,7 +70,7 @@ def main() -> None:
     )
     if args.plot:
         picture, panels = report.figure(4)
-        names = [name for name in figures if "schema" not in name][::-1]
+        names = list(figures)[::-1]
         titles = {
             "exact": "exact match, %",
             "valid": "valid JSON, %",

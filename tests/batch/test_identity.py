@@ -55,7 +55,9 @@ def test_a_rows_settings_are_honoured(lm, tmp_path):
         assert (record["tokens"], record["text"]) == (alone.tokens, alone.text) and alone.tokens != plain.tokens
 
 
-@pytest.mark.parametrize("setting", [{"best_of": 2}, {"grammar": "a"}, {"method": "lookahead"}, {"tools": [{}]}])
+@pytest.mark.parametrize(
+    "setting", [{"best_of": 2}, {"grammar": "a"}, {"method": "lookahead"}, {"response_format": "a"}]
+)
 def test_other_settings_are_refused_unless_they_are_data(lm, tmp_path, setting):
     with pytest.raises(DataError, match=f"{min(setting)!r} cannot be set.*--keep"):
         run_batch(lm, [{"prompt": "a", **setting}], tmp_path / "out", **OPTIONS)

@@ -50,7 +50,7 @@ BAD = {
     "an object": request("list", [1]),
     "needs messages": request("text", {"messages": "hi"}),
     "'stream'": request("stream", {"messages": HELLO, "stream": True}),
-    "'tools'": request("tools", {"messages": HELLO, "tools": [{}]}),
+    "'audio'": request("audio", {"messages": HELLO, "audio": {"voice": "a"}}),
     "temperature": request("cold", {"messages": HELLO, "temperature": -1}),
     "both text": request("image", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
     "response_format": request("form", {"messages": HELLO, "response_format": "json"}),

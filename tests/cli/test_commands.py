@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -21,6 +22,24 @@ def run(monkeypatch, capsys, folder):
         return ended.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.mark.full
+def test_choices_wider_schemas_and_tools(run, folder, tmp_path):
+    def answer(model, *flags):
+        code, out, _ = run("generate", "a", "--method", "autoregressive", *flags, model=model)
+        assert code == 0
+        return out
+
+    assert answer(folder, "--choice", "yes", "--choice", "no, never") in ("yes\n", "no, never\n")
+    unique = json.dumps({"const": [1, 2], "uniqueItems": True})
+    assert run("generate", "a", "--json-schema", unique)[0] == 2
+    assert json.loads(answer(folder, "--json-schema", unique, "--no-strict", "--json"))["valid"]
+    shutil.copytree(folder, tmp_path / "model")
+    (tmp_path / "model" / "chat_template.jinja").write_text("{{ '<tool_call> arguments' if tools }}" + tiny.TEMPLATE)
+    (tmp_path / "tools.json").write_text('[{"name": "now"}]', encoding="utf-16")
+    call = json.loads(answer(tmp_path / "model", "--tools", str(tmp_path / "tools.json"), "--tool-choice", "now"))
+    assert (call["name"], call["arguments"]) == ("now", {})
 
 
 def test_generate(run, lm):

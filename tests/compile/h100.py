@@ -9,6 +9,7 @@ import drafts_at_size
 import jax
 import numpy as np
 import ptxas
+import tiny
 from hlo import Program
 from jax._src import xla_bridge
 from jax.experimental import topologies
@@ -20,6 +21,7 @@ from pdecode.decoding.loop import Decoder, Shape
 from pdecode.models.adapter import Adaptation
 from pdecode.models.blueprint import Storage, blueprint
 from pdecode.models.paging import STATE
+from pdecode.models.spelling import Spelling
 
 CONFIG, CONTEXT = shape_config("qwen3-8b"), 4096
 _SIZES = {
@@ -61,6 +63,7 @@ class Job:
     draft: str | None = None  # see `drafts_at_size`
     kernels: str = "auto"
     shape: str = "qwen3-8b"
+    pattern: str | None = None
 
 
 class Compiled(NamedTuple):
@@ -108,6 +111,9 @@ def compiled(job):
         model = Adaptation(8).attach(model)
     if job.draft:
         model = model.replace(draft=drafts_at_size.plan(job.draft, model))
+    if job.pattern:
+        config = dataclasses.replace(config, end_tokens=(tiny.END,))
+        model = model.replace(config=config, spelling=Spelling(tiny.make_tokenizer()))
     if not job.wide:
         model = model.replace(target=dataclasses.replace(model.device, wide=False))
 
@@ -121,7 +127,7 @@ def compiled(job):
 
     def run(model, head, sampling, tokens, lengths):
         options = {"method": job.method, "head": head, "sampling": sampling, "max_new_tokens": CONTEXT // 2}
-        return pdecode.decode(model, tokens, lengths, **options)
+        return pdecode.decode(model, tokens, lengths, constraint=job.pattern and pdecode.Regex(job.pattern), **options)
 
     sampling = jax.tree.map(lambda _: array((), "float32"), pdecode.Sampling())
     prompts = array((job.batch, CONTEXT // 2), "int32"), array((job.batch,), "int32")

@@ -169,6 +169,13 @@ def test_nothing_the_size_of_the_vocabulary_crosses(name):
     assert not result.program.exchanges_with_axis(CONFIG.vocab, CONFIG.vocab // BUDGETS[name][0].cards)
 
 
+@FOUR_CARDS
+def test_a_constraint_stays_on_the_cards():
+    result = compiled(Job(Recycling(8), cards=4, pattern="[0-9]+ or so"))
+    assert within_memory(result) and not result.cache_copies() and largest_gather(result) <= GATHERED
+    assert not result.program.exchanges_with_axis(CONFIG.vocab, CONFIG.vocab // 4)
+
+
 @ONE_CARD
 def test_the_whole_model():
     plain, recycling = compiled(Job(**WHOLE)), compiled(Job(Recycling(32), **WHOLE))
@@ -187,6 +194,7 @@ def faulty(job, *patch):
         jax.clear_caches()
 
 
+@pytest.mark.long
 @FOUR_CARDS
 def test_the_serial_forms_would_fail():
     program = compiled(Job(Recycling(32), wide=False))
@@ -194,6 +202,7 @@ def test_the_serial_forms_would_fail():
     assert program.launches(min) == math.inf and program.program.launches(growth, min) > 400
 
 
+@pytest.mark.long
 @ONE_CARD
 def test_a_merge_by_xla_would_fail():
     def by_reductions(results, log_totals, like, _):
@@ -203,6 +212,7 @@ def test_a_merge_by_xla_would_fail():
     assert faulty(Job(**WHOLE), mosaic, "_average", by_reductions).launches(min) > PER_LAYER * CONFIG.layers
 
 
+@pytest.mark.long
 @FOUR_CARDS
 def test_a_search_of_the_whole_vocabulary_would_fail():
     result = faulty(Job(Recycling(32), cards=4), ranking, "shards_of", lambda _: 1)
@@ -210,6 +220,7 @@ def test_a_search_of_the_whole_vocabulary_would_fail():
     assert result.program.exchanges_with_axis(CONFIG.vocab)
 
 
+@pytest.mark.long
 @ONE_CARD
 def test_a_write_that_is_not_in_place_would_fail():
     write = pool._write
@@ -221,6 +232,7 @@ def test_a_write_that_is_not_in_place_would_fail():
     assert faulty(PLAIN, pool, "_write", with_the_old_cache_read_afterwards).cache_copies()
 
 
+@pytest.mark.long
 @FOUR_CARDS
 def test_widened_weights_would_fail():
     def widening(x, weight):

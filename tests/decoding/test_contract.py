@@ -221,7 +221,7 @@ def test_the_cache_equals_a_fresh_prefill_and_is_never_copied(subject):
         ]
     )
     state = pdecode.init(lm.model, prompt, [prompt.shape[1]], method=method, max_new_tokens=LIMIT, stop_tokens=[])
-    arguments = Decoder(lm.model, state.head, state.method), state.state, 99, np.array([999], np.int32)
+    arguments = Decoder(lm.model, state.head, state.method), state.state, 99, np.array([999], np.int32), None
     compiled = programs.run.lower(*arguments, 1).compile()
     for pool in state.state.cache.pools:
         cache_type = re.escape(f"f32[{','.join(map(str, pool.keys.shape))}]")

@@ -44,10 +44,12 @@ def test_the_tables_hold_the_models_own_predictions(folder, mesh):
     assert found.tolist() == [own.most_common(1)[0][0] for own in totals.values()]
 
 
-def test_primed_tables_save_passes_and_are_built_once(block_lm, cache, monkeypatch):
+def test_primed_tables_save_passes_and_are_built_once(lm, cache, monkeypatch):
+    reciter = tiny.scripted(lm, [*primed._opening(lm)[-1:], *range(100, 120)])
+
     def run():
         primed._known.clear()  # as in a new process
-        return pdecode.generate(block_lm, "go C", method=pdecode.Recycling(2), max_new_tokens=14)
+        return pdecode.generate(reciter, "go C", method=pdecode.Recycling(2), max_new_tokens=14)
 
     first = run()
     [file] = cache.glob("tables-*")

@@ -229,11 +229,11 @@ def test_a_bad_request_fails_alone(lm):
 def test_a_failure_of_the_device_spares_the_requests_that_wait(lm, engine, monkeypatch):
     run, submitted, failures = Runner.run, threading.Event(), [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")]
 
-    def failing(runner, pauses, passes):
+    def failing(runner, pauses, *rest):
         submitted.wait()
         if len(pauses) == ROWS and failures:
             raise failures.pop()
-        return run(runner, pauses, passes)
+        return run(runner, pauses, *rest)
 
     monkeypatch.setattr(Runner, "run", failing)
     options = ENDLESS | {"max_new_tokens": 60}

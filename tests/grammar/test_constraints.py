@@ -9,7 +9,7 @@ import pydantic
 import pytest
 import tiny
 
-from pdecode import ConstraintError, Grammar, JsonSchema, Regex
+from pdecode import Choice, ConstraintError, Grammar, JsonSchema, Regex
 from pdecode.grammar import earley
 
 TOKENIZER = tiny.make_tokenizer()
@@ -20,9 +20,9 @@ def accepts(constraint, text):
     tokens = [*TOKENIZER.encode(text, add_special_tokens=False, split_special_tokens=True), tiny.END]
     accepted = all(map(guide.cursor.push, tokens))
     if accepted:  # the hole checker's grammar must never be the stricter one
-        cfg = constraint.checker.cfg
-        assert earley.advance(cfg, earley.start(cfg), text.encode()).complete
-    return accepted
+        assert earley.advance(constraint.cfg, earley.start(constraint.cfg), text.encode()).complete
+    assert constraint.accepts(text) == (accepted and not constraint.fault(text.encode()))
+    return constraint.accepts(text)
 
 
 @pytest.mark.parametrize("ensure_ascii", [False, True])
@@ -41,7 +41,7 @@ def test_the_json_schema_test_suite(monkeypatch, ensure_ascii):
             assert case["valid"] or not accepted, (group["description"], case["description"])
             valid += [accepted] * case["valid"]
     print(compiled, "groups;", sum(valid), "of", len(valid))
-    assert compiled >= 150 and sum(valid) >= 0.9 * len(valid)
+    assert compiled >= 240 and sum(valid) >= 0.9 * len(valid)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +85,15 @@ def nested(depth):
     "kind, source, cause",
     [
         (JsonSchema, {"properties": {"a": {"uniqueItems": True}}}, "'uniqueItems' at #/properties/a"),
-        (JsonSchema, {"minlength": 3}, "'minlength'"),
+        (JsonSchema, {"properties": {"a": {"required": "b"}}}, "'required' at #/properties/a is malformed"),
+        (JsonSchema, {"const": 2**53 + 1}, "a double cannot"),
+        (JsonSchema, {"pattern": "^(?!a)"}, "lookaround.*strict=False"),
+        (JsonSchema, {"description": "a" * 5_000_000}, "characters"),
+        (Choice, "yes", "list of one or more strings"),
+        (Choice, [], "list of one or more strings"),
         (JsonSchema, {"$ref": "https://example.invalid/a.json"}, "Nothing is fetched"),
         (JsonSchema, {"$ref": "#/nowhere"}, "nowhere"),
         (JsonSchema, {"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
-        (JsonSchema, {"type": "string", "format": "colour"}, "format"),
         (JsonSchema, {"minProperties": 2}, "minProperties"),
         (JsonSchema, {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
         (JsonSchema, {"type": "array", "minItems": 10**9}, "minItems"),
@@ -149,6 +153,23 @@ def test_larks_syntax():
     )
     texts = ['"a\\"", -3', "YeS,y!, z", "x", "x,x,x,x", '"a"b", 1']
     assert [accepts(grammar, text) for text in texts] == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "grammar, good, bad",
+    [
+        ("%import common.ESCAPED_STRING -> STRING\nstart: STRING", '"a\\""', '"a"b"'),
+        ("%import common.C_COMMENT -> NOTE\nstart: NOTE NOTE", "/* a */" * 2, "/* a */ b *//**/"),
+        ('start: "n=" n{2}\nn: %json {"enum": [1, 2]}', "n=21", "n=13"),  # which only llguidance reads
+    ],
+)
+def test_imports_under_another_name_and_llguidances_syntax(grammar, good, bad):
+    assert accepts(Grammar(grammar), good) and not accepts(Grammar(grammar), bad)
+
+
+def test_a_choice():
+    choice = Choice(iter(["yes", "yes, but", "", "a|b", "né"]))
+    assert [accepts(choice, text) for text in ("yes", "", "a|b", "né", "a", "yes,")] == [True] * 4 + [False] * 2
 
 
 def test_compiled_grammars_do_not_pile_up():

@@ -6,7 +6,7 @@ from pdecode import Sampling, Skeleton, generate
 from pdecode.engine.scheduler import Scheduler
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton import answer
-from pdecode.skeleton.outline import ForcedNumbers, outline_format, parse_outline
+from pdecode.skeleton.outline import outline_format, parse_outline
 from pdecode.skeleton.router import suits_skeleton
 from pdecode.skeleton.settings import fill
 
@@ -94,9 +94,8 @@ def test_the_outline_is_held_to_its_format(lm):
 
 def test_an_outlines_numbers_take_no_pass_of_their_own(lm):
     options = {"constraint": outline_format(4), "max_new_tokens": 400, "sampling": Sampling(1.0), "seed": 3}
-    plain, forced = (generate(lm, "a", method=m, **options) for m in (pdecode.Autoregressive(), ForcedNumbers()))
-    assert forced.tokens == plain.tokens and "\n4. " in plain.text
-    assert forced.stats.forward_passes <= plain.stats.forward_passes - 3 * 2
+    result = generate(lm, "a", method=pdecode.Autoregressive(), **options)
+    assert "\n4. " in result.text and result.stats.forward_passes <= len(result.tokens) - 3 * 2
 
 
 def test_the_default_prompts_prefill_the_question_once_and_little_for_each_point():

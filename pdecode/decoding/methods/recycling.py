@@ -32,6 +32,7 @@ class Recycling(Drafter):
     width: int = 8  # tokens per pass, the newest included
     adaptive: bool = field(default=False, kw_only=True)  # whether a pass leaves out the drafts that would not pay
 
+    sees_forced = True
     rate: ClassVar[float] = 1.4  # the tokens that it typically gains in the time of a plain pass
 
     def __post_init__(self) -> None:

@@ -66,6 +66,10 @@ class Speculative(Recycling):
         shape = len(rows.text), self.width, len(_draft_of(model).target_layers), model.config.width
         return Progress(jnp.zeros_like(rows.lengths), jnp.zeros(shape, model.dtype), jnp.zeros(shape[0], jnp.float32))
 
+    def forced_nodes(self, model: Model, batch: int, width: int) -> int:
+        """The draft catches up on no more tokens than the tree's own width."""
+        return 0
+
     def behind(self, state: State) -> Array:
         return state.scratch.behind
 

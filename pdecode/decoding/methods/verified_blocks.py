@@ -35,6 +35,8 @@ class VerifiedBlocks(Drafter):
     block_size: int
     branches: int
 
+    sees_forced = True
+
     def new_scratch(self, model: Model, rows: Rows) -> Draft:
         shape = (len(rows.text), self.block_size - 1)
         return Draft(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32))
