@@ -67,7 +67,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=_commit(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise CheckpointError(
             f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -83,6 +83,15 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise CheckpointError(
             f"{name!r} is not a folder and could not be downloaded; check the name: {cause}"
         ) from None
+
+
+def _commit(name: str) -> str | None:
+    """That of the config as it is served. A mirror's record of a repository may name a newer one than it holds."""
+    from huggingface_hub import errors, hf_hub_download
+
+    with contextlib.suppress(errors.EntryNotFoundError):  # an adapter has none
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    return None
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def test_gated_and_misspelt_names(monkeypatch, error, cause):
         kind = getattr(huggingface_hub.errors, error)
         raise kind.__new__(kind)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(CheckpointError, match=cause):
         load("someone/model")
     with pytest.raises(CheckpointError, match="does not exist"):
@@ -192,12 +192,29 @@ def test_offline_in_a_cache_that_transformers_filled(folder, lm, monkeypatch, la
             raise huggingface_hub.errors.IncompleteSnapshotError(f"The snapshot lacks {lacking}.", str(folder))
         return str(folder)
 
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: folder / file)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
     if lacking == "LICENSE.txt":
         assert_same(load("someone/model"), lm)
     else:
         with pytest.raises(CheckpointError, match=lacking):
             load("someone/model")
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_mirror_is_asked_for_the_commit_that_it_serves(folder, monkeypatch, has_config):
+    import huggingface_hub
+
+    def one_file(name, file):
+        if not has_config:
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return f"snapshots/served/{file}"
+
+    asked = set()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", one_file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, revision, **__: asked.add(revision) or folder)
+    load("someone/model")
+    assert asked == {"served" if has_config else None}
 
 
 @pytest.mark.parametrize("scaling", [{"type": "yarn", "original_max_position_embeddings": 32}, {"type": "linear"}])
