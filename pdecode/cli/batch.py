@@ -75,9 +75,9 @@ def _find_hosts(mesh: str | None) -> tuple[int, int] | tuple[None, None]:
     import jax
     from jax.extend.backend import clear_backends
 
-    from pdecode.models.sharding import mesh_shape
+    from pdecode.models.sharding import mesh_sizes
 
-    size = 1 if mesh is None else math.prod(mesh_shape(mesh))
+    size = 1 if mesh is None else math.prod(mesh_sizes(mesh).values())
     try:
         jax.distributed.initialize()
     except (ValueError, RuntimeError) as error:

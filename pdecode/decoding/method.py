@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.checks import check_integer
-from pdecode.decoding import widths
+from pdecode.decoding import branches, widths
 from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict, run_tree
@@ -58,6 +58,10 @@ class Method(Settings):
     def new_memory(self, model: Model) -> Any:
         """The `State.memory` of a method that has seen nothing yet."""
         return ()
+
+    def recalled(self, memory: Any) -> Any:
+        """The `State.memory` that goes on from an earlier call's, or from primed tables."""
+        return memory
 
     def new_scratch(self, model: Model, rows: Rows) -> Any:
         """The `State.scratch` for rows whose prompt has been read."""
@@ -111,6 +115,8 @@ class Drafter(Method):
 
     def forced_nodes(self, model: Model, batch: int, width: int) -> int:
         """That a constraint adds to a tree of this width, for the text that it forces."""
+        if branches.are_split(model, width) and not self.sees_forced:  # taking them out again would move the logits
+            return 0
         return widths.affordable(model, batch, width)
 
     def longest_commit(self, state: State) -> int:

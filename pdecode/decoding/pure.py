@@ -175,7 +175,7 @@ def _begin(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering |
 @on_any_axes
 def _start(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, *, layout: Layout) -> State:
     model, stale = decoder.model, ~decoder.head.fits(decoder.model)
-    memory = decoder.method.new_memory(model) if memory is None else memory
+    memory = decoder.method.new_memory(model) if memory is None else decoder.method.recalled(memory)
     prompts = prompts._replace(limits=jnp.where(stale, 0, prompts.limits))
     state = begin(decoder, prompts, memory, steering, layout)
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))

@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.launch import pad_to
+from pdecode.decoding import branches
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Feed, Model
+from pdecode.models import Cache, Feed, Model
 from pdecode.models.protocol import at_places
+from pdecode.sampling import Sampler
 
 
 class Tree(NamedTuple):
@@ -47,6 +49,15 @@ class Tree(NamedTuple):
         """With so many more nodes, which hold nothing."""
         padded = jax.tree.map(lambda x: pad(x, [(0, 0), (0, extra)]), self)
         return padded._replace(tokens=pad(self.tokens, [(0, 0), (0, extra)], constant_values=-1))
+
+    def by_branch(self) -> "Tree":
+        """Depth first, so that a run of nodes has few ancestors outside it. Siblings keep their order."""
+        lineage, nodes = self.lineage(), jnp.arange(self.tokens.shape[1])
+        elder = (self.parents[:, :, None] == self.parents[:, None]) & (nodes > 0) & (nodes < nodes[:, None])
+        after_parent = (nodes > 0) + jnp.where(elder, lineage.sum(1)[:, None], 0).sum(2)
+        places = jnp.where(lineage, after_parent[:, None], 0).sum(2, dtype=jnp.int32)
+        moved = self._replace(parents=at_places(places, self.parents))
+        return at_places(moved, (places[:, None] == nodes[:, None]).argmax(2))
 
     def lineage(self) -> Array:
         """[B, T, T] whether node j is node i or one of its ancestors."""
@@ -112,15 +123,21 @@ def run_tree(
     tokens = jnp.clip(tree.tokens, 0, model.config.vocab - 1)
     feed = Feed(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])
 
+    def look(model: Model, head: Head, cache: Cache, sampler: Sampler, feed: Feed) -> tuple[Array, Array, Any, Array]:
+        hidden, fresh, states = model.forward(cache, feed, layers)
+        return hidden, head.scan(model, hidden, sampler), fresh, states
+
     def run(width: int) -> tuple[Array, Array, Any, Array]:
         narrow = jax.tree.map(lambda x: x[:, :width], feed)
-        hidden, fresh, states = model.forward(state.cache, narrow._replace(mask=narrow.mask[..., :width]), layers)
-        estimates = head.scan(model, hidden, state.rows.sampler)
+        narrow = narrow._replace(mask=narrow.mask[..., :width])
+        hidden, estimates, fresh, states = look(model, head, state.cache, state.rows.sampler, narrow)
         if width == mask.shape[1]:
             return hidden, estimates, fresh, states
         hidden, estimates, states = (pad_to(x, 1, mask.shape[1]) for x in (hidden, estimates, states))
         return hidden, estimates, jax.tree.map(lambda x: pad_to(x, 2, mask.shape[1]), fresh), states
 
+    if branches.are_split(model, mask.shape[1]):
+        return Pass(tree, lineage, *branches.run_split(look, model, head, state, feed))
     if len(widths) < 2:
         return Pass(tree, lineage, *run(mask.shape[1]))
     needed = jnp.where(feed.mask.any(2), jnp.arange(mask.shape[1]) + 1, 0).max()

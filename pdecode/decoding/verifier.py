@@ -4,25 +4,35 @@ So what a drafter proposes can change only the speed. Siblings may hold the same
 has two forms with one result: a CPU picks tokens only along the path, and an accelerator picks at every node at once.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pdecode.decoding import branches
 from pdecode.decoding.state import Rows, State, Status
 from pdecode.decoding.tree import Pass, Tree, Verdict, path_to
 from pdecode.head import Head, Tally
-from pdecode.models import Model
+from pdecode.models import Model, sharding
 from pdecode.models.protocol import at_places
+from pdecode.sampling import Draw, Pick
 
 
 def verify(model: Model, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
     """Commits the longest path that the model agrees with. `allowed` [B, T, words] is a constraint's mask per node."""
     before, width = state.rows, seen.tree.tokens.shape[1]
+    split = branches.are_split(model, width)
     with jax.named_scope("verify"):
-        walk = _walk_at_once if before.wide and width > 1 else _walk_in_turn
+        walk = _walk_at_once if split or (before.wide and width > 1) else _walk_in_turn
         rows, last = walk(model, head, before.count_pass(), seen, allowed)
-    offsets = jnp.where(at_places(seen.lineage, last), _depths(seen), width)
-    cache = model.commit(state.cache, seen.fresh, rows.lengths - before.lengths, offsets)
+    counts = rows.lengths - before.lengths
+    if split:
+        fresh, offsets = branches.along_path(model, seen.fresh, path_to(last, seen.lineage), counts), None
+    else:
+        fresh, offsets = seen.fresh, jnp.where(at_places(seen.lineage, last), _depths(seen), width)
+    cache = model.commit(state.cache, fresh, counts, offsets)
     verdict = Verdict(seen.tree, seen.estimates, seen.hidden, last, before, seen.states)
     return state.replace(cache=cache, rows=rows), verdict
 
@@ -67,18 +77,35 @@ def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
     def used(tokens: Array) -> Array:
         return (at_places(seen.lineage, deepest(tokens)) & rows.running[:, None]).ravel()
 
-    draw = rows.draw().ahead(depths, allowed, jnp.where(drafts, tree.tokens[:, None], model.config.vocab))
-    hidden, estimates = (x.reshape(batch * width, -1) for x in (seen.hidden, seen.estimates))
-    pick, tally = head.pick(model, hidden, estimates, draw, used)
+    earlier = jnp.where(drafts, tree.tokens[:, None], model.config.vocab)
+    if branches.are_split(model, width):
+        wanted = (tree.tokens >= 0) & rows.running[:, None]  # a device cannot tell which of its nodes are reached
+        depths, allowed, earlier, wanted = sharding.constrain_rows((depths, allowed, earlier, wanted), model.mesh)
+        pick, tally = sharding.on_own_nodes(
+            lambda own, draw, whole: _picks(whole[0], whole[1], draw, own[0], lambda _: own[1].ravel()),
+            model.mesh,
+            ((seen.hidden, seen.estimates, depths, allowed, earlier), wanted),
+            rows.draw(),
+            (model.without_layers(), head),
+        )
+    else:
+        pick, tally = _picks(model, head, rows.draw(), (seen.hidden, seen.estimates, depths, allowed, earlier), used)
     last = deepest(pick.token)
 
-    path = path_to(last, seen.lineage)
-    pick, tally = at_places(jax.tree.map(lambda x: x.reshape(batch, width, *x.shape[1:]), (pick, tally)), path)
+    pick, tally = at_places((pick, tally), path_to(last, seen.lineage))
     length = at_places(seen.lineage, last).sum(1)
     sound = jnp.minimum(jnp.where(pick.finite, width, nodes).min(1), length)
     after = rows.commit(pick.token, sound, pick.scores, rows.passes[:, None])
     after = _count(after, tally, nodes < (after.lengths - rows.lengths)[:, None])
     return after.fail(sound < length, Status.NON_FINITE), last
+
+
+def _picks(model: Model, head: Head, draw: Draw, by_node: tuple[Any, ...], used: Callable) -> tuple[Pick, Tally]:
+    """[B, T, ...] the model's token after each node."""
+    hidden, estimates, depths, allowed, earlier = by_node
+    hidden, estimates = (lax.collapse(x, 0, 2) for x in (hidden, estimates))
+    picked = head.pick(model, hidden, estimates, draw.ahead(depths, allowed, earlier), used)
+    return jax.tree.map(lambda x: x.reshape(*depths.shape, *x.shape[1:]), picked)
 
 
 def _holds(tree: Tree, tokens: Array) -> Array:

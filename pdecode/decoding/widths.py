@@ -3,10 +3,13 @@
 The CPU kernels skip padding, so there each row has its own width. Elsewhere all rows take one of a few compiled ones.
 """
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pdecode.decoding import branches
 from pdecode.decoding.tree import Tree
 from pdecode.models import Model, sharding
 
@@ -14,6 +17,7 @@ _WORTH_COMPILING = 1.1  # a narrower pass, beside one that costs so many plain o
 _NEARLY_PLAIN = 1.03
 _MOST_COMPILED = 3
 MOST_FORCED, _FORCED_SLOWDOWN = 16, 1.5
+_FORCED_IN_ALL, _FEWEST_FORCED = 32, 3
 
 
 def skips_padding(model: Model) -> bool:
@@ -23,7 +27,7 @@ def skips_padding(model: Model) -> bool:
 def slowdown(model: Model, batch: int, width: float) -> float:
     """The time of a pass with so many tokens in each row, over that of a plain one."""
     rows = _rows_per_shard(model, batch)
-    return model.pass_cost(round(rows * width)) / model.pass_cost(rows)
+    return _cost(model, rows, width) / model.pass_cost(rows)
 
 
 def compiled_widths(model: Model, batch: int, width: int) -> tuple[int, ...]:
@@ -38,16 +42,18 @@ def compiled_widths(model: Model, batch: int, width: int) -> tuple[int, ...]:
 
 
 def affordable(model: Model, batch: int, width: int) -> int:
-    """The nodes to add for forced text. Where all rows pay for one's, they must not slow a pass much."""
+    """The nodes to add for forced text. All rows pay for one's, so they must not slow a pass much."""
+    if skips_padding(model):  # an empty node still has a row of logits to clear
+        return min(max(_FORCED_IN_ALL // _rows_per_shard(model, batch), _FEWEST_FORCED), MOST_FORCED)
     most = _FORCED_SLOWDOWN * slowdown(model, batch, width)
-    return max(n for n in range(MOST_FORCED + 1) if skips_padding(model) or slowdown(model, batch, width + n) <= most)
+    return max(n for n in range(MOST_FORCED + 1) if slowdown(model, batch, width + n) <= most)
 
 
 def prices(model: Model, running: Array, width: int, rate: float) -> Array:
     """[width] the tokens that each place must bring, where a plain pass's time usually brings `rate` of them."""
     most = _rows_per_shard(model, len(running))
     counts = range(1, most + 1) if skips_padding(model) else [most]
-    costs = np.array([[model.pass_cost(rows * tokens) for tokens in range(1, width + 1)] for rows in counts])
+    costs = np.array([[_cost(model, rows, tokens) for tokens in range(1, width + 1)] for rows in counts])
     table = jnp.asarray(rate * np.diff(costs, prepend=costs[:, :1]) / costs[:, :1], jnp.float32)
     return table[0] if len(table) == 1 else table[jnp.maximum(running.sum() * most // len(running) - 1, 0)]
 
@@ -63,6 +69,10 @@ def narrowed(model: Model, tree: Tree, running: Array, prices: Array) -> Tree:
         totals = jnp.cumsum(jnp.where(running[:, None], tree.confidences, 0).sum(0) - running.sum() * prices)
         kept = places < jnp.asarray(widths)[totals[widths - 1].argmax()]
     return tree._replace(tokens=jnp.where(kept, tree.tokens, -1), confidences=jnp.where(kept, tree.confidences, 0))
+
+
+def _cost(model: Model, rows: int, width: float) -> float:
+    return model.pass_cost(round(rows * min(width, branches.widths_on_a_device(model, math.ceil(width))[0])))
 
 
 def _rows_per_shard(model: Model, batch: int) -> int:

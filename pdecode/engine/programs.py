@@ -85,7 +85,9 @@ def _vacant(decoder: Decoder, sizes: Sizes, scored: int = 1) -> State:
 def vacant(decoder: Decoder, sizes: Sizes, memory: Any, most: int) -> State:
     """`memory` is copied, or made anew for None. No row gains more than `most` tokens in one call."""
     state = _vacant(decoder, sizes, most)
-    return decoder.sharded(state if memory is None else state.replace(memory=jax.tree.map(jnp.copy, memory)))
+    if memory is not None:
+        state = state.replace(memory=jax.tree.map(jnp.copy, decoder.method.recalled(memory)))
+    return decoder.sharded(state)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -40,6 +40,11 @@ class Cache(struct.PyTreeNode):
         rows = self.pools[0].rows_axis if self.pools else None
         return Cache(tuple(pool.sharded(mesh) for pool in self.pools), sharding.constrain(self.lengths, mesh, P(rows)))
 
+    def specs(self, mesh: AnyMesh | None) -> Any:
+        """How each of its arrays is split, for `shard_map`."""
+        rows: Any = P(self.pools[0].rows_axis)
+        return Cache(tuple(pool.replace(arrays=pool.spec(mesh), table=rows) for pool in self.pools), rows)
+
     def commit(
         self, fresh: Sequence[Any], counts: Array, offsets: Array, owners: Array | None, mesh: AnyMesh | None
     ) -> "Cache":

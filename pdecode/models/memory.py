@@ -9,14 +9,15 @@ from pdecode.errors import SettingError
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import total_bytes
 from pdecode.models.protocol import Model
+from pdecode.models.sharding import tree_shards
 
 
 def weight_bytes(model: Model) -> int:
-    """Traced arrays do not show how they are split, so they count as spread over the whole mesh."""
+    """Traced arrays do not show how they are split, so they count as spread as far as can be."""
     leaves = jax.tree.leaves(model)
     if not any(isinstance(x, jax.core.Tracer) for x in leaves):
         return bytes_per_device(leaves)
-    return total_bytes(leaves) // (model.mesh.size if model.mesh else 1)
+    return total_bytes(leaves) // (model.mesh.size // tree_shards(model.mesh) if model.mesh else 1)
 
 
 def amount(size: int) -> str:

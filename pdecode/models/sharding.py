@@ -1,12 +1,13 @@
 """From logical axis names to the mesh: rows go over `data`; heads, the MLP and the vocabulary over `model`.
 
-Traced code learns the mesh from the type of a weight, so it follows whatever weights it is given.
+Devices along `tree` hold the same weights and cache, and each takes a run of a draft tree's nodes. Traced code learns
+the mesh from the type of a weight, so it follows whatever weights it is given.
 """
 
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,40 +16,50 @@ from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pallas_kernels.launch import pad_to
 from pdecode.errors import SettingError
 
 AnyMesh = Mesh | AbstractMesh
-_AXES = ("data", "model")
+_AXES = ("data", "model", "tree")
 
 
 def make_mesh(mesh: Mesh | str | None) -> Mesh | None:
-    """A user's mesh, or `"data=2,model=4"`, with both axes, both automatic. One that fits a host stays on it."""
+    """A user's mesh, or `"data=2,model=4"`, with automatic axes in our order. One that fits a host stays on it."""
     if mesh is None:
         return None
     if isinstance(mesh, Mesh):
         if unknown := set(mesh.axis_names) - set(_AXES):
-            raise SettingError(f"A mesh's axes must be named 'data' or 'model', not {sorted(unknown)}.")
-        names = [*mesh.axis_names, *(name for name in _AXES if name not in mesh.axis_names)]
-        grid = mesh.devices.reshape([mesh.shape.get(name, 1) for name in names])
-        return Mesh(grid.transpose([names.index(name) for name in _AXES]), _AXES, axis_types=(AxisType.Auto,) * 2)
-    shape = mesh_shape(mesh)
-    devices = jax.local_devices() if math.prod(shape) <= jax.local_device_count() else jax.devices()
-    if math.prod(shape) > len(devices):
-        raise SettingError(f"The mesh {mesh!r} needs {math.prod(shape)} devices, but there are {len(devices)}.")
-    return jax.make_mesh(shape, _AXES, (AxisType.Auto,) * 2, devices=devices[: math.prod(shape)])
+            raise SettingError(f"A mesh's axes must be named 'data', 'model' or 'tree', not {sorted(unknown)}.")
+        sizes, order = _completed(mesh.shape), sorted(mesh.axis_names, key=_AXES.index)
+        grid = mesh.devices.transpose([mesh.axis_names.index(name) for name in order]).reshape([*sizes.values()])
+        return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+    sizes = mesh_sizes(mesh)
+    count = math.prod(sizes.values())
+    devices = jax.local_devices() if count <= jax.local_device_count() else jax.devices()
+    if count > len(devices):
+        raise SettingError(f"The mesh {mesh!r} needs {count} devices, but there are {len(devices)}.")
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), devices=devices[:count])
 
 
 def abstract_mesh(text: str | None) -> AbstractMesh | None:
     """A mesh such as `"data=2,model=4"` whose devices need not exist."""
-    return None if text is None else AbstractMesh(mesh_shape(text), _AXES)
+    return None if text is None else AbstractMesh(tuple(mesh_sizes(text).values()), tuple(mesh_sizes(text)))
 
 
-def mesh_shape(text: str) -> tuple[int, ...]:
-    parts = [re.fullmatch(r"\s*(data|model)\s*=\s*([1-9]\d*)\s*", part) for part in str(text).split(",")]
+def mesh_sizes(text: str) -> dict[str, int]:
+    parts = [re.fullmatch(rf"\s*({'|'.join(_AXES)})\s*=\s*([1-9]\d*)\s*", part) for part in str(text).split(",")]
     sizes = {part[1]: int(part[2]) for part in parts if part}
     if len(sizes) != len(parts):
-        raise SettingError(f"mesh must be a jax.sharding.Mesh or look like 'data=2,model=4', not {text!r}.")
-    return tuple(sizes.get(name, 1) for name in _AXES)
+        raise SettingError(f"mesh must be a jax.sharding.Mesh or look like 'data=2,model=4' or 'tree=4', not {text!r}.")
+    return _completed(sizes)
+
+
+def _completed(given: Mapping[str, int]) -> dict[str, int]:
+    """Every mesh has `data` and `model`, and `tree` only where that splits something."""
+    sizes = {name: given.get(name, 1) for name in _AXES}
+    if sizes["tree"] > 1 and sizes["model"] > 1:
+        raise SettingError("A mesh's 'tree' needs the whole model on each device. Split over 'tree' or over 'model'.")
+    return {name: size for name, size in sizes.items() if name != "tree" or size > 1}
 
 
 def mesh_of(array: Array) -> AbstractMesh | None:
@@ -78,6 +89,11 @@ def share(mesh: AnyMesh | None, name: str, size: int) -> int:
 def row_shards(mesh: AnyMesh | None, rows: int) -> int:
     """The parts in which so many rows keep their cache."""
     return 1 if is_foreign(mesh) else rows // share(mesh, "data", rows)
+
+
+def tree_shards(mesh: AnyMesh | None) -> int:
+    """The devices that share a draft tree."""
+    return 1 if is_foreign(mesh) or axis_size(mesh, "model") > 1 else axis_size(mesh, "tree")
 
 
 def weight_spec(mesh: AnyMesh | None, axes: tuple[str, str], shape: Sequence[int]) -> P:
@@ -114,6 +130,18 @@ def per_shard(function: Callable, mesh: AnyMesh | None, in_specs: Any, out_specs
     if mesh is None or is_foreign(mesh):
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def on_own_nodes(function: Callable, mesh: AnyMesh | None, by_node: Any, by_row: Any = (), whole: Any = ()) -> Any:
+    """`function` of these three, where each device along `tree` gets its run of the nodes of `by_node` [B, T, ...].
+
+    `by_row` is [B, ...]. The results are [B, T, ...] too, and should be small, since every device gets them all.
+    """
+    batch, width = jax.tree.leaves(by_node)[0].shape[:2]
+    rows = axis_for(mesh, "data", batch)
+    run = per_shard(function, mesh, (P(rows, "tree"), P(rows), P()), P(rows, "tree"))
+    padded = jax.tree.map(lambda x: pad_to(x, 1, tree_shards(mesh)), by_node)
+    return jax.tree.map(lambda x: x[:, :width], constrain_rows(run(padded, by_row, whole), mesh))
 
 
 def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> Array:

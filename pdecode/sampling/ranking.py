@@ -60,6 +60,8 @@ def _in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:
 
 def argmax(values: Array) -> Array:
     """Along the last axis of [B, ..., V]; of equal values, the first."""
+    if _is_a_split_tree(values):
+        return sharding.on_own_nodes(lambda own, *_: _argmax(own), sharding.mesh_of(values), values)
     if shards_of(values) == 1:
         return _argmax(values)
     best, ids = _of_all_shards(lambda part: (part.max(-1, keepdims=True), _argmax(part)[..., None]), values)
@@ -68,6 +70,8 @@ def argmax(values: Array) -> Array:
 
 def top_k(values: Array, k: int, backend: Backend | None = None, wanted: Array | None = None) -> tuple[Array, Array]:
     """The k largest values along the last axis of [B, ..., V], and their indices. Any, where not `wanted`."""
+    if _is_a_split_tree(values):
+        return sharding.on_own_nodes(lambda own, *_: tuple(_top_k(own, k)), sharding.mesh_of(values), values)
     if shards_of(values) == 1:
         if backend is None or sharding.mesh_of(values) is not None:
             return _top_k(values, k)
@@ -78,6 +82,10 @@ def top_k(values: Array, k: int, backend: Backend | None = None, wanted: Array |
     best, ids = _of_all_shards(lambda part: _top_k(part, min(k, part.shape[-1])), values)
     top, at = lax.top_k(best, k)
     return top, jnp.take_along_axis(ids, at, -1, mode="clip")
+
+
+def _is_a_split_tree(values: Array) -> bool:
+    return values.ndim == 3 and values.shape[1] > 1 and sharding.tree_shards(sharding.mesh_of(values)) > 1
 
 
 def _of_all_shards(search: Callable[[Array], tuple[Array, Array]], values: Array) -> tuple[Array, Array]:

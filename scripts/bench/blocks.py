@@ -15,7 +15,7 @@ from pdecode.bench.methods import Entrant, compare
 sys.path.insert(0, str(report.ROOT / "scripts" / "recipes"))
 from people import SCHEMA, held_out_examples
 
-GAMMAS, ORDERED_GAMMAS, THRESHOLD = (0.0, 0.01, 0.1, 1.5), (0.1, 0.3, 1.5), 0.95
+GAMMAS, ORDERED_GAMMAS, THRESHOLD = (0.01, 0.1), (0.1, 0.3), 0.95
 
 
 def parses(text: str) -> bool:

@@ -139,7 +139,7 @@ def stream(lm: pdecode.LanguageModel, count: int, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=["demo", "names", "neighbours", "stream"])
-    parser.add_argument("--count", type=int, default=48)
+    parser.add_argument("--count", type=int, default=48, help="examples; the demo task has 200")
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
     report.print_machine()

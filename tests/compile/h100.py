@@ -55,6 +55,7 @@ class Job:
     method: object = pdecode.Autoregressive()
     cards: int = 1  # along `model`
     data: int = 1
+    tree: int = 1
     batch: int = 1
     layers: int = 3
     weights: str = "bfloat16"
@@ -93,16 +94,17 @@ def compile_for(mesh, function, *shapes):
         return jax.jit(function).lower(*shapes).compile()
 
 
-def mesh_of(data, model, generation=9):
+def mesh_of(data, model, generation=9, tree=1):
     jax.devices()  # loads the plug-ins
     target = _TARGET.replace("capability { major: 9", f"capability {{ major: {generation}")
-    cards = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{data * model}").devices
-    return jax.sharding.Mesh(np.reshape(cards, (data, model)), ("data", "model"))
+    sizes = {"data": data, "model": model} | ({"tree": tree} if tree > 1 else {})
+    host = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{data * model * tree}")
+    return jax.sharding.Mesh(np.reshape(host.devices, [*sizes.values()]), tuple(sizes))
 
 
 @functools.cache
 def compiled(job):
-    mesh = mesh_of(job.data, job.cards)
+    mesh = mesh_of(job.data, job.cards, tree=job.tree)
     config = shape_config(job.shape)
     config = dataclasses.replace(config, windows=config.windows[: job.layers], ropes=config.ropes[: job.layers])
     config = dataclasses.replace(config, recurrent_layers=tuple(x for x in config.recurrent_layers if x < job.layers))

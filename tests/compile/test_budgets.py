@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from h100 import CONFIG, CONTEXT, Job, compiled
+from hlo import COLLECTIVES
 from jax import lax
 
 from pallas_kernels.attention import mosaic
@@ -28,7 +29,7 @@ BUDGETS = {
     "plain": (PLAIN, 0, 120),
     "recycling": (Job(Recycling(32)), 180, 300),
     "lookahead": (Job(Lookahead()), 70, 180),
-    "verified blocks": (Job(SetBlock()), 60, 170),
+    "verified blocks": (Job(SetBlock()), 180, 300),
     "certified": (Job(certified=True), 40, 320),
     "recycling, certified": (Job(Recycling(32), certified=True), 210, 480),
     "adaptive recycling, 32 rows": (Job(Recycling(8, adaptive=True), batch=32), 180, 300),
@@ -44,7 +45,7 @@ BUDGETS = {
     "four cards, recycling": (Job(Recycling(32), cards=4), 200, 370),
     "four cards, recycling, certified": (Job(Recycling(32), cards=4, certified=True), 230, 580),
     "four cards, lookahead, int8": (Job(Lookahead(), cards=4, weights="int8"), 80, 250),
-    "four cards, verified blocks": (Job(SetBlock(), cards=4), 70, 240),
+    "four cards, verified blocks": (Job(SetBlock(), cards=4), 200, 370),
     "four cards, 8 rows over two": (Job(Recycling(8), cards=2, data=2, batch=8), 210, 380),
     "four cards, EAGLE-3": (Job(Speculative(32), cards=4, draft="EAGLE-3"), 250, 1750),
     "four cards, DSpark": (Job(Speculative(16), cards=4, draft="DSpark"), 260, 1450),
@@ -174,6 +175,15 @@ def test_a_constraint_stays_on_the_cards():
     result = compiled(Job(Recycling(8), cards=4, pattern="[0-9]+ or so"))
     assert within_memory(result) and not result.cache_copies() and largest_gather(result) <= GATHERED
     assert not result.program.exchanges_with_axis(CONFIG.vocab, CONFIG.vocab // 4)
+
+
+@FOUR_CARDS
+def test_a_tree_over_four_cards_exchanges_tokens_and_the_accepted_path():
+    result = compiled(Job(Lookahead(15, 5, 15), tree=4))
+    sizes = [n for x in result.program.instructions if x.operation.startswith(COLLECTIVES) for _, n in x.arrays]
+    state = 3 * CONFIG.key_heads * CONFIG.head_size  # one token's keys, or its values
+    assert sum(size for size in sizes if size > 120) == 2 * state and sum(sizes) <= 2 * state + 10 * 120
+    assert within_memory(result) and not result.cache_copies()
 
 
 @ONE_CARD

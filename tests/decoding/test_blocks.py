@@ -11,7 +11,9 @@ import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
 from pdecode.decoding.methods import masked_diffusion, reveal
 from pdecode.models import Feed
+from pdecode.models.matrix import with_arrays
 from pdecode.sampling.scores import log_probability
+from pdecode.training.blocks import split_model
 
 ALL = np.ones((1, 4), bool)
 
@@ -56,6 +58,18 @@ def test_a_trained_model_commits_several_tokens_per_pass(block_lm):
         results = [generate(block_lm, f"go {x}", method=method, max_new_tokens=20) for x in "CKX"]
         assert [result.text for result in results] == [tiny.recital(x) for x in "CKX"]
         assert min(result.stats.tokens_per_pass for result in results) >= least
+
+
+@pytest.mark.parametrize("branches", [0, pytest.param(2, marks=pytest.mark.full)])
+def test_untrained_blocks_cost_hardly_a_pass(lm, branches):
+    untrained = lm.replace(model=with_arrays(*split_model(lm.model, pdecode.Training(gated=True, block_size=4))))
+    options = {"max_new_tokens": 200, "stop_tokens": [], "batch_size": 1}
+    prompts, width = [[5, 6], [40, 41, 42], [7]], 4 + (4 * branches or 1)
+    blocks = pdecode.generate_batch(untrained, prompts, method=SetBlock(branches=branches), **options)
+    recycled = pdecode.generate_batch(lm, prompts, method=pdecode.Recycling(width), **options)
+    assert [result.tokens for result in blocks] == [result.tokens for result in recycled]
+    ours, theirs = (sum(result.stats.forward_passes for result in results) for results in (blocks, recycled))
+    assert 0.98 * ours <= theirs < 580
 
 
 def test_a_threshold_reveals_all_that_reach_it_and_else_one(block_lm):

@@ -113,7 +113,7 @@ def test_batch_equals_solo(subject):
     for result, prompt, sampling, limit in zip(batch, PROMPTS, *settings.values()):
         solo = run(subject, prompt, sampling=sampling, max_new_tokens=limit, seed=result.seed)
         assert (result.tokens, result.text, result.finish_reason) == (solo.tokens, solo.text, solo.finish_reason)
-        if not isinstance(subject[1], pdecode.Recycling):  # which learns from its neighbours
+        if not isinstance(subject[1].prepare(subject[0].model), pdecode.Recycling):  # which learns from its neighbours
             assert result.stats.forward_passes == solo.stats.forward_passes
 
 

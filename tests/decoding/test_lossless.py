@@ -95,7 +95,7 @@ def test_lookahead_layout_and_pool(lm):
     state = pdecode.init(lm.model, [prompt], [13], method=method, max_new_tokens=4).state
     state = state.replace(rows=state.rows.replace(text=state.rows.text.at[0, 13].set(9)))
     tree = method.propose(state)
-    assert tree.parents[0].tolist() == [0, 0, 0, 1, 0, 4, 0, 6]
+    assert tree.parents[0].tolist() == [0, 0, 0, 2, 0, 4, 0, 6]  # two trajectories, then two candidates
     assert (tree.lineage()[0].sum(1) - 1).tolist() == [0, 1, 1, 2, 1, 2, 1, 2]
     assert tree.tokens[0, 4:].tolist() == [3, 4, 5, 6]  # the two most recent distinct continuations of 9
 

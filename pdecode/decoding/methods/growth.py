@@ -106,6 +106,9 @@ def level_by_level(
     """
     guess_all, places = jax.vmap(lambda node: _guess(row, tables, hints, node)), jnp.arange(width)
     copied = copy_of_longest_match(row, recent, width)
+    if hints is not None and hints.drafts is not None:  # a block's draft goes first
+        drafted = hints.drafts[:, 0].at[places].get(mode="clip")
+        copied = jnp.where(drafted >= 0, drafted, copied)
     chain = Nodes.chain(recent, copied[:-1])
     tokens, chances = guess_all(chain)
     goes_on = tokens == copied[:, None]

@@ -29,6 +29,8 @@ class Hints(NamedTuple):
 
     tokens: Array  # [n]
     weights: Array  # [n]
+    drafts: Array | None = None  # [depths, c] a block's tokens for each depth, the favourite first; -1 for none
+    odds: Array | None = None  # [depths, c] with the sampling noise counted in; 0 at the last depth
 
 
 def match_lengths(row: Rows, suffix: Array) -> Array:
@@ -65,10 +67,13 @@ def guesses(
         weights.append(share * jnp.array(_MATCH_TRUST)[length][None])
         matches = jnp.where(followers == followers[at], 0, matches)
     children = jnp.concatenate(tokens)
-    odds = pooled(children, jnp.concatenate(weights))
-    odds *= jnp.where(occurs(row.seen[children]), _SEEN, 1)
+    odds = jnp.concatenate(weights) * jnp.where(occurs(row.seen[children]), _SEEN, 1)
 
     # The sampling noise is known in advance, so it can favour the candidates that it will favour in the verifier.
     strength = jnp.minimum(row.sampler.temperature, 1)
     odds *= jnp.exp(strength * noise.gumbel(row.sampler.keys, row.produced + depth, children))
+    if hints is not None and hints.drafts is not None and hints.odds is not None:
+        children = jnp.append(children, jnp.maximum(hints.drafts.at[depth].get(mode="clip"), 0))
+        odds = jnp.append(odds, hints.odds.at[depth].get(mode="clip"))
+    odds = pooled(children, odds)
     return children, odds / (odds.sum() + _UNLISTED_NOISE**strength)

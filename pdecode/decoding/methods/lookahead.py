@@ -24,7 +24,7 @@ _POOL = 2048  # n-grams from the window that are kept, beside the prompt's
 
 
 class Scratch(NamedTuple):
-    grid: Array  # [B, ngram - 1, window], oldest row first
+    grid: Array  # [B, window, ngram - 1]: a trajectory for each place, its oldest token first
     pool: Array  # [B, ngram, entries], oldest entry first; an empty one starts with -1
 
 
@@ -44,7 +44,7 @@ class Lookahead(Drafter):
         check_integer("(window + guesses) * (ngram - 1)", width, 2, MAX_WIDTH)
 
     def new_scratch(self, model: Model, rows: Rows) -> Scratch:
-        grid = random_prompt_tokens(rows, (self.ngram - 1) * self.window).reshape(-1, self.ngram - 1, self.window)
+        grid = random_prompt_tokens(rows, (self.ngram - 1) * self.window).reshape(-1, self.window, self.ngram - 1)
         grams = jnp.stack([jnp.roll(rows.text, -offset, 1) for offset in range(self.ngram)], 1)
         whole = jnp.arange(rows.text.shape[1]) + self.ngram <= rows.lengths[:, None, None]
         pool = jnp.pad(jnp.where(whole, grams, -1), [(0, 0), (0, 0), (_POOL, 0)], constant_values=-1)
@@ -60,17 +60,17 @@ class Lookahead(Drafter):
     def observe(self, state: State, verdict: Verdict) -> State:
         size = (self.ngram - 1) * self.window
         grid = verdict.tree.tokens[:, :size].reshape(state.scratch.grid.shape)
-        new = ranking.argmax(verdict.estimates[:, size - self.window : size])
-        columns = jnp.concatenate([grid, new[:, None]], 1)
-        pool = jnp.concatenate([state.scratch.pool[:, :, self.window :], columns], 2)
-        return state.replace(scratch=Scratch(columns[:, 1:], pool))
+        new = ranking.argmax(verdict.estimates)[:, :size].reshape(grid.shape)[:, :, -1:]
+        grams = jnp.concatenate([grid, new], 2)
+        pool = jnp.concatenate([state.scratch.pool[:, :, self.window :], grams.mT], 2)
+        return state.replace(scratch=Scratch(grams[:, :, 1:], pool))
 
     def _parents(self) -> np.ndarray:
-        nodes = np.arange((self.window + self.guesses) * (self.ngram - 1), dtype=np.int32)
-        size = (self.ngram - 1) * self.window
-        in_grid = np.where(nodes < self.window, np.maximum(nodes - 1, 0), nodes - self.window)
-        in_candidate = np.where((nodes - size) % (self.ngram - 1) == 0, 0, nodes - 1)
-        return np.where(nodes < size, in_grid, in_candidate)
+        """Each trajectory hangs from the start of the one before it, and each candidate from the root."""
+        length = self.ngram - 1
+        nodes = np.arange((self.window + self.guesses) * length, dtype=np.int32)
+        of_starts = np.where(nodes < self.window * length, np.maximum(nodes - length, 0), 0)
+        return np.where(nodes % length == 0, of_starts, nodes - 1)
 
     def _most_recent(self, pool: Array, key: Array) -> Array:
         """[guesses, ngram - 1] the distinct continuations of `key` that entered the pool last; -1 for none."""

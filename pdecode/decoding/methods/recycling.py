@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pdecode.checks import check_choice, check_integer
-from pdecode.decoding import widths
+from pdecode.decoding import branches, widths
 from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.methods import growth
 from pdecode.decoding.methods.guesses import SUFFIX, Hints
@@ -68,16 +68,22 @@ class Recycling(Drafter):
         return grow(rows, rows.newest(SUFFIX), state.scratch)
 
     def open_pass(self, model: Model, state: State) -> tuple[State, Tree]:
-        if not self.adaptive:
-            return super().open_pass(model, state)
         rows = state.rows
         with jax.named_scope("propose"):
+            if not self.adaptive:
+                return state, self.arranged(model, rows, self.propose(state))
             prices = widths.prices(model, rows.running, self.width, self.rate)
             tree = self.propose(state, prices if widths.skips_padding(model) else None)
-            return state, widths.narrowed(model, tree, rows.running, prices).rooted(rows.newest())
+            return state, self.arranged(model, rows, widths.narrowed(model, tree, rows.running, prices))
+
+    def arranged(self, model: Model, rows: Rows, tree: Tree) -> Tree:
+        tree = tree.rooted(rows.newest())
+        return tree.by_branch() if branches.are_split(model, self.width) else tree
 
     def observe(self, state: State, verdict: Verdict) -> State:
-        predictions = likeliest(verdict)
+        return self.recycled(state, verdict, likeliest(verdict))
+
+    def recycled(self, state: State, verdict: Verdict, predictions: tuple[Array, Array]) -> State:
         hints = _hints(verdict, predictions, state.scratch.tokens.shape[1])
         return state.replace(memory=learned(state.memory, verdict, predictions), scratch=hints)
 

@@ -22,7 +22,7 @@ class SetBlock(Method):
     block_size: int | None = None  # None: the model's own
     gamma: Any = 0.1  # the entropy, in nats, that one unverified pass may spend
     verify: bool = True  # check each block causally, so that the output is the autoregressive one
-    branches: int | None = None  # verified only: blocks drafted ahead in each checking pass; None suits the device
+    branches: int | None = None  # verified only: the most blocks that a checking pass drafts; None suits the device
     threshold: Any = None  # unverified only, in place of gamma: the top probability at which a slot is revealed
     in_order: bool = False  # unverified only: reveal an unbroken run from the first mask, not the surest slots
 
@@ -62,7 +62,7 @@ class SetBlock(Method):
         suited = max(model.device.free_width // size - 1, 0)
         branches = min(suited if self.branches is None else self.branches, size)
         check_integer("block_size * (branches + 1)", size * (branches + 1), 1, MAX_WIDTH)
-        return VerifiedBlocks(size, branches)
+        return VerifiedBlocks(size + (size * branches or 1), size)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.checks import check_choice, check_number
-from pdecode.decoding import widths
+from pdecode.decoding import branches, widths
 from pdecode.decoding.methods.recycling import Recycling, learned
 from pdecode.decoding.methods.rounds import Grower
 from pdecode.decoding.methods.successors import likeliest
@@ -87,14 +87,14 @@ class Speculative(Recycling):
                 prices = widths.prices(model, rows.running, self.width, self.rate)
                 tree = widths.narrowed(model, tree, rows.running, prices)
         progress = state.scratch._replace(behind=jnp.where(state.rows.running, 0, state.scratch.behind))
-        return state.replace(cache=state.cache.with_draft(cache), scratch=progress), tree.rooted(state.rows.newest())
+        return state.replace(cache=state.cache.with_draft(cache), scratch=progress), self.arranged(model, rows, tree)
 
     def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
         compiled = self.compiled_widths(model, len(draft.tokens))
         seen = run_tree(model, head, state, draft, _draft_of(model).target_layers, compiled)
         state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
-            return self.observe(state.replace(scratch=_heard(state, verdict, seen.lineage)), verdict)
+            return self.observe(state.replace(scratch=_heard(model, state, verdict, seen.lineage)), verdict)
 
     def observe(self, state: State, verdict: Verdict) -> State:
         if not self.recycle:
@@ -120,19 +120,21 @@ def _draft_of(model: Model) -> Draft:
     return model.draft
 
 
-def _heard(state: State, verdict: Verdict, lineage: Array) -> Progress:
+def _heard(model: Model, state: State, verdict: Verdict, lineage: Array) -> Progress:
     tree, before, progress = verdict.tree, verdict.before, state.scratch
     assert tree.confidences is not None and verdict.states is not None
     nodes = jnp.arange(lineage.shape[1])
     accepted = at_places(lineage, verdict.last)
 
-    # Nodes stand in the order of their chances, so a favourite is its parent's first child.
+    # Siblings stand in the order of their chances, so a favourite is its parent's first child.
     elder = (tree.parents[:, :, None] == tree.parents[:, None]) & (nodes > 0) & (nodes < nodes[:, None])
     tried, above = at_places((accepted, tree.confidences), tree.parents)
     tried &= (nodes > 0) & ~elder.any(-1) & (tree.confidences > 0) & before.running[:, None]
     surprise = jnp.where(tried, accepted - tree.confidences / jnp.maximum(above, 1e-9), 0).sum(1)
+    path, counts = path_to(verdict.last, lineage), state.rows.lengths - before.lengths
+    split = branches.are_split(model, len(nodes)) and verdict.states.size
     return Progress(
-        progress.behind + state.rows.lengths - before.lengths,
-        at_places(verdict.states, path_to(verdict.last, lineage)),
+        progress.behind + counts,
+        branches.along_path(model, verdict.states[None], path, counts)[0] if split else at_places(verdict.states, path),
         jnp.clip(progress.boldness + _LEARNING_RATE * surprise, -1, _BOLDEST),
     )

@@ -51,7 +51,7 @@ class Successors(struct.PyTreeNode):
         # Every device keeps the whole tables, so it needs every row's writes.
         slots, words, valid = sharding.replicate((slots, words, valid), sharding.mesh_of(probabilities))
         slots = _last_writers(slots, valid[..., None], ORDERS * SLOTS)
-        return Successors(self.words.at[_places(slots)].set(words, mode="drop"))
+        return self.replace(words=self.words.at[_places(slots)].set(words, mode="drop"))
 
 
 def likeliest(verdict: Verdict) -> tuple[Array, Array]:
