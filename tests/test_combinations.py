@@ -7,6 +7,7 @@ import re
 import pytest
 
 import pdecode
+from pdecode.skeleton.outline import Heading
 
 DRAFTS = "eagle3", "dflash", "draft model"
 CHOICES = {
@@ -85,7 +86,9 @@ def run(block_folder, diffusion_folder, trained_drafter):
 def test_it_works(run, case, monkeypatch):
     """The head, the mesh and the choice among lossless methods change nothing."""
     # The tiny model's outline is one long line, so two points are cut from it.
-    monkeypatch.setattr("pdecode.skeleton.answer.parse_outline", lambda text, _: [text[3:6], text[6:9]])
+    monkeypatch.setattr(
+        "pdecode.skeleton.answer.parse_outline", lambda text, _: [Heading(text[3:6]), Heading(text[6:9])]
+    )
     method, _, constraint, skeleton, sampling, _ = case
     plainest = method if method in ("unverified", "diffusion") else "autoregressive"
     for result, reference in zip(run(*case), run(plainest, "dense", constraint, skeleton, sampling, "alone")):

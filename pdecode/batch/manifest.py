@@ -23,6 +23,7 @@ from pdecode.models import Rope
 from pdecode.models.adapter import adapter_arrays
 from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
+from pdecode.skeleton import Skeleton
 
 FORMAT = "batch output"
 VERSION = 2
@@ -33,6 +34,8 @@ _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not 
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
 _LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
+# The digests of a skeleton's default prompts in format version 1. A job that had those goes on with today's.
+_FIRST_PROMPTS = {"d9c531ead01a05ce3d0d90fcb42f2a7c", "f94e2cfd9a76e7c4ed10bbdfa17afe99"}
 _PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
 
 Manifest = dict[str, Any]
@@ -163,11 +166,14 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """A method's setting that is off equals one that is absent, so that a method can gain settings."""
     if isinstance(method := settings.get("method"), dict):
         method = {name: x for name, x in method.items() if x is not None and x is not False}
+    if isinstance(skeleton := settings.get("skeleton"), dict):
+        today = json.loads(json.dumps(vars(Skeleton())))
+        skeleton = {name: today[name] if _digest(x) in _FIRST_PROMPTS else x for name, x in skeleton.items()}
     keep = settings.get("keep") or []  # format version 1 stored it as it was given
     return (
         dict.fromkeys(sorted(_LATER))
         | settings
-        | {"method": method, "keep": sorted({keep} if isinstance(keep, str) else {*keep})}
+        | {"method": method, "skeleton": skeleton, "keep": sorted({keep} if isinstance(keep, str) else {*keep})}
     )
 
 

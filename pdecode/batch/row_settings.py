@@ -86,7 +86,7 @@ _REFUSED = {
     "response_format": r"(?!\{\}|\[\])",
     "method": "(?i)(autoregressive|jacobi|lookahead|recycling|set.?block|masked.?diffusion)\\b",
     "head": "certified(:|$)",
-    "skeleton": "(?i)(always|auto|true)$",
+    "skeleton": "(?i)(always|auto|model|true)$",
 }
 REFUSED = frozenset(_REFUSED)
 

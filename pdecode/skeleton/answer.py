@@ -1,23 +1,28 @@
 """Route, outline, expand, join. An answer asks the engine for each text, and goes on when it is told the result."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from pdecode.errors import PdecodeError, PromptError, SettingError
+from pdecode.errors import DecodingError, PdecodeError, PromptError, SettingError, failures_named
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 from pdecode.sampling.noise import row_seed
+from pdecode.skeleton import model_router
 from pdecode.skeleton.assembly import Assembly, opening
-from pdecode.skeleton.outline import OPENING, outline_format, parse_outline
+from pdecode.skeleton.outline import FEWEST, OPENING, outline_format, parse_outline
 from pdecode.skeleton.settings import Skeleton, fill
 from pdecode.text.detokeniser import special_spellings
 from pdecode.text.prompts import Prompt, as_messages
 from pdecode.text.query import Query, make_query
-from pdecode.text.results import Event, Listener, Piece, Result
+from pdecode.text.results import Event, Listener, Result, Stats
 
 _TITLE_TOKENS = 20
+_POINT_ROOM = 80  # tokens of the limit for each point that is asked for; with less, sentences are cut off
+_NOT_ROUTED = "the router chose a normal answer"
+_UNSEEN: dict[str, Any] = {"close_in_time": False, "stop": (), "logprobs": False, "top_logprobs": 0}
 _SPENT = ("forward_passes", "prefill_seconds", "decode_seconds", "compile_seconds")
 
 
@@ -33,71 +38,113 @@ class Answer:
         self._skeleton: Skeleton = question.options.skeleton
         *self._history, last = _conversation(lm, prompt, question.options)
         self._text, self._failed = last["content"], False
-        self._outline: Query | str = "the router chose a normal answer"  # or why there is none
+        self._most = min(self._skeleton.max_points, max(question.options.max_new_tokens // _POINT_ROOM, FEWEST))
+        self._outline: Query | str = _NOT_ROUTED  # or why there is none
+        self._routing, self._spent = None, list[Stats]()  # on texts that are no part of the answer
         if self._skeleton.routes(self._text):
             try:
                 self._outline = self._outline_query()
+                self._routing = self._routing_query() if self._skeleton.router == "model" else None
             except PromptError as error:
                 self._outline = f"its prompt does not fit {_limit(error)}"
 
     def start(self, ask: Callable[[Query, Listener], None], notify: Listener) -> None:
-        self._ask, self._notify = ask, notify
+        self._submit, self._tell = ask, notify
         if isinstance(self._outline, str):
-            self._answer_normally(self._outline, None)
+            self._answer_normally(self._outline)
+        elif self._routing is None:
+            self._ask_for(self._outline, self._on_outline)
         else:
-            ask(self._outline, self._on_outline)
+            self._ask_for(self._routing, self._on_kind)
 
-    def _on_outline(self, outline: Event) -> None:
-        if isinstance(outline, PdecodeError):
-            self._notify(outline)
-        elif isinstance(outline, Result) and outline.finish_reason == "cancelled":
-            stats = dataclasses.replace(outline.stats, new_tokens=0)
-            self._notify(Result("", [], "cancelled", self._question.seed, stats))
-        elif isinstance(outline, Result):
+    def _ask(self, query: Query, listen: Listener) -> None:
+        """The engine has let go of a text by the time that it is heard, so a fault here must end the answer itself."""
+
+        def guarded(event: Event) -> None:
             try:
-                self._expand(outline)
-            except PromptError as error:
-                self._answer_normally(f"its prompts do not fit {_limit(error)}", outline)
+                with failures_named(DecodingError, "The skeleton failed"):
+                    if isinstance(event, PdecodeError):
+                        raise event
+                    if not self._failed:
+                        listen(event)
             except PdecodeError as error:
-                self._notify(error)
+                if not self._failed:
+                    self._failed = True
+                    self._tell(error)
 
-    def _expand(self, outline: Result) -> None:
-        titles = parse_outline(OPENING + outline.text, self._skeleton.max_points)
-        assembly = Assembly(self._lm, self._question, titles, outline)
-        if len(assembly.titles) < 2:
-            self._answer_normally("the outline, or max_new_tokens, left fewer than two usable points", outline)
-            return
-        for point, query in enumerate(self._point_queries(assembly)):
-            self._ask(query, functools.partial(self._on_point, assembly, point))
+        self._submit(query, guarded)
 
-    def _on_point(self, assembly: Assembly, point: int, event: Event) -> None:
-        if self._failed:
-            return
-        if isinstance(event, PdecodeError):
-            self._failed = True
-            self._notify(event)
-            return
-        for piece in assembly.add(point, event):
+    def _notify(self, event: Event) -> None:
+        if isinstance(event, Result):
+            costs: Any = {name: sum(getattr(stats, name) for stats in (event.stats, *self._spent)) for name in _SPENT}
+            event = dataclasses.replace(event, stats=dataclasses.replace(event.stats, **costs))
+        self._tell(event)
+
+    def _ask_for(self, query: Query, go_on: Callable[[Result], None]) -> None:
+        """For a text that the answer must wait for."""
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Result) and event.finish_reason == "cancelled":
+                self._notify(self._nothing(dataclasses.replace(event.stats, new_tokens=0)))
+            elif isinstance(event, Result):
+                go_on(event)
+
+        self._ask(query, listen)
+
+    def _nothing(self, stats: Stats) -> Result:
+        return Result("", [], "cancelled", self._question.seed, stats)
+
+    def _on_kind(self, kind: Result) -> None:
+        self._spent.append(kind.stats)
+        if model_router.is_suited(kind.text) and isinstance(self._outline, Query):
+            self._ask_for(self._outline, self._on_outline)
+        else:
+            self._answer_normally(_NOT_ROUTED)
+
+    def _on_outline(self, outline: Result) -> None:
+        plan = parse_outline(OPENING + outline.text, self._skeleton.max_points)
+        assembly = Assembly(self._lm, self._question, plan, outline)
+        reason = "the outline, or max_new_tokens, left fewer than two usable points" if len(assembly.plan) < 2 else None
+        try:
+            self._alone = [] if reason else [self._point_query(assembly, at) for at in range(len(assembly.plan))]
+        except PromptError as error:
+            reason = f"its prompts do not fit {_limit(error)}"
+        if reason:
+            self._spent.append(outline.stats)
+            return self._answer_normally(reason)
+        self._expand(assembly, 0)
+
+    def _expand(self, assembly: Assembly, wave: int) -> None:
+        for point in assembly.waves[wave]:
+            query = self._alone[point]
+            if earlier := assembly.lines_before(point):
+                with contextlib.suppress(PromptError):  # without room for those, it goes by the outline
+                    query = self._point_query(assembly, point, earlier)
+            self._ask(query, functools.partial(self._on_point, assembly, wave, point))
+
+    def _on_point(self, assembly: Assembly, wave: int, point: int, event: Any) -> None:
+        events, later = [(point, event)], [x for own in assembly.waves[wave + 1 :] for x in own]
+        if isinstance(event, Result) and event.finish_reason == "cancelled":
+            events += [(x, self._nothing(Stats(0, 0, 0))) for x in later if not assembly.has([x])]
+        for piece in (piece for pair in events for piece in assembly.add(*pair)):
             self._notify(piece)
         if assembly.finished:
             self._notify(assembly.result())
+        elif assembly.has(assembly.waves[wave]):
+            self._expand(assembly, wave + 1)
 
-    def _answer_normally(self, reason: str, outline: Result | None) -> None:
-        """The result says why, and bears the cost of an outline that was not used."""
-
+    def _answer_normally(self, reason: str) -> None:
         def noted(event: Event) -> Event:
-            if isinstance(event, Piece | PdecodeError):
+            if not isinstance(event, Result):
                 return event
-            costs = {name: getattr(event.stats, name) + getattr(outline.stats, name) for name in _SPENT if outline}
-            notes = [*event.notes, f"No skeleton was used: {reason}."]
-            return dataclasses.replace(event, stats=dataclasses.replace(event.stats, **costs), notes=notes)
+            return dataclasses.replace(event, notes=[*event.notes, f"No skeleton was used: {reason}."])
 
         self._ask(self._question, lambda event: self._notify(noted(event)))
 
     def _query(self, turns: list[dict[str, str]], begun: str, **changes: Any) -> Query:
-        """Earlier turns of the user's conversation stay in front. A thinking model is asked not to think."""
+        """A thinking model is asked not to think."""
         options = self._question.options.replace(skeleton=None, system=None, thinking=False, **changes)
-        query = make_query(self._lm, [*self._history, *turns, {"role": "assistant", "content": begun}], options)
+        query = make_query(self._lm, [*turns, {"role": "assistant", "content": begun}], options)
         try:
             self._check(query)
         except SettingError as error:
@@ -107,36 +154,37 @@ class Answer:
     def _outline_query(self) -> Query:
         skeleton = self._skeleton
         return self._query(
-            fill(skeleton.outline_prompt, question=self._text, points=skeleton.max_points),
+            [*self._history, *fill(skeleton.outline_prompt, question=self._text, points=self._most)],
             OPENING,
             seed=self._question.seed,
-            max_new_tokens=_TITLE_TOKENS * skeleton.max_points,
-            constraint=outline_format(skeleton.max_points) if skeleton.constrain_outline else None,
-            close_in_time=False,
-            stop=(),
-            logprobs=False,
-            top_logprobs=0,
+            max_new_tokens=_TITLE_TOKENS * self._most,
+            constraint=outline_format(self._most) if skeleton.constrain_outline else None,
             cache=self._examples,
+            **_UNSEEN,
         )
 
-    def _point_queries(self, assembly: Assembly) -> list[Query]:
-        skeleton, question = self._skeleton, self._question
-        outline = "\n".join(f"{number}. {title}" for number, title in enumerate(assembly.titles, 1))
-        shared = {"question": self._text, "points": skeleton.max_points, "outline": outline}
+    def _routing_query(self) -> Query:
+        """It is greedy and unbiased, whatever the answer is, and its one token comes from the prompt's own pass."""
+        changes = {"sampling": None, "banned": (), "stop_tokens": None, "constraint": model_router.kinds()}
+        turns = model_router.messages(self._text)
+        return self._query(turns, model_router.OPENING, max_new_tokens=1, cache=self._examples, **changes, **_UNSEEN)
+
+    def _point_query(self, assembly: Assembly, point: int, earlier: str = "") -> Query:
+        """The `earlier` points stand before it, as the start of its own answer."""
+        skeleton, question, number, title = self._skeleton, self._question, point + 1, assembly.plan[point].title
+        outline = "\n".join(f"{n}. {heading.title}" for n, heading in enumerate(assembly.plan, 1))
+        shared = {"question": self._text, "points": self._most, "outline": outline}
         specials = special_spellings(self._lm.tokenizer).values()  # which the joined text does not show
         special_stops = tuple(stop for stop in question.options.stop if any(text in stop for text in specials))
-        queries = (
-            self._query(
-                fill(skeleton.point_prompt, **shared, number=number, point=title),
-                opening(number, title),
-                seed=row_seed(question.seed, number),
-                max_new_tokens=min(assembly.point_limit, skeleton.point_tokens),
-                stop=("\n", f". {number + 1}. ", *special_stops),  # with its line, or where it runs on into the next
-                cache=self._examples if number == 1 else None,  # the others share the first one's pages
-            )
-            for number, title in enumerate(assembly.titles, 1)
+        query = self._query(
+            [*self._history, *fill(skeleton.point_prompt, **shared, number=number, point=title)],
+            earlier + opening(number, title),
+            seed=row_seed(question.seed, number),
+            max_new_tokens=min(assembly.point_limit, skeleton.point_tokens),
+            stop=("\n", f". {number + 1}. ", *special_stops),  # with its line, or where it runs on into the next
+            cache=self._examples if number == 1 else None,  # the others share the first one's pages
         )
-        return [dataclasses.replace(query, abreast=len(assembly.titles)) for query in queries]
+        return dataclasses.replace(query, abreast=max(map(len, assembly.waves)))
 
 
 def _limit(error: PromptError) -> str:

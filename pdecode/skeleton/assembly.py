@@ -1,9 +1,12 @@
 """Joins the points of one answer, in order, while they are expanded in any order."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from pdecode.loading.language_model import LanguageModel
+from pdecode.skeleton.outline import Heading
+from pdecode.skeleton.repeats import unrepeated
 from pdecode.text.prompts import encode_plain
 from pdecode.text.query import Query
 from pdecode.text.results import Piece, Point, Result, Stats
@@ -17,57 +20,88 @@ def opening(number: int, title: str) -> str:
     return f"{number}. {title}:"
 
 
+def _line_start(number: int, title: str) -> str:
+    return _SEPARATOR * (number > 1) + opening(number, title)
+
+
+def _waves(plan: list[Heading]) -> list[list[int]]:
+    """The points that can be expanded together, each in the first wave after all that it depends on."""
+    levels: list[int] = []
+    for heading in plan:
+        levels.append(max((levels[number - 1] + 1 for number in heading.after), default=0))
+    return [[point for point, own in enumerate(levels) if own == level] for level in sorted(set(levels))]
+
+
 class Assembly:
-    def __init__(self, lm: LanguageModel, question: Query, titles: list[str], outline: Result) -> None:
-        """Keeps as many titles as leave each point a token. The limit counts the headings too."""
+    def __init__(self, lm: LanguageModel, question: Query, plan: list[Heading], outline: Result) -> None:
+        """Keeps as many headings as leave each point a token. The limit counts them too."""
         self.question, self.outline, self._lm = question, outline, lm
-        headings = [_SEPARATOR * (number > 1) + opening(number, title) for number, title in enumerate(titles, 1)]
-        self._headings = [encode_plain(lm, heading) for heading in headings]
-        while self._headings and self.point_limit < 1:
-            self._headings.pop()
-        self.titles, self._dropped = titles[: len(self._headings)], len(titles) - len(self._headings)
-        self._texts = headings[: len(self.titles)]
+        sizes = [len(encode_plain(lm, _line_start(n, heading.title))) for n, heading in enumerate(plan, 1)]
+        while sizes and sum(sizes) + len(sizes) > question.options.max_new_tokens:
+            sizes.pop()
+        self.point_limit = (question.options.max_new_tokens - sum(sizes)) // max(len(sizes), 1)
+        self.plan, self._dropped = plan[: len(sizes)], len(plan) - len(sizes)
+        self.waves = _waves(self.plan)
+        self._written: dict[int, str] = {}
         self._results: dict[int, Result] = {}
-        self._previewed: set[int] = set()
+        self._kept: list[str] = []  # of the points that are finished, with all before them
         self._stops, self._read, self._shown = Stops(question.options.stop), 0, 0  # characters, of the texts in order
 
-    @property
-    def point_limit(self) -> int:
-        spare = self.question.options.max_new_tokens - sum(map(len, self._headings))
-        return spare // len(self._headings)
+    def has(self, points: Iterable[int]) -> bool:
+        return all(point in self._results for point in points)
 
     @property
     def finished(self) -> bool:
-        return len(self._results) == len(self.titles)
+        return len(self._results) == len(self.plan)
+
+    def lines_before(self, point: int) -> str:
+        """The points that it depends on, as they were written."""
+        after = self.plan[point].after
+        return "".join(opening(n, self.plan[n - 1].title) + self._results[n - 1].text + _SEPARATOR for n in after)
 
     def add(self, point: int, event: Piece | Result) -> Iterator[Piece]:
         """Takes in an event of one point's expansion, and yields what a stream can show now."""
         if isinstance(event, Result):
-            self._results[point] = event
+            self._results[point], self._written[point] = event, event.text
         else:
-            heading = "" if point in self._previewed else opening(point + 1, self.titles[point])
-            self._previewed.add(point)
-            self._texts[point] += event.text
+            heading = "" if point in self._written else opening(point + 1, self.plan[point].title)
+            self._written[point] = self._written.get(point, "") + event.text
             yield Piece(point=point, preview=heading + event.text)
-        start, end = 0, self._shown + len(self._newly_visible())
-        for index, text in enumerate(self._texts):
+        texts = self._texts_in_order()
+        new, self._read = "".join(texts)[self._read :], sum(map(len, texts))
+        start, end = 0, self._shown + len(self._stops.add(new) + (self._stops.flush() if self.finished else ""))
+        for index, text in enumerate(texts):
             if new := text[self._shown - start : max(end - start, 0)] if self._shown >= start else "":
                 self._shown += len(new)
                 yield Piece(new, point=index)
             start += len(text)
 
-    def _newly_visible(self) -> str:
-        waiting = next((point for point in range(len(self.titles)) if point not in self._results), len(self.titles))
-        new = "".join(self._texts[: waiting + 1])[self._read :]
-        self._read += len(new)
-        return self._stops.add(new) + (self._stops.flush() if self.finished else "")
+    def _texts_in_order(self) -> list[str]:
+        """As far as the first point that is not finished."""
+        while (point := len(self._kept)) in self._results:
+            self._kept.append(unrepeated(self._written[point], " ".join(self._kept), finished=True))
+        begun = unrepeated(self._written.get(point, ""), " ".join(self._kept), finished=False)
+        texts, numbers = [*self._kept, begun], self._numbers()
+        if begun or (not point and point < len(self.plan)):
+            numbers[point] = len(numbers) + 1
+        return [
+            _line_start(numbers[at], self.plan[at].title) + x if at in numbers else "" for at, x in enumerate(texts)
+        ]
+
+    def _numbers(self) -> dict[int, int]:
+        """In the answer, of the points that are finished. One that did nothing but repeat is left out."""
+        staying = [point for point, kept in enumerate(self._kept) if kept or not self._written[point]]
+        return {point: number for number, point in enumerate(staying, 1)}
 
     def result(self) -> Result:
-        expansions = [self._results[point] for point in range(len(self.titles))]
+        expansions, numbers = [self._results[point] for point in range(len(self.plan))], self._numbers()
+        slowest = [1 + max(expansions[point].stats.forward_passes for point in wave) for wave in self.waves]
+        waited = {point: sum(slowest[:at]) for at, wave in enumerate(self.waves) for point in wave}
         tokens, logprobs, commits, points = list[int](), list[float](), list[int](), []
         tops: list[list[tuple[int, float]]] = []
-        for title, heading, expansion in zip(self.titles, self._headings, expansions):
-            body = self._body(expansion)
+        for at, number in numbers.items():
+            (title, after), expansion = self.plan[at], dataclasses.replace(expansions[at], text=self._kept[at])
+            heading, body = encode_plain(self._lm, _line_start(number, title)), self._body(expansion)
             own = next(
                 (n for n, (a, b) in enumerate(zip(body, expansion.tokens)) if a != b),
                 min(len(body), len(expansion.tokens)),
@@ -76,17 +110,19 @@ class Assembly:
             logprobs += [0.0] * len(heading) + (expansion.logprobs or [])[:own] + [0.0] * (len(body) - own)
             listed = (expansion.top_logprobs or [])[:own]
             tops += [[] for _ in heading] + listed + [[] for _ in body[len(listed) :]]
-            passes = [self.outline.stats.forward_passes + 1 + commit for commit in expansion.commits[: len(body)]]
+            passes = [self.outline.stats.forward_passes + waited[at] + 1 + n for n in expansion.commits[: len(body)]]
             commits += [0] * len(heading) + passes + [0] * (len(body) - len(passes))
-            points.append(Point(title, f"{title}:{expansion.text}", expansion.tokens, expansion.finish_reason))
+            after = tuple(numbers[n - 1] for n in after if n - 1 in numbers)
+            points.append(Point(title, f"{title}:{expansion.text}", expansion.tokens, expansion.finish_reason, after))
 
         whole = "".join(_SEPARATOR * (n > 1) + f"{n}. {point.text}" for n, point in enumerate(points, 1))
         transcript = Transcript(self._lm.tokenizer, dataclasses.replace(self.question, thought=None))
         transcript.read(tokens)
         transcript.finish()
         tokens, stops = transcript.tokens, Stops(self.question.options.stop)
-        reasons = {point.finish_reason for point in points} | ({"length"} if self._dropped else set())
+        reasons = {expansion.finish_reason for expansion in expansions} | ({"length"} if self._dropped else set())
         reason = next((reason for reason in ("cancelled", "length") if reason in reasons), "stop")
+        cut = [at for at, expansion in enumerate(expansions) if expansion.text != self._kept[at]]
         return Result(
             text=stops.add(whole) + stops.flush(),
             tokens=tokens,
@@ -98,6 +134,7 @@ class Assembly:
             points=points,
             notes=[
                 *self.question.notes,
+                *[f"The point {self.plan[at].title!r} was cut where it repeated an earlier one." for at in cut],
                 *[f"max_new_tokens left no room for {self._dropped} more points."] * bool(self._dropped),
             ],
             commits=commits[: len(tokens)],
@@ -119,15 +156,18 @@ class Assembly:
             known = [(getattr(s, name), s.new_tokens) for s in (outline, *parts) if getattr(s, name) is not None]
             return sum(value * n for value, n in known) / sum(n for _, n in known) if known else None
 
-        # The answer begins only after the outline, and the points run side by side.
+        def total(name: str) -> Any:
+            return getattr(outline, name) + sum(max(getattr(parts[at], name) for at in wave) for wave in self.waves)
+
+        # The answer begins only after the outline, and the points of a wave run side by side.
         return dataclasses.replace(
             outline,
-            forward_passes=outline.forward_passes + 1 + max(part.forward_passes for part in parts),
+            forward_passes=total("forward_passes") + len(self.waves),
             new_tokens=new_tokens,
             method=parts[0].method,
-            decode_seconds=outline.decode_seconds + max(part.decode_seconds for part in parts),
-            prefill_seconds=outline.prefill_seconds + max(part.prefill_seconds for part in parts),
-            compile_seconds=outline.compile_seconds + max(part.compile_seconds for part in parts),
+            decode_seconds=total("decode_seconds"),
+            prefill_seconds=total("prefill_seconds"),
+            compile_seconds=total("compile_seconds"),
             head_rows_share=mean("head_rows_share"),
             head_fallback_rate=mean("head_fallback_rate"),
         )

@@ -18,7 +18,7 @@ class Skeleton:
     {number} and {point}; what differs between points should come last, since the rest is stored once.
     """
 
-    router: str | Callable[[str], bool] = "always"  # "always", "auto", or your own test of a question
+    router: str | Callable[[str], bool] = "always"  # "always", "auto", "model", or your own test of a question
     max_points: int = 10
     point_tokens: int = 96  # the most for one point
     constrain_outline: bool = True
@@ -27,7 +27,7 @@ class Skeleton:
 
     def __post_init__(self) -> None:
         if not callable(self.router):
-            check_choice("router", self.router, ("always", "auto"))
+            check_choice("router", self.router, ("always", "auto", "model"))
         check_integer("max_points", self.max_points, 2, 64)
         check_integer("point_tokens", self.point_tokens, 1)
         for name in ("outline_prompt", "point_prompt"):
@@ -40,9 +40,10 @@ class Skeleton:
             object.__setattr__(self, name, turns)
 
     def routes(self, question: str) -> bool:
+        """Whether it may get a skeleton, as far as is known without the model."""
         if callable(self.router):
             return bool(self.router(question))
-        return self.router == "always" or suits_skeleton(question)
+        return self.router != "auto" or suits_skeleton(question)
 
 
 def fill(prompt: str | Conversation, **values: object) -> list[dict[str, str]]:

@@ -38,6 +38,7 @@ class Point:
     text: str  # as it stands in the answer, without its number
     tokens: list[int]  # of the expansion
     finish_reason: str
+    after: tuple[int, ...] = ()  # the numbers of the earlier points whose text it saw
 
 
 @dataclass(frozen=True)

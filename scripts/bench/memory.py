@@ -19,6 +19,7 @@ from pdecode.bench.methods import peak_bytes, reset_peak
 from pdecode.bench.steps import shape_config
 from pdecode.engine.runner import Runner
 from pdecode.models.blueprint import Storage, blueprint
+from pdecode.skeleton.outline import Heading
 
 sys.path.insert(0, str(report.ROOT / "tests"))
 import tiny
@@ -72,7 +73,7 @@ def batch(rows: str) -> str:
 
 def skeleton(points: str) -> str:
     """The outline is dictated, so that it has this many points."""
-    lm, titles = pdecode.load(report.LARGER), [f"Habit number {n}" for n in range(int(points))]
+    lm, titles = pdecode.load(report.LARGER), [Heading(f"Habit number {n}") for n in range(int(points))]
     with (
         mock.patch("pdecode.skeleton.answer.parse_outline", return_value=titles),
         mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run,

@@ -1,63 +1,65 @@
-"""Skeletons against normal answers, and the router. `skeleton.py LABELLED_QUESTIONS ANSWERS.json`"""
+"""The routers, and skeletons against normal answers. `skeleton.py LABELLED_QUESTIONS FOLDER`
+
+The folder gets each question's two answers in a drawn order, for a blind comparison, and the key in a file apart.
+"""
 
 import json
+import random
 import sys
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import report
 
 import pdecode
-from pdecode.bench.methods import Entrant, compare
 from pdecode.skeleton.router import suits_skeleton
 
-LIMIT = 384
-EXTRA = "How can I sleep better?"  # answered for the comparison of quality, and not timed
+LIMIT, TIMED = 512, 2
+EXTRA = "How can I sleep better?"  # which makes the 19 suited questions of the benchmark's file 20
+
+
+def routers(lm: pdecode.LanguageModel, labelled: list[dict[str, Any]]) -> None:
+    skeleton = pdecode.Skeleton("model", max_points=2, outline_prompt="{question}")  # only the choice is wanted
+    results = pdecode.generate_batch(lm, [row["prompt"] for row in labelled], skeleton=skeleton, max_new_tokens=1)
+    choices = {
+        "auto": [suits_skeleton(row["prompt"]) for row in labelled],
+        "model": [not any("router" in note for note in result.notes) for result in results],
+    }
+    rows = [(name, sum(x == row["suits_skeleton"] for x, row in zip(own, labelled))) for name, own in choices.items()]
+    report.print_table(["router", f"agrees, of {len(labelled)}"], rows)
 
 
 def main() -> None:
     report.print_machine()
     pdecode.enable_compilation_cache()
-    labelled = [json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()]
-    print(f"Router: {sum(suits_skeleton(r['prompt']) == r['suits_skeleton'] for r in labelled)} of {len(labelled)}.")
-    questions = [row["prompt"] for row in labelled if row["suits_skeleton"]]
-    lm, plain = pdecode.load(report.LARGER, dtype="float32"), pdecode.Autoregressive()
-    skeleton = {"skeleton": pdecode.Skeleton(), "max_new_tokens": LIMIT}
-    entrants = {
-        "normal": Entrant(lm, method=plain, max_new_tokens=LIMIT),
-        "skeleton": Entrant(lm, method=plain, **skeleton),
-        "skeleton, drafting": Entrant(lm, method=pdecode.Recycling(2), **skeleton),
-    }
-    compare(entrants, questions)
-    rows = []
-    for name, entrant in entrants.items():
-        stats = [result.stats for result in entrant.measurement.results]
-        tokens, seconds = sum(s.new_tokens for s in stats), sum(s.prefill_seconds + s.decode_seconds for s in stats)
-        rows.append(
-            (
-                name,
-                tokens / sum(s.forward_passes for s in stats),
-                tokens / seconds,
-                seconds / len(stats),
-                tokens / len(stats),
-            )
-        )
-    report.print_table([f"{len(questions)} questions", "tokens per pass", "tokens/s", "seconds", "tokens"], rows)
+    labelled, folder = [json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()], Path(sys.argv[2])
+    lm = pdecode.load("HuggingFaceTB/SmolLM2-1.7B-Instruct", dtype="float32")
+    routers(lm, labelled)
 
-    normal, outlined = (entrants[name].measurement.results for name in ("normal", "skeleton"))
-    bodies = [[point.text[len(point.title) + 1 :].strip() for point in result.points] for result in outlined]
-    total = sum(map(len, bodies))
+    questions, answers, rows = [row["prompt"] for row in labelled if row["suits_skeleton"]] + [EXTRA], {}, []
+    for name, skeleton in (("normal", None), ("skeleton", pdecode.Skeleton())):
+        options = {"method": pdecode.Autoregressive(), "skeleton": skeleton, "max_new_tokens": LIMIT}
+        answers[name] = results = pdecode.generate_batch(lm, questions, batch_size=32, **options)
+        alone = [pdecode.generate(lm, question, **options).stats for question in questions[:TIMED]]
+        tokens, passes = (sum(getattr(x.stats, own) for x in results) for own in ("new_tokens", "forward_passes"))
+        speed = sum(x.new_tokens for x in alone) / sum(x.prefill_seconds + x.decode_seconds for x in alone)
+        rows.append((name, tokens / passes, tokens / len(results), speed))
+    report.print_table([f"{len(questions)} questions", "tokens per pass", "tokens", f"tokens/s on {TIMED}"], rows)
+    points = [point for result in answers["skeleton"] for point in result.points]
     print(
-        f"{total} points; {sum(not own for own in bodies)} answers without a skeleton; "
-        f"empty {sum(own.count('') for own in bodies) / total:.1%}, "
-        f"repeated {1 - sum(len(set(own)) for own in bodies) / total:.1%}, "
-        f"cut off {np.mean([p.finish_reason == 'length' for r in outlined for p in r.points]):.1%}; "
-        f"{sum(r.finish_reason == 'length' for r in normal)} normal answers met their limit"
+        f"{len(points)} points: {sum(bool(point.after) for point in points)} depend on others, "
+        f"{sum(point.finish_reason == 'length' for point in points)} met their limit, and "
+        f"{sum('repeated' in note for result in answers['skeleton'] for note in result.notes)} were cut as repeats"
     )
-    answers = [{"question": q, "normal": a.text, "skeleton": b.text} for q, a, b in zip(questions, normal, outlined)]
-    a, b = (pdecode.generate(lm, EXTRA, method=plain, **options) for options in ({"max_new_tokens": LIMIT}, skeleton))
-    answers.append({"question": EXTRA, "normal": a.text, "skeleton": b.text})
-    Path(sys.argv[2]).write_text(json.dumps(answers, indent=1))
+
+    orders = [random.sample(list(answers), 2) for _ in questions]
+    pairs = [
+        {"question": question, "A": answers[a][at].text, "B": answers[b][at].text}
+        for at, (question, (a, b)) in enumerate(zip(questions, orders))
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "pairs.json").write_text(json.dumps(pairs, indent=1))
+    (folder / "key.json").write_text(json.dumps(orders))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,15 @@ def configured(lm, **changes):
     return lm.replace(model=lm.model.replace(config=dataclasses.replace(lm.model.config, **changes)))
 
 
+def test_a_job_with_the_releases_skeleton_prompts_goes_on_with_todays():
+    released = json.loads((tiny.ROOT / "tests" / "data" / "formats" / "skeleton-settings-1.json").read_text())
+    stored, today = {"settings": {"skeleton": released}, "seed": 0}, json.loads(json.dumps(vars(pdecode.Skeleton())))
+    assert released != today
+    manifest.check_same_job(stored, {"skeleton": today}, {}, "out")
+    with pytest.raises(pdecode.DataError, match="another skeleton"):
+        manifest.check_same_job(stored, {"skeleton": today | {"point_prompt": [["user", "{question}"]]}}, {}, "out")
+
+
 def test_a_rows_settings_are_honoured(lm, tmp_path):
     plain = generate(lm, "a", method=METHOD, max_new_tokens=8)
     stop = next(text for text in plain.spellings[2:] if text.strip("\ufffd"))

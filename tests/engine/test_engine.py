@@ -21,6 +21,7 @@ from pdecode import DecodingError, Engine, Sampling, SettingError
 from pdecode.clock import timed
 from pdecode.engine.runner import Runner
 from pdecode.engine.scheduler import Scheduler
+from pdecode.skeleton.outline import Heading
 
 METHOD, ROWS, PLAIN = pdecode.Recycling(4), 4, pdecode.Autoregressive()
 FULL = pytest.mark.full
@@ -310,7 +311,9 @@ def test_a_size_that_the_device_refused_is_not_kept(long_folder, monkeypatch):
 
 
 def test_a_skeleton_is_one_request(lm, engine, monkeypatch):
-    monkeypatch.setattr(pdecode.skeleton.answer, "parse_outline", lambda *_: ["Eggs", "Milk", "Tea"])
+    monkeypatch.setattr(
+        pdecode.skeleton.answer, "parse_outline", lambda *_: [Heading(x) for x in ("Eggs", "Milk", "Tea")]
+    )
     skeleton = pdecode.Skeleton("always", 3, 6, outline_prompt="List: {question}", point_prompt="{question} {number}")
     options = {"skeleton": skeleton, "sampling": Sampling(1.0), "seed": 3}
     with paused(engine):
@@ -319,6 +322,9 @@ def test_a_skeleton_is_one_request(lm, engine, monkeypatch):
     pieces, alone = list(request.stream()), pdecode.generate(lm, "food", method=METHOD, **options)
     assert "".join(piece.text for piece in pieces) == alone.text and request.result().points == alone.points
     assert cancelled.result().finish_reason == "cancelled" and all_pages_are_free(engine)
+    monkeypatch.setattr(pdecode.skeleton.answer, "parse_outline", lambda *_: 1 / 0)
+    with pytest.raises(pdecode.DecodingError, match="skeleton failed"):
+        engine.submit("food", **options).result(timeout=120)
 
 
 def churn(engine, count, seed):

@@ -22,6 +22,7 @@ from pdecode.models.drafts.small_model import SmallModel
 from pdecode.models.matrix import with_arrays
 from pdecode.models.sharding import make_mesh
 from pdecode.skeleton import answer
+from pdecode.skeleton.outline import Heading
 
 DEVICE = Device.default()
 SMALL = DEVICE.platform == "cpu"
@@ -122,7 +123,7 @@ def test_int8_in_the_devices_own_arithmetic(width, certified):
 def test_constraints_and_skeletons(tmp_path, monkeypatch):
     lm = pdecode.load(tiny.write(tmp_path, "llama", head_dim=128), dtype="float32")
     xla = lm.replace(model=lm.model.replace(kernels="xla"))
-    monkeypatch.setattr(answer, "parse_outline", lambda *_: ["Eggs", "Milk"])  # random weights write no outline
+    monkeypatch.setattr(answer, "parse_outline", lambda *_: [Heading("Eggs"), Heading("Milk")])  # it writes no outline
     skeleton = pdecode.Skeleton("always", 2, 10, False, "List: {question}", "Say more of {question} and {point}")
     for options in ({"constraint": pdecode.Regex("(true,|10;){9}")}, {"skeleton": skeleton}):
         options |= {"sampling": pdecode.Sampling(1.0), "seed": 3, "max_new_tokens": 64}

@@ -1,14 +1,19 @@
+import dataclasses
+
 import pytest
 import tiny
 
 import pdecode
 from pdecode import Sampling, Skeleton, generate
+from pdecode.engine.core import Core, Ticket
 from pdecode.engine.scheduler import Scheduler
 from pdecode.sampling.noise import row_seed
-from pdecode.skeleton import answer
+from pdecode.skeleton import answer, model_router
+from pdecode.skeleton.assembly import Assembly
 from pdecode.skeleton.outline import outline_format, parse_outline
 from pdecode.skeleton.router import suits_skeleton
 from pdecode.skeleton.settings import fill
+from pdecode.text.query import make_query
 
 PROMPTS = {"outline_prompt": "A list, please: {question}", "point_prompt": "About {question}\n{outline}\nOn {number}"}
 SHORT = Skeleton(point_tokens=10, max_points=3, **PROMPTS)
@@ -44,12 +49,87 @@ def outline(monkeypatch):
         ),
         ("1. Starts at 2. Ends late\n2. B", "Starts at 2. Ends late|B"),
         ("1. Same\n2. same.\n3. SAME\n4. Same\n5. Same", "Same"),
+        ("1. Costs of rent\n2. Cost of the rent\n3. Cost of land", "Costs of rent|Cost of land"),
         ("No list here.", ""),
         ("\n".join(f"{n}. P{n}" for n in range(1, 41)), "|".join(f"P{n}" for n in range(1, 11))),
     ],
 )
 def test_the_parser(text, titles):
-    assert "|".join(parse_outline(text, 10)) == titles
+    assert "|".join(heading.title for heading in parse_outline(text, 10)) == titles
+
+
+@pytest.mark.parametrize(
+    "text, after",
+    [
+        ("1. A\n2. B (after 1)\n3. C (After points 1 and 2).", [(), (1,), (1, 2)]),
+        ("1. A (after 2)\n2. B (after 2, 9)\n3. C (after 1-2)", [(), (), (1, 2)]),
+        ("1. A\n2. a\n3. B\n4. C (after 2, 3)", [(), (), (1, 2)]),
+        ("1. A 2. B (after 1, 3) 3. C (after 2)", [(), (1,), (2,)]),
+    ],
+)
+def test_dependencies_are_on_earlier_points_under_their_final_numbers(text, after):
+    assert parse_outline(text, 10) == list(zip("ABC", after))
+    assert parse_outline("1. Europe (after 1945)", 10) == [("Europe (after 1945)", ())]
+
+
+def test_a_dependent_point_sees_the_text_of_those_that_it_names(lm, outline):
+    outline("1. Eggs\n2. Milk\n3. Tea (after 2)")
+    result = generate(lm, "food", skeleton=SHORT, **OPTIONS)
+    chat = [
+        {"role": "user", "content": "About food\n1. Eggs\n2. Milk\n3. Tea\nOn 3"},
+        {"role": "assistant", "content": f"2. {result.points[1].text}\n3. Tea:"},
+    ]
+    alone = generate(lm, chat, max_new_tokens=10, stop="\n", **OPTIONS | {"seed": row_seed(3, 3)})
+    assert [point.after for point in result.points] == [(), (), (2,)] and result.points[2].tokens == alone.tokens
+    last = len(lm.tokenizer.encode(f"\n3. {result.points[2].text}"))
+    assert max(result.commits[:-last]) < result.commits[-1] <= result.stats.forward_passes
+
+
+def test_what_earlier_points_have_said_is_cut(lm):
+    said = " Green tea calms the nerves."
+    texts = [said, " GREEN tea calms the nerves, too. Yes.", f" Milk is white and cold.{said} More."]
+    question = make_query(lm, "food", pdecode.Options())
+    joined, shown = Assembly(lm, question, parse_outline("1. A\n2. B\n3. C (after 1, 2)", 3), written(lm, "")), ""
+    for point in (2, 0, 1):
+        for event in (*map(pdecode.Piece, texts[point]), written(lm, texts[point])):
+            shown += "".join(piece.text for piece in joined.add(point, event))
+    result = joined.result()
+    assert shown == result.text == lm.tokenizer.decode(result.tokens) == f"1. A:{said}\n2. C: Milk is white and cold."
+    assert result.points[1].after == (1,) and len(result.notes) == 2
+
+
+def written(lm, text):
+    tokens = lm.tokenizer.encode(text, add_special_tokens=False)
+    spellings = [lm.tokenizer.decode([token]) for token in tokens]
+    return pdecode.Result(text, tokens, "stop", 0, pdecode.Stats(1, len(tokens), 1), spellings=spellings)
+
+
+@pytest.mark.full
+def test_cancelling_ends_the_points_that_have_not_begun(lm, outline):
+    outline("1. Eggs\n2. Milk (after 1)\n3. Tea (after 2)")
+    core, events = Core(lm, options := pdecode.Options(skeleton=SHORT, **OPTIONS), 4), []
+    core.start(core.accept("food", options), Ticket(events.append, True))
+    while not events:
+        core.turn()
+    core.cancel()
+    assert events[-1].finish_reason == "cancelled" and not core.busy
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind, points", [("advice", 3), ("math", 0)])
+def test_the_models_word_routes_a_question_in_one_pass(long_folder, outline, monkeypatch, kind, points):
+    monkeypatch.setattr(model_router, "kinds", lambda: pdecode.Choice([kind]))
+    lm, options = pdecode.load(long_folder), OPTIONS | {"method": pdecode.Autoregressive(), "max_new_tokens": 60}
+    routed = generate(lm, "food", skeleton=dataclasses.replace(SHORT, router="model"), **options)
+    told = generate(lm, "food", skeleton=SHORT if points else None, **options)
+    assert (len(routed.points), routed.tokens) == (points, told.tokens)
+    assert routed.stats.forward_passes == told.stats.forward_passes + 1
+
+
+def test_a_kind_is_known_by_its_first_letter():
+    kinds = model_router.kinds().choices
+    suited = [kind.strip() for kind in kinds if model_router.is_suited(kind[:2])]
+    assert suited == ["advice", "discussion", "hypothesis"] and len({kind[1] for kind in kinds}) == len(kinds)
 
 
 def test_the_router():

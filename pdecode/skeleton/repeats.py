@@ -1,0 +1,24 @@
+"""Cuts a point where it starts to repeat earlier ones, which it could not see while it was written."""
+
+import re
+
+_SENTENCE_END = re.compile(r"[.!?](?=\s)|[\u3002\uff01\uff1f]")
+_GRAM = 16  # characters, so that no language needs its words found
+_REPEATED = 0.6  # the share of a sentence that stands in earlier text
+
+
+def unrepeated(text: str, earlier: str, finished: bool) -> str:
+    """The sentences before the first that `earlier` has said. An unfinished text's last is held back."""
+    if not earlier:
+        return text
+    known, start = _grams(earlier), 0
+    for end in [match.end() for match in _SENTENCE_END.finditer(text)] + [len(text)] * finished:
+        if (own := _grams(text[start:end])) and len(own & known) >= _REPEATED * len(own):
+            break
+        start = end
+    return text[:start]
+
+
+def _grams(text: str) -> set[str]:
+    text = " ".join(text.casefold().split())
+    return {text[at : at + _GRAM] for at in range(len(text) - _GRAM + 1)}
