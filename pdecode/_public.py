@@ -32,6 +32,7 @@ from pdecode.errors import (
 from pdecode.grammar import Choice, Grammar, JsonSchema, Regex
 from pdecode.likelihood import Likelihood, loglikelihood
 from pdecode.loading.heads import certified_head
+from pdecode.loading.hub import shipped
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import load
 from pdecode.loading.save import save
@@ -104,6 +105,7 @@ __all__ = [
     "run_batch",
     "save",
     "score",
+    "shipped",
     "step",
     "stream",
     "train",

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -34,6 +35,7 @@ def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
         return hub.find_folder(chosen, **options)
 
     monkeypatch.setattr(load, "find_folder", find)
+    monkeypatch.setattr(pdecode, "shipped", lambda name: tmp_path / "checkpoints" / name)
     monkeypatch.chdir(tmp_path)
     adapter = made("manual-adapter", lambda path: pdecode.train(lm, tiny.alphabet_rows(), path, steps=1))
     shutil.copytree(adapter, tmp_path / "checkpoints" / "demo-adapter")
@@ -76,25 +78,8 @@ def test_scripts(stand_ins, capsys):
 
 
 @pytest.mark.full
-def test_the_notebook(monkeypatch):
-    import nbclient
-    import nbformat
-
-    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
-    notebook = nbformat.read(tiny.ROOT / "examples" / "tour.ipynb", 4)
-    nbclient.execute(notebook, cwd=str(tiny.ROOT / "examples"), timeout=900)
-    pictures = [
-        o["data"]["text/html"]
-        for cell in notebook.cells
-        for o in cell.get("outputs", [])
-        if "text/html" in o.get("data", {})
-    ]
-    assert "&quot;name&quot;: &quot;Nadia Costa&quot;" in re.sub("<[^>]*>", "", "".join(pictures))
-
-
-@pytest.mark.full
 def test_installed_outside_the_checkout(folder, lm, tmp_path):
-    """From a git URL with all that it pulls in; then from a wheel, with no compiler."""
+    """The notebook installs it from a git URL, with all that it pulls in. Then from a wheel, with no compiler."""
 
     def run(*command, **variables):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
@@ -105,7 +90,13 @@ def test_installed_outside_the_checkout(folder, lm, tmp_path):
     binaries, expected = tmp_path / "venv" / "bin", pdecode.generate(lm, "Hi", max_new_tokens=8).tokens
     generate = (binaries / "pdecode", "generate", "Hi", "--model", folder, "--max-new-tokens", "8", "--json")
     run(sys.executable, "-m", "venv", "venv")
-    run(binaries / "pip", "install", "-q", "--no-compile", f"git+{tiny.ROOT.as_uri()}")
+    run(binaries / "pip", "install", "-q", "--no-compile", "ipykernel", "nbclient")
+    notebook, source = shutil.copy(tiny.ROOT / "examples" / "tour.ipynb", tmp_path), f"git+{tiny.ROOT.as_uri()}"
+    run(binaries / "jupyter-execute", "--inplace", notebook, PDECODE_SOURCE=source, PIP_COMPILE="0", XLA_FLAGS="")
+    shown = [output for cell in json.loads(Path(notebook).read_text())["cells"] for output in cell.get("outputs", [])]
+    text = "".join("".join(output.get("text") or output.get("data", {}).get("text/html", "")) for output in shown)
+    assert text.count("The same tokens: True") == 2 and "Valid: True" in text and "a cheese: " in text
+    assert "&quot;name&quot;: &quot;Nadia Costa&quot;" in re.sub("<[^>]*>", "", text)
     assert "torch" not in run(binaries / "pip", "freeze").lower()
     assert json.loads(run(*generate))["tokens"] == expected
     assert json.loads(run(binaries / "pdecode", "info", "--json"))["kernels"]["matmul"] == pdecode.kernels()["matmul"]

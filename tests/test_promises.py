@@ -20,7 +20,8 @@ from pdecode.training import draft_objective
 
 SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
 ARGUMENTS = {
-    "load": "name dtype mesh adapter weights kernels draft draft_weights long_context",
+    "load": "name dtype mesh adapter weights kernels draft draft_weights long_context revision subfolder token",
+    "shipped": "name",
     "save": "lm folder to overwrite",
     "generate": "lm prompt",
     "stream": "lm prompt",
@@ -75,13 +76,13 @@ ARGUMENTS = {
     "top_logprobs prompt_logprobs prompt_top_logprobs",
     "Stats": "forward_passes new_tokens prompt_tokens cached_tokens prefill_seconds decode_seconds compile_seconds "
     "head_rows_share head_fallback_rate method",
-    "Point": "title text tokens finish_reason",
+    "Point": "title text tokens finish_reason after",
     "Piece": "text reasoning point preview result",
     "LanguageModel": "model tokenizer name",
     "Transformer": "embedding layers final_norm config",
 }
 ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError"
-MODEL = "model dtype weights adapter mesh kernels draft draft-weights long-context"
+MODEL = "model dtype weights adapter mesh kernels draft draft-weights long-context revision"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 CONTROLS = "top-logprobs prompt-logprobs min-new-tokens banned logit-bias frequency-penalty"
@@ -105,6 +106,8 @@ SINCE_THE_RELEASE |= {"draft-weights", "draft-vocab", "draft-layers", "draft-win
 SINCE_THE_RELEASE |= {
     "CanvasDiffusion",
     "long-context",
+    "revision",
+    "shipped",
     "Choice",
     "ToolCall",
     "encode",

@@ -28,6 +28,7 @@ METHODS = {
 METHOD_HELP = f"auto, {', '.join(METHODS)}. Settings follow a colon, as in set-block:gamma=0.3,verify=false."
 
 Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdecode folder.")]
+Revision = Annotated[str | None, Option(help="The branch, tag or commit of a model on the hub.")]
 Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
 Weights = Annotated[str, Option(help="auto; int8 or int4 for a smaller, lossy model; or float32.")]
 Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`, or a PEFT LoRA.")]
@@ -54,14 +55,14 @@ Regex = Annotated[str | None, Option(help="A pattern that the whole output must 
 Choice = Annotated[list[str] | None, Option(help="The output is one of these texts. May be repeated.")]
 Strict = Annotated[bool, Option(help="With --no-strict, what a schema cannot enforce is checked at the end.")]
 Tools = Annotated[str | None, Option(help="A JSON list of tools that the model may call, as a file or inline.")]
-Skeleton = Annotated[str | None, Option(help="always or auto: outline the answer, then expand its points at once.")]
+Skeleton = Annotated[str | None, Option(help="always, auto or model: outline, then expand the points at once.")]
 Encoding = Annotated[str | None, Option(help="Of the input's text, such as cp1252.  [default: UTF-8, or UTF-16]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
     pdecode.enable_compilation_cache()
-    names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights", "long_context"
+    names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights", "long_context", "revision"
     chosen = {name: flags[name] for name in names if name in flags}
     return _noting(pdecode.load, flags["model"], mesh=flags.get("mesh"), **chosen)
 

@@ -25,6 +25,7 @@ def model_options(
     mesh: flags.Mesh = None,
     kernels: flags.Kernels = "auto",
     long_context: flags.LongContext = False,
+    revision: flags.Revision = None,
 ) -> None:
     """Which model, and how it is loaded."""
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pdecode.errors import CheckpointError, failures_named
-from pdecode.loading.places import folder_at, is_url
+from pdecode.checks import check_choice
+from pdecode.errors import CheckpointError, SettingError, failures_named
+from pdecode.loading.places import Location, folder_at, is_url
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "*.jinja"]
@@ -16,6 +17,37 @@ _DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "t
 Files = tuple[str, str]  # that may hold the weights, best first
 MODEL_FILES = "model.safetensors", "pytorch_model.bin"
 ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
+
+
+class HubName(str):
+    """A repository's name, with what else finds a model in it. It is shown and stored as the bare name."""
+
+    revision: str | None = None
+    subfolder: str = ""
+    token: str | None = None
+
+
+def pinned(name: Location, revision: str | None, subfolder: str | None, token: str | None) -> Location:
+    for option, value in (("revision", revision), ("subfolder", subfolder), ("token", token)):
+        if value is not None and not (isinstance(value, str) and value):
+            raise SettingError(f"{option} must be text that is not empty.")
+    if revision is None and subfolder is None and token is None:
+        return name
+    if not isinstance(name, str) or is_url(name) or os.path.isdir(os.path.expanduser(name)):
+        if revision or token:
+            raise SettingError(f"revision and token are for a model on the hub, and {name} is a folder.")
+        return f"{str(name).rstrip('/')}/{subfolder}"
+    found = HubName(name)
+    found.revision, found.subfolder, found.token = revision, (subfolder or "").strip("/"), token
+    return found
+
+
+def shipped(name: str) -> Path:
+    """The folder of a checkpoint that comes with pdecode: "demo-adapter" or "smollm2-135m-eagle3"."""
+    check_choice("name", name, ("demo-adapter", "smollm2-135m-eagle3"))
+    package = Path(__file__).parents[1]
+    installed = package / "checkpoints" / name
+    return installed if installed.is_dir() else package.parent / "checkpoints" / name
 
 
 def find_folder(name: str | os.PathLike[str], weights: bool = True, files: Files = MODEL_FILES) -> Path:
@@ -66,8 +98,13 @@ def _no_progress_bars() -> Iterator[None]:
 def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    name = name if isinstance(name, HubName) else HubName(name)
+    inside = f"{name.subfolder}/" if name.subfolder else ""
+    files: Any = {"allow_patterns": [inside + pattern for pattern in patterns], "ignore_patterns": [f"{inside}*/*"]}
     try:
-        return Path(snapshot_download(name, revision=_commit(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=_commit(name), token=name.token, **files), name.subfolder)
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{name} has no revision {name.revision!r}.") from None
     except errors.GatedRepoError:
         raise CheckpointError(
             f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -85,13 +122,13 @@ def _download(name: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def _commit(name: str) -> str | None:
+def _commit(name: HubName) -> str | None:
     """That of the config as it is served. A mirror's record of a repository may name a newer one than it holds."""
     from huggingface_hub import errors, hf_hub_download
 
     with contextlib.suppress(errors.EntryNotFoundError):  # an adapter has none
-        return Path(hf_hub_download(name, "config.json")).parent.name
-    return None
+        return Path(hf_hub_download(name, "config.json", revision=name.revision, token=name.token)).parent.name
+    return name.revision
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jax.sharding import Mesh
 
@@ -19,7 +19,7 @@ from pdecode.errors import CheckpointError, SettingError
 from pdecode.loading import draft_formats, drafts, folders, own_drafts, peft
 from pdecode.loading.description import matrix_type, restored_plan
 from pdecode.loading.families import family_of, read_config, text_part
-from pdecode.loading.hub import ADAPTER_FILES, find_folder, read_json
+from pdecode.loading.hub import ADAPTER_FILES, find_folder, pinned, read_json
 from pdecode.loading.language_model import LanguageModel, identity, sample
 from pdecode.loading.places import Location, folder_at, is_url
 from pdecode.loading.quantised_files import Codes, scheme_of
@@ -47,6 +47,9 @@ def load(
     draft: Location | None = None,
     draft_weights: str = "auto",
     long_context: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | None = None,
 ) -> LanguageModel:
     """Loads a model. Code that comes with it is never run.
 
@@ -60,7 +63,10 @@ def load(
     a model's own. It makes decoding faster and cannot change the output, not even with `draft_weights="int8"`.
 
     `long_context` makes a model with LongRoPE encode every text as it does long ones, and lifts its context.
+
+    `revision`, `subfolder` and `token` are the hub's, and apply to `name` alone.
     """
+    name = pinned(name, revision, subfolder, token)
     storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
     check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
     check_choice("long_context", long_context, (True, False))
@@ -109,7 +115,7 @@ def _read(name: Location, storage: Storage, long_context: bool = False) -> Langu
         config, checkpoint = match_model(family_of(hf), config, list_tensors(find_folder(name)), scheme_of(hf))
         storage = for_checkpoint(storage, checkpoint.matrix_type)
         model, source = _fill(storage.with_forms(blueprint(config, storage), checkpoint.forms), checkpoint.read)
-    label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else str(name)
+    label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else cast(str, name)
     return LanguageModel(model, tokenizer, label, hf, generation, source)
 
 

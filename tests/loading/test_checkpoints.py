@@ -192,7 +192,7 @@ def test_offline_in_a_cache_that_transformers_filled(folder, lm, monkeypatch, la
             raise huggingface_hub.errors.IncompleteSnapshotError(f"The snapshot lacks {lacking}.", str(folder))
         return str(folder)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: folder / file)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, **_: folder / file)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
     if lacking == "LICENSE.txt":
         assert_same(load("someone/model"), lm)
@@ -205,7 +205,7 @@ def test_offline_in_a_cache_that_transformers_filled(folder, lm, monkeypatch, la
 def test_a_mirror_is_asked_for_the_commit_that_it_serves(folder, monkeypatch, has_config):
     import huggingface_hub
 
-    def one_file(name, file):
+    def one_file(name, file, **_):
         if not has_config:
             raise huggingface_hub.errors.EntryNotFoundError(file)
         return f"snapshots/served/{file}"
@@ -215,6 +215,30 @@ def test_a_mirror_is_asked_for_the_commit_that_it_serves(folder, monkeypatch, ha
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, revision, **__: asked.add(revision) or folder)
     load("someone/model")
     assert asked == {"served" if has_config else None}
+
+
+def test_a_revision_a_subfolder_and_a_token_reach_the_hub(folder, lm, monkeypatch):
+    import huggingface_hub
+
+    def no_config(name, file, **_):
+        raise huggingface_hub.errors.EntryNotFoundError(file)
+
+    def snapshot(name, revision, token, allow_patterns, ignore_patterns):
+        files = ["config.json", f"{folder.name}/config.json", f"{folder.name}/onnx/config.json"]
+        chosen = huggingface_hub.utils.filter_repo_objects(
+            files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        )
+        assert (revision, token, list(chosen)) == ("v2", "secret", files[1:2])
+        return folder.parent
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", no_config)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    found = load("someone/model", revision="v2", subfolder=folder.name, token="secret")
+    assert_same(found, lm)
+    assert json.dumps(found.name) == '"someone/model"' and "secret" not in repr(found)
+    assert_same(load(folder.parent, subfolder=folder.name), lm)
+    with pytest.raises(pdecode.SettingError, match="is a folder"):
+        load(folder, revision="v2")
 
 
 @pytest.mark.parametrize("scaling", [{"type": "yarn", "original_max_position_embeddings": 32}, {"type": "linear"}])
