@@ -53,11 +53,15 @@ class Tree(NamedTuple):
     def by_branch(self) -> "Tree":
         """Depth first, so that a run of nodes has few ancestors outside it. Siblings keep their order."""
         lineage, nodes = self.lineage(), jnp.arange(self.tokens.shape[1])
-        elder = (self.parents[:, :, None] == self.parents[:, None]) & (nodes > 0) & (nodes < nodes[:, None])
-        after_parent = (nodes > 0) + jnp.where(elder, lineage.sum(1)[:, None], 0).sum(2)
+        after_parent = (nodes > 0) + jnp.where(self.elders(), lineage.sum(1)[:, None], 0).sum(2)
         places = jnp.where(lineage, after_parent[:, None], 0).sum(2, dtype=jnp.int32)
         moved = self._replace(parents=at_places(places, self.parents))
         return at_places(moved, (places[:, None] == nodes[:, None]).argmax(2))
+
+    def elders(self) -> Array:
+        """[B, T, T] whether node j is an earlier sibling of node i."""
+        nodes = jnp.arange(self.tokens.shape[1])
+        return (self.parents[:, :, None] == self.parents[:, None]) & (nodes > 0) & (nodes < nodes[:, None])
 
     def lineage(self) -> Array:
         """[B, T, T] whether node j is node i or one of its ancestors."""

@@ -1,5 +1,6 @@
 """Cuts a point where it starts to repeat earlier ones, which it could not see while it was written."""
 
+import functools
 import re
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|[\u3002\uff01\uff1f]")
@@ -19,6 +20,7 @@ def unrepeated(text: str, earlier: str, finished: bool) -> str:
     return text[:start]
 
 
-def _grams(text: str) -> set[str]:
+@functools.lru_cache(maxsize=64)  # a stream asks about the same texts at every piece
+def _grams(text: str) -> frozenset[str]:
     text = " ".join(text.casefold().split())
-    return {text[at : at + _GRAM] for at in range(len(text) - _GRAM + 1)}
+    return frozenset(text[at : at + _GRAM] for at in range(len(text) - _GRAM + 1))

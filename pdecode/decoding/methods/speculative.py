@@ -127,7 +127,7 @@ def _heard(model: Model, state: State, verdict: Verdict, lineage: Array) -> Prog
     accepted = at_places(lineage, verdict.last)
 
     # Siblings stand in the order of their chances, so a favourite is its parent's first child.
-    elder = (tree.parents[:, :, None] == tree.parents[:, None]) & (nodes > 0) & (nodes < nodes[:, None])
+    elder = tree.elders()
     tried, above = at_places((accepted, tree.confidences), tree.parents)
     tried &= (nodes > 0) & ~elder.any(-1) & (tree.confidences > 0) & before.running[:, None]
     surprise = jnp.where(tried, accepted - tree.confidences / jnp.maximum(above, 1e-9), 0).sum(1)
