@@ -85,7 +85,7 @@ def _digest(lm: LanguageModel, settings: Training, examples: list[Example]) -> s
     values = vars(dataclasses.replace(settings, remat=False, save_every=1))
     later = [name for name in ("anchored", "hedged", *DRAFTER_ONLY) if values[name] == getattr(Training, name)]
     chosen = ", ".join(f"{name}={value!r}" for name, value in values.items() if name not in later)
-    start = lm.identity + (lm.adapter_identity if settings.drafter is None and has_lora(lm.model) else "")
+    start = lm.identity + (lm.adapter_identity if has_lora(lm.model) else "")
     return hashlib.sha256(f"({start!r}, Training({chosen}), {examples!r})".encode()).hexdigest()
 
 

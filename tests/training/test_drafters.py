@@ -45,6 +45,8 @@ def test_a_killed_run_resumes_to_the_same_result(folder, tmp_path, kind, mesh):
         train(lm, ROWS[:6], tmp_path / "killed", report=die, **settings)
     with pytest.raises(pdecode.CheckpointError, match="another model, data or settings"):
         train(lm, ROWS[:6], tmp_path / "killed", **settings, anchors=4)
+    with pytest.raises(pdecode.CheckpointError, match="another model, data or settings"):
+        train(lm.replace(model=pdecode.add_lora(lm.model)), ROWS[:6], tmp_path / "killed", **settings)
     assert train(lm, ROWS[:6], tmp_path / "killed", report=seen.append, **settings).history == whole.history
     assert seen == whole.history[1:]
     jax.tree.map(
