@@ -75,10 +75,11 @@ class BlockCourse:
 def _check_continued(own: Adaptation | None, settings: Training) -> None:
     if own is None:
         raise SettingError("This model has a LoRA that was not trained for set blocks. Train from the base model.")
-    if (settings.rank, settings.anchored) != (own.rank, own.anchored) or settings.gated not in (None, own.gated):
+    built = {"rank": own.rank, "gated": own.gated, "anchored": own.anchored}
+    if needed := [f"{name}={value}" for name, value in built.items() if getattr(settings, name) not in (None, value)]:
         raise SettingError(
-            f"This model already has an adapter. To train it further, set rank={own.rank}, gated={own.gated} and "
-            f"anchored={own.anchored}. Otherwise train from the base model."
+            f"This model already has an adapter. To train it further, set {' and '.join(needed)}. "
+            "Otherwise train from the base model."
         )
     if settings.mask_token is not None:
         raise SettingError("This model's adapter already has a mask. Leave out mask_token to train it further.")

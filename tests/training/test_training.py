@@ -191,8 +191,12 @@ def test_an_adapter_is_trained_on_from_where_it_stands(folder, gated, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(x, "set rank=2, gated=True and anchored=True") for x in ({"rank": 0}, {"gated": False}, {"anchored": False})]
-    + [({"mask_token": 5}, "already has a mask")],
+    [
+        ({"rank": 0}, r"set rank=2\."),
+        ({"gated": False}, r"set gated=True\."),
+        ({"rank": 4, "anchored": False}, r"set rank=2 and anchored=True\."),
+        ({"mask_token": 5}, "already has a mask"),
+    ],
 )
 def test_an_adapter_is_trained_on_only_as_it_was_built(lm, tmp_path, change, message):
     adapted = lm.replace(model=Adaptation(8, 2, gated=True, anchored=True).attach(lm.model))
