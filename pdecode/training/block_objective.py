@@ -84,9 +84,10 @@ class Noiser:
         weights = batch.weights / np.maximum(batch.weights.sum((0, 1)), 1)
         return batch._replace(weights=weights, smoothing=batch.smoothing if self._hard else None)
 
-    def _noised_copy(self, example: Example, size: int, rng: np.random.Generator) -> Iterator[_Block]:
+    def _noised_copy(
+        self, example: Example, hard_ones: np.ndarray | None, size: int, rng: np.random.Generator
+    ) -> Iterator[_Block]:
         answer = np.array(example.answer)
-        hard_ones = np.flatnonzero(self._hard.of(example)) if self._hard else None
         rate = 1.0 if rng.random() < self._settings.all_masked else rng.random()
         first = int(rng.integers(1, size + 1))  # verified blocks can start anywhere
         for start, length in [(0, first), *((start, size) for start in range(first, len(answer), size))]:
@@ -114,8 +115,11 @@ class Noiser:
         labels[:count] = clean[len(clean) - count :]
 
         # Spare copies fill what would be padding. Hedging leaves out some blocks, and so needs more.
-        blocks = [block for _ in range(self._settings.copies) for block in self._noised_copy(example, size, rng)]
-        spare = [block for _ in range(3 if self._hard else 1) for block in self._noised_copy(example, size, rng)]
+        hard_ones, spares = (np.flatnonzero(self._hard.of(example)), 3) if self._hard else (None, 1)
+        blocks, spare = (
+            [block for _ in range(copies) for block in self._noised_copy(example, hard_ones, size, rng)]
+            for copies in (self._settings.copies, spares)
+        )
         at = len(clean)
         for number, block in enumerate(blocks + [spare[i] for i in rng.permutation(len(spare))], 1):
             span, masks = slice(at, at + len(block.tokens)), slice(count, count + block.masked.sum())
