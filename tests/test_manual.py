@@ -87,6 +87,9 @@ def test_installed_outside_the_checkout(folder, lm, tmp_path):
             command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
+    def files_in(top):
+        return {path.relative_to(top): path.read_bytes() for path in top.rglob("*") if path.is_file()}
+
     binaries, expected = tmp_path / "venv" / "bin", pdecode.generate(lm, "Hi", max_new_tokens=8).tokens
     generate = (binaries / "pdecode", "generate", "Hi", "--model", folder, "--max-new-tokens", "8", "--json")
     run(sys.executable, "-m", "venv", "venv")
@@ -106,4 +109,9 @@ def test_installed_outside_the_checkout(folder, lm, tmp_path):
     run(binaries / "pip", "install", "-q", "--no-deps", "--force-reinstall", *(tmp_path / "dist").iterdir())
     bare = {"PATH": str(binaries), "CXX": "", "PDECODE_CACHE": str(tmp_path / "empty")}
     assert json.loads(run(*generate, **bare))["tokens"] == expected
+    for name in ("demo-adapter", "demo-adapter-hedged", "smollm2-135m-eagle3"):
+        shipped = Path(run(binaries / "python", "-c", f"import pdecode; print(pdecode.shipped({name!r}), end='')"))
+        assert shipped.is_relative_to(tmp_path / "venv") and files_in(shipped) == files_in(
+            tiny.ROOT / "checkpoints" / name
+        )
     assert json.loads(run(binaries / "pdecode", "info", "--json", **bare))["kernels"]["matmul"] == "xla"
