@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Tests spend their time on tracing and compiling. These make both a little cheaper.
-FASTER = OPENBLAS_NUM_THREADS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 GLIBC_TUNABLES=glibc.malloc.tcache_count=4096
+MALLOC = glibc.malloc.tcache_count=4096:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864
+FASTER = OPENBLAS_NUM_THREADS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 GLIBC_TUNABLES=$(MALLOC)
 PYTEST = $(FASTER) $(BIN)/python -m pytest -q
 COMPILER = $(VENV)-compile
 COMPILE = $(FASTER) $(COMPILER)/bin/python -m pytest -q --confcutdir tests/compile
@@ -19,9 +20,9 @@ test: $(VENV)/.installed
 	$(PYTEST) $(TESTS)
 
 test-full: $(VENV)/.installed-dev
-	$(PYTEST) $(TESTS) -m full
+	$(PYTEST) $(TESTS) -m "full and not long"
 
-test-long: $(VENV)/.installed $(COMPILER)/.installed
+test-long: $(VENV)/.installed-dev $(COMPILER)/.installed
 	$(PYTEST) $(TESTS) --dist load -m long
 	$(COMPILE) tests/compile/test_budgets.py -n 2 --dist loadgroup -m long
 

@@ -5,6 +5,7 @@ import itertools
 import re
 
 import pytest
+from marks import long, slow
 
 import pdecode
 from pdecode.skeleton.outline import Heading
@@ -34,6 +35,13 @@ REFUSED = {
     ("diffusion", "skeleton"): "cannot share a prefix",
     ("regex", "skeleton"): "written independently",
 }
+IN_CI = [  # `make test-long` has the other pairs
+    ("lookahead", "dense", "regex", "plain", "sampled", "mesh"),
+    ("recycling", "certified", "regex", "plain", "greedy", "alone"),
+    ("eagle3", "certified", "free", "skeleton", "sampled", "mesh"),
+    ("unverified", "dense", "free", "skeleton", "sampled", "alone"),
+    ("diffusion", "dense", "regex", "plain", "greedy", "mesh"),
+]
 PATTERN = r"[A-M]{3,9}\d"
 SKELETON = pdecode.Skeleton(
     max_points=3, point_tokens=6, outline_prompt="{question}", point_prompt="{question} {number}"
@@ -81,8 +89,7 @@ def run(block_folder, diffusion_folder, trained_drafter):
     return results
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("case", list(covering()), ids="-".join)
+@pytest.mark.parametrize("case", [*slow(*IN_CI), *long(*(x for x in covering() if x not in IN_CI))], ids="-".join)
 def test_it_works(run, case, monkeypatch):
     """The head, the mesh and the choice among lossless methods change nothing."""
     # The tiny model's outline is one long line, so two points are cut from it.

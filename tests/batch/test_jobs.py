@@ -221,7 +221,8 @@ def test_killed_at_20_random_moments(lm, folder, tmp_path):
     flags = "--method autoregressive --temperature 1 --seed 1 --max-new-tokens 8 --batch-size 2"
     command = ["batch", str(source), str(output), "--model", str(folder), *flags.split()]
     processes = multiprocessing.get_context("forkserver")  # each run is a new process, with the slow imports done
-    processes.set_forkserver_preload(["pdecode._public", "transformers.models.auto.tokenization_auto"])
+    theirs = ["transformers.models.auto.tokenization_auto", "transformers.models.llama.configuration_llama"]
+    processes.set_forkserver_preload(["pdecode._public", "pdecode.cli", *theirs])
 
     def start():
         job = processes.Process(target=exec, args=(f"from pdecode.cli import app; app({command!r})", {}))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import tempfile
 from typing import NamedTuple
 from unittest import mock
 
@@ -48,6 +49,7 @@ _TARGET = (
     "cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES } } "
     'device_description_str: "NVIDIA H100 80GB HBM3" platform_name: "CUDA" dnn_version_info { major: 9 minor: 12 }'
 )
+_KERNELS = tempfile.TemporaryDirectory()  # most of XLA's own kernels recur from job to job, and are built once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,13 +87,13 @@ class Compiled(NamedTuple):
         return self.program.copies("bf16", elements) + own
 
 
-def compile_for(mesh, function, *shapes):
+def compile_for(mesh, function, *shapes, **options):
     canonical = xla_bridge.canonicalize_platform  # JAX's own, which looks for a GPU back end that is running
     with (
         mock.patch.object(xla_bridge, "canonicalize_platform", lambda x: "cuda" if x == "gpu" else canonical(x)),
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
     ):
-        return jax.jit(function).lower(*shapes).compile()
+        return jax.jit(function).lower(*shapes).compile(options)
 
 
 def mesh_of(data, model, generation=9, tree=1):
@@ -134,7 +136,9 @@ def compiled(job):
     sampling = jax.tree.map(lambda _: array((), "float32"), pdecode.Sampling())
     prompts = array((job.batch, CONTEXT // 2), "int32"), array((job.batch,), "int32")
     with ptxas.watching() as built:
-        result = compile_for(mesh, run, model, head, sampling, *prompts)
+        result = compile_for(
+            mesh, run, model, head, sampling, *prompts, xla_gpu_kernel_cache_file=f"{_KERNELS.name}/built"
+        )
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
     foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
     pages = job.batch // job.data * footprint.paging.pages(CONTEXT)

@@ -51,8 +51,10 @@ BUDGETS = {
     "four cards, DSpark": (Job(Speculative(16), cards=4, draft="DSpark"), 260, 1450),
 }
 ONE_CARD, FOUR_CARDS = pytest.mark.xdist_group("one card"), pytest.mark.xdist_group("four cards")
-# Each of these takes about a minute to compile, and has a near relative among the others.
+# Each of these has a near relative among the others, and is left to `make test-long`.
 LONG = {
+    "int8",
+    "four cards, recycling",
     "recycling, certified",
     "adaptive recycling, 32 rows",
     "PARD",

@@ -53,6 +53,7 @@ def test_the_tokens_are_the_oracles_at_every_width(folder, kernels):
     assert results[0].stats.forward_passes > 20 and results[-1].stats.forward_passes < 16
 
 
+@pytest.mark.full
 def test_hints_are_what_the_model_expected_after_a_displaced_draft(lm):
     prompt = [5, 6, 7, 5]
     method, seen = pdecode.Recycling(2), 0

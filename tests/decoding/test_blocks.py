@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 
 import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
@@ -62,7 +62,7 @@ def test_a_trained_model_commits_several_tokens_per_pass(block_lm):
         assert min(result.stats.tokens_per_pass for result in results) >= least
 
 
-@pytest.mark.parametrize("branches", [0, *slow(2)])
+@pytest.mark.parametrize("branches", [*slow(0), *long(2)])
 def test_untrained_blocks_cost_hardly_a_pass(lm, branches):
     untrained = lm.replace(model=with_arrays(*split_model(lm.model, pdecode.Training(gated=True, block_size=4))))
     options = {"max_new_tokens": 200, "stop_tokens": [], "batch_size": 1}
@@ -103,6 +103,7 @@ def test_the_mask_token_is_never_emitted(tmp_path, family, method):
         assert tiny.MASK not in pdecode.text.prompts.encode_prompt(lm, "a <|mask|> b", pdecode.Options(raw=raw))
 
 
+@pytest.mark.full
 def test_nemotron_verified_blocks_are_its_autoregressive_output(tmp_path):
     lm = pdecode.load(tiny.write(tmp_path, "nemotron", tokenizer=False))
     chosen, plain = (generate(lm, [5, 6], method=m, max_new_tokens=20) for m in (None, pdecode.Autoregressive()))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 from tiny_drafts import FORMATS
 
 import pdecode
@@ -52,14 +52,15 @@ PROMPTS = ["go C", "KLMNOPQRSTUV, from K", [40], "W", [tiny.END, 0, 50, tiny.END
 LIMIT = 20
 
 
-QUICK = ["autoregressive", "jacobi", "lookahead", "recycling", "verified blocks", "blocks", "diffusion"]
+QUICK = ["autoregressive", "lookahead", "recycling", "verified blocks", "blocks", "diffusion"]
 QUICK += ["wide recycling"]  # CI takes only quick tests to the newest JAX
-FURTHER = [name for name in METHODS if name not in (*QUICK, "speculative")]
-FURTHER += [f"speculative: {draft}" for draft in ("eagle3", "int8 model", "PARD", "DeepSpec DSpark")]
-FURTHER += ["wide speculative: dflash", "wide verified branches", "wide a user's drafter"]
+LONG = [f"speculative: {draft}" for draft in ("int8 model", "PARD", "DeepSpec DSpark")]
+LONG += ["verified branches", "wide verified branches", "wide a user's drafter"]
+FURTHER = [name for name in METHODS if name not in (*QUICK, *LONG, "speculative")]
+FURTHER += ["speculative: eagle3", "wide speculative: dflash"]
 
 
-@pytest.fixture(scope="module", params=[*QUICK, *slow(*FURTHER)])
+@pytest.fixture(scope="module", params=[*QUICK, *slow(*FURTHER), *long(*LONG)])
 def subject(request, block_lm, diffusion_lm, trained_drafter, tmp_path_factory):
     """A wide subject runs an accelerator's forms. The drafts in a published format have random weights."""
     name, _, draft = request.param.removeprefix("wide ").partition(": ")

@@ -113,6 +113,7 @@ def test_prompt_logprobs_of_prompts_that_share_a_beginning(folder, device):
         assert result.tokens == oracle.greedy(prompt, 2)
 
 
+@pytest.mark.full
 def test_each_request_has_its_own_and_none_compiles(lm):
     requests = [
         {},

@@ -127,6 +127,7 @@ def test_enough_rounds_give_the_best_first_tree(lm, temperature):
     assert min(same) >= 11 and np.median(same) == 12 and max(depths) > 2
 
 
+@pytest.mark.full
 def test_a_copy_goes_deeper_than_the_rounds(wide):
     flat = wide.replace(model=jax.tree.map(jnp.zeros_like, wide.model))  # the first token comes for ever
     commits = generate(flat, [5, 6], method=pdecode.Recycling(32), max_new_tokens=100).commits

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 from tiny_drafts import FORMATS, TARGET
 
 import pdecode
@@ -20,6 +20,7 @@ from pdecode.models import Feed, Guess
 from pdecode.training import draft_objective
 
 EAGLE, DSPARK = "speculators EAGLE-3", "speculators DSpark"
+IN_CI = "small model", "PARD", "SafeAILab EAGLE-3", "z-lab DFlash", DSPARK
 PROMPTS, LENGTHS = np.array([tiny.words(1, 29), tiny.words(2, 29)]), np.array([29, 2])
 WIDTH, PATH = 6, [17, 201]
 ACCEPTED = [(0, 5), (3, 0), (5, 1), (1, 2), (0, 0)]  # of each row, in each pass
@@ -75,7 +76,7 @@ def started(model, method, **options):
 opened, closed = jax.jit(lambda decoder, state: decoder.method.open_pass(decoder.model, state)), jax.jit(Decoder.step)
 
 
-@pytest.mark.parametrize("name", [EAGLE, *slow(*(name for name in FORMATS if name != EAGLE))])
+@pytest.mark.parametrize("name", [EAGLE, *slow(*IN_CI), *long(*(x for x in FORMATS if x not in (EAGLE, *IN_CI)))])
 def test_the_oracles_logits_and_trees(drafted, name):
     form, model = FORMATS[name], drafted(name).model
     (decoder, state), ids = started(model, Speculative(WIDTH, threshold=0, recycle=False)), form.ids()
@@ -92,7 +93,7 @@ def test_the_oracles_logits_and_trees(drafted, name):
         assert (state.rows.lengths - np.array([*map(len, texts)])).tolist() == [count + 1 for count in accepted]
 
 
-@pytest.mark.parametrize("name", slow(EAGLE, DSPARK))
+@pytest.mark.parametrize("name", [*slow(DSPARK), *long(EAGLE)])
 def test_samples_on_a_mesh(drafted, name):
     model = drafted(name, mesh="data=2,model=2").model
     decoder, state = started(model, Speculative(WIDTH), n=2, sampling=pdecode.Sampling(1.0))
@@ -100,7 +101,7 @@ def test_samples_on_a_mesh(drafted, name):
         check_guesses(name, model, state := closed(decoder, state))
 
 
-@pytest.mark.parametrize("name", slow(EAGLE, "speculators DFlash", "PARD"))
+@pytest.mark.parametrize("name", [*slow("speculators DFlash"), *long(EAGLE, "PARD")])
 def test_in_the_engine_whatever_pages_a_text_is_given(drafted, name):
     """Packed chunks, shared beginnings, answers that come back in a prompt, a `PromptCache`, and too few pages."""
     lm, common, results, waits = drafted(name), tiny.words(3, 45), [], []

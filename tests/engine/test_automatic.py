@@ -44,6 +44,7 @@ def test_the_tables_hold_the_models_own_predictions(folder, mesh):
     assert found.tolist() == [own.most_common(1)[0][0] for own in totals.values()]
 
 
+@pytest.mark.full
 def test_primed_tables_save_passes_and_are_built_once(lm, cache, monkeypatch):
     reciter = tiny.scripted(lm, [*primed._opening(lm)[-1:], *range(100, 120)])
 

@@ -24,7 +24,7 @@ from pdecode.engine.scheduler import Scheduler
 from pdecode.skeleton.outline import Heading
 
 METHOD, ROWS, PLAIN = pdecode.Recycling(4), 4, pdecode.Autoregressive()
-FULL = pytest.mark.full
+FULL, LONG = pytest.mark.full, pytest.mark.long
 FREE = {"stop_tokens": [], "sampling": Sampling(1.0)}
 ENDLESS = {"max_new_tokens": 900, "seed": 0, **FREE}
 
@@ -131,6 +131,7 @@ def test_streams_and_coroutines(lm, engine):
         assert "".join(piece.text for piece in pieces) == pieces[-1].result.text == result.text == expected
 
 
+@FULL
 def test_cancelling(lm, engine, held):
     running = [engine.submit([5 + row], **ENDLESS) for row in range(ROWS)]
     waiting = engine.submit([5], **ENDLESS)
@@ -263,9 +264,9 @@ def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
     "model, method, options",
     [
         ("lm", METHOD, {"sampling": Sampling(1.0, presence_penalty=1.0, repetition_penalty=1.2), "logprobs": True}),
-        pytest.param("lm", METHOD, {"constraint": pdecode.Regex("[a-z]{200}"), "close_in_time": False}, marks=FULL),
-        pytest.param("lm", pdecode.Lookahead(), {}, marks=FULL),
-        pytest.param("block_lm", pdecode.SetBlock(), {}, marks=FULL),
+        pytest.param("lm", METHOD, {"constraint": pdecode.Regex("[a-z]{200}"), "close_in_time": False}, marks=LONG),
+        pytest.param("lm", pdecode.Lookahead(), {}, marks=LONG),
+        pytest.param("block_lm", pdecode.SetBlock(), {}, marks=LONG),
         pytest.param("block_lm", pdecode.SetBlock(verify=False), {}, marks=FULL),
         pytest.param("diffusion_lm", pdecode.MaskedDiffusion(block_size=8, prefix_cache=True), {}, marks=FULL),
     ],
@@ -346,7 +347,11 @@ def churn(engine, count, seed):
 
 @pytest.mark.parametrize(
     "count, mesh",
-    [(300, None), pytest.param(10_000, None, marks=pytest.mark.long), pytest.param(300, "data=2,model=2", marks=FULL)],
+    [
+        pytest.param(300, None, marks=FULL),
+        pytest.param(10_000, None, marks=LONG),
+        pytest.param(300, "data=2,model=2", marks=LONG),
+    ],
 )
 def test_many_requests_leak_nothing_and_compile_nothing_after_warm_up(folder, count, mesh, request):
     jax.clear_caches()

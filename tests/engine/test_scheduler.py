@@ -4,7 +4,7 @@ import random
 import zlib
 
 import pytest
-from marks import slow
+from marks import long
 
 from pdecode.engine.pages import NO_PAGE, Pages
 from pdecode.engine.plans import Limits, Sequence
@@ -115,7 +115,7 @@ def submit(scheduler, prompt, end):
     return sequence
 
 
-@pytest.mark.parametrize("seeds", [range(80), *slow(range(80, 160), range(160, 240), range(240, 320))], ids=str)
+@pytest.mark.parametrize("seeds", [range(80), *long(range(80, 160), range(160, 240), range(240, 320))], ids=str)
 def test_any_order_of_submits_cancels_and_shortages_gives_solo_tokens_and_frees_every_page(seeds, monkeypatch):
     set_back, shortages = Scheduler.set_back, []
     monkeypatch.setattr(Scheduler, "set_back", lambda *args: (shortages.append(1), set_back(*args)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 from tiny import words
 
 import pdecode
@@ -66,8 +66,7 @@ def test_rows_take_turns_where_memory_is_short(lm, runners):
         assert_drawn_from_the_whole_text(lm, prompt, result.tokens, result.logprobs)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("family", ["gemma3", "mistral"])
+@pytest.mark.parametrize("family", [*slow("gemma3"), *long("mistral")])
 def test_a_window_is_all_that_its_layers_hold(tmp_path, runners, family):
     lm, prompt = pdecode.load(tiny.write(tmp_path, family, sliding_window=40)), words(0, 300)
     options = {"method": pdecode.Jacobi(4), "max_new_tokens": 200, "logprobs": True, **HOT}
@@ -84,7 +83,7 @@ def test_a_window_is_all_that_its_layers_hold(tmp_path, runners, family):
     assert cached_tokens(runners[-1].state.cache)[window] <= 512
 
 
-@pytest.mark.parametrize("mesh", [None, *slow("data=2,model=2")])
+@pytest.mark.parametrize("mesh", [*slow("data=2,model=2"), *long(None)])
 def test_decode_reads_a_prompt_once_for_its_samples(lm, folder, mesh):
     tokens, lengths = np.array([words(row, 200) for row in range(2)]), np.array([200, 64])
     options = {"method": PLAIN, "max_new_tokens": 40, **HOT}
@@ -105,6 +104,7 @@ def test_pages_lie_where_the_weights_do(lm, runners):
     assert fresh.cache.pools[0].keys.devices() == {jax.devices()[3]}
 
 
+@pytest.mark.full
 def test_a_drafter_is_shown_the_layers_that_it_names(lm):
     @dataclasses.dataclass(frozen=True)
     class Watcher(pdecode.Drafter):

@@ -8,6 +8,7 @@ import lark
 import numpy as np
 import pytest
 import tiny
+from marks import long, slow
 
 import pdecode
 from pdecode import Grammar, JsonSchema, Regex, Sampling, generate, generate_batch
@@ -71,7 +72,8 @@ METHODS = {
     "blocks": pdecode.SetBlock(6, gamma=30.0, verify=False),
     "diffusion": pdecode.MaskedDiffusion(8, steps=2),
 }
-SLOW = "jacobi", "lookahead", "verified branches"
+MARKS = dict.fromkeys(("verified blocks", "diffusion"), pytest.mark.full)
+MARKS |= dict.fromkeys(("jacobi", "lookahead", "verified branches"), pytest.mark.long)
 
 
 def decode_all(lm, method, count, **options):
@@ -91,7 +93,7 @@ def decode_all(lm, method, count, **options):
 @pytest.mark.parametrize(
     "name, count",
     [
-        *(pytest.param(name, 32, marks=[pytest.mark.full] * (name in SLOW)) for name in METHODS),
+        *(pytest.param(name, 32, marks=MARKS.get(name, ())) for name in METHODS),
         *(pytest.param(name, 1000, marks=pytest.mark.long) for name in METHODS),
     ],
 )
@@ -106,11 +108,7 @@ def test_always_valid_within_twice_the_shortest_output(block_lm, diffusion_lm, n
 
 @pytest.mark.parametrize(
     "method",
-    [
-        pytest.param(pdecode.Recycling(4), marks=pytest.mark.full),
-        pytest.param(pdecode.SetBlock(), marks=pytest.mark.full),
-        pytest.param(pdecode.SetBlock(verify=False), marks=pytest.mark.long),
-    ],
+    [*slow(pdecode.SetBlock()), *long(pdecode.Recycling(4), pdecode.SetBlock(verify=False))],
     ids=repr,
 )
 def test_always_valid_with_a_real_model(method):

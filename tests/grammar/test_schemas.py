@@ -205,6 +205,7 @@ def test_a_wider_schema_is_checked_at_the_end(lm):
         assert "'uniqueItems' at #" in result.notes[0] and ("non-unique" in result.notes[-1]) != result.valid
 
 
+@pytest.mark.full
 def test_the_hole_checker_is_built_only_for_holes(block_lm):
     schema = JsonSchema({"type": "array", "items": {"type": "null"}, "minItems": 3})
     pdecode.generate(block_lm, "a", method=pdecode.Autoregressive(), constraint=schema, max_new_tokens=30)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 from compiles import lowered
-from marks import slow
+from marks import long, slow
 
 import pdecode
 from pdecode import Choice, JsonSchema, Regex, Sampling, generate, generate_batch
@@ -83,7 +83,7 @@ def streamed(lm, prompt, **options):
     return list(pdecode.stream(lm, prompt, **options))[-1].result
 
 
-@pytest.mark.parametrize("wide", [False, *slow(True)])
+@pytest.mark.parametrize("wide", [*slow(True), *long(False)])
 def test_decode_inside_jit_gives_the_hosts_tokens(lm, wide):
     constraints, prompts = [CONSTRAINTS[0], None, CONSTRAINTS[-2]], ["a", "b", "the c"]
     options = {"sampling": Sampling(3.0), "max_new_tokens": 100, "method": METHOD}
@@ -100,6 +100,7 @@ def test_decode_inside_jit_gives_the_hosts_tokens(lm, wide):
     jsonschema.validate(json.loads(lm.tokenizer.decode(out.tokens[0, : out.lengths[0] - 1])), PERSON)
 
 
+@pytest.mark.full
 def test_free_values_are_flat_under_decode(lm):
     schema = {"type": "object", "properties": {"a": {}}, "required": ["a"]}
     options = {
@@ -131,6 +132,7 @@ def test_what_decode_refuses(lm, constraint, cause):
         pdecode.decode(lm.model, [[5]], [1], constraint=constraint)
 
 
+@pytest.mark.full
 def test_the_engine_follows_small_tables_with_no_host_and_no_new_program(lm, monkeypatch):
     options = {"sampling": Sampling(3.0), "max_new_tokens": 60, "method": METHOD, "seed": 1}
     constraints = [*CONSTRAINTS[:2], None, CONSTRAINTS[-1]]
@@ -206,6 +208,7 @@ def test_a_drafter_of_ones_own_never_sees_the_wider_tree(lm):
     assert result.stats.forward_passes == 2 and result.finish_reason == "stop"
 
 
+@pytest.mark.full
 def test_a_literal_that_is_an_added_token(lm):
     thinker = lm.replace(tokenizer=tiny.make_tokenizer(thinking=True))
     for run in (generate, streamed):

@@ -9,6 +9,7 @@ import oracle
 import passes
 import pytest
 import tiny
+from marks import long, slow
 from reference_logits import COLUMNS, FAMILIES, block_mask, family_logits, transformers_logits
 from safetensors.numpy import load_file
 
@@ -40,7 +41,10 @@ def test_logits_match_the_stored_references(tmp_path, family):
     "family, how",
     [
         *((family, {}) for family in ("granite", *tiny.EXPERT_FAMILIES, *tiny.LISTED)),
-        *((family, {"kernels": "xla", "mesh": "model=2"}) for family in ("gpt_oss", "qwen3_5")),
+        *(
+            pytest.param(name, {"kernels": "xla", "mesh": "model=2"}, marks=pytest.mark.full)
+            for name in ("gpt_oss", "qwen3_5")
+        ),
         *(pytest.param(name, {"mesh": "model=4"}, marks=pytest.mark.full) for name in ("qwen3_moe", "qwen3_5_moe")),
         pytest.param("gpt_oss", {"kernels": "tpu-interpret", "mesh": "model=2"}, marks=pytest.mark.full),
         pytest.param("gemma4_moe", {"kernels": "xla"}, marks=pytest.mark.full),
@@ -161,13 +165,13 @@ def test_real_logits_match_transformers(name):
     np.testing.assert_allclose(logits(lm, tokens), transformers_logits(name, tokens), atol=1e-3)
 
 
-@pytest.mark.full
-def test_real_greedy_tokens_equal_transformers(smol):
+@pytest.mark.parametrize("rows", [*slow(slice(0, None, 3)), *long(slice(None))], ids=["a third", "all"])
+def test_real_greedy_tokens_equal_transformers(smol, rows):
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
-    texts = [row["prompt"] for row in tiny.shared_data("spec_bench_24.jsonl")]
+    texts = [row["prompt"] for row in tiny.shared_data("spec_bench_24.jsonl")][rows]
     results = pdecode.generate_batch(smol, texts, method=pdecode.Recycling(2), max_new_tokens=96, batch_size=4)
     for text, tokens in zip(texts, (result.tokens for result in results)):
         chat = [{"role": "user", "content": text}]

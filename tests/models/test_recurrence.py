@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 
 import pdecode
 from pdecode.models import Feed, delta_rule
@@ -58,7 +58,7 @@ def best_after_each(model, text):
     return model.logits(model.forward(None, feed).hidden)[0].argmax(-1)
 
 
-@pytest.mark.parametrize("kernels", ["auto", *slow("xla")])
+@pytest.mark.parametrize("kernels", [*slow("auto"), *long("xla")])
 def test_packed_prompts_share_a_snapshot_where_they_part(hybrid, kernels):
     prompts = [SYSTEM + tiny.words(row, 3 + 5 * row) for row in range(1, 5)] + [[9], tiny.words(8, 21)]
     results = pdecode.generate_batch(pdecode.load(hybrid.name, kernels=kernels), prompts, batch_size=3, **PLAIN)

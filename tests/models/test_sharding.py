@@ -12,7 +12,7 @@ import numpy as np
 import oracle
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 
 import pdecode
 from pdecode import _public
@@ -22,7 +22,7 @@ from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import named_arrays
 
 FULL = pytest.mark.full
-MESHES = [*slow("data=8"), "data=2,model=4", *slow("model=8")]
+BOTH_AXES, ONE_AXIS = "data=2,model=4", ["data=8", "model=8"]
 METHODS = [
     "Autoregressive()",
     "Jacobi(3)",
@@ -41,16 +41,20 @@ def decoded(model, method, **options):
     return pdecode.decode(model, TOKENS, LENGTHS, 3, method=method, sampling=sampling, max_new_tokens=12, **options)
 
 
-@pytest.mark.parametrize("method", [pytest.param(m, marks=() if "Recycling" in m else FULL) for m in METHODS])
-@pytest.mark.parametrize("mesh", MESHES)
+def on_meshes(method):
+    """CI has each method on both axes at once, and recycling on each alone too."""
+    both, one = ((), FULL) if "Recycling" in method else (FULL, pytest.mark.long)
+    return [pytest.param(BOTH_AXES, method, marks=both), *(pytest.param(x, method, marks=one) for x in ONE_AXIS)]
+
+
+@pytest.mark.parametrize("mesh, method", [case for method in METHODS for case in on_meshes(method)])
 def test_tokens_of_one_device(block_folder, diffusion_folder, mesh, method):
     folder, method = diffusion_folder if "Diffusion" in method else block_folder, eval(method, vars(_public))
     alone, sharded = (decoded(pdecode.load(folder, mesh=m).model, method) for m in (None, mesh))
     np.testing.assert_array_equal(sharded.tokens, alone.tokens)
 
 
-@FULL
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", [*slow(BOTH_AXES), *long(*ONE_AXIS)])
 def test_nothing_large_is_gathered(tmp_path, mesh):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 8, "hidden_size": 256, "intermediate_size": 512}
     tensors = {n: x.astype("bfloat16") for n, x in tiny.weights("llama", **sizes).items()}
@@ -136,15 +140,15 @@ print(json.dumps([tokens, pdecode.generate(models[0], "K", max_new_tokens=2).see
 """
 
 
-@FULL
-def test_two_processes(block_folder, diffusion_folder, block_lm, diffusion_lm, tmp_path):
+@pytest.mark.parametrize("methods", [*slow(["Recycling(6)"]), *long(METHODS)], ids=["recycling", "every method"])
+def test_two_processes(block_folder, diffusion_folder, block_lm, diffusion_lm, tmp_path, methods):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     (tmp_path / "in.txt").write_text("go C\nK\nfrom M\n")
     environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=8", "count=2")}
     environment.pop("JAX_COMPILATION_CACHE_DIR")
     command = [sys.executable, "-c", HOST, address]
-    arguments = [tmp_path, block_folder, diffusion_folder, *METHODS]
+    arguments = [tmp_path, block_folder, diffusion_folder, *methods]
     hosts = [subprocess.Popen([*command, host, *arguments], env=environment, stdout=subprocess.PIPE) for host in "01"]
     try:
         first, second = (json.loads(host.communicate(timeout=600)[0].splitlines()[-1]) for host in hosts)
@@ -153,7 +157,7 @@ def test_two_processes(block_folder, diffusion_folder, block_lm, diffusion_lm, t
             host.kill()
     assert first == second
     options = {"sampling": pdecode.Sampling(1.5), "max_new_tokens": 12, "seed": 4}
-    for method, tokens in zip(METHODS, first[0]):
+    for method, tokens in zip(methods, first[0], strict=True):
         lm, method = diffusion_lm if "Diffusion" in method else block_lm, eval(method, vars(_public))
         assert tokens == [r.tokens for r in pdecode.generate_batch(lm, ["go C", "K"], method=method, **options)]
     expected = [r.tokens for r in pdecode.generate_batch(block_lm, ["go C", "K", "from M"], **options)]

@@ -237,6 +237,7 @@ def test_refusals(lm, options, cause):
         generate(speaking(lm, "qwen"), "a", **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
 def test_in_a_batch_job(lm, tmp_path, output):
     own, options = speaking(lm, "qwen"), {"method": METHOD, "max_new_tokens": 110, "seed": 0, "ordered": True}

@@ -34,7 +34,9 @@ def test_it_learns_the_models_own_answers_from_prompts_alone(block_lm, trained_d
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind, mesh", [("eagle3", "data=2,model=2"), ("dflash", None)])
+@pytest.mark.parametrize(
+    "kind, mesh", [pytest.param("eagle3", "data=2,model=2", marks=pytest.mark.long), ("dflash", None)]
+)
 def test_a_killed_run_resumes_to_the_same_result(folder, tmp_path, kind, mesh):
     def die(entry):
         raise KeyboardInterrupt
@@ -62,6 +64,7 @@ def test_a_killed_run_resumes_to_the_same_result(folder, tmp_path, kind, mesh):
     )
 
 
+@pytest.mark.full
 def test_it_serves_other_weights_with_a_warning_but_no_other_shape(folder, trained_drafter, tmp_path):
     with pytest.warns(UserWarning, match="trained for other weights"):
         assert (

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from marks import slow
 
 import pdecode
 from pdecode import Training, train
@@ -40,7 +41,7 @@ def logits_of(model, feed):
     return model.logits(model.forward(None, feed)[0])[0]
 
 
-@pytest.mark.parametrize("kind", ["full", "gated and anchored"])
+@pytest.mark.parametrize("kind", [*slow("full"), "gated and anchored"])
 def test_a_blocks_logits_are_the_same_in_training_and_in_decoding(block_lm, folder, gated, kind):
     model = block_lm.model if kind == "full" else pdecode.load(folder, adapter=gated).model
     text, checked = EXAMPLE.prompt + EXAMPLE.answer, 0
