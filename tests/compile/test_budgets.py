@@ -53,8 +53,11 @@ BUDGETS = {
 ONE_CARD, FOUR_CARDS = pytest.mark.xdist_group("one card"), pytest.mark.xdist_group("four cards")
 # Each of these has a near relative among the others, and is left to `make test-long`.
 LONG = {
+    "lookahead",
     "int8",
+    "draft model",
     "four cards, recycling",
+    "four cards, 8 rows over two",
     "recycling, certified",
     "adaptive recycling, 32 rows",
     "PARD",

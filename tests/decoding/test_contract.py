@@ -54,10 +54,10 @@ LIMIT = 20
 
 QUICK = ["autoregressive", "lookahead", "recycling", "verified blocks", "blocks", "diffusion"]
 QUICK += ["wide recycling"]  # CI takes only quick tests to the newest JAX
-LONG = [f"speculative: {draft}" for draft in ("int8 model", "PARD", "DeepSpec DSpark")]
+LONG = [f"speculative: {draft}" for draft in ("eagle3", "int8 model", "PARD", "DeepSpec DSpark")]
 LONG += ["verified branches", "wide verified branches", "wide a user's drafter"]
 FURTHER = [name for name in METHODS if name not in (*QUICK, *LONG, "speculative")]
-FURTHER += ["speculative: eagle3", "wide speculative: dflash"]
+FURTHER += ["wide speculative: dflash"]
 
 
 @pytest.fixture(scope="module", params=[*QUICK, *slow(*FURTHER), *long(*LONG)])
