@@ -92,7 +92,7 @@ def test_a_trained_lora_decodes_and_is_stored(lm, tmp_path):
     assert tokens[0] == tokens[1] == tokens[2] != oracle.greedy(PROMPT, 40)
 
 
-@pytest.mark.long
+@pytest.mark.full
 def test_the_gradients_memory():
     """SmolLM2-135M's shape, compiled and not run."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}

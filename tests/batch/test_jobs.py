@@ -339,7 +339,7 @@ app(sys.argv[4:])
 """
 
 
-@pytest.mark.long
+@pytest.mark.full
 def test_a_host_outlives_the_first_host_of_its_cluster(lm, source, tmp_path, expected):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

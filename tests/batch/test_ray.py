@@ -38,7 +38,7 @@ finally:
 """
 
 
-@pytest.mark.long
+@pytest.mark.full
 def test_every_row_once_though_a_worker_is_killed(lm, folder, tmp_path):
     prompts = [f"row {row}" * (row != 7) for row in range(48)]
     pandas.DataFrame({"id": range(48), "prompt": prompts}).to_parquet(tmp_path / "in.parquet")

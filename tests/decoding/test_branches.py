@@ -15,7 +15,7 @@ from pdecode import Jacobi, Lookahead, Recycling, SetBlock, Speculative, Tree
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
 
-FULL, LONG = pytest.mark.full, pytest.mark.long
+FULL = pytest.mark.full
 TOKENS = np.random.default_rng(0).integers(36, 62, (2, 6)).astype(np.int32)
 PROMPTS = TOKENS, [6, 3], 3
 OPTIONS = {"sampling": pdecode.Sampling(np.float32([0, 1.5]), top_p=0.9), "max_new_tokens": 20, "stop_tokens": []}
@@ -36,7 +36,7 @@ def assert_as_on_one_device(folder, mesh, method, **loading):
         pytest.param("tree=4", Recycling(14), marks=FULL),
         pytest.param("data=2,tree=3", Lookahead(5, 4, 5), marks=FULL),
         pytest.param("tree=4", SetBlock(branches=3), marks=FULL),
-        pytest.param("tree=8", Jacobi(4), marks=LONG),
+        pytest.param("tree=8", Jacobi(4), marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -44,12 +44,12 @@ def test_tokens_of_one_device(block_folder, mesh, method):
     assert_as_on_one_device(block_folder, mesh, method)
 
 
-@LONG
+@FULL
 def test_a_drafter_that_reads_the_models_states(block_folder, trained_drafter):
     assert_as_on_one_device(block_folder, "tree=2", Speculative(7), draft=trained_drafter("eagle3"))
 
 
-@LONG
+@FULL
 def test_recurrent_layers(tmp_path):
     folder = tiny.write(tmp_path, "qwen3_5", tokenizer=False)
     assert_as_on_one_device(folder, "tree=2", Speculative(6), draft=folder)
