@@ -39,7 +39,9 @@ finally:
 
 
 @pytest.mark.full
-def test_every_row_once_though_a_worker_is_killed(lm, folder, tmp_path):
+def test_every_row_once_though_a_worker_is_killed(lm, folder, tmp_path, monkeypatch):
+    for name in ("LD_PRELOAD", "MALLOC_CONF", "PYTHONMALLOC"):  # Ray's server does not start under CI's allocator
+        monkeypatch.delenv(name, raising=False)
     prompts = [f"row {row}" * (row != 7) for row in range(48)]
     pandas.DataFrame({"id": range(48), "prompt": prompts}).to_parquet(tmp_path / "in.parquet")
     (tmp_path / "marks").mkdir()
