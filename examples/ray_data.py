@@ -1,10 +1,22 @@
 """Ray Data drives one engine on each worker: `python examples/ray_data.py prompts.parquet answers --workers 4`.
 
-Ray deals out the rows, and runs a dead worker's again. The input needs an `id` and a `prompt` column.
+Ray deals out the rows, and runs a dead worker's again. The input needs an `id` and a `prompt` column. It joins the
+cluster that `RAY_ADDRESS` names. Without one, it starts a Ray that keeps to this machine.
 """
 
 import argparse
+import contextlib
 import hashlib
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+if not os.environ.get("RAY_ADDRESS"):
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray trades 127.0.0.1 for the machine's own address
 
 import pyarrow
 import ray
@@ -39,6 +51,32 @@ class Answerer:
         return {"text": result.text, "finish_reason": result.finish_reason}
 
 
+@contextlib.contextmanager
+def connected(workers: int) -> Iterator[None]:
+    """Joins the cluster, or starts a Ray on the loopback address, for as long as the body runs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if os.environ.get("RAY_ADDRESS"):
+            ray.init()
+        else:
+            # Unless its home has this file, Ray asks the clouds' metadata addresses where it is, even with its usage
+            # statistics off. Only its own servers get that home.
+            Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+            for_workers = {"env_vars": {"HOME": str(Path.home())}}
+            with mock.patch.dict(os.environ, HOME=scratch, PYTHONUSERBASE=site.getuserbase()):
+                ray.init(
+                    "local",
+                    num_cpus=max(os.cpu_count() or 1, workers + 2),  # reading and writing need some too
+                    include_dashboard=False,
+                    runtime_env=for_workers,
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=scratch,
+                )
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
 def main(arguments: list[str] | None = None, worker: type = Answerer) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", help="Parquet files")
@@ -50,7 +88,11 @@ def main(arguments: list[str] | None = None, worker: type = Answerer) -> None:
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.7)
     flags = parser.parse_args(arguments)
+    with connected(flags.workers):
+        answer_all(flags, worker)
 
+
+def answer_all(flags: argparse.Namespace, worker: type) -> None:
     options = {"max_new_tokens": flags.max_new_tokens, "sampling": pdecode.Sampling(flags.temperature)}
     rows = ray.data.read_parquet(flags.source).repartition(target_num_rows_per_block=4 * flags.batch_size)
     answers = rows.map_batches(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pdecode.checks import check_choice, check_integer
+from pdecode.checks import check_choice, check_integer, check_samples, plain
 from pdecode.engine.core import Core, Ticket
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
@@ -60,8 +60,8 @@ def generate_batch(
     prompts = listed_prompts(
         prompts, "generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list."
     )
-    check_integer("n", n, 1)
-    check_integer("batch_size", batch_size, 1)
+    n = check_samples(n, len(prompts))
+    options |= {name: plain(options[name]) for name in with_trait("per_prompt").keys() & options.keys()}
     lists = {
         name: options.pop(name) for name in with_trait("per_prompt") if isinstance(options.get(name), list | tuple)
     }
@@ -75,16 +75,18 @@ def generate_batch(
     if "max_new_tokens" in lists and "min_new_tokens" in options:  # it is checked against each prompt's own
         lists["min_new_tokens"] = [options.pop("min_new_tokens")] * len(prompts)
     shared, total = shared_options(lm, options), len(prompts) * n
-    listed = isinstance(seeds, Sequence) or getattr(seeds, "ndim", 0) == 1
-    if seeds is not None and (not listed or len(seeds) not in (len(prompts), total)):
+    seeds = plain(seeds)  # a data frame's column is taken by position, whatever its index
+    if seeds is not None and (not isinstance(seeds, Sequence) or len(seeds) not in (len(prompts), total)):
         raise SettingError(f"seeds must be a list with one seed for each of the {len(prompts)} prompts, or per result.")
+
+    own = [shared.replace(**dict(zip(lists, values))) for values in zip(*lists.values())] or [shared] * len(prompts)
 
     def job(row: int) -> Job:
         if seeds is None:
             seed = row_seed(resolve_seed(shared.seed), row)
         else:
             seed = seeds[row] if len(seeds) == total else row_seed(resolve_seed(seeds[row // n]), row % n)
-        return row, prompts[row // n], shared.replace(seed=seed, **{name: v[row // n] for name, v in lists.items()})
+        return row, prompts[row // n], own[row // n].with_seed(resolve_seed(seed))
 
     return results_of(answer(Core(lm, shared, batch_size), [job(row) for row in range(total)]), range(total))
 
@@ -108,7 +110,7 @@ def encode(
             raise type(error)(f"Row {len(rows)}: {error}") from None
     lengths = np.array(list(map(len, rows)), np.int32)
     if width is not None:
-        check_integer("width", width, 1)
+        width = check_integer("width", width, 1)
         if (long := np.flatnonzero(lengths > width)).size:
             raise PromptError(f"Row {long[0]}: The prompt has {lengths[long[0]]} tokens, past the width of {width}.")
     tokens = np.zeros((len(rows), width or lengths.max(initial=0)), np.int32)
@@ -166,7 +168,7 @@ def shared_options(lm: LanguageModel, given: dict[str, Any]) -> Options:
     seed = resolve_seed(options.seed)
     if options.seed is None and not lm.model.embedding.weight.is_fully_addressable:
         seed = seed_of(multihost_utils.broadcast_one_to_all(seed_words(seed)))  # hosts must draw alike
-    return options.replace(seed=seed)
+    return options.with_seed(seed)
 
 
 def results_of(events: Iterator[tuple[Any, Event]], rows: Sequence[int]) -> list[Result]:

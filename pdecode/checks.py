@@ -1,21 +1,55 @@
-"""Range checks for settings, with one wording for all of them."""
+"""Range checks for settings, with one wording for all of them, and their conversion to plain Python values."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
 from pdecode.errors import SettingError
 
 INT32_MAX = 2**31 - 1
+MOST_RESULTS = 1_000_000  # that `n` may ask of one call
 MOST_LISTED = 20  # of the likeliest tokens in a place, for `top_logprobs`
 
 
-def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> None:
+def plain(value: Any) -> Any:
+    """Returns a copy in which the numbers and arrays of NumPy, JAX and pandas are Python's numbers and lists."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return value
+
+
+def make_scalars_plain(settings: Any) -> None:
+    """Turns NumPy's scalars among the fields of a frozen dataclass into Python's. Arrays stay as they are."""
+    import numpy as np
+
+    for name, value in vars(settings).items():
+        if isinstance(value, np.generic):
+            object.__setattr__(settings, name, value.item())
+
+
+def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
+    """Returns the value as a Python `int`, which it may not be if it came from an array or a data frame."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         unbounded = high == INT32_MAX and not (isinstance(value, Integral) and int(value) > high)
         span = f"of at least {low}" if unbounded else f"from {low} to {high}"
         raise SettingError(f"{name} must be an integer {span}, not {value!r}.")
+    return int(value)
+
+
+def check_samples(n: Any, prompts: int) -> int:
+    """Returns `n` if one call can hold that many samples of each prompt."""
+    n = check_integer("n", n, 1)
+    if n > 1 and n * prompts > MOST_RESULTS:
+        raise SettingError(
+            f"n={n} asks for {n * prompts:,} results, and one call holds at most {MOST_RESULTS:,}. "
+            "Make several calls, or use run_batch."
+        )
+    return n
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> None:

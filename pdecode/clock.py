@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from pdecode.paths import cache_folder
+from pdecode.paths import cache_folder, private_folder
 from pdecode.progress import working
 
 _PREPARING = "/pdecode/preparing"
@@ -65,5 +65,7 @@ def preparing() -> Iterator[None]:
 def enable_compilation_cache() -> None:
     """Keeps compiled programs on disk between runs, unless JAX's cache is already set up."""
     if not jax.config.values["jax_compilation_cache_dir"]:
+        with contextlib.suppress(OSError):  # in a folder that cannot be written, JAX only warns
+            private_folder("programs")
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -11,12 +11,14 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from pdecode.paths import cache_folder
+from pdecode.paths import cache_folder, private_folder
+
+_FOLDER = "arrays"
 
 
 def path_of(kind: str, *facts: Any) -> Path:
     """The `facts` tell it from others of its kind. They may come from a model's files, and so are hashed."""
-    return cache_folder() / f"{kind}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}.safetensors"
+    return cache_folder() / _FOLDER / f"{kind}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}.safetensors"
 
 
 def read(path: Path) -> dict[str, Any] | None:
@@ -30,7 +32,7 @@ def read(path: Path) -> dict[str, Any] | None:
 def write(path: Path, arrays: Mapping[str, Any]) -> None:
     arrays, partial = {name: np.asarray(x) for name, x in arrays.items()}, Path(f"{path}.{os.getpid()}")
     with contextlib.suppress(OSError, SafetensorError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(_FOLDER)
         try:
             save_file({**arrays, "checksum": _checksum(arrays)}, partial)
             partial.replace(path)

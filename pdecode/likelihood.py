@@ -47,7 +47,7 @@ def loglikelihood(
         except PdecodeError as error:
             raise type(error)(f"Pair {index}: {error}") from None
         if start < len(tokens):
-            queries[index] = Query(tokens, 0, 0, (), options, True, None, scored_from=start)
+            queries[index] = Query(tokens, 0, 0, (), options, True, None, None, scored_from=start)
 
     core, found = Core(lm, options, batch_size), [Likelihood(0.0, True)] * len(contexts)
     order = sorted(queries, key=lambda index: queries[index].tokens)  # so that those which share pages are neighbours

@@ -3,6 +3,7 @@
 The command line's help reads this module, so importing it must not load JAX.
 """
 
+import copy
 import dataclasses
 import functools
 import pkgutil
@@ -11,8 +12,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from pdecode.checks import MOST_LISTED, check_choice, check_integer, check_type
-from pdecode.errors import SettingError
+from pdecode.checks import MOST_LISTED, check_choice, check_integer, check_type, plain
+from pdecode.errors import SettingError, failures_named
 from pdecode.tools import checked_choice, checked_tools
 
 if TYPE_CHECKING:
@@ -33,87 +34,109 @@ def _option(default: Any = None, **traits: Any) -> Any:
     return dataclasses.field(default=default, metadata=traits)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    method: "Method | None" = _option(shared=True)  # None picks for the model and device
-    sampling: "Sampling | None" = _option(  # None is greedy
-        kind=("pdecode.sampling:Sampling", "pdecode.Sampling(temperature=0.7)"), per_prompt=True
-    )
-    max_new_tokens: int = _option(256, flag="The most tokens to generate.", per_prompt=True)
-    stop: Sequence[str] = _option((), flag="End the text before this string. May be repeated.")
-    stop_tokens: Sequence[int] | None = None  # None: the model's end tokens
-    seed: int | None = _option(flag="The same seed gives the same tokens. By default one is drawn.")
-    head: "Head | None" = _option(shared=True)  # None is dense, unless the method is None too
-    constraint: "Constraint | None" = _option(
-        kind=("pdecode.grammar:Constraint", "pdecode.JsonSchema(schema)"), per_prompt=True
-    )
-    close_in_time: bool = True  # under a constraint, finish the text before the token limit cuts it
-    skeleton: Any = _option(kind=("pdecode.skeleton:Skeleton", "pdecode.Skeleton()"))
-    # True or "raw" for the model's own, "tempered" at the temperature, or "warped" for the sampled distribution's.
-    logprobs: bool | str = _option(False, flag="Add log-probabilities to the record.")
+    """The options of `generate`. They are checked when they are made, and hold only plain values from then on."""
+
+    # How the prompt is read.
     raw: bool = _option(False, flag="Skip the chat template.")
     system: str | None = _option(
         flag="A system message, for prompts that have none.", kind=("builtins:str", "'Answer briefly.'")
     )
     thinking: bool | None = _option(flag="For models with a thinking mode.")
     template_args: Mapping[str, Any] | None = _option(kind=("collections.abc:Mapping", "{'tools': [...]}"))
+    # What a chat template is told that the time is; None: now.
+    date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"))
+
+    # Which tokens are chosen.
+    sampling: "Sampling | None" = _option(  # None is greedy
+        kind=("pdecode.sampling:Sampling", "pdecode.Sampling(temperature=0.7)"), per_prompt=True
+    )
+    seed: int | None = _option(flag="The same seed gives the same tokens. By default one is drawn.")
+    # Strings that the text never holds, and ids of tokens that never occur.
+    banned: Sequence[str | int] = _option((), flag="The text never holds this string. May be repeated.")
+
+    # Where the output ends.
+    max_new_tokens: int = _option(256, flag="The most tokens to generate.", per_prompt=True)
+    min_new_tokens: int = _option(0, flag="So many tokens come before anything may end the text.", per_prompt=True)
+    stop: Sequence[str] = _option((), flag="End the text before this string. May be repeated.")
+    stop_tokens: Sequence[int] | None = None  # None: the model's end tokens
+
+    # The form of the output.
+    constraint: "Constraint | None" = _option(
+        kind=("pdecode.grammar:Constraint", "pdecode.JsonSchema(schema)"), per_prompt=True
+    )
+    close_in_time: bool = _option(False, flag="Let the grammar finish a constrained text that the limit would cut.")
+    tools: Sequence[Any] | None = None  # JSON schemas or typed functions
+    tool_choice: str = _option("auto", flag="With tools: auto, required, none, or the name of one.")
+    parallel_tool_calls: bool = True  # whether a turn may hold several, where the model's format can
+    skeleton: Any = _option(kind=("pdecode.skeleton:Skeleton", "pdecode.Skeleton()"))
     infill: str | None = _option(
         flag="Masked diffusion only: the answer, with [MASK] for each token to fill.",
         kind=("builtins:str", "'It is [MASK] [MASK].'"),
         per_prompt=True,
     )
+
+    # What the result reports.
+    # True or "raw" for the model's own, "tempered" at the temperature, or "warped" for the sampled distribution's.
+    logprobs: bool | str = _option(False, flag="Add log-probabilities to the record.")
+    top_logprobs: int = _option(0, flag="Add so many of the likeliest tokens in each place.", per_prompt=True)
+    prompt_logprobs: bool = _option(False, flag="Add the log-probabilities of the prompt's tokens.")
+
+    # How it is decoded.
+    method: "Method | None" = _option(shared=True)  # None picks for the model and device
+    head: "Head | None" = _option(shared=True)  # None is dense, unless the method is None too
     cache: "PromptCache | None" = _option(
         kind=("pdecode.engine.reuse:PromptCache", "pdecode.PromptCache()"), speed=True
     )
     memory: "DraftMemory | None" = _option(
         kind=("pdecode.engine.reuse:DraftMemory", "pdecode.DraftMemory()"), shared=True, speed=True
     )
-    # What a chat template is told that the time is; None: now.
-    date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"))
-    top_logprobs: int = _option(0, flag="Add so many of the likeliest tokens in each place.", per_prompt=True)
-    prompt_logprobs: bool = _option(False, flag="Add the log-probabilities of the prompt's tokens.")
-    min_new_tokens: int = _option(0, flag="So many tokens come before anything may end the text.", per_prompt=True)
-    # Strings that the text never holds, and ids of tokens that never occur.
-    banned: Sequence[str | int] = _option((), flag="The text never holds this string. May be repeated.")
-    tools: Sequence[Any] | None = None  # JSON schemas or typed functions
-    tool_choice: str = _option("auto", flag="With tools: auto, required, none, or the name of one.")
-    parallel_tool_calls: bool = True  # whether a turn may hold several, where the model's format can
 
     def __post_init__(self) -> None:
-        from pdecode.sampling import Logprobs, Sampling
+        self._convert()
+        self._check_combinations()
 
+    def _convert(self) -> None:
+        """Checks each option by itself, and gives it its one form."""
+        from pdecode.sampling import Logprobs
+
+        put = functools.partial(object.__setattr__, self)
+        for name, value in vars(self).items():
+            with failures_named(SettingError, f"{name} cannot be read"):
+                put(name, plain(value))
+        for name, (kind, example) in with_trait("kind").items():
+            if (value := getattr(self, name)) is not None:
+                check_type(name, value, pkgutil.resolve_name(kind), example)
+        for name in ("raw", "close_in_time", "prompt_logprobs", "parallel_tool_calls", "thinking"):
+            if name != "thinking" or self.thinking is not None:
+                check_choice(name, getattr(self, name), (True, False))
+                put(name, bool(getattr(self, name)))
         check_integer("max_new_tokens", self.max_new_tokens, 1)
+        for name, most in (("top_logprobs", MOST_LISTED), ("min_new_tokens", self.max_new_tokens)):
+            put(name, check_integer(name, 0 if getattr(self, name) is None else getattr(self, name), 0, most))
         if self.seed is not None:
             check_integer("seed", self.seed, 0, 2**64 - 1)
         stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
             raise SettingError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
-        object.__setattr__(self, "stop", tuple(stop))
+        put("stop", tuple(stop))
         if self.stop_tokens is not None:
-            ids: list[Any] = list(self.stop_tokens) if hasattr(self.stop_tokens, "__iter__") else [self.stop_tokens]
-            for token in ids:
-                check_integer("Each of stop_tokens", token, 0)
-            object.__setattr__(self, "stop_tokens", tuple(map(int, ids)))
+            ids = self.stop_tokens if isinstance(self.stop_tokens, Iterable) else [self.stop_tokens]
+            put("stop_tokens", tuple(check_integer("Each of stop_tokens", token, 0) for token in ids))
         Logprobs.parse(self.logprobs)
-        for name, most in (("top_logprobs", MOST_LISTED), ("min_new_tokens", self.max_new_tokens)):
-            object.__setattr__(self, name, 0 if getattr(self, name) is None else getattr(self, name))
-            check_integer(name, getattr(self, name), 0, most)
-        object.__setattr__(self, "banned", _checked_bans(self.banned))
-        object.__setattr__(self, "tools", tools := checked_tools(self.tools) or None)
-        object.__setattr__(self, "tool_choice", checked_choice(self.tool_choice, tools or ()))
-        for name in ("raw", "close_in_time", "prompt_logprobs", "parallel_tool_calls"):
-            check_choice(name, getattr(self, name), (True, False))
-        check_choice("thinking", self.thinking, (True, False, None))
-        for name, (kind, example) in with_trait("kind").items():
-            if (value := getattr(self, name)) is not None:
-                check_type(name, value, pkgutil.resolve_name(kind), example)
-        if self.sampling and any(getattr(getattr(self.sampling, name), "ndim", 0) for name in Sampling.numbers):
-            raise SettingError("Here sampling holds single values. Give generate_batch a list with one per prompt.")
+        put("sampling", self.sampling and self.sampling.for_one_request())
+        put("banned", _checked_bans(self.banned))
+        put("tools", tools := checked_tools(self.tools) or None)
+        put("tool_choice", checked_choice(self.tool_choice, tools or ()))
+
+    def _check_combinations(self) -> None:
         if self.constraint is not None and self.stop:
             raise SettingError("Stop strings cannot be combined with a constraint: they could cut a valid text short.")
         if self.constraint is not None and self.infill is not None:
             raise SettingError("infill cannot be combined with a constraint. Put the fixed text in the grammar.")
-        if tools and (self.constraint is not None or self.infill is not None or "tools" in (self.template_args or ())):
+        others = self.constraint is not None or self.infill is not None or "tools" in (self.template_args or ())
+        if self.tools and others:
             raise SettingError("tools cannot be combined with a constraint, infill, or tools in template_args.")
 
     @property
@@ -136,6 +159,12 @@ class Options:
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)
 
+    def with_seed(self, seed: Any) -> "Options":
+        """Returns a copy with this seed. The other options are shared and not checked again, so samples are cheap."""
+        options = copy.copy(self)
+        object.__setattr__(options, "seed", check_integer("seed", plain(seed), 0, 2**64 - 1))
+        return options
+
 
 def _checked_bans(given: Any) -> tuple[str | int, ...]:
     bans = (given,) if isinstance(given, str) else () if given is None else given
@@ -144,8 +173,7 @@ def _checked_bans(given: Any) -> tuple[str | int, ...]:
     texts, ids = set[str](), set[int]()
     for ban in bans:
         if not isinstance(ban, str):
-            check_integer("Each of banned that is no string", ban, 0)
-            ids.add(int(ban))
+            ids.add(check_integer("Each of banned that is no string", ban, 0))
         elif 0 < len(ban) <= _LONGEST_BAN and ban == ban.encode(errors="replace").decode():
             texts.add(ban)
         else:

@@ -1,14 +1,18 @@
-"""Progress bars. They go to standard error, and only to a terminal or a notebook."""
+"""Progress, on standard error: as bars in a terminal or a notebook, and for long work as lines in a log."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
 
 T = TypeVar("T")
+
+LOG_SECONDS = 10.0, 60.0  # before the first line in a log, and the most between two; the wait doubles
 
 _open = threading.local()
 
@@ -41,6 +45,34 @@ def progress_bar() -> Iterator[progress.Progress]:
             yield bar
     finally:
         _open.bar = None
+
+
+@contextlib.contextmanager
+def logged_progress_bar() -> Iterator[progress.Progress]:
+    """A bar for work that may take hours. Where it cannot be shown, its first task gets a line now and then."""
+
+    def log() -> None:
+        wait, longest = LOG_SECONDS
+        while not ended.wait(wait):
+            wait = min(2 * wait, longest)
+            for task in bar.tasks[:1]:
+                elapsed = timedelta(seconds=int(task.elapsed or 0))
+                say(f"{task.description}: {task.completed:.0f} of {task.total:.0f} after {elapsed}.")
+
+    with progress_bar() as bar:
+        ended, logger = threading.Event(), threading.Thread(target=log, daemon=True)
+        if bar.disable:
+            logger.start()
+        try:
+            yield bar
+        finally:
+            ended.set()
+
+
+def say(line: str) -> None:
+    """Writes a line to standard error. A log that cannot be written does not stop the work."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:

@@ -5,11 +5,16 @@ from typing import Any, ClassVar
 
 import jax
 
+from pdecode.checks import make_scalars_plain
+
 
 class Settings:
     """The base of frozen dataclasses whose `traced` fields are leaves. Their other fields decide the program."""
 
     traced: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        make_scalars_plain(self)
 
     def __init_subclass__(cls) -> None:
         def flatten(settings: Any) -> tuple[list, tuple]:

@@ -83,6 +83,7 @@ def run(block_folder, diffusion_folder, trained_drafter):
             skeleton=SKELETON if skeleton == "skeleton" else None,
             sampling=pdecode.Sampling(1.5, top_k=20) if sampling == "sampled" else None,
             max_new_tokens=110 if skeleton == "skeleton" else 16,
+            close_in_time=True,
             seed=0,
         )
 

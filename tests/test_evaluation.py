@@ -91,3 +91,16 @@ def test_a_tasks_settings_are_honoured_or_refused(lm):
     assert texts(do_sample=False, top_p=0.9) == [pdecode.generate(lm, "so", raw=True, max_new_tokens=8).text] * 3
     with pytest.raises(pdecode.SettingError, match="num_beams"):
         texts(num_beams=4)
+
+
+def test_a_text_that_loses_its_beginning_gets_the_harnesss_warning(lm, caplog):
+    from lm_eval.api.instance import Instance
+
+    from pdecode.integrations.lm_eval import PdecodeLM
+
+    model = PdecodeLM(lm, max_length=16, method=pdecode.Autoregressive())
+    for kind, second in (("loglikelihood", " b"), ("generate_until", {"until": [], "max_gen_toks": 4})):
+        for text, warns in (("a", False), ("a" * 40, True)):
+            caplog.clear()
+            getattr(model, kind)([Instance(kind, {}, (text, second), 0)])
+            assert any(x.name.startswith("lm_eval") and "Truncating" in x.message for x in caplog.records) == warns

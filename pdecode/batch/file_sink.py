@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from array import array
 from collections.abc import Container, Iterator, Sequence
@@ -33,6 +34,14 @@ class FileSink:
     @property
     def _existing(self) -> list[Path]:
         return [path for path in (self._path, self._log) if path.exists()]
+
+    def owns(self, url: str) -> bool:
+        if not url.startswith("file://"):
+            return False
+        path, own = Path(url.removeprefix("file://")), [self._path, self._log, self._beside("lock")]
+        own += [self._beside(f"{note}.json") for note in _NOTES]
+        name = re.sub(r"^\.(.+)\.\d+\.partial$", r"\1", path.name)  # as `replacing` names a file while it writes it
+        return path.with_name(name).resolve() in [file.resolve() for file in own]
 
     def __enter__(self) -> "FileSink":
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import json
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -17,39 +18,38 @@ from jax.experimental import multihost_utils
 from pdecode.api import DEFAULT_BATCH_SIZE, shared_options
 from pdecode.batch import manifest
 from pdecode.batch.file_sink import FileSink, ParquetSink
-from pdecode.batch.inputs import Inputs, Source, Version1Inputs
+from pdecode.batch.inputs import InputOptions, Inputs, Source, Version1Inputs
 from pdecode.batch.journal import Journal
+from pdecode.batch.ledger import FAILED, PENDING, TORN, Ledger, rows_in
 from pdecode.batch.openai_requests import OpenAIInputs
 from pdecode.batch.parts_sink import PartsSink
 from pdecode.batch.signals import Termination
-from pdecode.batch.sink import RESUMES, Record, Sink, failed, row_of
+from pdecode.batch.sink import RESUMES, Record, Sink, incomplete
+from pdecode.batch.terms import Terms
 from pdecode.batch.worker import Outcome, Worker
 from pdecode.checks import check_choice, check_integer, check_type
 from pdecode.engine.core import Core
-from pdecode.errors import DataError, PdecodeError, SettingError
-from pdecode.loading.language_model import LanguageModel
+from pdecode.errors import DataError, SettingError
+from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.places import Location
-from pdecode.options import Options
-from pdecode.progress import progress_bar
-from pdecode.sampling.noise import seed_of, seed_words
+from pdecode.progress import logged_progress_bar, say
 
-_PENDING, _DONE, _FAILED = range(3)
 _HOPELESS = 64  # failures without one success, after which a job gives up
-_DATE_BYTES = 48
 _OUTPUTS = "a .jsonl file, a .parquet file, a folder or a URL"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class BatchSummary:
     """Of this host's share."""
 
     rows: int
     resumed: int  # rows that earlier runs had finished
     failed: int  # rows with an error record, those of earlier runs included
+    incomplete: int  # records whose constraint or tool call was not met, likewise
     written: int = 0  # rows
+    records: int = 0  # written; a row has one for each sample
     new_tokens: int = 0
     seconds: float = 0.0
-    records: int = 0  # written; a row has one for each sample
 
 
 def run_batch(
@@ -57,17 +57,18 @@ def run_batch(
     source: Source,
     output: Location,
     *,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    file_format: str | None = None,
+    encoding: str | None = None,
     template: str | None = None,
     keep: Sequence[str] = (),
-    limit: int | None = None,
-    retry_failed: bool = False,
-    file_format: str | None = None,
-    host: int | None = None,
-    hosts: int | None = None,
-    encoding: str | None = None,
+    settings: Sequence[str] | None = None,
     n: int = 1,
     ordered: bool = False,
+    limit: int | None = None,
+    retry_failed: bool = False,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    host: int | None = None,
+    hosts: int | None = None,
     **options: Any,
 ) -> BatchSummary:
     """Writes a record for each of `n` samples of each row of `source`. The same call resumes an interrupted job.
@@ -76,69 +77,77 @@ def run_batch(
     builds prompts from columns, `keep` copies columns to the records, and `limit` stops after that many rows. With
     `file_format="openai"`, both the input and the output are OpenAI Batch files.
 
+    `settings` names the columns by which a row changes the job's options, such as `["temperature"]`. Left out, there
+    are none if there is a template, and otherwise every column that has a setting's name is one.
+
     `output` is a local `.jsonl` or `.parquet` file, or a folder or URL, which several hosts can share: this is `host`
     of `hosts`, by default as `jax.distributed` says. If it is `ordered`, records stand in the order of their rows.
 
+    `retry_failed` runs the rows again that failed or are incomplete. It may come with a higher `max_new_tokens`.
+
     The other options are those of `generate`.
     """
+    check_loaded(lm)
     check_choice("ordered", ordered, (True, False))
     check_type("file_format", file_format, str, "'csv'")
-    check_integer("batch_size", batch_size, 1)
-    if limit is not None:
-        check_integer("limit", limit, 1)
-    shared, output = shared_options(lm, options), _path(output)
+    limit = None if limit is None else check_integer("limit", limit, 1)
     lockstep = not lm.model.embedding.weight.is_fully_addressable  # one model over all hosts: the first writes
-    host, hosts = _share(host, hosts, lockstep)
-    sink = None if lockstep and jax.process_index() else _sink(output, host, hosts)
+    (host, hosts), output, ordered = _share(host, hosts, lockstep), _path(output), bool(ordered)
+    sink, writes = _sink(output, host, hosts), not (lockstep and jax.process_index())
     with _output_errors(output):
-        version = manifest.first_version(manifest.read(sink, output) if sink else None)
-    version = int(multihost_utils.broadcast_one_to_all(np.int32(version))) if lockstep else version
+        terms = Terms.of(manifest.read(sink, output) if writes else None)
+    terms = Terms(*_from_the_first_host(terms)) if lockstep else terms
+    shared = shared_options(lm, terms.defaults | options)
+
     tables = importlib.import_module("pdecode.batch.tables") if _is_parquet(output) else None  # which needs an extra
+    given = InputOptions(file_format, encoding, template, keep, settings, n)
     if file_format != "openai":
-        inputs = (Version1Inputs if version == 1 else Inputs)(source, file_format, template, keep, encoding, n)
-    elif template or keep or tables:
-        raise SettingError("OpenAI's format fixes its lines: it takes no template, no kept columns and no Parquet.")
+        inputs = (Version1Inputs if terms.version == 1 else Inputs)(source, given, terms, sink.owns)
+    elif template or keep or settings is not None or tables:
+        raise SettingError("OpenAI's format fixes its lines: it takes no template, keep or settings, and no Parquet.")
     else:
-        inputs = OpenAIInputs(lm, source, encoding, n)
+        inputs = OpenAIInputs(lm, source, given, terms, sink.owns)
     core, survey = Core(lm, shared, batch_size), inputs.survey()
     inputs.choose_fields(shared, survey)
-    settings = manifest.describe(lm, shared, core.method, inputs, survey, ordered)
+    description = manifest.describe(lm, shared, core.method, inputs, survey, ordered)
+    sample_hash = lm.sample_hash if terms.version <= 2 else None  # now, while all hosts of a mesh can take part
     if hosts > 1 and options.get("seed") is None:
-        shared = shared.replace(seed=manifest.shared_seed(settings, survey))
-    total, states = min(survey.size, limit or survey.size), np.zeros(survey.size, np.uint8)
+        shared = shared.with_seed(manifest.shared_seed(description, survey))
+    total, ledger = min(survey.size, limit or survey.size), Ledger(survey.size)
     # In order, each host takes a stretch of rows, so that its parts need no merging with the others'.
     share = range(total * host // hosts, total * (host + 1) // hosts) if ordered else range(host, total, hosts)
-    termination = Termination()
+    termination, begun = Termination(), None
 
-    with _output_errors(output), termination.watched(), sink or contextlib.nullcontext():
-        if sink:
-            failures, torn = set[int](), set[int]()
+    with _output_errors(output), termination.watched(), sink if writes else contextlib.nullcontext():
+        if writes:
+            retried = set[int]()
             if stored := manifest.read(sink, output):
-                manifest.check_same_job(stored, settings, options, output)
-                failures, torn = _mark(_rows_in(sink, stored), states)
-                manifest.check_same_input(sink, stored, survey, failures, output)
-            stored = manifest.write(sink, stored, settings, survey, shared)
+                known = manifest.with_identity(stored, sample_hash, lm.identity)
+                manifest.check_same_job(known, description, options, output, retry_failed)
+                ledger.read(sink, stored)
+                retried = ledger.rows(FAILED) | ledger.incomplete_rows() if retry_failed else retried
+                manifest.check_same_input(sink, stored, survey, ledger.rows(FAILED) | retried, output)
+            stored = manifest.write(sink, stored, inputs.terms, description, survey, shared)
             sink.begin(ordered, tables.Table(sink, inputs) if tables else None)
-            shared = shared.replace(seed=stored["seed"], date=datetime.fromisoformat(stored["date"]))
-            if again := torn | {row for row in failures if retry_failed and row in share}:
+            if again := ledger.rows(TORN) | {row for row in retried if row in share}:
                 sink.drop(again)
-                states[list(again)] = _PENDING
+                ledger.marks[list(again)] = PENDING
+            if line := inputs.describe_columns(survey):
+                say(line)
+            begun = stored["seed"], stored["date"]
         if lockstep:
-            shared, states = _as_the_first_host(shared, states)
-        core.options = shared
+            begun = _from_the_first_host(begun)
+            ledger.marks = np.asarray(multihost_utils.broadcast_one_to_all(ledger.marks))
+        assert begun is not None
+        core.options = shared.replace(seed=begun[0], date=datetime.fromisoformat(begun[1]))
 
-        mine = states[share.start : share.stop : share.step]
-        summary = BatchSummary(len(share), int((mine != _PENDING).sum()), int((mine == _FAILED).sum()))
-        journal = Journal(sink, host, summary.resumed) if sink and not lockstep else None
+        summary = BatchSummary(rows=len(share), **ledger.counts(share))
         rows = enumerate(itertools.islice(inputs.rows(), share.stop))
-        pending = ((index, row) for index, row in rows if index in share and states[index] == _PENDING)
-        try:
-            _drive(Worker(core, inputs, ordered).windows(pending, journal), sink, summary, termination)
-        except (SystemExit, KeyboardInterrupt, PdecodeError):
-            _close(journal)
-            raise
-        _close(journal)
-        if sink:
+        pending = ((index, row) for index, row in rows if index in share and ledger.marks[index] == PENDING)
+        with contextlib.nullcontext() if lockstep else Journal(sink, host, summary.resumed) as journal:
+            windows = Worker(core, inputs, ordered).windows(pending, journal)
+            _drive(windows, sink if writes else None, summary, termination)
+        if writes:
             sink.finish()
     return summary
 
@@ -149,7 +158,7 @@ def read_records(output: Location) -> Iterator[Record]:
     with _output_errors(output):
         if (stored := manifest.read(sink, output)) is None:
             raise DataError(f"{output} has no manifest, so it is not a job's output.")
-        yield from (record for records, whole in _rows_in(sink, stored) if whole for record in records)
+        yield from (record for records, whole in rows_in(sink, stored) if whole for record in records)
 
 
 def _path(output: Any) -> str:
@@ -163,9 +172,8 @@ def _share(host: int | None, hosts: int | None, lockstep: bool) -> tuple[int, in
         return (0, 1) if lockstep else (jax.process_index(), jax.process_count())
     if host is None or hosts is None or lockstep:
         raise SettingError("Give host and hosts together, and only when each host holds a whole model.")
-    check_integer("hosts", hosts, 1)
-    check_integer("host", host, 0, hosts - 1)
-    return host, hosts
+    hosts = check_integer("hosts", hosts, 1)
+    return check_integer("host", host, 0, hosts - 1), hosts
 
 
 def _sink(output: str, host: int, hosts: int) -> Sink:
@@ -190,42 +198,18 @@ def _output_errors(output: Location) -> Iterator[None]:
         raise DataError(f"{output} cannot be used: {error}. {RESUMES}") from None
 
 
-def _rows_in(sink: Sink, stored: manifest.Manifest) -> Iterator[tuple[list[Record], bool]]:
-    """Each row's records, and whether they are all there: a kill may come between the samples of one."""
-    counted = stored["settings"].get("column of samples")
-    for _, own in itertools.groupby(sink.records(), row_of):
-        records = list(own)
-        yield records, not counted or len(records) >= records[0].get("samples", 1)
-
-
-def _mark(rows: Iterator[tuple[list[Record], bool]], states: np.ndarray) -> tuple[set[int], set[int]]:
-    """Notes which rows have records. Returns those that failed, and those that lack some."""
-    torn = set()
-    for (record, *_), whole in rows:
-        if (row := row_of(record)) in range(len(states)):  # otherwise this is another input, which is refused next
-            states[row] = _FAILED if failed(record) else _DONE
-            torn |= set() if whole else {row}
-    return set(np.flatnonzero(states == _FAILED).tolist()), torn
-
-
-def _as_the_first_host(options: Options, states: np.ndarray) -> tuple[Options, np.ndarray]:
-    date = np.frombuffer((options.date or datetime.now()).isoformat().encode().ljust(_DATE_BYTES), np.uint8)
-    told = multihost_utils.broadcast_one_to_all((seed_words(options.seed or 0), date, states))
-    seed, date, states = map(np.asarray, told)
-    when = datetime.fromisoformat(date.astype(np.uint8).tobytes().decode().strip())
-    return options.replace(seed=seed_of(seed), date=when), states
-
-
-def _close(journal: Journal | None) -> None:
-    if journal:
-        journal.close()
+def _from_the_first_host(value: Any) -> Any:
+    """Returns the first host's value, which must have a form in JSON. Every host of a mesh must call this."""
+    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(own))))
+    return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(np.resize(own, size)), np.uint8).tobytes())
 
 
 def _drive(
     windows: Iterator[Iterator[Outcome]], sink: Sink | None, summary: BatchSummary, termination: Termination
 ) -> None:
     start, cause = time.perf_counter(), ""
-    with progress_bar() as bar:
+    with logged_progress_bar() as bar:
         task = bar.add_task("Decoding", total=summary.rows, completed=summary.resumed)
         for window in windows:
             for outcome in window:
@@ -234,6 +218,7 @@ def _drive(
                         sink.write(outcome.records)
                     summary.written += 1
                     summary.records += len(outcome.records)
+                    summary.incomplete += sum(map(incomplete, outcome.records))
                     summary.failed += outcome.cause is not None
                 summary.new_tokens += outcome.new_tokens
                 summary.seconds, cause = time.perf_counter() - start, outcome.cause or cause

@@ -1,7 +1,8 @@
 """Finds a row that kills the whole process, without blaming rows for a preemption.
 
-A run notes that it has begun, and removes the note when it ends. After two deaths in a row without a new record, the
-next rows run one at a time, each noted. One that dies alone goes to the end, and fails on its third such death.
+A run notes that it has begun, and removes the note when it ends, also with an error. After two deaths in a row without
+a new record, the next rows run one at a time, each noted. One that dies alone goes to the end, and fails on its third
+such death.
 """
 
 from pdecode.batch.sink import Sink
@@ -29,5 +30,10 @@ class Journal:
         deaths = self.suspects if alone is None else {**self.suspects, alone: self.suspects.get(alone, 0) + 1}
         self._sink.write_note(self._name, {"done": self._done, "stalls": self._stalls, "alone": deaths})
 
-    def close(self) -> None:
-        self._sink.write_note(self._name, None)
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A run that ends with an error, such as a full disk, or on request, has not died."""
+        if kind is None or issubclass(kind, Exception | SystemExit | KeyboardInterrupt):
+            self._sink.write_note(self._name, None)

@@ -14,6 +14,7 @@ import numpy as np
 from pdecode.batch.inputs import ROW_DIGEST_BYTES, Inputs, Survey
 from pdecode.batch.openai_requests import OpenAIInputs
 from pdecode.batch.sink import Sink
+from pdecode.batch.terms import VERSION, Terms
 from pdecode.decoding.method import Drafter, Method
 from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
@@ -23,13 +24,13 @@ from pdecode.models import Rope
 from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
 from pdecode.skeleton import Skeleton
+from pdecode.tokenizer import frozen
 
 FORMAT = "batch output"
-VERSION = 2
 _APART = {"method", "sampling", "head", "constraint", "skeleton", "seed", "date"}  # the others are stored as they are
 _APART |= {"tools", "tool_choice", "parallel_tool_calls"}
 _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not in {*_APART, *with_trait("speed")}]
-# Settings that came later are named only where they are set, so a manifest that lacks one had it unset.
+# These settings are named only where they are set, so a manifest that lacks one had it unset.
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
 _LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
@@ -77,7 +78,9 @@ def describe(
         "skeleton": skeleton,
         **{f"model's {name}": value for name, value in (config | {"gated": lm.model.gated}).items()},
         "set of end tokens": sorted(set(ends)) if options.stop_tokens is None else None,
-        "tokenizer": None if tokenizer is None else _digest([tokenizer.get_vocab(), tokenizer.encode(_PROBE)]),
+        "tokenizer": None
+        if tokenizer is None
+        else _digest([tokenizer.get_vocab(), frozen(tokenizer).encode(_PROBE, True)]),
         "chat template": _template_digest(tokenizer) if templated and tokenizer is not None else None,
         "start rule": getattr(options.constraint, "start", None),
         "head": lossy and [lossy.budget, [x.shape for x in jax.tree.leaves(lossy.bound)]],
@@ -113,20 +116,19 @@ def read(sink: Sink, output: str) -> Manifest | None:
         raise DataError(f"The manifest of {output} is damaged, or is not pdecode's.")
     if stored.get("version") not in range(1, VERSION + 1):
         raise DataError(f"{output} has format version {stored.get('version')!r}. Upgrade pdecode to read it.")
+    if stored["version"] > 2 and not (isinstance(stored.get("defaults"), dict) and "setting columns" in stored):
+        raise DataError(f"The manifest of {output} is damaged: it lacks the terms on which the job began.")
     return stored
 
 
-def first_version(stored: Manifest | None) -> int:
-    """The format version under which the job was begun."""
-    return VERSION if stored is None else int(stored.get("begun in version") or stored["version"])
-
-
-def write(sink: Sink, stored: Manifest | None, settings: dict[str, Any], survey: Survey, options: Options) -> Manifest:
-    """Brings the notes up to date, after `check_same_job`. The seed and the date of a job never change."""
+def write(
+    sink: Sink, stored: Manifest | None, terms: Terms, settings: dict[str, Any], survey: Survey, options: Options
+) -> Manifest:
+    """Brings the notes up to date, after `check_same_job`. The terms, the seed and the date of a job never change."""
     current = {
         "format": FORMAT,
         "version": VERSION,
-        "begun in version": first_version(stored),
+        **json.loads(json.dumps(terms.for_manifest())),
         "seed": options.seed if stored is None else stored["seed"],
         "date": (stored or {}).get("date") or (options.date or datetime.now()).isoformat(),
         "settings": {"input": survey.digest, **settings},
@@ -137,18 +139,31 @@ def write(sink: Sink, stored: Manifest | None, settings: dict[str, Any], survey:
     return current
 
 
-def check_same_job(stored: Manifest, settings: dict[str, Any], given: dict[str, Any], output: str) -> None:
-    """Of all but the input. `given` holds the options as the caller gave them."""
+def with_identity(stored: Manifest, sample_hash: str | None, identity: str) -> Manifest:
+    """Returns the manifest with a model's identity in place of its sample hash, by which versions 1 and 2 knew it."""
+    model = [identity if part == sample_hash else part for part in stored["settings"].get("model", ())]
+    return stored | {"settings": stored["settings"] | {"model": model}} if stored["version"] <= 2 else stored
+
+
+def check_same_job(
+    stored: Manifest, settings: dict[str, Any], given: dict[str, Any], output: str, retries: bool = False
+) -> None:
+    """Compares all but the input. `given` holds the caller's own options. A run that `retries` may raise the limit."""
     before, now = (_comparable(each) for each in (stored["settings"], settings))
+    # Versions 1 and 2 stored NumPy's integers as text.
+    before |= {name: int(x) for name, x in before.items() if type(now.get(name)) is int and str(x).isdecimal()}
     changed = [name for name, value in before.items() if now.get(name, value) != value]
     changed += ["seed"] if given.get("seed") not in (None, stored["seed"]) else []
     changed += ["date"] if given.get("date") and stored.get("date") not in (None, given["date"].isoformat()) else []
-    if changed:
+    if changed == ["max_new_tokens"] and now["max_new_tokens"] > before["max_new_tokens"]:
+        if not retries:
+            raise _another(output, "max_new_tokens, which only --retry-failed (retry_failed=True) may raise")
+    elif changed:
         raise _another(output, ", ".join(changed))
 
 
-def check_same_input(sink: Sink, stored: Manifest, survey: Survey, failed: Container[int], output: str) -> None:
-    """Only the rows that `failed` may have changed, and cells that the job does not use."""
+def check_same_input(sink: Sink, stored: Manifest, survey: Survey, mendable: Container[int], output: str) -> None:
+    """Only the `mendable` rows may have changed, and cells that the job does not use."""
     if stored["settings"].get("input") == survey.digest:
         return
     if not isinstance(note := sink.read_note("rows"), str):
@@ -156,8 +171,8 @@ def check_same_input(sink: Sink, stored: Manifest, survey: Survey, failed: Conta
     before, now = (np.frombuffer(x, f"u{ROW_DIGEST_BYTES}") for x in (base64.b64decode(note), survey.rows))
     if len(before) != len(now):
         raise _another(output, f"input, of {len(before)} rows and not {len(now)}")
-    if changed := [row for row in np.flatnonzero(before != now).tolist() if row not in failed]:
-        raise _another(output, f"input: row {changed[0]} has changed, and only rows that failed may")
+    if changed := [row for row in np.flatnonzero(before != now).tolist() if row not in mendable]:
+        raise _another(output, f"input: row {changed[0]} has changed, and only rows that failed or are retried may")
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:

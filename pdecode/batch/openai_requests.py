@@ -1,15 +1,16 @@
 """OpenAI Batch files as a job's input: a request for a chat or a plain completion on each line."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from pdecode.batch import openai_responses
-from pdecode.batch.inputs import Inputs, Source, Survey, Task
+from pdecode.batch import columns, openai_responses
+from pdecode.batch.inputs import InputOptions, Inputs, Source, Survey, Task
 from pdecode.batch.row_settings import RowSettings
 from pdecode.batch.sink import Record
+from pdecode.batch.terms import Terms
 from pdecode.checks import check_choice
 from pdecode.errors import DataError, PromptError, SettingError
 from pdecode.files import Reader, Row
@@ -32,12 +33,14 @@ _NEUTRAL = {"stream": False, "suffix": "", "tools": [], "tool_choice": "none", "
 
 
 class OpenAIInputs(Inputs):
-    def __init__(self, lm: LanguageModel, source: Source, encoding: str | None, n: int) -> None:
+    def __init__(
+        self, lm: LanguageModel, source: Source, given: InputOptions, terms: Terms, is_output: Callable[[str], bool]
+    ) -> None:
         if lm.tokenizer is None:
             raise SettingError("OpenAI's format needs a tokenizer, and this checkpoint has none.")
-        super().__init__(source, None, None, (), encoding, n)
+        super().__init__(source, given, terms, is_output)
         self._lm, self._wanted, self._row_settings = lm, "OpenAI's custom_id, method, url and body", RowSettings()
-        self._reader = Reader(self._accepts, self._wanted, "jsonl", encoding)
+        self._reader = Reader(self._accepts, self._wanted, "jsonl", given.encoding)
         self.setting_names, self._used, self._first = frozenset(), set(_FIELDS), np.zeros(0, bool)
 
     def _accepts(self, names: Collection[str]) -> bool:
@@ -50,6 +53,9 @@ class OpenAIInputs(Inputs):
         self._first = np.zeros(survey.size, bool)
         self._first[np.unique(digests, return_index=True)[1]] = True
         return survey._replace(settings={"raw", "top_p"})
+
+    def describe_columns(self, survey: Survey) -> str:
+        return columns.describe_columns((), survey.unused)
 
     def records(self, index: int, row: Row, tasks: Sequence[Task], results: Sequence[Result]) -> list[Record]:
         body = row.values["body"]

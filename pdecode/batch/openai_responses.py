@@ -12,9 +12,10 @@ from pdecode.batch.sink import Record, openai_id
 from pdecode.files import Row
 from pdecode.grammar.vocabulary import vocabulary_of
 from pdecode.loading.language_model import LanguageModel
-from pdecode.text.detokeniser import Detokeniser, special_spellings
+from pdecode.text.detokeniser import Detokeniser
 from pdecode.text.query import prompt_tokens
 from pdecode.text.results import Result, ToolCall
+from pdecode.tokenizer import FrozenTokenizer, frozen
 
 Body = Mapping[str, Any]
 
@@ -32,9 +33,11 @@ def failed_line(index: int, row: Row, cause: Exception) -> Record:
 
 
 def chat(lm: LanguageModel, index: int, request: Body, _: Sequence[Task], results: Sequence[Result]) -> Body:
+    tokenizer = frozen(lm.tokenizer)
+
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        text = _bytes(lm, token)
-        shown = None if token in special_spellings(lm.tokenizer) else list(text)  # so that they join to the content
+        text = _bytes(lm, tokenizer, token)
+        shown = None if token in tokenizer.special else list(text)  # so that they join to the content
         return {"token": text.decode(errors="replace"), "logprob": logprob, "bytes": shown}
 
     def choice(result: Result) -> dict[str, Any]:
@@ -54,14 +57,16 @@ def chat(lm: LanguageModel, index: int, request: Body, _: Sequence[Task], result
 
 
 def completion(lm: LanguageModel, index: int, request: Body, tasks: Sequence[Task], results: Sequence[Result]) -> Body:
+    tokenizer = frozen(lm.tokenizer)
+
     def spelled(token: int) -> str:
-        return _bytes(lm, token).decode(errors="replace")
+        return _bytes(lm, tokenizer, token).decode(errors="replace")
 
     def choice(task: Task, result: Result) -> dict[str, Any]:
         echo, scored, spellings, start = "", _scored(lm, result), result.spellings, 0
         if request.get("echo"):
             tokens = prompt_tokens(lm, *task)
-            echoed = list(map(Detokeniser(lm.tokenizer, False).push, tokens))
+            echoed = list(map(Detokeniser(tokenizer, False).push, tokens))
             echo, spellings = task[0] if isinstance(task[0], str) else "".join(echoed), echoed + spellings
             scored = _with_tops(tokens, result.prompt_logprobs, result.prompt_top_logprobs) + scored
         elif isinstance(task[0], str):
@@ -93,6 +98,7 @@ def _body(lm: LanguageModel, request: Body, results: Sequence[Result], choices: 
         choice |= {
             "index": number,
             "finish_reason": _finish_reason(result),
+            **({"valid": False} if result.valid is False else {}),
             **({"notes": result.notes} if result.notes else {}),
         }
     return {
@@ -129,6 +135,6 @@ def _with_tops(tokens: list[int], logprobs: list[float] | None, tops: Any) -> li
     return list(zip(tokens, logprobs or (), tops or itertools.repeat(())))
 
 
-def _bytes(lm: LanguageModel, token: int) -> bytes:
-    texts = vocabulary_of(lm.tokenizer, lm.model.config.vocab).texts
-    return texts.get(token) or (lm.tokenizer.convert_ids_to_tokens(token) or "").encode()
+def _bytes(lm: LanguageModel, tokenizer: FrozenTokenizer, token: int) -> bytes:
+    texts = vocabulary_of(tokenizer, lm.model.config.vocab).texts
+    return texts.get(token) or (tokenizer.backend.id_to_token(token) or "").encode()

@@ -1,13 +1,15 @@
 """An output folder or URL: a manifest and immutable parts, which any number of hosts add to.
 
-An error record is an object of its own, so that a retry can remove it without rewriting a part. Loaders of data sets
-pass over a folder whose name starts with underscores, so the notes lie in one. Hugging Face's takes only the files that
-name a split, if any do, so parts name one: it cannot join them with error records, whose fields differ.
+A row that failed or is incomplete is an object of its own, so that a retry can remove it without rewriting a part.
+Loaders of data sets pass over a folder whose name starts with underscores, so the notes lie in one. Hugging Face's
+takes only the files that name a split, if any do, so parts name one: it cannot join them with error records, whose
+fields differ.
 
 In an ordered job, each object holds consecutive rows and is named after the first, so the names give the order.
 """
 
 import io
+import itertools
 import json
 import re
 import threading
@@ -16,27 +18,32 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from pdecode.batch import lease
-from pdecode.batch.sink import Record, decode, encode, failed, parse, row_of
+from pdecode.batch.sink import Record, decode, encode, failed, incomplete, parse, row_of
 from pdecode.batch.store import NOTES, Store
 from pdecode.errors import DataError
 
 PART_SECONDS = 10.0  # the most finished work that a lost host takes with it
 _PART_RECORDS = 2048
 _SPLIT = ".train"
-_RECORDS = re.compile(r"(?:error-(\d+)|row-(\d+)\.error|part-.+|row-\d+\.train)\.(?:jsonl|parquet)")
+_RECORDS = re.compile(r"(?:error-\d+|part-.+|row-\d+\.(?:error|train))\.(?:jsonl|parquet)")
 
 
 class PartsSink:
     def __init__(self, location: str, host: int = 0, hosts: int = 1) -> None:
-        self._store, self._host = Store(location), host
+        self._store, self._host, self._hosts = Store(location), host, hosts
         self._lease = lease.Lease(self._store, host, hosts)
         self._records: list[Record] = []
         self._ordered = False
         self._table: Any = None
+        self._places: dict[int, str] = {}  # the object of each row that a retry may drop, as `records` found them
         self._parts, self._split, self._flushed = 0, _SPLIT, time.monotonic()
         self._busy, self._closing = threading.Lock(), threading.Event()
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._failure: Exception | None = None
+
+    def owns(self, url: str) -> bool:
+        name = self._store.name_of(url) or ""
+        return bool(_RECORDS.fullmatch(name)) or name.startswith((".", f"{NOTES}/", "leases/", "manifest.json"))
 
     def __enter__(self) -> "PartsSink":
         names = self._store.names()
@@ -89,14 +96,23 @@ class PartsSink:
         self._store.remove(f"{name}.json")
 
     def records(self) -> Iterator[Record]:
-        for name in filter(_RECORDS.fullmatch, self._store.names()):
-            content, place = self._store.get(name), f"{self._store.location}/{name}"
-            if content and name.endswith(".parquet"):
-                from pdecode.batch import tables
+        names = list(filter(_RECORDS.fullmatch, self._store.names()))
+        for name, following in itertools.pairwise([*names, ""]):
+            # In order, an object ends where the next begins. It holds more only if `_rewrite` was interrupted.
+            end = int(following[4:16]) if name.startswith("row-") and following.startswith("row-") else None
+            for record in self._read(name):
+                if failed(record) or incomplete(record):
+                    self._places[row_of(record)] = name
+                if end is None or row_of(record) < end:
+                    yield record
 
-                yield from tables.read(io.BytesIO(content), place)
-            else:
-                yield from decode(io.BytesIO(content or b""), place)
+    def _read(self, name: str) -> Iterator[Record]:
+        content, place = self._store.get(name), f"{self._store.location}/{name}"
+        if content and name.endswith(".parquet"):
+            from pdecode.batch import tables
+
+            return tables.read(io.BytesIO(content), place)
+        return decode(io.BytesIO(content or b""), place)
 
     def begin(self, ordered: bool, table: Any) -> None:
         """Format version 1 wrote JSONL whatever the folder was called, and such a job goes on so."""
@@ -104,9 +120,28 @@ class PartsSink:
         self._ordered, self._table = ordered, None if lines else table
 
     def drop(self, rows: Container[int]) -> None:
-        for match in map(_RECORDS.fullmatch, self._store.names()):
-            if match and (row := match[1] or match[2]) and int(row) in rows:
-                self._store.remove(match[0])
+        for name in sorted({name for row, name in self._places.items() if row in rows}):
+            if staying := [record for record in self._read(name) if row_of(record) not in rows]:
+                self._rewrite(name, staying)
+            else:
+                self._store.remove(name)
+
+    def _rewrite(self, name: str, staying: list[Record]) -> None:
+        """Takes rows out of a part of format version 1 or 2, in which incomplete rows stood among the others."""
+        if self._hosts > 1:  # two could rewrite the same part
+            raise DataError(f"An earlier version wrote {self._store.location}. Retry its incomplete rows on one host.")
+        objects = {name.rpartition(".")[0]: staying}
+        if self._ordered:  # each run of consecutive rows gets the name of its first
+            objects, last = {}, -2
+            for record in staying:
+                if row_of(record) > last + 1:
+                    run = objects[f"row-{row_of(record):012}{_SPLIT}"] = list[Record]()
+                run.append(record)
+                last = row_of(record)
+        for stem, records in reversed(objects.items()):
+            self._put(stem, records)
+        if name.rpartition(".")[0] not in objects:
+            self._store.remove(name)
 
     def write(self, records: Sequence[Record]) -> None:
         row = row_of(records[0])
@@ -115,6 +150,9 @@ class PartsSink:
                 raise self._failure
             if failed(records[0]):
                 self._put(f"row-{row:012}.error" if self._ordered else f"error-{row:012}", records)
+                return
+            if any(map(incomplete, records)):
+                self._put((f"row-{row:012}" if self._ordered else f"part-incomplete-{row:012}") + self._split, records)
                 return
             if self._ordered and self._records and row != row_of(self._records[-1]) + 1:
                 self._flush()

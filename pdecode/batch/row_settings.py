@@ -2,11 +2,12 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pdecode.checks import check_choice
+from pdecode.checks import check_choice, plain
 from pdecode.errors import DataError, PdecodeError
 from pdecode.grammar import JsonSchema, Regex
 from pdecode.options import Options
@@ -36,7 +37,9 @@ def _number(name: str, value: Any) -> Any:
         try:
             value = int(text) if text.lstrip("+-").isdigit() else float(text.replace(",", "."))
         except ValueError:
-            raise DataError(f"The row's {name}, {value!r}, is not a number.") from None
+            value = math.nan
+        if isinstance(value, float) and math.isnan(value):
+            raise DataError(f"The row's {name}, {text!r:.80}, is not a number.")
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
@@ -117,9 +120,10 @@ class RowSettings:
         changes: dict[str, Any] = {}
         for column in sorted(HONOURED & settings.keys()):
             name = _ALIASES.get(column, column)
-            given = settings[column].tolist() if hasattr(settings[column], "tolist") else settings[column]
-            if changes.setdefault(name, value := _READERS[name](name, given)) != value:
+            value = _READERS[name](name, plain(settings[column]))
+            if name in changes and changes[name] != value:
                 raise DataError(f"The row gives {name} twice, also as {column}, with different values.")
+            changes[name] = value
         if sampling := {name: changes.pop(name) for name in Sampling.traced if name in changes}:
             changes["sampling"] = (options.sampling or Sampling()).updated(**sampling)
         strict = changes.pop("strict_schema", True)

@@ -24,6 +24,9 @@ class Sink(Protocol):
     def __exit__(self, *details: Any) -> Any:
         """Makes everything that was written durable, and lets go."""
 
+    def owns(self, url: str) -> bool:
+        """Returns whether a file, named with its protocol, is one that this output has or may get."""
+
     def read_note(self, name: str) -> Any: ...
     def write_note(self, name: str, content: Any) -> None:
         """Stores small JSON beside the records, whole or not at all. None removes it."""
@@ -33,7 +36,7 @@ class Sink(Protocol):
         """Before any change to the records. With a `table`, they are Parquet."""
 
     def drop(self, rows: Container[int]) -> None:
-        """Removes the records of rows that failed, or that were cut short."""
+        """Removes the records of rows that failed, are incomplete or lack some samples."""
 
     def write(self, records: Sequence[Record]) -> None:
         """Those of one row."""
@@ -59,18 +62,26 @@ def failed(record: Record) -> bool:
     return record["finish_reason"] == "error" if "finish_reason" in record else record["error"] is not None
 
 
+def incomplete(record: Record) -> bool:
+    """Returns whether its constraint or its tool call was not met: in OpenAI's format, by any of its choices."""
+    if "finish_reason" in record:
+        return record.get("valid") is False
+    choices = record["response"]["body"]["choices"] if record.get("response") else ()
+    return any(choice.get("valid") is False or choice["finish_reason"] == "content_filter" for choice in choices)
+
+
 def encode(record: Record) -> bytes:
     """One line of strict JSON. Characters that some readers take for line breaks are escaped, as are surrogates."""
     try:
-        line = json.dumps(record, ensure_ascii=False, default=plain, allow_nan=False)
+        line = json.dumps(record, ensure_ascii=False, default=as_json, allow_nan=False)
     except ValueError:
-        line = json.dumps(_finite(record), ensure_ascii=False, default=plain)
+        line = json.dumps(_finite(record), ensure_ascii=False, default=as_json)
     for char in "\x85\u2028\u2029":
         line = line.replace(char, f"\\u{ord(char):04x}")
     return line.encode(errors="backslashreplace") + b"\n"
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """What stands in JSON for a value that it has no form for."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 

@@ -26,6 +26,13 @@ class Store:
         with failures_named(DataError, f"{self.location} cannot be used", RESUMES), contextlib.suppress(*absent):
             yield
 
+    def name_of(self, url: str) -> str | None:
+        """Returns the name that a file has in this store, or None if it lies elsewhere."""
+        root = self._filesystem.unstrip_protocol(self._root)
+        if root.startswith("file://") and url.startswith("file://"):
+            root, url = (str(Path(x.removeprefix("file://")).resolve()) for x in (root, url))
+        return url.removeprefix(f"{root}/") if url.startswith(f"{root}/") else None
+
     def names(self, folder: str = "") -> list[str]:
         """Without hidden files, and the empty objects by which consoles and mounts mark a folder."""
         own, paths = f"{self._root}/{folder}".rstrip("/"), []

@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 from pdecode.batch.inputs import Inputs
 from pdecode.batch.sink import Record, Sink, encode, failed
 from pdecode.errors import DataError, failures_named
-from pdecode.text.results import ON_REQUEST
 
 with failures_named(DataError, "Parquet needs pdecode's 'parquet' extra"):
     import pyarrow as pa
@@ -40,7 +39,15 @@ _RESULT = {
     "points": pa.list_(pa.struct(_POINT)),
     "notes": pa.list_(_TEXT),
 }
-_EXTRA = {**dict(zip(ON_REQUEST, (_TOPS, pa.list_(_NUMBER), _TOPS, _CALLS))), "sample": _WHOLE, "samples": _WHOLE}
+_EXTRA = {
+    "top_logprobs": _TOPS,
+    "prompt_logprobs": pa.list_(_NUMBER),
+    "prompt_top_logprobs": _TOPS,
+    "tool_calls": _CALLS,
+    "closing_text": _TEXT,
+    "sample": _WHOLE,
+    "samples": _WHOLE,
+}
 _FAILURE = {"error": _TEXT, "file": _TEXT, "line": _WHOLE}
 
 

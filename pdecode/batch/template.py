@@ -1,10 +1,12 @@
 """Builds a prompt from a row's columns."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pdecode.checks import plain
 from pdecode.errors import PromptError, SettingError
 from pdecode.files.header import column_key
 
@@ -31,6 +33,11 @@ def lookup(values: Mapping[str, Any], name: str) -> Any:
     return value
 
 
+def is_empty(value: Any) -> bool:
+    """Returns whether a cell holds nothing, for which pandas writes NaN."""
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
+
+
 def keys_of(name: str) -> set[str]:
     """The columns that could hold it."""
     return {column_key(name), column_key(_STEP.split(name)[0])}
@@ -55,6 +62,9 @@ class Template:
         return all(not keys_of(name).isdisjoint(names) for name in self.required)
 
     def fill(self, values: Mapping[str, Any]) -> str:
+        """Returns a row's prompt. It refuses a row that has nothing to put in, whose answer would be invented."""
+        cells = []
+
         def cell(match: re.Match[str]) -> str:
             if (field := match[1]) is None:
                 return match[0][0]
@@ -64,6 +74,11 @@ class Template:
                 return match[0]
             if (value := lookup(values, field)) is None:
                 raise PromptError(f"The row has no value for the template's {match[0]}.")
+            value = plain(value)
+            cells.append(value := "" if is_empty(value) else value)
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
-        return self.braces.sub(cell, self.text)
+        prompt = self.braces.sub(cell, self.text)
+        if all(not value.strip() if isinstance(value, str) else value in ([], {}) for value in cells):
+            raise PromptError("Every cell that the template names is empty.")
+        return prompt

@@ -5,21 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, cast
 
-import jax
-
 from pdecode.api import Job, answer
 from pdecode.batch.inputs import Inputs, Task
 from pdecode.batch.journal import Journal
 from pdecode.batch.sink import RESUMES, Record
 from pdecode.engine.core import Core
-from pdecode.errors import DecodingError, PdecodeError
+from pdecode.errors import DataError, DecodingError, PdecodeError, failures_named
 from pdecode.files import Row
 from pdecode.options import Options
 from pdecode.text.results import Result
 
 _WINDOW_BATCHES = 32  # rows idle only while a window drains
 _WINDOW_CHARACTERS = 50_000_000
-_DEVICE_ERRORS = (MemoryError, jax.errors.JaxRuntimeError)
 _LONGEST_STREAK = 8
 
 
@@ -70,7 +67,8 @@ class Worker:
         window, characters = {}, 0
         for index, row in rows:
             try:
-                window[index] = _Work(row, tasks := self._inputs.tasks(index, row, self._core.options))
+                with failures_named(DataError, "The row cannot be used"):
+                    window[index] = _Work(row, tasks := self._inputs.tasks(index, row, self._core.options))
             except PdecodeError as error:
                 window[index], tasks = _Work(row, error), []
             count -= len(tasks) or 1
@@ -85,8 +83,9 @@ class Worker:
                 yield iter([self._failure(index, row, DecodingError("The job died each time that it ran this row."))])
                 continue
             journal.note(alone=index)
-            yield self._outcomes(self._take([(index, row)], 1))
-            journal.note()
+            outcomes = list(self._outcomes(self._take([(index, row)], 1)))
+            journal.note()  # before its records are written, since the row is not to blame if that fails
+            yield iter(outcomes)
 
     def _outcomes(self, window: dict[int, _Work]) -> Iterator[Outcome]:
         jobs: list[Job] = []
@@ -109,10 +108,9 @@ class Worker:
                 self._streak, results[index][number] = 0, event
                 if len(results[index]) == len(own):
                     done = [result for _, result in sorted(results.pop(index).items())]
-                    records = self._inputs.records(index, row, own, done)
                     del window[index]
-                    yield Outcome(index, records, sum(len(result.tokens) for result in done))
-        except (PdecodeError, *_DEVICE_ERRORS) as error:  # such as running out of memory
+                    yield self._success(index, row, own, done)
+        except Exception as error:  # in work that the rows share, such as a pass that runs out of memory
             if alone:
                 self._blame_the_row(error)
                 yield from (self._failure(index, work.row, error) for index, work in window.items())
@@ -128,11 +126,19 @@ class Worker:
         self._streak += 1
         try:
             list(answer(self._core, [(None, [0], Options(max_new_tokens=2, stop_tokens=(), seed=0))]))
-        except _DEVICE_ERRORS:
+        except Exception:
             self._streak = _LONGEST_STREAK + 1
         if self._streak > _LONGEST_STREAK:
             cause = str(error).partition("\n")[0]
             raise DecodingError(f"The device keeps failing, so the job stops: {cause}. {RESUMES}") from error
+
+    def _success(self, index: int, row: Row, tasks: list[Task], results: list[Result]) -> Outcome:
+        try:
+            with failures_named(DecodingError, "The row's records could not be made"):
+                records = self._inputs.records(index, row, tasks, results)
+        except PdecodeError as error:
+            return self._failure(index, row, error)
+        return Outcome(index, records, sum(len(result.tokens) for result in results))
 
     def _failure(self, index: int, row: Row, cause: Exception) -> Outcome:
         return Outcome(index, [self._inputs.failure(index, row, cause)], cause=f"Line {row.line}: {cause}")

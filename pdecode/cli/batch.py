@@ -7,9 +7,7 @@ from typer import Argument, Exit, Option
 
 import pdecode
 from pdecode.cli import flags
-from pdecode.cli.shared import decoding_options, model_options, plain_options, takes
-
-SOME_ROWS_FAILED = 3
+from pdecode.cli.shared import NOT_ALL_ANSWERED, decoding_options, model_options, plain_options, takes
 
 
 @takes(model_options, plain_options, decoding_options)
@@ -21,8 +19,11 @@ def batch(
     batch_size: Annotated[int, Option(help="Rows decoded at once.")] = 16,
     template: Annotated[str | None, Option(help="Builds each prompt from columns: 'Summarise: {article}'.")] = None,
     keep: Annotated[list[str] | None, Option(help="A column to copy to the records. May be repeated.")] = None,
+    settings: Annotated[
+        list[str] | None, Option(help="A column that is a row's setting, such as temperature. May be repeated.")
+    ] = None,
     limit: Annotated[int | None, Option(help="Only the first rows.")] = None,
-    retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows with error records again.")] = False,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Run failed and incomplete rows again.")] = False,
     file_format: Annotated[
         str | None, Option("--format", "--file-format", help="jsonl, json, csv, parquet, lines or openai.")
     ] = None,
@@ -34,7 +35,10 @@ def batch(
     ordered: Annotated[bool, Option("--ordered", help="Keep the records in the order of the input.")] = False,
     **given: Any,
 ) -> None:
-    """Write one record for each row of a file. The same command resumes. Exits 3 if some rows failed."""
+    """Write one record for each row of a file. The same command resumes.
+
+    It exits with 3 if some rows failed, or some constraints or tool calls were not met.
+    """
     from pdecode.cli.display import note
     from pdecode.files import expand
 
@@ -49,6 +53,7 @@ def batch(
         batch_size=batch_size,
         template=template,
         keep=keep or (),
+        settings=settings and [name for names in settings for name in names.split(",") if name.strip()],
         limit=limit,
         retry_failed=retry_failed,
         file_format=file_format,
@@ -60,11 +65,13 @@ def batch(
         **options,
     )
     note(
-        f"{summary.records} records written, {summary.resumed} already there, {summary.failed} failed; "
-        f"{summary.new_tokens} tokens in {summary.seconds:.1f} s."
+        f"{summary.records} records written, {summary.resumed} already there, {summary.failed} failed, "
+        f"{summary.incomplete} incomplete; {summary.new_tokens} tokens in {summary.seconds:.1f} s."
     )
-    if summary.failed:
-        raise Exit(SOME_ROWS_FAILED)
+    if summary.incomplete:
+        note("Incomplete records have valid=false. --retry-failed with a higher --max-new-tokens runs them again.")
+    if summary.failed or summary.incomplete:
+        raise Exit(NOT_ALL_ANSWERED)
 
 
 def _find_hosts(mesh: str | None) -> tuple[int, int] | tuple[None, None]:

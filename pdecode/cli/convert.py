@@ -21,13 +21,16 @@ def convert(
     """Convert a model to Orbax, with its config and tokenizer; or back to Hugging Face, with a LoRA merged."""
     from pdecode.checks import check_choice
     from pdecode.cli.display import note
-    from pdecode.loading.hub import pinned
+    from pdecode.loading.folders import kind_of
+    from pdecode.loading.hub import find_folder, pinned
     from pdecode.loading.load import stored_type
     from pdecode.loading.places import folder_at
 
     check_choice("--to", to, ("orbax", "hf"))
     folder_at(folder).check_free()
     source = pinned(model, revision)
+    if kind_of(find_folder(source, weights=False)) == "drafter":
+        raise pdecode.CheckpointError(f"{model} holds a drafter, and only a model can be converted. Use it as --draft.")
     dtype = stored_type(source) if dtype == "auto" else dtype
     pdecode.save(pdecode.load(source, dtype, mesh, adapter, weights=weights), folder, to=to)
     note(f"Wrote {folder}.")

@@ -155,6 +155,7 @@ def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str
         "tools": None if flags["tools"] is None else _tools(flags["tools"]),
         "skeleton": None if flags["skeleton"] is None else pdecode.Skeleton(flags["skeleton"]),
     }
+    options = {name: value for name, value in options.items() if value is not None}
     pdecode.Options(**options)
     head = parse_head(flags["head"])
     lm = load_model(flags)

@@ -4,11 +4,11 @@ import json
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import pdecode
 from pdecode.cli import flags
-from pdecode.cli.shared import decoding_options, model_options, plain_options, takes
+from pdecode.cli.shared import NOT_ALL_ANSWERED, decoding_options, model_options, plain_options, takes
 
 
 @takes(model_options, plain_options, decoding_options)
@@ -18,7 +18,10 @@ def generate(
     trace: Annotated[bool, Option("--trace", help="Colour the text by the pass that committed it.")] = False,
     **given: Any,
 ) -> None:
-    """Answer one prompt. The text streams to standard output, and statistics go to standard error."""
+    """Answer one prompt. The text streams to standard output, and statistics go to standard error.
+
+    It exits with 3 if a constraint or a tool call was not met.
+    """
     from pdecode.cli import display
     from pdecode.files.text import read_text
 
@@ -29,10 +32,12 @@ def generate(
         raise pdecode.PromptError("The prompt is empty.")
     lm, options = flags.prepare(given)
     if as_json:
-        print(json.dumps(pdecode.generate(lm, prompt, **options).to_dict()))
-        return
-    if trace:
+        print(json.dumps((result := pdecode.generate(lm, prompt, **options)).to_dict()))
+    elif trace:
         display.show_trace(result := pdecode.generate(lm, prompt, **options))
     else:
         result = display.show_stream(pdecode.stream(lm, prompt, **options))
-    display.show_stats(result)
+    if not as_json:
+        display.show_stats(result)
+    if result.valid is False:
+        raise Exit(NOT_ALL_ANSWERED)

@@ -14,6 +14,8 @@ from typer import Option
 from pdecode.cli import flags
 from pdecode.options import Options
 
+NOT_ALL_ANSWERED = 3  # the exit code where a row failed, or a constraint or a tool call was not met
+
 
 def model_options(
     model: flags.Model = flags.DEFAULT_MODEL,
@@ -57,16 +59,13 @@ def plain_options() -> None:
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    flag, kind, default = field.name.replace("_", "-"), field.type, field.default
-    names = [f"--{flag}/--no-{flag}" if kind == bool | None else f"--{flag}"]
-    if default is False:
-        kind = bool
-    elif default == ():
-        kind, default = list[str] | None, None
-    annotation = Annotated[kind, Option(*names, help=field.metadata["flag"])]  # type: ignore[valid-type]
-    return inspect.Parameter(
-        field.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation
-    )
+    """A flag that is left out is None. The library then applies its default, or that of the job which it resumes."""
+    flag, text = field.name.replace("_", "-"), field.metadata["flag"]
+    kind: Any = bool if field.default is False else list[str] if field.default == () else field.type
+    name = f"--{flag}/--no-{flag}" if field.type == bool | None else f"--{flag}"
+    text += f"  [default: {field.default}]" if field.default else ""
+    annotation = Annotated[kind | None, Option(name, help=text)]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)
 
 
 plain_options.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

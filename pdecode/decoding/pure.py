@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pdecode.checks import check_integer, check_number, check_type
+from pdecode.checks import check_integer, check_number, check_samples, check_type
 from pdecode.decoding.constrained import steering_for
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder
@@ -84,8 +84,8 @@ def init(
     `constraint`, or a list with one or None for each prompt, becomes tables that are constants of the program.
     """
     model, (tokens, lengths) = model_of(model), check_tokens(tokens, lengths)
-    check_integer("max_new_tokens", max_new_tokens, 1)
-    check_integer("n", n, 1)
+    max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1)
+    n = check_samples(n, len(tokens))
     check_type("sampling", sampling, Sampling, "pdecode.Sampling(temperature=0.7)")
     sampling, batch, width = sampling or Sampling(), len(tokens) * n, tokens.shape[1]
     decoder = Decoder.assemble(model, method, head, batch)
@@ -175,7 +175,8 @@ def _begin(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering |
 @on_any_axes
 def _start(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, *, layout: Layout) -> State:
     model, stale = decoder.model, ~decoder.head.fits(decoder.model)
-    memory = decoder.method.new_memory(model) if memory is None else decoder.method.recalled(memory)
+    # A method that learns nothing hands on an empty memory, which is as good as none.
+    memory = decoder.method.recalled(memory) if jax.tree.leaves(memory) else decoder.method.new_memory(model)
     prompts = prompts._replace(limits=jnp.where(stale, 0, prompts.limits))
     state = begin(decoder, prompts, memory, steering, layout)
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))

@@ -91,7 +91,7 @@ class Verdict(NamedTuple):
     hidden: Array  # [B, T, E]
     last: Array  # [B] the deepest accepted node; the row's newest token follows it
     before: Rows  # as they were when the tree was proposed
-    states: Array | None = None  # [B, T, n, E] after each of the drafter's `target_layers`
+    states: Array  # [B, T, n, E] after each of the drafter's `target_layers`
 
     def within(self, width: int, lineage: Array) -> "Verdict":
         """As if the tree had only its first nodes."""

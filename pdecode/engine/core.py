@@ -21,7 +21,7 @@ from pdecode.engine.reuse import DraftMemory, Kept, PromptCache
 from pdecode.engine.runner import Gain, Runner
 from pdecode.engine.scheduler import Scheduler
 from pdecode.engine.sizes import Sizer, best_order, ladder
-from pdecode.errors import CheckpointError, PdecodeError, SettingError
+from pdecode.errors import CheckpointError, DecodingError, PdecodeError, SettingError, failures_named
 from pdecode.head import CertifiedHead
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
@@ -61,7 +61,7 @@ class Core:
         open_ended: bool = False,
     ) -> None:
         """Of the `options`, it takes those that all rows share: the method, the head and the memory."""
-        check_integer("batch_size", batch_size, 1)
+        batch_size = check_integer("batch_size", batch_size, 1)
         self.lm, self.options, self.batch_size, self._open_ended = lm, options, batch_size, open_ended
         self._sizer = Sizer(lm, options, cache_tokens, open_ended)
         self._most_rows = self._sizer.whole_shards(batch_size)
@@ -83,7 +83,11 @@ class Core:
         return bool(self._progress)
 
     def accept(self, prompt: Prompt | Query, options: Options) -> Order:
-        """Checks a request. Any thread may call this."""
+        """Checks a request, and converts it to tokens and plain values. Any thread may call this."""
+        with failures_named(DecodingError, "The request could not be prepared"):
+            return self._checked(prompt, options)
+
+    def _checked(self, prompt: Prompt | Query, options: Options) -> Order:
         query = prompt if isinstance(prompt, Query) else make_query(self.lm, prompt, options)
         if options.cache is not None:
             options.cache.bind(self.lm)
@@ -117,10 +121,14 @@ class Core:
             progress.change_weights(lm)
 
     def start(self, order: Order, ticket: Ticket) -> None:
-        if isinstance(order, Query):
-            self._ask(ticket, order, ticket.notify)
-        else:
-            order.start(functools.partial(self._ask, ticket), ticket.notify)
+        try:
+            with failures_named(DecodingError, "The request could not be started"):
+                if isinstance(order, Query):
+                    self._ask(ticket, order, ticket.notify)
+                else:
+                    order.start(functools.partial(self._ask, ticket), ticket.notify)
+        except PdecodeError as error:
+            ticket.notify(error)
 
     def cancel(self, ticket: Ticket | None = None) -> None:
         """One request, or all."""
@@ -149,7 +157,8 @@ class Core:
         # A bar would erase the line that a stream has begun. So for a stream all is compiled before its first piece.
         with timed(announces=not self._open_ended and not (streams and self._has_spoken)) as lap:
             if self._arrivals and (self._open_ended or len(self._arrivals) == len(self._progress)):
-                self._take_in()
+                if not self._take_in():
+                    return
                 if streams and lap.announced and not any(p.guided for p in self._progress.values()):
                     self.runner.run({}, 0)  # no row has started, so none is stopped
             decodes = self._open_ended and self._has_read and any(s.decoding for s in self.scheduler.running)
@@ -192,18 +201,36 @@ class Core:
     def _queries(self, sequences: Iterable[Sequence]) -> list[Query]:
         return [self._progress[sequence].query for sequence in sequences]
 
-    def _take_in(self) -> None:
+    def _take_in(self) -> bool:
+        """Hands the arrivals to the scheduler. Returns False if it failed some instead, which ends the turn."""
         arrivals = list(self._arrivals)
-        if self._open_ended:
-            running, least = (self.scheduler.running, self.runner.sizes) if self.runner else ((), self._least)
-            self._grow([*arrivals, *running], least)
-        else:
+        if not self._open_ended:
             queries = self._queries(arrivals)
             self._size_round(queries)
             arrivals = [arrivals[index] for index in best_order(queries)]
+        elif not self._grow_for(arrivals):
+            return False
         for sequence in arrivals:
             self.scheduler.add(sequence)
         self._arrivals = {}
+        return True
+
+    def _grow_for(self, arrivals: list[Sequence]) -> bool:
+        """Returns whether there is room now. If growing fails, so do the arrivals that asked for larger sizes."""
+        running, least = (self.scheduler.running, self.runner.sizes) if self.runner else ((), self._least)
+        try:
+            with failures_named(DecodingError, "The engine could not grow for this request"):
+                self._grow([*arrivals, *running], least)
+        except PdecodeError as error:
+            if not (large := [x for x in arrivals if not self._sizer.holds(least, self._progress[x].query)]):
+                raise
+            for sequence in large:
+                self._progress[sequence].error = error
+                self._finish(sequence)
+            if self.runner is None:  # the old pages are gone, so the others arrive again and read their texts anew
+                self._arrivals, self.scheduler = dict.fromkeys(self._progress), None
+            return False
+        return True
 
     def _grow(self, foremost: Iterable[Sequence], least: Sizes | None) -> None:
         """If the `foremost` need more than there is, the new sizes are those for all."""
@@ -243,10 +270,12 @@ class Core:
 
     def _read(self) -> Served | None:
         for sequence in self.scheduler.upcoming():
-            if cache := self._progress[sequence].take_cache():
-                kept, length = cache.find(self.lm, sequence.reusable, len(self.runner.sizes.pages))
-                if kept and (room := self.scheduler.adopt(kept.tokens[:length], kept.present)):
-                    self.runner.put_pages(kept.pages, *room)
+            progress, kept = self._progress[sequence], None
+            if cache := progress.take_cache():
+                with progress.failing_alone():
+                    kept, length = cache.find(self.lm, sequence.reusable, len(self.runner.sizes.pages))
+            if kept and (room := self.scheduler.adopt(kept.tokens[:length], kept.present)):
+                self.runner.put_pages(kept.pages, *room)
         chunks = self.scheduler.next_chunks()
         if not (pieces := list(itertools.chain(*chunks))):
             return None
@@ -255,7 +284,8 @@ class Core:
         gains, scores = self.runner.read(chunks, entries, any(own[s].query.options.top_logprobs for s in own))
         for sequence, _, last, _ in pieces:
             if sequence in scores:
-                own[sequence].add_prompt_scores(scores[sequence], last)
+                with own[sequence].failing_alone():
+                    own[sequence].add_prompt_scores(scores[sequence], last)
         if any(snapshots := self.scheduler.chunks_read(chunks)):
             self.runner.copy_pages(snapshots)
         return list(own), gains
@@ -276,15 +306,18 @@ class Core:
     def _take(self, gains: dict[Sequence, Gain]) -> None:
         for sequence, gain in gains.items():
             self.scheduler.advance(sequence, gain.tokens, gain.cached, gain.behind)
-            self._progress[sequence].update(gain)
+            if (progress := self._progress[sequence]).error is None:
+                with progress.failing_alone():
+                    progress.update(gain)
 
     def _finish(self, sequence: Sequence) -> None:
         """One that has not ended is cancelled."""
         progress = self._progress[sequence]
         if (cache := progress.query.options.cache) is not None and sequence.cached and progress.error is None:
             pages, present = self.scheduler.known_pages(sequence)
-            taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
-            cache.add(self.lm, Kept(sequence.stored, present, taken))
+            with progress.failing_alone():  # copying the pages leaves the device's state as it is
+                taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
+                cache.add(self.lm, Kept(sequence.stored, present, taken))
         if len(self._progress) == 1:
             self._hand_back_memory()
         if sequence in self._arrivals:
@@ -301,4 +334,5 @@ class Core:
 
 
 def _memory_key(decoder: Decoder) -> Any:
-    return type(decoder.method), decoder.model.config.vocab, decoder.model.mesh
+    """Two decoders share a memory if it has the same form for both. A method's settings may change that form."""
+    return type(decoder.method), programs.memory_form(decoder), decoder.model.config.vocab, decoder.model.mesh

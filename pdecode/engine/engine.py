@@ -42,7 +42,7 @@ class Engine:
     ) -> None:
         check_loaded(lm)
         if cache_tokens is not None:
-            check_integer("cache_tokens", cache_tokens, 1)
+            cache_tokens = check_integer("cache_tokens", cache_tokens, 1)
         if not lm.model.embedding.weight.is_fully_addressable:
             raise SettingError(
                 "An Engine needs a model on one host: several would each see requests arrive at other times. "
@@ -69,7 +69,7 @@ class Engine:
 
     def warm_up(self, context: int = 4096) -> None:
         """Compiles now all that requests of up to `context` tokens, prompt and output together, would need later."""
-        check_integer("context", context, 2)
+        context = check_integer("context", context, 2)
         done = Future[None]()
 
         def task(core: Core) -> None:

@@ -9,7 +9,7 @@ from pdecode.decoding.tree import Tree
 from pdecode.engine.plans import Sequence
 from pdecode.engine.progress import Progress
 from pdecode.engine.runner import Gain, Runner
-from pdecode.grammar import Guide, drafts
+from pdecode.grammar import drafts
 from pdecode.grammar.review import BlockReview
 
 _ROUNDS = 4  # in which a block's rejected slots may pick again
@@ -21,7 +21,7 @@ def step(
     draft, logits = opened or runner.open_pass(sequences)
     if isinstance(draft, Tree):
         return runner.close_pass(sequences, draft, _edit_tree(runner, draft, sequences, pauses))
-    _edit_block(runner, draft, logits, {sequence: own.guide for sequence, own in sequences.items() if own.guide})
+    _edit_block(runner, draft, logits, sequences)
     return runner.close_pass(sequences, draft, None)
 
 
@@ -39,35 +39,43 @@ def _edit_tree(
     allowed = runner.everything(*tree.tokens.shape)
     for sequence, progress in sequences.items():
         row = sequence.row
-        if guide := progress.guide:
-            room = runner.room(pauses[sequence]) - len(sequence.tokens)
-            drafts.steer(guide.cursor, tree.tokens[row], tree.parents[row], slots[row], allowed[row], room)
-        if progress.bans:
-            progress.bans.narrow(progress.begun, tree.tokens[row], tree.parents[row], allowed[row])
+        with progress.failing_alone():
+            if guide := progress.guide:
+                room = runner.room(pauses[sequence]) - len(sequence.tokens)
+                drafts.steer(guide.cursor, tree.tokens[row], tree.parents[row], slots[row], allowed[row], room)
+            if progress.bans:
+                progress.bans.narrow(progress.begun, tree.tokens[row], tree.parents[row], allowed[row])
+        if progress.error:
+            tree.tokens[row, 1:] = -1  # its tree may be half edited, so it drafts nothing
     return allowed
 
 
-def _edit_block(runner: Runner, proposal: Any, logits: Any, guides: Mapping[Sequence, Guide]) -> None:
-    reviews = {}
-    for sequence, guide in guides.items():
+def _edit_block(runner: Runner, proposal: Any, logits: Any, sequences: Mapping[Sequence, Progress]) -> None:
+    reviews: list[tuple[int, BlockReview, Progress]] = []
+    for sequence, progress in sequences.items():
         row, room = sequence.row, sequence.end - len(sequence.tokens)
         if proposal.masked[row].any() and not proposal.chosen[row].any():  # a canvas that has not settled
             continue
-        reviews[row] = BlockReview(guide, proposal.tokens[row], proposal.masked[row] | proposal.chosen[row], room)
-        surest = np.argsort(-proposal.confidence[row], kind="stable")
-        reviews[row].consider(proposal.tokens[row], surest[proposal.chosen[row, surest]].tolist())
+        with progress.failing_alone():
+            if guide := progress.guide:
+                review = BlockReview(guide, proposal.tokens[row], proposal.masked[row] | proposal.chosen[row], room)
+                surest = np.argsort(-proposal.confidence[row], kind="stable")
+                review.consider(proposal.tokens[row], surest[proposal.chosen[row, surest]].tolist())
+                reviews.append((row, review, progress))
 
     allowed = None
     for _ in range(_ROUNDS):
-        if not (retrying := {row: review for row, review in reviews.items() if review.retry}):
+        if not (retrying := [(row, review, own) for row, review, own in reviews if review.retry and not own.error]):
             break
         allowed = runner.everything(*proposal.masked.shape) if allowed is None else allowed
-        for row, review in retrying.items():
-            review.narrow(allowed[row])
+        for row, review, progress in retrying:
+            with progress.failing_alone():
+                review.narrow(allowed[row])
         again: Any = runner.propose_again(logits, allowed)
-        for row, review in retrying.items():
-            proposal.scores[row, review.retry] = again.scores[row, review.retry]
-            proposal.finite[row] &= again.finite[row]
-            review.consider(again.tokens[row], review.retry)
-    for row, review in reviews.items():
+        for row, review, progress in retrying:
+            with progress.failing_alone():
+                proposal.scores[row, review.retry] = again.scores[row, review.retry]
+                proposal.finite[row] &= again.finite[row]
+                review.consider(again.tokens[row], review.retry)
+    for row, review, _ in reviews:
         proposal.tokens[row], proposal.masked[row] = review.tokens, review.masked

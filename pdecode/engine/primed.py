@@ -22,6 +22,7 @@ from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.models.experts import read_by_a_token
 from pdecode.models.quantized import full_shape
 from pdecode.progress import track
+from pdecode.tokenizer import frozen
 
 _LAYOUT = 1  # of the tables; a new one makes them anew
 _WORK = 2**38  # weights times tokens that a first call spends on a CPU: a few seconds of two cores
@@ -37,10 +38,10 @@ def prime(lm: LanguageModel, tokens: int = 32768) -> Successors:
     Later calls and processes start from them. They are also returned, as a `memory` for `decode`.
     """
     check_loaded(lm)
-    check_integer("tokens", tokens, 1, 2**22)
+    tokens = check_integer("tokens", tokens, 1, 2**22)
     if not lm.model.config.autoregressive or jax.process_count() > 1:
         raise SettingError("prime needs a causal model on one host.")
-    path = kept.path_of("tables", _LAYOUT, lm.source_identity)
+    path = kept.path_of("tables", _LAYOUT, lm.source.sample_hash)
     if path not in _known and (stored := kept.read(path)):
         _known[path] = int(stored.pop("tokens")), Successors(**stored)
     if path not in _known or _known[path][0] < tokens:
@@ -82,5 +83,5 @@ def _opening(lm: LanguageModel) -> list[int]:
     with contextlib.suppress(Exception):  # a template is the model's own code, and a base model has none
         chat = [{"role": "user", "content": "@@"}]
         text = lm.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        ids = lm.tokenizer.encode(text.rpartition("@@")[2], add_special_tokens=False)
+        ids = frozen(lm.tokenizer).encode(text.rpartition("@@")[2])
     return ids[-16:] or list(lm.model.config.end_tokens[:1]) or [0]

@@ -1,6 +1,7 @@
 """The compiled programs that the runner calls. Each donates what it changes, so the cache is updated in place."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -98,6 +99,15 @@ def _as_long_as_a_commit(decoder: Decoder, sizes: Sizes) -> Array:
 def longest_commit(decoder: Decoder, rows: int, shape: Shape) -> int:
     """Found by tracing. A call is the cheapest way to have `jax.jit` remember that."""
     return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.paging.windows))))
+
+
+_new_memory = jax.jit(lambda decoder: decoder.method.new_memory(decoder.model))
+
+
+def memory_form(decoder: Decoder) -> Hashable:
+    """Returns the structure, shapes and types of the method's memory. Nothing is compiled."""
+    arrays, structure = jax.tree.flatten(_new_memory.eval_shape(decoder))
+    return structure, tuple((x.shape, x.dtype) for x in arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)

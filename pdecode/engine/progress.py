@@ -1,7 +1,8 @@
 """The host's record of one sequence: its text, its constraint's state and its costs."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from pdecode.clock import Lap
 from pdecode.decoding.loop import bucket
 from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
+from pdecode.engine.ending import Ending, judge_ending
 from pdecode.engine.reuse import PromptCache
 from pdecode.engine.runner import Entry, Gain
 from pdecode.errors import DecodingError, PdecodeError, failures_named
@@ -18,13 +20,11 @@ from pdecode.grammar.cursor import only_token
 from pdecode.grammar.tables import Tables, Wanted
 from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling import Logprobs, Sampling, Score
-from pdecode.text.calls import tool_calls
 from pdecode.text.query import Query
 from pdecode.text.results import Listener, Piece, Result, Stats
 from pdecode.text.thoughts import usual_thought
 from pdecode.text.transcript import Transcript
 
-_UNREADABLE = "The output could not be read"
 _DAMAGED = "Its weights may be damaged; in bfloat16, try dtype='float32'."
 
 
@@ -32,14 +32,15 @@ def make_guide(lm: LanguageModel, query: Query) -> Guide | None:
     constraint = query.constraint
     if constraint is None:
         return None
-    guide = constraint.guide(lm.tokenizer, lm.model.config.vocab, query.stop_tokens, query.thought)
-    if query.options.close_in_time:
+    guide = constraint.guide(query.tokenizer, lm.model.config.vocab, query.stop_tokens, query.thought)
+    if query.closes_in_time:
         constraint.check_room(guide, query.limit)
     return guide
 
 
 def make_bans(lm: LanguageModel, query: Query) -> Bans | None:
-    return bans_of(lm.tokenizer, lm.model.config.vocab, strings) if (strings := query.banned_strings) else None
+    strings = query.banned_strings
+    return bans_of(query.tokenizer, lm.model.config.vocab, strings) if strings else None
 
 
 class Progress:
@@ -53,6 +54,15 @@ class Progress:
         self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = np.zeros(3), Lap(), Lap()
 
+    @contextlib.contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """Makes an exception in the body this request's error. All host work for one request runs inside this."""
+        try:
+            with failures_named(DecodingError, "The request failed"):
+                yield
+        except PdecodeError as error:
+            self.error = self.error or error
+
     @functools.cached_property
     def guide(self) -> Guide | None:
         """Made late, so that a long queue takes little memory."""
@@ -65,11 +75,11 @@ class Progress:
     @property
     def guided(self) -> bool:
         """Whether the host makes masks for its passes."""
-        return self.query.constraint is not None or self.bans is not None
+        return self.query.constraint is not None or bool(self.query.banned_strings)
 
     @functools.cached_property
     def _transcript(self) -> Transcript:
-        return Transcript(self._lm.tokenizer, self.query)
+        return Transcript(self.query)
 
     @property
     def ended(self) -> bool:
@@ -98,19 +108,22 @@ class Progress:
         return cache
 
     def entry(self) -> Entry:
-        query, options, masks = self.query, self.query.options, [] if self._tokens else self._masks()
-        return Entry(
-            query.seed,
-            options.sampling or Sampling(),
-            options.scoring,
-            query.stop_tokens,
-            query.template or (),
-            self._passes,
-            np.bitwise_and.reduce(masks) if masks else None,
-            options.top_logprobs,
-            options.min_new_tokens,
-            query.bias,
-        )
+        """Returns what its row starts with. If that fails, the row starts with nothing and ends after this turn."""
+        with self.failing_alone():
+            query, options, masks = self.query, self.query.options, [] if self._tokens else self._masks()
+            return Entry(
+                query.seed,
+                options.sampling or Sampling(),
+                options.scoring,
+                query.stop_tokens,
+                query.template or (),
+                self._passes,
+                np.bitwise_and.reduce(masks) if masks else None,
+                options.top_logprobs,
+                options.min_new_tokens,
+                query.bias,
+            )
+        return Entry()
 
     def add_prompt_scores(self, scores: np.ndarray, last: bool) -> None:
         """A query that asks for no new tokens ends with its `last` ones."""
@@ -141,20 +154,13 @@ class Progress:
             self.begun = self.bans.after(self.begun, gain.tokens)
         self._commits += gain.commits
         self._tally += gain.tally
-        try:
-            with failures_named(DecodingError, _UNREADABLE):
-                self._follow()
-        except PdecodeError as error:
-            self.error = error
+        self._follow()
 
     def conclude(self, method: str, cached: int) -> None:
         """Tells the outcome. If the sequence has not ended, that is a cancelled result."""
-        try:
-            with failures_named(DecodingError, _UNREADABLE):
-                outcome = self.error or self._result(method, cached)
-        except PdecodeError as error:
-            outcome = error
-        self.notify(outcome)
+        with self.failing_alone():
+            outcome = self.error or self._result(method, cached)
+        self.notify(self.error or outcome)
 
     def _follow(self) -> None:
         transcript, guide, streams = self._transcript, self.guide, self._streams()
@@ -162,11 +168,9 @@ class Progress:
             guide.follow(self._tokens)
             if self._status == Status.RUNNING and guide.cursor.accepting:
                 self._end_if_forced(guide)
-        if guide is None or not self.query.options.close_in_time:
+        if guide is None or not self.query.closes_in_time:
             transcript.read(self._tokens[len(transcript.tokens) :])
-        elif self.watches and (
-            not self.ended or self.query.options.stop
-        ):  # closing the text in time may take tokens back
+        elif streams and not self.ended:  # closing the text in time may take tokens back
             transcript.read(self._tokens[len(transcript.tokens) : guide.safe_length(self.query.limit)])
         if transcript.stopped:
             self._tokens, self._status = transcript.tokens, Status.STOP
@@ -204,66 +208,53 @@ class Progress:
         """For the next token."""
         return ([self.guide.cursor.mask()] if self.guide else []) + ([self.bans.mask(self.begun)] if self.bans else [])
 
-    def _close(self, guide: Guide) -> tuple[int, list[int]] | None:
-        """See `Guide.close`. An ending that holds something banned is not used."""
-        if (closed := guide.close(self.query.limit)) is None:
-            return None
-        kept, closing = closed
-        banned = any(self.query.bias.get(token) == -np.inf for token in closing)
-        return None if banned or (self.bans and not self.bans.allows(self._tokens[:kept] + closing)) else closed
-
     def _tell_news(self) -> None:
         if (piece := self._transcript.news()) != Piece():
             self.notify(piece)
 
     def _result(self, method: str, cached: int) -> Result:
         query, options, notes, tokens = self.query, self.query.options, self._notes, self._tokens
-        if options.thinking is False and (usual := usual_thought(self._lm.tokenizer)) and usual.opening in tokens:
+        usual = query.tokenizer and usual_thought(query.tokenizer)
+        if options.thinking is False and usual and usual.opening in tokens:
             notes.append("The model opened a thought in spite of thinking=False, and it stands in the text.")
         whole = self._status == Status.STOP or query.template is not None
         reason = "cancelled" if not self.ended else "stop" if whole else "length"
         if reason == "length" and 0 < query.limit < options.max_new_tokens:
             notes.append(f"The model's context of {self._lm.model.config.context} tokens ended the output.")
-        decoded, closing, valid, calls = len(tokens), list[int](), None, None
-        if self.guide is not None and query.constraint is not None:
-            self.guide.follow(tokens)
-            valid = self.guide.cursor.accepting
-            if not valid and self.ended and options.close_in_time and (closed := self._close(self.guide)):
-                (decoded, closing), valid = closed, True
-            if closing or decoded < len(tokens):
-                notes.append(f"The output was steered shut to meet the limit of {query.limit} tokens.")
-            self.guide.cursor.back_to(decoded)
-            self.guide.follow(tokens[:decoded] + closing)
-            text = self.guide.cursor.text()
-            if valid and (fault := query.constraint.fault(text)):
-                valid, reason = False, "invalid" if reason == "stop" else reason
-                notes.append(fault)
-            calls = tool_calls(query.calls, text, query.tokens) if query.calls else None
-        if reason == "stop" and decoded - (tokens[-1] in query.stop_tokens) < options.min_new_tokens:
+        ending = Ending(reason, len(tokens))
+        if self.guide is not None:
+            ending = judge_ending(query, self.guide, self.bans, tokens, reason)
+        kept, closing = ending.kept, list(ending.closing)
+        notes += ending.notes
+        if ending.finish_reason == "stop" and kept - (tokens[-1] in query.stop_tokens) < options.min_new_tokens:
             notes.append("The text had to end before min_new_tokens.")
-        tokens = tokens[:decoded] + closing
-        scores = [*self._scores[:decoded], *(Score(x, []) for x in self._score(tokens, len(closing), options.scoring))]
+        tokens = tokens[:kept] + closing
+        scores = [*self._scores[:kept], *(Score(x, []) for x in self._score(tokens, len(closing), options.scoring))]
         prompt = [] if query.scored_from is None else [Score(0.0, []), *self._prompt_scores]
         transcript = self._transcript
-        transcript.read(tokens[len(transcript.tokens) :])
+        transcript.read(tokens[len(transcript.tokens) : kept])
+        written = len(transcript.text)  # by the model
+        transcript.read(closing)
         transcript.finish()
         self._tell_news()
+        closing_text = transcript.text[written:] if closing else ""
         return Result(
-            transcript.text,
-            tokens,
-            reason,
-            query.seed,
-            self._stats(len(tokens), method, cached),
-            transcript.reasoning,
-            valid,
-            [x.logprob for x in scores] if options.scoring else None,
+            text=transcript.text,
+            reasoning=transcript.reasoning,
+            tool_calls=ending.tool_calls,
+            tokens=tokens,
+            finish_reason=ending.finish_reason,
+            valid=ending.valid,
+            closing_text=closing_text if query.closes_in_time else None,
             notes=notes,
-            commits=self._commits[:decoded] + [0] * len(closing),
-            spellings=transcript.spellings,
+            logprobs=[x.logprob for x in scores] if options.scoring else None,
             top_logprobs=[x.top for x in scores] if options.top_logprobs else None,
             prompt_logprobs=[x.logprob for x in prompt] if prompt else None,
             prompt_top_logprobs=[x.top for x in prompt] if prompt and options.top_logprobs else None,
-            tool_calls=calls,
+            seed=query.seed,
+            stats=self._stats(len(tokens), method, cached),
+            commits=self._commits[:kept] + [0] * len(closing),
+            spellings=transcript.spellings,
         )
 
     def _stats(self, new_tokens: int, method: str, cached: int) -> Stats:

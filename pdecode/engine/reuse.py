@@ -24,8 +24,7 @@ class PromptCache:
     """
 
     def __init__(self, entries: int = 4) -> None:
-        check_integer("entries", entries, 1)
-        self.entries = entries
+        self.entries = check_integer("entries", entries, 1)
         self._lineage: Lineage | None = None
         self._held: tuple[Model | None, list[Kept]] = None, []  # whose they are; the least recently used first
 

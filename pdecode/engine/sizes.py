@@ -113,6 +113,14 @@ class Sizer:
                 f"cache of {needed * paging.page_size} tokens, and the engine has cache_tokens={self._cache_tokens}"
                 f"{shared}. Raise cache_tokens, or lower max_new_tokens."
             )
+        if not self.holds(sizes, query):
+            self.fit([query], sizes.rows, sizes)  # which refuses if longer rows leave no memory for that cache
+
+    def holds(self, sizes: Sizes | None, query: Query) -> bool:
+        """Returns whether rows of these sizes have room for the query's text and its stop tokens."""
+        if sizes is None or len(query.stop_tokens) >= sizes.stop_tokens:
+            return False
+        return all(own >= wanted for own, wanted in zip(sizes.shape, self.shape(query)))
 
     def for_context(self, rows: int, context: int | None = None, least: Sizes | None = None) -> Sizes:
         """For rows that each hold `context` tokens. By default a modest start, since growing means compiling."""
@@ -134,10 +142,12 @@ class Sizer:
         stops = max(stops + _STOP_TOKENS, least.stop_tokens if least else 0)
         longest = max((len(query.tokens) + query.limit for query in queries), default=shape.text)
         kept = max((query.options.cache.entries for query in queries if query.options.cache), default=0)
+        # An engine's pools serve all its requests, so one request's PromptCache does not get to enlarge them.
+        windows_whole = bool(kept) and not self._open_ended
         while True:
             limits, footprint = self._limits(rows, shape), self._footprint(rows)
             paging, own = limits.paging, rows // limits.shards
-            pools = functools.partial(_pools, limits, shape.text, windows_whole=bool(kept))
+            pools = functools.partial(_pools, limits, shape.text, windows_whole=windows_whole)
             if self._cache_tokens is not None:
                 footprint.check(rows, shape, pools(self._room(limits)))
                 return Sizes(rows, shape, stops, pools(self._room(limits)))

@@ -23,15 +23,18 @@ _MOVES = 2**21  # words of room, beside a mask for each of those states
 def steering(runner: Runner, sequences: Mapping[Sequence, Progress], pauses: Mapping[Sequence, int]) -> Steering | None:
     """None where the host must make the masks. A row that it watches anyway is not kept waiting for tables."""
     guided = {sequence: own for sequence, own in sequences.items() if own.guided}
-    if not runner.decoder.method.autoregressive or any(own.bans or own.watches for own in guided.values()):
+    if not runner.decoder.method.autoregressive or any(
+        own.query.banned_strings or own.watches for own in guided.values()
+    ):
         return None
     if len({own.query.constraint for own in guided.values()}) > _MOST_CONSTRAINTS:
         return None
     places: dict[Sequence, tuple[Tables, int]] = {}
     for sequence, own in guided.items():
-        if (place := own.place_in_tables(_MOST_STATES)) is None:
-            return None
-        places[sequence] = place
+        with own.failing_alone():  # a request that fails here is left free, and ends after this turn
+            if (place := own.place_in_tables(_MOST_STATES)) is None:
+                return None
+            places[sequence] = place
     distinct = tuple(sorted({tables for tables, _ in places.values()}, key=id))
     model = runner.decoder.model
     size = _MOST_STATES * -(-model.config.vocab // 32) + _MOVES

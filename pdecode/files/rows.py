@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +16,7 @@ FORMATS = ("jsonl", "json", "csv", "parquet", "lines")
 _SUFFIXES = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "json", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
 _SPACES = " \t\xa0\x1a"
 _BLANK = _SPACES + "\r\n"
+_LONGEST_SALVAGED = 100_000  # characters of a cell
 _GAP, _END = re.compile(r"\s*(,\s*)?"), re.compile(r"\s*\]\s*\Z")
 
 
@@ -24,6 +25,7 @@ class Row(NamedTuple):
     line: int  # from 1; in Parquet, a JSON array or a list, the row's number
     values: dict[str, Any]  # under `column_key` names
     problem: str | None = None
+    salvaged: Mapping[str, Any] = {}  # of a row with a problem: its cells as far as they can be told, to find it by
 
     @property
     def place(self) -> str:
@@ -34,10 +36,12 @@ def make_row(file: str, line: int, pairs: Iterable[tuple[str, Any]]) -> Row:
     values: dict[str, Any] = {}
     for name, value in pairs:
         if (key := column_key(str(name))) in values:
-            return Row(file, line, {}, f"there are two columns named {key!r}")
+            return Row(file, line, {}, f"there are two columns named {key!r}", values)
         values[key] = value
-    too_long = sum(len(value) for value in values.values() if isinstance(value, str)) > MAX_ROW_CHARACTERS
-    return Row(file, line, {}, TOO_LONG) if too_long else Row(file, line, values)
+    if sum(len(value) for value in values.values() if isinstance(value, str)) <= MAX_ROW_CHARACTERS:
+        return Row(file, line, values)
+    short = {key: x for key, x in values.items() if not isinstance(x, str) or len(x) <= _LONGEST_SALVAGED}
+    return Row(file, line, {}, TOO_LONG, short)
 
 
 @dataclass(frozen=True)
@@ -138,7 +142,7 @@ class Reader:
         for number, found in self._records(file, header, self.dialect(file, header)):
             if any(cell.strip() for cell in found[len(header.names) :]):
                 problem = f"{len(found)} fields under {len(header.names)} columns; quote any field that holds"
-                yield Row(file, number, {}, f"{problem} {header.delimiter!r}")
+                yield Row(file, number, {}, f"{problem} {header.delimiter!r}", _salvaged(found, header))
             elif cells := self.cells(found, header):
                 pairs = itertools.zip_longest(header.names, cells, fillvalue="")
                 yield make_row(file, number, (pair for pair in pairs if pair[0].strip()))
@@ -150,6 +154,17 @@ class Reader:
             batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256)
             for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
                 yield make_row(file, number, record.items())
+
+
+def _salvaged(cells: list[str], header: Header) -> dict[str, str]:
+    """Returns the likeliest columns of a row with surplus cells. In prose, a space follows the comma that split one."""
+    joined = cells[:1]
+    for cell in cells[1:]:
+        if cell.startswith(" "):
+            joined[-1] += header.delimiter + cell
+        else:
+            joined.append(cell)
+    return dict(zip(map(column_key, header.names), joined if len(joined) == len(header.names) else cells))
 
 
 def _parse(file: str, number: int, text: str | None) -> Row:

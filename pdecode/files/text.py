@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import fsspec
@@ -19,12 +19,14 @@ REMEDY = "Save it as CSV or JSONL in UTF-8, or name its encoding with --encoding
 _NOT_TEXT = re.compile("[\0\u0a00\udc80-\udcff]|(?<=^PK)\x03")  # U+0A00: a line break in the wrong byte order
 
 
-def expand(source: str | os.PathLike[str]) -> list[str]:
+def expand(source: str | os.PathLike[str], leave_out: Callable[[str], bool] = lambda _: False) -> list[str]:
+    """Returns the file that a path or URL names, or those that a glob matches but for the ones to `leave_out`."""
     with failures_named(DataError, f"{source} cannot be opened"):
         filesystem, path = fsspec.url_to_fs(location := os.path.expanduser(source))
         if filesystem.isfile(path):
             return [location]
         found = sorted(x for x in filesystem.glob(path) if filesystem.isfile(x) and not x.endswith(("/", "$folder$")))
+        found = [match for match in found if not leave_out(filesystem.unstrip_protocol(match))]
         if not found or filesystem.isdir(path):
             raise DataError(f"No file matches {location}. If it is a folder, name its files, as in 'folder/*.jsonl'.")
     return [filesystem.unstrip_protocol(match) if "://" in location else match for match in found]

@@ -13,19 +13,26 @@ from pdecode.grammar.cursor import Thought
 from pdecode.grammar.guide import Guide
 from pdecode.grammar.schemas.constraint import MOST_SYMBOLS, JsonSchema, add_any_json
 from pdecode.grammar.vocabulary import STAND_INS, Vocabulary
+from pdecode.tokenizer import FrozenTokenizer
 from pdecode.tools import Tool
 
 
 class Calls(Constraint):
     def __init__(
-        self, tokenizer: Any, kind: type[Format], tools: tuple[Tool, ...], choice: str, parallel: bool, thinks: bool
+        self,
+        tokenizer: FrozenTokenizer,
+        kind: type[Format],
+        tools: tuple[Tool, ...],
+        choice: str,
+        parallel: bool,
+        thinks: bool,
     ) -> None:
-        added = tokenizer.get_added_vocab()
+        added = tokenizer.added_ids
         marks = [mark for mark in kind.marks if mark in added]
         self.stand_ins = {added[mark]: chr(code) for mark, code in zip(marks, STAND_INS)}
 
         def spell(mark: str) -> str:
-            return self.stand_ins.get(added.get(mark), mark)
+            return self.stand_ins[added[mark]] if mark in marks else mark
 
         self.format = Harmony(spell, thinks) if kind is Harmony else kind(spell)
         offered = [tool for tool in tools if choice in ("auto", "required") or (choice == tool.name != "none")]
@@ -58,19 +65,22 @@ class Calls(Constraint):
     def read(self, text: bytes) -> list[Call]:
         return list(self.format.read(text.decode(errors="replace"), self._schemas))
 
-    def fault(self, text: bytes) -> str | None:
-        faults = ((name, self._schemas[name].fault_of(arguments)) for name, arguments in self.read(text))
-        return next((f"{name}: {fault}" for name, fault in faults if fault), None)
+    def fault_of(self, name: str, arguments: Any) -> str | None:
+        """Returns why a call's arguments do not fit its tool's schema, or None if they do."""
+        return self._schemas[name].fault_of(arguments)
 
 
 @functools.lru_cache(maxsize=256)
 def _schema_of(tool: Tool) -> JsonSchema:
     """A function takes no arguments but those that it names, unless its schema says so."""
-    schema = {"type": "object", **json.loads(tool.parameters)}
+    from pdecode.grammar.schemas.dialects import check_is_a_schema
+
+    schema = {"type": "object", **(given := json.loads(tool.parameters))}
     plain = isinstance(schema.get("properties"), dict) and schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf"})
     if plain and all(name in schema["properties"] for name in _listed(schema.get("required"))):
         schema.setdefault("additionalProperties", False)
     try:
+        check_is_a_schema(given)
         return JsonSchema(schema, strict=False)
     except ConstraintError as error:
         raise ConstraintError(f"The tool {tool.name!r}: {error}") from None

@@ -99,8 +99,10 @@ class Constraint:
     def _matcher(self, tokenizer: Any) -> Any:
         from llguidance import LLMatcher
 
-        idle = self._idle.setdefault(tokenizer, [])
-        matcher = idle.pop() if idle else None
+        try:
+            matcher = self._idle.setdefault(tokenizer, []).pop()  # in one step, since several threads take from it
+        except IndexError:
+            matcher = None
         if matcher is None or not matcher.reset() or matcher.is_error():
             matcher = LLMatcher(tokenizer, self._compiled, log_level=0, limits=_limits())
         if matcher.is_error():

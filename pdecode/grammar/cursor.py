@@ -87,6 +87,10 @@ class Cursor:
         """Whether the answer may go on with a token of text. It is much cheaper than trying it."""
         return token in self.vocabulary.texts and token not in self.stops and self.matcher.validate_tokens([token]) == 1
 
+    def may_go_on(self) -> bool:
+        """Returns whether any token other than an end token may come next."""
+        return any(token not in self.stops for token in tokens_in(self.mask()))
+
     def back_to(self, length: int) -> None:
         if taken := sum(took for _, took in self.steps[length + 1 :]):
             self.matcher.rollback(taken)

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from pdecode.errors import ConstraintError
+from pdecode.tokenizer import FrozenTokenizer, frozen
 
 LOOKAHEAD = 128  # bytes of forced text that decide its next token
 STAND_INS = bytes(range(1, 9))  # control characters that no JSON holds; each can stand for a token that is no text
@@ -49,20 +50,25 @@ class Vocabulary:
         return Vocabulary(LLTokenizer(TokenizerWrapper(Listed())), texts, self.width, self._usual)
 
 
-@functools.lru_cache(maxsize=4)
 def vocabulary_of(tokenizer: Any, width: int) -> Vocabulary:
+    """Returns the vocabulary of a tokenizer, frozen or not, for a model whose logits have this width."""
+    return _vocabulary_of(frozen(tokenizer), width)
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary_of(tokenizer: FrozenTokenizer, width: int) -> Vocabulary:
     from llguidance import LLTokenizer
 
-    backend = copy.copy(tokenizer.backend_tokenizer)
-    backend.no_padding()
-    backend.no_truncation()
+    backend = copy.copy(tokenizer.backend)
     backend.add_special_tokens([_OWN_END])
     end = backend.token_to_id(_OWN_END)
+    assert end is not None
     try:
         engine = LLTokenizer(backend.to_str(), max(-(-width // 32) * 32, end + 1), end)
     except ValueError as error:
         raise ConstraintError(f"Constraints cannot be used with this tokenizer: {error}") from None
-    ids = (token for token in range(min(width, len(tokenizer))) if not engine.is_special_token(token))
+    size = min(width, tokenizer.backend.get_vocab_size())
+    ids = (token for token in range(size) if not engine.is_special_token(token))
     return Vocabulary(engine, {token: text for token in ids if (text := engine.decode_bytes([token]))}, width)
 
 

@@ -1,6 +1,7 @@
 """A model for EleutherAI's lm-evaluation-harness, which knows it as "pdecode" once this module is imported."""
 
 import json
+import logging
 from collections import defaultdict
 from typing import Any
 
@@ -8,7 +9,7 @@ import lm_eval.models  # noqa: F401 (its own models register only while the regi
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import maybe_truncate, normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pdecode.api import generate_batch
@@ -21,7 +22,9 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import load
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import row_seed
+from pdecode.tokenizer import frozen
 
+_LOG = logging.getLogger("lm_eval.models.pdecode")  # among the harness's own, whose settings it follows
 _BATCH_SIZE = 32
 _NEUTRAL = {"num_beams": 1, "n": 1, "use_cache": True, "skip_special_tokens": True}  # of other engines' settings
 _OPTIONS = {"min_new_tokens": "min_new_tokens", "min_tokens": "min_new_tokens", "bad_words": "banned"}
@@ -33,8 +36,8 @@ Pair = tuple[list[int], list[int]]
 class PdecodeLM(TemplateLM):
     """`pretrained` is what `pdecode.load` returns, or what it takes, followed by its other arguments.
 
-    Texts longer than `max_length`, by default the model's context, lose their beginning. `thinking` reaches the chat
-    template. `seed` serves tasks that sample.
+    Texts longer than `max_length`, by default the model's context, lose their beginning, with a warning in the
+    harness's log. `thinking` reaches the chat template. `seed` serves tasks that sample.
     """
 
     def __init__(
@@ -77,7 +80,7 @@ class PdecodeLM(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
             add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        return frozen(self.tokenizer).encode(string, add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         with failures_named(PromptError, "The chat template refused the prompt"):
@@ -113,9 +116,10 @@ class PdecodeLM(TemplateLM):
             groups[json.dumps(request.args[1], sort_keys=True, default=str)].append(index)
         for group in groups.values():
             options = _options(requests[group[0]].args[1])
-            if (room := self.max_length - options["max_new_tokens"]) < 1:
+            if (limit := options["max_new_tokens"]) >= self.max_length:
                 raise SettingError(f"The task's max_gen_toks leaves no room for a prompt in {self.max_length} tokens.")
-            prompts = [self.tok_encode(requests[index].args[0])[-room:] or [self.prefix_token_id] for index in group]
+            prompts = [self.tok_encode(requests[index].args[0]) or [self.prefix_token_id] for index in group]
+            prompts = [maybe_truncate(prompt, limit, self.max_length)[0] for prompt in prompts]  # which warns
             seeds = [row_seed(self._seed, self._drawn + index) for index in group]
             options |= {"method": self._method, "memory": self._memory, "batch_size": self.batch_size}
             for index, result in zip(group, generate_batch(self.lm, prompts, seeds=seeds, **options)):
@@ -127,6 +131,11 @@ class PdecodeLM(TemplateLM):
     def _likelihoods(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
         if (longest := max((len(continuation) for _, continuation in pairs), default=0)) > self.max_length:
             raise PromptError(f"A continuation has {longest} tokens, past the max_length of {self.max_length}.")
+        if cut := sum(len(context) + len(continuation) > self.max_length + 1 for context, continuation in pairs):
+            _LOG.warning(
+                f"In {cut} of {len(pairs)} requests, the combined length of context and continuation exceeds the "
+                f"model's maximum length ({self.max_length}). Truncating them from the left."
+            )
         contexts = [context[len(continuation) - self.max_length - 1 :] for context, continuation in pairs]
         found = loglikelihood(self.lm, contexts, [pair[1] for pair in pairs], batch_size=self.batch_size)
         return [(logprob, is_greedy) for logprob, is_greedy in found]

@@ -20,6 +20,7 @@ from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import SettingError
 from pdecode.integrations.tunix_weights import arrays_of, config_of
 from pdecode.loading.families import read_config
+from pdecode.loading.identity import Source, sample_hash_of
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import choose_storage, for_checkpoint
 from pdecode.models import Transformer
@@ -66,8 +67,8 @@ class PdecodeRollout(BaseRollout):
             loras = dict(arrays_of(nnx.state(rollout_actor, nnx.LoRAParam), rollout_actor))
             layout = {name: {"shape": x.shape, "dtype": dtype} for name, x in loras.items()}
             model = self._filled(with_additions(blueprint(read_config(hf, {}), storage), layout), params)
-            lm = LanguageModel(model, None, type(rollout_actor).__name__, hf, {}, "")
-            self.lm = lm.replace(source_identity=lm.identity)
+            source = Source(sample_hash_of(model.arrays()))
+            self.lm = LanguageModel(model, None, type(rollout_actor).__name__, hf, {}, source)
 
     def generate(
         self, prompts: list[str] | None, rollout_config: RolloutConfig, *, prompt_token_ids: Any = None, **_: Any
@@ -142,9 +143,14 @@ class PdecodeRollout(BaseRollout):
         return np.asarray(prompt)[np.asarray(prompt) != self.pad_id()]
 
     def _decode(self, rows: Sequence[Any], config: RolloutConfig) -> list[Result]:
-        """Tunix gives every call the same seed, so each row that was ever asked for gets its own from that."""
+        """Tunix gives every call the same seed, so each row that was ever asked for gets its own from that.
+
+        A run that is resumed counts its rows from 0 again, and Tunix does not tell a rollout engine the step. So the
+        seeds also depend on the weights, which training has moved since.
+        """
         with self._lock, jax.set_mesh(None):
             seed = seed_of(row_keys(0 if config.seed is None else config.seed, 1)[0])
+            seed ^= int(sample_hash_of(self.lm.model.arrays())[:16], 16)
             seeds = [row_seed(seed, self._drawn + row) for row in range(len(rows))]
             self._drawn += len(rows)
             results = generate_batch(

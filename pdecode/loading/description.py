@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from pdecode.errors import CheckpointError
 from pdecode.loading.families import read_config
+from pdecode.loading.identity import Source
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Config, Matrix, Rope, Transformer, quantized
 from pdecode.models.adapter import Adaptation, adapter_arrays, with_additions
@@ -61,7 +62,36 @@ def describe(lm: LanguageModel) -> dict[str, Any]:
     if held != planned:
         name = min(held ^ planned)[0]
         raise CheckpointError(f"This model cannot be stored: its array {name} is not as its configuration implies.")
-    return facts | {"identity": lm.identity}
+    quantised = (_unquantised_identity(lm), lm.held_identity) if model.embedding.scale is not None else ()
+    return facts | {"source": Source(lm.sample_hash, *quantised)._asdict()}
+
+
+def restored_source(manifest: Mapping[str, Any]) -> Source:
+    """Returns what a stored model's manifest says of its weights. Up to format version 2, that is the sample hash."""
+    return Source(**manifest["source"]) if manifest["version"] > 2 else Source(manifest["identity"])
+
+
+def describe_base(lm: LanguageModel) -> dict[str, Any]:
+    """Returns what an adapter's or a drafter's manifest says of the model that it was trained for."""
+    return {"name": lm.name, "identity": _unquantised_identity(lm), "sample_hash": lm.sample_hash}
+
+
+def is_base_of(lm: LanguageModel, manifest: Mapping[str, Any]) -> bool:
+    """Returns whether an adapter or a drafter was trained for this model, as it was just loaded.
+
+    Every weight counts if both sides know their identity, and otherwise the sample hashes decide.
+    """
+    base = manifest["base"]
+    if manifest["version"] <= 2:
+        return base["identity"] == lm.source.sample_hash
+    if base["identity"] and (own := _unquantised_identity(lm)):
+        return base["identity"] == own
+    return base["sample_hash"] == lm.source.sample_hash
+
+
+def _unquantised_identity(lm: LanguageModel) -> str | None:
+    """Returns None for a model that format version 1 or 2 stored quantised, whose full weights were never hashed."""
+    return None if lm.model.embedding.scale is not None and lm.source.identity is None else lm.identity
 
 
 def restored_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

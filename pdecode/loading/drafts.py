@@ -10,7 +10,7 @@ import numpy as np
 
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
-from pdecode.loading.description import restored_settings
+from pdecode.loading.description import describe_base, is_base_of, restored_settings
 from pdecode.loading.draft_formats import Published, check_made_for
 from pdecode.loading.families import FAMILIES, reading_config
 from pdecode.loading.language_model import LanguageModel
@@ -103,13 +103,7 @@ def _target_ids(tensors: Mapping[str, Tensor], shape: tuple[int, ...], vocab: in
 def write_trained(lm: LanguageModel, design: Design, staging: Path, **facts: Any) -> None:
     draft: Any = lm.model.draft
     config = lm.model.config
-    base = {
-        "name": lm.name,
-        "identity": lm.identity,
-        "vocab": config.vocab,
-        "width": config.width,
-        "layers": config.layers,
-    }
+    base = describe_base(lm) | {"vocab": config.vocab, "width": config.width, "layers": config.layers}
     facts = {"base": base, "design": dataclasses.asdict(design), "agreement": draft.agreement, **facts}
     folders.write(staging, "drafter", facts, named_arrays(draft.replace(head=None)))
 
@@ -122,7 +116,8 @@ def read_trained(folder: Path, lm: LanguageModel, storage: Storage) -> Draft:
         check_made_for({name: (base[key], getattr(target, key)) for key, name in names.items()})
         stored["config"] = Config(**restored_settings(stored["config"]))
         plan = Design(**stored).plan(target, storage).replace(agreement=manifest["agreement"])
-    if base["identity"] != lm.source_identity:
+        fits = is_base_of(lm, manifest)
+    if not fits:
         warnings.warn(
             f"The drafter {folder} was trained for other weights ({base['name']}), and may guess badly.", stacklevel=4
         )

@@ -16,7 +16,7 @@ from pdecode.errors import CheckpointError, failures_named
 from pdecode.loading.hub import read_json
 from pdecode.loading.places import MANIFEST
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ARRAYS = "arrays"
 
 

@@ -27,7 +27,6 @@ from pdecode.models.matrix import named_arrays
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler
 
-_BOUNDS = {"int8": "int8", "sketch": "int8", "int4": "int4", "clusters": "clusters", "cluster": "clusters"}
 _BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
 _PROBE_TOKENS = 16
 
@@ -50,13 +49,13 @@ def certified_head(
     Given `lm.model` with traced weights, it builds the index inside the caller's program.
     """
     model = model_of(lm)
-    check_choice("bound", bound, _BOUNDS)
+    check_choice("bound", bound, _BUDGET_SHARE)
     check_number("epsilon", epsilon, 0, 1)
     if np.ndim(epsilon):
         raise SettingError("epsilon must be one number.")
-    bound, vocab = _BOUNDS[bound], model.config.vocab
+    vocab = model.config.vocab
     budget = _usual_budget(vocab, bound) if budget is None else budget
-    check_integer("budget", budget, 1)
+    budget = check_integer("budget", budget, 1)
     if bound == "int4" and model.config.width % 2:
         raise SettingError("The int4 sketch packs pairs of weights, so it needs a model of even width.")
     traced = isinstance(model.output.weight, jax.core.Tracer)
@@ -90,7 +89,7 @@ def certified_head(
 
 def kept_head(lm: LanguageModel) -> CertifiedHead:
     """The default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
-    path, stamp = kept.path_of("sketch", folders.FORMAT_VERSION, lm.source_identity), lm.head_fingerprint
+    path, stamp = kept.path_of("sketch", folders.FORMAT_VERSION, lm.source.sample_hash), lm.head_fingerprint
     stored = kept.read(path)
     if stored is None or not np.array_equal(stored.pop("fingerprint"), stamp):
         stored = jax.device_get(vars(certified_head(lm, measure=False).bound))

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pdecode.checks import check_choice, check_type
@@ -16,10 +15,11 @@ from pdecode.errors import SettingError
 from pdecode.head import CertifiedHead
 from pdecode.head.index import fingerprint
 from pdecode.loading.families import is_multimodal
+from pdecode.loading.identity import Source, base_arrays, identity_of, sample_hash_of
 from pdecode.loading.quantised_files import scheme_of
 from pdecode.loading.tokenizer import on_the_tokenizers_library
 from pdecode.loading.updates import updated
-from pdecode.models import Transformer, sharding
+from pdecode.models import Transformer
 from pdecode.models.adapter import adapter_arrays
 from pdecode.models.blueprint import bytes_per_device
 from pdecode.models.matrix import named_arrays, with_arrays
@@ -40,7 +40,7 @@ class LanguageModel:
     name: str
     config: Mapping[str, Any] = field(repr=False)  # the checkpoint's config.json
     generation: Mapping[str, Any] = field(repr=False)  # its generation_config.json
-    source_identity: str = field(repr=False)  # of the weights as they were read, before any quantisation
+    source: Source = field(repr=False)
     lineage: Lineage = field(default_factory=Lineage, init=False, repr=False)
     updated: bool = field(default=False, init=False, repr=False)  # whether it came from `with_weights`
 
@@ -81,13 +81,21 @@ class LanguageModel:
         return notes
 
     @functools.cached_property
+    def held_identity(self) -> str:
+        """A hash of every base weight as the model holds it, which is after any quantising."""
+        return identity_of(self.model)
+
+    @property
     def identity(self) -> str:
-        """Tells this model's base weights from another's, whatever their type or sharding."""
-        if self.model.is_quantised:
-            return self.source_identity
-        added = adapter_arrays(self.model)
-        base = {name: x for name, x in named_arrays(self.model.without_draft()).items() if name not in added}
-        return identity(jax.device_get(_samples(base)))
+        """A hash of every base weight, whatever the type, quantisation or mesh. It is worked out on first use."""
+        if self.source.identity and self.held_identity == self.source.quantised_identity:
+            return self.source.identity
+        return self.held_identity
+
+    @functools.cached_property
+    def sample_hash(self) -> str:
+        """A hash of a few base weights, which stands for the identity in what format versions 1 and 2 stored."""
+        return self.source.sample_hash if self.model.is_quantised else sample_hash_of(base_arrays(self.model))
 
     @property
     def adapter_identity(self) -> str:
@@ -115,20 +123,3 @@ class LanguageModel:
 def check_loaded(lm: Any) -> None:
     if not isinstance(lm, LanguageModel):
         raise SettingError(f"The first argument must be what pdecode.load returns, not {type(lm).__name__}.")
-
-
-def sample(array: Any) -> Any:
-    """The part of an array that enters the identity: a vector whole, and a matrix's middle row."""
-    return array if array.ndim == 1 else array[len(array) // 2]
-
-
-@jax.jit
-def _samples(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: sharding.replicate(sample(x), sharding.mesh_of(x)) for name, x in arrays.items()}
-
-
-def identity(samples: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(samples):
-        digest.update(name.encode() + np.asarray(samples[name], np.float32).astype(jnp.bfloat16).tobytes())
-    return digest.hexdigest()[:32]

@@ -17,10 +17,11 @@ from pdecode.decoding.methods.recycling import Recycling
 from pdecode.devices import Device
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.loading import draft_formats, drafts, folders, own_drafts, peft
-from pdecode.loading.description import matrix_type, restored_plan
+from pdecode.loading.description import is_base_of, matrix_type, restored_plan, restored_source
 from pdecode.loading.families import family_of, read_config, text_part
 from pdecode.loading.hub import ADAPTER_FILES, find_folder, pinned, read_json
-from pdecode.loading.language_model import LanguageModel, identity, sample
+from pdecode.loading.identity import Source, hash_array, hash_samples, identity_of, joined, sample
+from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import Location, folder_at, is_url
 from pdecode.loading.quantised_files import Codes, scheme_of
 from pdecode.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
@@ -224,31 +225,36 @@ def check_room(plan: Transformer) -> None:
     check_fits(plan.device, {"weights": bytes_per_device(plan)}, "This model's weights need", remedy)
 
 
-def _fill(plan: Transformer, read: Callable[[str], Any]) -> tuple[Transformer, str]:
+def _fill(plan: Transformer, read: Callable[[str], Any]) -> tuple[Transformer, Source]:
+    """Reads the weights into the plan. Those that are quantised on the way are hashed now, since they will be gone."""
     check_room(plan)
-    samples, added = {}, adapter_arrays(plan)
+    samples, hashes, added, quantises = {}, {}, adapter_arrays(plan), plan.embedding.scale is not None
 
-    def read_and_sample(name: str) -> Any:
+    def read_and_hash(name: str) -> Any:
         array = read(name)
         if name not in added:
             samples[name] = sample(array.weight if isinstance(array, Codes) else array).copy()
+            if quantises:
+                hashes[name] = hash_array(array)
         return array
 
-    return fill(plan, read_and_sample), identity(samples)
+    model = fill(plan, read_and_hash)
+    identities = (joined(hashes), identity_of(model)) if quantises else ()
+    return model, Source(hash_samples(samples), *identities)
 
 
-def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str, str]:
-    """Of a pdecode folder: the model without its values, the type of the stored matrices, and their identity."""
+def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str, Source]:
+    """Of a pdecode folder: the model without its values, the type of the stored matrices, and their source."""
     with folders.reading(folder, "model") as manifest:
         stored = manifest["weights"]
         if stored in GROUPS:
             if storage.weights in GROUPS.keys() - {stored} or storage.wide:
                 raise SettingError(f"{folder} holds {stored} weights. For {storage.weights}, load the full ones.")
             storage = dataclasses.replace(storage, weights=stored, grouped=manifest.get("grouped", False))
-        return restored_plan(manifest, config, for_checkpoint(storage, stored)), stored, manifest["identity"]
+        return restored_plan(manifest, config, for_checkpoint(storage, stored)), stored, restored_source(manifest)
 
 
-def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str]:
+def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, Source]:
     plan, stored, source = _stored_plan(folder, config, storage)
     if storage.weights in GROUPS and stored not in GROUPS:
         targets = unquantized_arrays(plan)
@@ -275,7 +281,7 @@ def _with_adapter(lm: LanguageModel, folder: Path) -> LanguageModel:
     if (folder / peft.CONFIG).exists():
         return peft.with_peft(lm, folder)
     with folders.reading(folder, "adapter") as manifest:
-        if manifest["base"]["identity"] != lm.source_identity or has_lora(lm.model):
+        if has_lora(lm.model) or not is_base_of(lm, manifest):
             raise CheckpointError(f"The adapter {folder} was trained on {manifest['base']['name']}, not on {lm.name}.")
         plan = Adaptation(**manifest["adaptation"]).attach(lm.model)
     return lm.replace(model=with_arrays(plan, folders.read_arrays(folder, adapter_arrays(plan))))

@@ -16,7 +16,8 @@ from pdecode.loading.families import family_of
 from pdecode.loading.families.family import Family, Source
 from pdecode.loading.families.keys import Json
 from pdecode.loading.hub import ADAPTER_FILES, read_json
-from pdecode.loading.language_model import LanguageModel, identity, sample
+from pdecode.loading.identity import hash_samples, sample
+from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.tensors import Tensor, check_tensor, list_tensors
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
 from pdecode.loading.weights import check_no_surplus, fill
@@ -127,8 +128,8 @@ def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:
         raise CheckpointError(f"The adapter {folder} does not fit {lm.name}. {error}") from None
     tokenizer = load_tokenizer(folder, family.tokenizer) or lm.tokenizer
     lm = lm.replace(model=model.replace(config=with_its_end_token(model.config, tokenizer)), tokenizer=tokenizer)
-    samples = {lm.source_identity + name: row for name, row in merged.items()}
-    return lm.replace(source_identity=identity(samples)) if merged else lm
+    samples = {lm.source.sample_hash + name: row for name, row in merged.items()}
+    return lm.replace(source=lm.source._replace(sample_hash=hash_samples(samples))) if merged else lm
 
 
 def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[str, Tensor]) -> Transformer:

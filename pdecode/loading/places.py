@@ -15,12 +15,13 @@ import jax
 from jax.experimental import multihost_utils
 
 from pdecode.errors import CheckpointError, failures_named
-from pdecode.paths import cache_folder
+from pdecode.paths import cache_folder, private_folder
 
 Location = str | os.PathLike[str]
 
 MANIFEST = "pdecode.json"
 _URL = re.compile(r"([a-z][a-z0-9+]+):/{1,2}(.*)", re.S)  # pathlib leaves one slash of the two
+_DOWNLOADS = "downloads"
 _UNFINISHED = ".unfinished"
 _SMALL = re.compile(r"[^/]+\.(json|jinja|txt|model|py)|additional_chat_templates/[^/]+")
 _WEIGHTS = re.compile(r"arrays(/[^/.][^/]*)+|model[^/]*\.safetensors|pytorch_model[^/]*\.bin")
@@ -88,7 +89,7 @@ class RemoteFolder:
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
-        self._copies = cache_folder() / "downloads" / _digest(self._url)
+        self._copies = cache_folder() / _DOWNLOADS / _digest(self._url)
         with self._using("opened"):
             self._filesystem, self._root = fsspec.url_to_fs(self._url)
 
@@ -134,6 +135,7 @@ class RemoteFolder:
         copy = self._copies / _digest(repr(stamps))
         wanted = [name for name in files if _SMALL.fullmatch(name) or (weights and _WEIGHTS.fullmatch(name))]
         with self._using("downloaded"):
+            private_folder(_DOWNLOADS)
             copy.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._copies.with_suffix(".lock")):
                 for stale in set(self._copies.iterdir()) - {copy}:
@@ -142,6 +144,7 @@ class RemoteFolder:
                     if not (copy / name).exists():
                         (copy / name).parent.mkdir(parents=True, exist_ok=True)
                         self._filesystem.get_file(f"{self._root}/{name}", str(copy / _UNFINISHED))
+                        (copy / _UNFINISHED).chmod(0o600)
                         (copy / _UNFINISHED).replace(copy / name)
         return copy
 

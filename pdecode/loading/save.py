@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from pdecode.checks import check_choice
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
-from pdecode.loading.description import changed_settings, describe, forms, matrix_type
+from pdecode.loading.description import changed_settings, describe, describe_base, forms, matrix_type
 from pdecode.loading.families import family_of, text_part
 from pdecode.loading.hub import code_files
 from pdecode.loading.language_model import LanguageModel, check_loaded
@@ -77,7 +77,7 @@ def write_model(lm: LanguageModel, staging: Path, **facts: Any) -> None:
 def write_adapter(lm: LanguageModel, staging: Path, **facts: Any) -> None:
     adaptation = Adaptation.of(lm.model)
     assert adaptation is not None
-    facts = {"base": {"name": lm.name, "identity": lm.identity}, "adaptation": dataclasses.asdict(adaptation), **facts}
+    facts = {"base": describe_base(lm), "adaptation": dataclasses.asdict(adaptation), **facts}
     folders.write(staging, "adapter", facts, adapter_arrays(lm.model))
 
 

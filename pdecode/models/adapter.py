@@ -58,7 +58,7 @@ def add_lora(model: Transformer, rank: int = 8, key: Any = 0, *, targets: Sequen
     `key` is a seed or a JAX key. `targets` names the matrices of each layer that get one, as in `["query", "value"]`.
     """
     model = model_of(model)
-    check_integer("rank", rank, 1, model.config.width)
+    rank = check_integer("rank", rank, 1, model.config.width)
     if has_lora(model):
         raise SettingError("This model already has a LoRA. Train that one, or merge it with save(to='hf').")
     kinds = {name: name.split(".", 2)[2] for name in _adaptable(model)}

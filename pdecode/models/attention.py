@@ -28,10 +28,6 @@ class _Prepared(struct.PyTreeNode):
     rows_axis: str | None = struct.field(pytree_node=False)
     lent: KeysValues | None = None  # for a layer that makes none
 
-    @property
-    def packed(self) -> bool:
-        return self.feed.owners is not None and self.feed.owners.shape[1] > 1
-
 
 @dataclass(frozen=True)
 class Attention:
@@ -91,7 +87,6 @@ class Attention:
             _outline(arithmetic, prepared.feed, index, prepared.store),
             self.window,
             arithmetic.config.query_scale,
-            prepared.packed,
         )
         return x, KeysValues(keys, values)
 
@@ -99,8 +94,9 @@ class Attention:
         self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: Any, index: Array, sinks: Any
     ) -> tuple[Array, KeysValues]:
         feed, (key, value) = prepared.feed, fresh
-        if prepared.packed:
-            # A weight of zero does not silence a NaN value, which would spoil other texts. A NaN key is masked.
+        if feed.tokens.shape[1] > 1:
+            # A weight of zero does not silence a NaN value, which would spoil the tokens that do not see it: other
+            # texts, earlier tokens and other branches. So the NaN moves to the key, which the mask does silence.
             key, value = key + 0 * value, jnp.where(jnp.isfinite(value), value, 0)
         # Otherwise XLA makes them again for the cache, and keeps every layer's float32 products until then.
         key, value = lax.optimization_barrier((key, value))

@@ -59,6 +59,18 @@ def run(tokens: Tokens, lineage: Array, start: Callable[[Array, Array], Array]) 
     return jax.tree.map(lambda x: x[None], block(nothing, jax.tree.map(lambda x: x[0], parts))[1])
 
 
+def run_isolating(tokens: Tokens, lineage: Array, start: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
+    """`run` for one block, in which a token that is not finite spoils only itself and its descendants.
+
+    The products would carry a NaN to every token, since a weight of zero does not silence it. So a rejected draft
+    would fail its request.
+    """
+    broken = ~jnp.isfinite(sum(x.sum(-1, keepdims=True) for x in tokens))
+    spoiled = (lineage[:, :, None, None] & broken.mT).any(-1, keepdims=True)
+    results, updates = run(jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), tokens), lineage, start)
+    return jnp.where(spoiled, jnp.nan, results), jnp.where(spoiled, jnp.nan, updates)
+
+
 def _inverse(lower: Array, depths: Array) -> Array:
     """Of I + L, by halves of the depths [..., T, 1]: so the tokens may stand in any order."""
     size, apart = lower.shape[-1], depths ^ depths.mT

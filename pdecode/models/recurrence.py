@@ -149,5 +149,6 @@ def _in_blocks(arithmetic: Arithmetic, tokens: delta_rule.Tokens, prepared: Any,
         opens = (block == 0) | (owners[block] != owners[block - 1])
         return own if blocks == 1 else jnp.where(opens[:, None, None, None, None], own, left)
 
-    results = delta_rule.run(jax.tree.map(cut, tokens), prepared.lineage, start)
+    run = delta_rule.run_isolating if blocks == 1 and size > 1 else delta_rule.run
+    results = run(jax.tree.map(cut, tokens), prepared.lineage, start)
     return [x.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, *tokens.values.shape[2:])[:, :count] for x in results]

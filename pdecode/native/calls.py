@@ -142,7 +142,6 @@ def mix(
     inputs: Inputs,
     window: int | None,
     query_scale: float,
-    packed: bool,
 ) -> list[Array]:
     """The stream after attention, and the new keys and values. Of those and the queries, `inputs` holds only shapes.
 
@@ -151,7 +150,7 @@ def mix(
     operands, attributes = _half(stream, matrices)
     turning = _floats(*head_norms), _floats(*rotation) if rotation else (None, None, None)
     shapes = [stream.x.shape, inputs.keys.shape, inputs.keys.shape]
-    attributes |= {"query_scale": np.float32(query_scale), "packed": packed}
+    attributes["query_scale"] = np.float32(query_scale)
     attributes["pairs"] = np.int32(rotation[0].shape[-1] if rotation else 0)
     return _attend("mix", shapes, inputs, window, operands, turning, _floats(sinks), **attributes)
 

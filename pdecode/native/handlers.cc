@@ -132,7 +132,7 @@ void Mix(Call& call) {
   const layer::Mixer mixer{{call.NextMatrix(), call.NextMatrix(), call.NextMatrix()}, call.NextMatrix(),
                            call.NextNorm(), call.NextNorm(),
                            Data<float>(call.Next()), Data<float>(call.Next()), Data<float>(call.Next()),
-                           call.Attribute<int32_t>("pairs"), call.Attribute<float>("query_scale"), call.Attribute<bool>("packed"),
+                           call.Attribute<int32_t>("pairs"), call.Attribute<float>("query_scale"),
                            Data<float>(keys), Data<float>(values)};
   layer::Mix(call.pool, stream, mixer, call.NextProblem(mixer.inputs->outs / keys.dimensions()[3], keys));
 }

@@ -125,7 +125,6 @@ struct Mixer {
   const float *cos, *sin, *growth;  // null, or [count, pairs] twice and [count]
   int32_t pairs;
   float query_scale;
-  bool packed;  // whether a row holds several texts
   float *keys, *values;
 };
 

@@ -210,7 +210,6 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Prob
       float *keys = m.keys + token * narrow, *values = m.values + token * narrow;
       Turn(m, token, m.query_norm, m.query_scale * (m.cos ? m.growth[token] : 1), *results + token * wide, p.heads, p.dim);
       Turn(m, token, m.key_norm, 1, keys, p.kv_heads, p.dim);
-      if (!m.packed) continue;
       for (int64_t d = 0; d < narrow; ++d) {  // as in Attention.attend
         const float zero = 0 * values[d];
         keys[d] += zero, values[d] = zero == 0 ? values[d] : 0;

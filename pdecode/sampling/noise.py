@@ -42,8 +42,7 @@ def gumbel(keys: Array, positions: Array, ids: Array) -> Array:
 def resolve_seed(seed: int | None) -> int:
     if seed is None:
         return secrets.randbits(_SEED_BITS)
-    check_integer("seed", seed, 0, 2**64 - 1)
-    return int(seed)
+    return check_integer("seed", seed, 0, 2**64 - 1)
 
 
 def seed_words(seed: int) -> np.ndarray:

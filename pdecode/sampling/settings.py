@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from flax.core import FrozenDict
 
-from pdecode.checks import check_integer, check_number, check_type
-from pdecode.errors import SettingError
+from pdecode.checks import check_integer, check_number, check_type, plain
+from pdecode.errors import SettingError, failures_named
 from pdecode.settings import Settings
 
 
@@ -35,9 +35,13 @@ class Sampling(Settings):
     implied = False  # whether the temperature was left out
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for field in fields(self):
-            if getattr(self, field.name) is None:
+            if (value := getattr(self, field.name)) is None:
                 object.__setattr__(self, field.name, field.default)
+            elif field.name in self.numbers and isinstance(value, list | tuple):
+                check_number(field.name, value, -math.inf)
+                object.__setattr__(self, field.name, np.array(value))
         if not getattr(self.top_k, "ndim", 0) and not hasattr(self.top_k, "aval"):
             check_integer("top_k", self.top_k, -1)
         check_number("top_k", self.top_k, -1)
@@ -56,6 +60,16 @@ class Sampling(Settings):
     def updated(self, **changes: Any) -> "Sampling":
         """As if the changes had been given from the start: a temperature that was left out follows the cut-offs."""
         return replace(self, **{"temperature": None if self.implied else self.temperature, **changes})
+
+    def for_one_request(self) -> "Sampling":
+        """Returns these settings as Python's numbers, or refuses them if they hold a value for each of several rows."""
+        values = {name: getattr(self, name) for name in self.numbers if name != "temperature" or not self.implied}
+        if several := [name for name, value in values.items() if np.ndim(value)]:
+            raise SettingError(
+                f"Here {several[0]} is one number. Give generate_batch a list with one Sampling for each prompt."
+            )
+        with failures_named(SettingError, "Only decode takes sampling settings that are traced"):
+            return Sampling(**plain(values), logit_bias=plain(self.logit_bias))
 
     def check_ids(self, vocab: int) -> None:
         if (largest := max(self.logit_bias or [0])) >= vocab:

@@ -12,12 +12,11 @@ from pdecode.sampling.noise import row_seed
 from pdecode.skeleton import model_router
 from pdecode.skeleton.assembly import Assembly, opening
 from pdecode.skeleton.outline import FEWEST, OPENING, outline_format, parse_outline
-from pdecode.skeleton.prompts import OUTLINE_PROMPT
 from pdecode.skeleton.settings import Skeleton, fill
-from pdecode.text.detokeniser import special_spellings
 from pdecode.text.prompts import Prompt, as_messages, encode_plain
 from pdecode.text.query import Query, make_query
 from pdecode.text.results import Event, Listener, Result, Stats
+from pdecode.tokenizer import frozen
 
 _TITLE_TOKENS = 20
 _POINT_ROOM = 80  # tokens of the limit for each point that is asked for; with less, sentences are cut off
@@ -92,7 +91,7 @@ class Answer:
         self._ask(query, listen)
 
     def _nothing(self, stats: Stats) -> Result:
-        return Result("", [], "cancelled", self._question.seed, stats)
+        return Result(text="", tokens=[], finish_reason="cancelled", seed=self._question.seed, stats=stats)
 
     def _on_kind(self, kind: Result) -> None:
         self._spent.append(kind.stats)
@@ -155,13 +154,12 @@ class Answer:
 
     def _outline_query(self) -> Query:
         skeleton = self._skeleton
-        terse = skeleton.outline_prompt == OUTLINE_PROMPT
         return self._query(
             [*self._history, *fill(skeleton.outline_prompt, question=self._text, points=self._most)],
             OPENING,
             seed=self._question.seed,
             max_new_tokens=_TITLE_TOKENS * self._most,
-            constraint=outline_format(self._most, terse) if skeleton.constrain_outline else None,
+            constraint=outline_format(self._most) if skeleton.constrain_outline else None,
             cache=self._examples,
             **_UNSEEN,
         )
@@ -177,7 +175,7 @@ class Answer:
         skeleton, question, number, title = self._skeleton, self._question, point + 1, assembly.plan[point].title
         outline = "\n".join(f"{n}. {heading.title}" for n, heading in enumerate(assembly.plan, 1))
         shared = {"question": self._text, "points": self._most, "outline": outline}
-        specials = special_spellings(self._lm.tokenizer).values()  # which the joined text does not show
+        specials = frozen(self._lm.tokenizer).special.values()  # which the joined text does not show
         special_stops = tuple(stop for stop in question.options.stop if any(text in stop for text in specials))
         query = self._query(
             [*self._history, *fill(skeleton.point_prompt, **shared, number=number, point=title)],

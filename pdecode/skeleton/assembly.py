@@ -124,7 +124,7 @@ class Assembly:
             points.append(Point(title, f"{title}:{expansion.text}", expansion.tokens, expansion.finish_reason, after))
 
         whole = "".join(_SEPARATOR * (n > 1) + f"{n}. {point.text}" for n, point in enumerate(points, 1))
-        transcript = Transcript(self._lm.tokenizer, dataclasses.replace(self.question, thought=None))
+        transcript = Transcript(dataclasses.replace(self.question, thought=None))
         transcript.read(tokens)
         transcript.finish()
         tokens, stops = transcript.tokens, Stops(self.question.options.stop)

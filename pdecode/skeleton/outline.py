@@ -7,9 +7,8 @@ from typing import NamedTuple
 from pdecode.grammar import Regex
 
 OPENING = "1."  # the answer is prefilled with this
-_TITLE = r" [^\s\d*#:-][^\n:\u2013\u2014]{1,79}"  # with a colon or a dash, it would go on to explain itself
-# With no example to follow, it would do so after a full stop or a lone hyphen too.
-_TERSE_TITLE = r" [^\s\d*#:(-](?:[^\n:.\u2013\u2014-]|[a-zA-Z]-){1,70}\.?"
+# After a colon, a dash or a full stop, a title would go on to explain itself.
+_TITLE = r" [^\s\d*#:(-](?:[^\n:.\u2013\u2014-]|[a-zA-Z]-){1,70}\.?"
 FEWEST = 5  # small models tend to stop at three, which leaves little to do at once
 _ALIKE = 0.75  # the share of their words that makes two titles one
 
@@ -21,12 +20,12 @@ _NOT_A_MARKER = re.compile(r"\b(in|on|of|by|to|at|than|is|was|age|chapter|step|p
 
 
 @functools.cache
-def outline_format(most: int, terse: bool = False) -> Regex:
+def outline_format(most: int) -> Regex:
     """What follows the opening: titles numbered in order, one to a line."""
-    title, pattern = _TERSE_TITLE if terse else _TITLE, ""
+    pattern = ""
     for number in range(most, 1, -1):
-        pattern = rf"(?:\n{number}\.{title}{pattern})" + ("?" if number > FEWEST else "")
-    return Regex(title + pattern)
+        pattern = rf"(?:\n{number}\.{_TITLE}{pattern})" + ("?" if number > FEWEST else "")
+    return Regex(_TITLE + pattern)
 
 
 class Heading(NamedTuple):

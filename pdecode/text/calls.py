@@ -14,6 +14,7 @@ from pdecode.options import Options
 from pdecode.text.results import ToolCall
 from pdecode.text.stops import Stops
 from pdecode.text.templates import names_in, template_of
+from pdecode.tokenizer import frozen
 
 if TYPE_CHECKING:
     from pdecode.grammar.call_formats import Format
@@ -55,7 +56,7 @@ def calls_for(tokenizer: Any, options: Options, thought: Thought | None) -> "Cal
         options.parallel_tool_calls,
         options.thinking is not False,
     )
-    return _calls(tokenizer, kind, *settings)
+    return _calls(frozen(tokenizer), kind, *settings)
 
 
 @functools.lru_cache(maxsize=16)
@@ -65,8 +66,15 @@ def _calls(*settings: Any) -> "Calls":
     return Calls(*settings)
 
 
-def tool_calls(calls: "Calls", text: bytes, prompt: list[int]) -> list[ToolCall]:
-    return [ToolCall(*call, _short_id([prompt, text, at])) for at, call in enumerate(calls.read(text))]
+def tool_calls(calls: "Calls", text: bytes, prompt: list[int]) -> tuple[list[ToolCall], list[str]]:
+    """Returns the whole calls that fit their tools' schemas, and a note on each whole call that does not."""
+    sound, faults = [], []
+    for at, (name, arguments) in enumerate(calls.read(text)):
+        if fault := calls.fault_of(name, arguments):
+            faults.append(f"A call of {name} is left out. {fault} It had {json.dumps(arguments):.400}.")
+        else:
+            sound.append(ToolCall(name, arguments, _short_id([prompt, text, at])))
+    return sound, faults
 
 
 def _short_id(source: Any) -> str:

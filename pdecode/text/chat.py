@@ -13,6 +13,7 @@ from pdecode.text.controls import Controls
 from pdecode.text.templates import names_in, template_of
 from pdecode.text.thoughts import MARKS
 
+_READING_MATTER = "documents", "tools"  # the arguments that transformers defines for every template
 _DATE_CODES = [*(f"%{letter}" for letter in string.ascii_letters), *(f"%-{letter}" for letter in "dmHIMSj")]
 
 
@@ -30,9 +31,8 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], options: Options, con
             if form and "tool_calls" in copy and "tool_calls" not in template_of(tokenizer, options):
                 calls = [(call["function"]["name"], call["function"]["arguments"]) for call in copy.pop("tool_calls")]
                 copy["content"] = f"{copy['content']}\n{form.written(calls)}".lstrip("\n")
-        # A plain string among the arguments is the user's own piece of the template; tools and documents are text.
         given = (options.template_args or {}).items()
-        arguments = {name: value if isinstance(value, str) else controls.hide(value) for name, value in given}
+        arguments = {name: value if name == "chat_template" else controls.hide(value) for name, value in given}
         arguments |= {"tools": controls.hide([tool.for_template() for tool in options.tools])} if options.tools else {}
         arguments |= {} if options.thinking is None else {"enable_thinking": options.thinking}
         if options.date and "strftime_now" in names_in(template := template_of(tokenizer, options)):
@@ -43,10 +43,16 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], options: Options, con
 
 
 def unused_arguments(tokenizer: Any, options: Options) -> list[str]:
-    """The `template_args` that the chat template never names."""
+    """Returns the `template_args` that the chat template never names. It refuses to lose what the model should read."""
     if not options.template_args:
         return []
-    return sorted(options.template_args.keys() - names_in(template_of(tokenizer, options)) - {"chat_template"})
+    unused = sorted(options.template_args.keys() - names_in(template_of(tokenizer, options)) - {"chat_template"})
+    if lost := [name for name in unused if name in _READING_MATTER and options.template_args[name]]:
+        raise SettingError(
+            f"The chat template makes no use of the {lost[0]} in template_args, so the model would never see them. "
+            "Put them in a message."
+        )
+    return unused
 
 
 @functools.lru_cache(maxsize=4)

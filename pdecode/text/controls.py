@@ -4,14 +4,17 @@ While the template is rendered, a message's spellings are replaced by aliases. T
 and a copy of the tokenizer that knows its control tokens only by their aliases encodes the whole text in one piece.
 """
 
+import dataclasses
 import functools
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
 from tokenizers import Tokenizer
+
+from pdecode.tokenizer import FrozenTokenizer
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 # Gemma's vocabulary adds these as ordinary words.
@@ -22,11 +25,11 @@ _MARKUP = re.compile(
 
 
 class Controls:
-    def __init__(self, tokenizer: Any, only_special: bool = False) -> None:
+    def __init__(self, tokenizer: FrozenTokenizer, only_special: bool = False) -> None:
         def marks_something(text: str) -> bool:
             return not only_special and bool(_BRACKETED.fullmatch(text)) and not _MARKUP.fullmatch(text)
 
-        added, stem = tokenizer.added_tokens_decoder.items(), secrets.token_hex(8)
+        added, stem = tokenizer.added.items(), secrets.token_hex(8)
         self._tokenizer, self._stem = tokenizer, stem
         self._aliases = {x.content: f"{stem}{token}z" for token, x in added if x.special or marks_something(x.content)}
         self._spelling = _any_of(self._aliases)
@@ -37,13 +40,22 @@ class Controls:
             return self._spelling.sub(lambda match: match[0] if match[0] in keep else self._aliases[match[0]], value)
         if hasattr(value, "model_dump") and not isinstance(value, type):  # a tool call from OpenAI's client, say
             value = value.model_dump()
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = dataclasses.asdict(value)
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item, keep) for key, item in value.items()}
-        return [self.hide(item, keep) for item in value] if isinstance(value, list | tuple) else value
+        return [self.hide(item, keep) for item in value] if isinstance(value, list | tuple | Set) else value
+
+    def hidden_in(self, rendered: str) -> list[str]:
+        """Returns the spellings for which a rendered text holds aliases."""
+        if self._stem not in rendered:
+            return []
+        found = set(re.findall(rf"{self._stem}\d+z", rendered))
+        return sorted(spelling for spelling, alias in self._aliases.items() if alias in found)
 
     def encode(self, rendered: str) -> list[int]:
         if self._stem not in rendered:
-            return self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
+            return self._tokenizer.encode(rendered)
         swaps = self._aliases | {alias: spelling for spelling, alias in self._aliases.items()}
         swapped = re.sub(rf"{self._stem}\d+z|{self._spelling.pattern}", lambda match: swaps[match[0]], rendered)
         return self._renamed.encode(swapped, add_special_tokens=False).ids
@@ -53,7 +65,7 @@ class Controls:
         def alias(text: str) -> str:
             return self._aliases.get(text, text)
 
-        parts = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        parts = json.loads(self._tokenizer.backend.to_str())
         model = parts["model"]
         parts["added_tokens"] = [token | {"content": alias(token["content"])} for token in parts["added_tokens"]]
         if isinstance(model["vocab"], dict):
@@ -64,7 +76,7 @@ class Controls:
             model["merges"] = [x for x in model["merges"] if self._aliases.keys().isdisjoint([*x, "".join(x)])]
         if model.get("unk_token"):
             model["unk_token"] = alias(model["unk_token"])
-        return Tokenizer.from_str(json.dumps(parts | {"post_processor": None, "truncation": None, "padding": None}))
+        return Tokenizer.from_str(json.dumps(parts | {"post_processor": None}))
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -1,31 +1,20 @@
 """Spells tokens one at a time, so that the text depends on the tokens alone and not on how they arrived."""
 
-import functools
-from typing import Any
-
 from tokenizers.decoders import DecodeStream
+
+from pdecode.tokenizer import FrozenTokenizer
 
 _BROKEN = "\ufffd"  # what part of a character decodes to
 _PATIENCE, _TAIL = 32, 4  # tokens that may wait before all but the last few are given up as broken
 
 
-@functools.lru_cache(maxsize=4)
-def special_spellings(tokenizer: Any) -> dict[int, str]:
-    return {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-
-
-@functools.lru_cache(maxsize=4)
-def _anchor(tokenizer: Any) -> list[int]:
-    """Some tokenizers drop a space at the start of a text, so a continuation is decoded behind another token."""
-    return tokenizer.encode("a", add_special_tokens=False)
-
-
 class Detokeniser:
     """What it has given is never taken back. Special tokens spell nothing."""
 
-    def __init__(self, tokenizer: Any, continues: bool) -> None:
-        self._backend, self._special = tokenizer.backend_tokenizer, special_spellings(tokenizer)
-        self._anchor = _anchor(tokenizer)
+    def __init__(self, tokenizer: FrozenTokenizer, continues: bool) -> None:
+        self._backend, self._special = tokenizer.backend, tokenizer.special
+        # Some tokenizers drop a space at the start of a text, so a continuation is decoded behind another token.
+        self._anchor = tokenizer.encode("a")
         self._restart(self._anchor if continues else [])
 
     def _restart(self, context: list[int]) -> None:

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.loading.language_model import LanguageModel
@@ -13,12 +13,19 @@ from pdecode.text.calls import with_calls_as_templates_want
 from pdecode.text.chat import render
 from pdecode.text.controls import Controls, controls_of
 from pdecode.text.results import ToolCall
-from pdecode.text.templates import template_of
+from pdecode.text.templates import is_templated, template_of
+from pdecode.tokenizer import frozen
 
 Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
 
 _CHARACTERS_PER_TOKEN = 64  # no tokenizer averages more, so a longer text is refused without being tokenized
 _GAP = "[MASK]"
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    messages: list[dict[str, Any]] | None  # None where the prompt does not go through the chat template
+    spelled: list[str]  # the control tokens whose spellings were kept as text
 
 
 def is_messages(prompt: Prompt) -> bool:
@@ -29,6 +36,12 @@ def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dic
     """The checked conversation, or None where the prompt does not go through the chat template."""
     has_template = bool(getattr(lm.tokenizer, "chat_template", None))
     if isinstance(prompt, str) and has_template and not options.raw:
+        with failures_named(PromptError, "The chat template cannot be used"):
+            if is_templated(lm.tokenizer, options, prompt):
+                raise PromptError(
+                    "The prompt has already been through the chat template. Pass raw=True (--raw) to use it as it is. "
+                    "If its marks are meant as text, pass it as a user's message."
+                )
         prompt = [{"role": "user", "content": prompt}]
     if not is_messages(prompt):
         if options.system is not None or options.thinking or options.template_args or options.tools:
@@ -73,9 +86,17 @@ def _checked_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
 
 
 def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls: Controls | None = None) -> list[int]:
-    context = lm.model.config.context
+    return read_prompt(lm, prompt, options, controls).tokens
+
+
+def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls: Controls | None = None) -> EncodedPrompt:
+    """Checks a prompt and encodes it. `controls` replaces the tokenizer's usual set of control tokens."""
+    context, spelled = lm.model.config.context, []
     if (messages := as_messages(lm, prompt, options)) is not None:
-        tokens = _encode_chat(lm, messages, options, controls or controls_of(lm.tokenizer))
+        controls = controls or controls_of(frozen(lm.tokenizer))
+        _check_text(lm, "".join(message["content"] for message in messages))
+        _check_text(lm, text := render(lm.tokenizer, messages, options, controls))
+        tokens, spelled = controls.encode(text), controls.hidden_in(text)
     elif isinstance(prompt, str):
         tokens = encode_raw(lm, prompt) if prompt else []
     else:
@@ -84,7 +105,7 @@ def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls:
         raise PromptError("The prompt is empty.")
     if len(tokens) >= context:
         raise PromptError(f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {context}.")
-    return tokens
+    return EncodedPrompt(tokens, messages, spelled)
 
 
 def token_ids(lm: LanguageModel, given: Any) -> list[int]:
@@ -98,30 +119,23 @@ def token_ids(lm: LanguageModel, given: Any) -> list[int]:
     return list(map(int, ids))
 
 
-def _encode_chat(lm: LanguageModel, messages: list[dict[str, Any]], options: Options, controls: Controls) -> list[int]:
-    _check_text(lm, "".join(message["content"] for message in messages))
-    _check_text(lm, text := render(lm.tokenizer, messages, options, controls))
-    return controls.encode(text)
-
-
 def encode_raw(lm: LanguageModel, text: str, opens: bool = True) -> list[int]:
     """Raw text may spell special tokens, since the user is then the template; but never the mask.
 
     One that `opens` a text gets the tokens that the tokenizer puts around any.
     """
     _check_text(lm, text)
-    tokenizer, mask = lm.tokenizer, lm.model.config.mask_token
-    start = getattr(tokenizer, "bos_token", None)
-    tokens = tokenizer.encode(text, add_special_tokens=opens and not (start and text.startswith(start)), verbose=False)
+    tokenizer, start, mask = frozen(lm.tokenizer), lm.tokenizer.bos_token, lm.model.config.mask_token
+    tokens = tokenizer.encode(text, add_special_tokens=opens and not (start and text.startswith(start)))
     if mask not in tokens:
         return tokens
-    spelled = encode_plain(lm, tokenizer.convert_ids_to_tokens(mask))
+    spelled = tokenizer.encode_plain(lm.tokenizer.convert_ids_to_tokens(mask))
     return [part for token in tokens for part in (spelled if token == mask else [token])]
 
 
 def encode_plain(lm: LanguageModel, text: str) -> list[int]:
     _check_text(lm, text)
-    return lm.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return frozen(lm.tokenizer).encode_plain(text)
 
 
 def encode_infill(lm: LanguageModel, template: str) -> list[int]:

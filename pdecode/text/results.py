@@ -9,7 +9,7 @@ from pdecode.errors import PdecodeError
 from pdecode.text import trace
 
 # Fields that a record has only if they are set.
-ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls"
+ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls", "closing_text"
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,25 @@ class ToolCall:
     id: str = ""  # for the `tool_call_id` of its result
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
     text: str
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None  # if there were tools; only whole calls that fit their schemas
+    points: list[Point] = field(default_factory=list)
     tokens: list[int]
     finish_reason: str  # "stop"; "length" where the limit shaped the output; "invalid"; or "cancelled"
-    seed: int
-    stats: Stats
-    reasoning: str | None = None
     valid: bool | None = None
-    logprobs: list[float] | None = None
-    points: list[Point] = field(default_factory=list)
+    closing_text: str | None = None  # with `close_in_time`, the end of `text` that the grammar wrote
     notes: list[str] = field(default_factory=list)  # whatever did not go as asked
-    commits: list[int] = field(default_factory=list, repr=False)  # the pass that settled each token; 0 for none
-    spellings: list[str] = field(default_factory=list, repr=False)  # the text that each token adds
+    logprobs: list[float] | None = None
     top_logprobs: list[list[tuple[int, float]]] | None = None  # (token, logprob) in each place, the likeliest first
     prompt_logprobs: list[float] | None = None  # of each of the prompt's tokens; 0 for the first
     prompt_top_logprobs: list[list[tuple[int, float]]] | None = None  # if both of those were asked for
-    tool_calls: list[ToolCall] | None = None  # if there were tools
+    seed: int
+    stats: Stats
+    commits: list[int] = field(default_factory=list, repr=False)  # the pass that settled each token; 0 for none
+    spellings: list[str] = field(default_factory=list, repr=False)  # the text that each token adds
 
     @property
     def message(self) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Where a prompt leaves a thinking model: before its thought, inside it, or past it."""
 
 import functools
-from typing import Any
 
 from pdecode.grammar import Thought
-from pdecode.text.detokeniser import special_spellings
+from pdecode.tokenizer import FrozenTokenizer
 
 _PAIRS = ("<think>", "</think>", ""), ("[THINK]", "[/THINK]", ""), ("<|channel>", "<channel|>", "thought\n")
 _HARMONY = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
@@ -14,12 +13,12 @@ _OPENING_TOKENS = 12  # enough for the mark and the space after it, even a byte 
 
 
 @functools.lru_cache(maxsize=4)
-def usual_thought(tokenizer: Any) -> Thought | None:
+def usual_thought(tokenizer: FrozenTokenizer) -> Thought | None:
     """At the start of a turn. With Harmony's channels, all that comes before the final one is thought."""
-    added = {} if tokenizer is None else tokenizer.get_added_vocab()
+    added = tokenizer.added_ids
 
     def spelled(text: str) -> tuple[int, ...]:
-        return tuple(tokenizer.encode(text, add_special_tokens=False))
+        return tuple(tokenizer.encode(text))
 
     if added.keys() >= set(_HARMONY):
         start, channel, message, end = (added[mark] for mark in _HARMONY)
@@ -29,13 +28,13 @@ def usual_thought(tokenizer: Any) -> Thought | None:
     return next((Thought(added[a], (added[b],), opened=False, label=spelled(label)) for a, b, label in found), None)
 
 
-def find_thought(tokenizer: Any, tokens: list[int], thinking: bool | None, chat: bool) -> Thought | None:
+def find_thought(tokenizer: FrozenTokenizer, tokens: list[int], thinking: bool | None, chat: bool) -> Thought | None:
     """None where no thought can follow. Outside a `chat`, a mark in the middle of running text opens nothing."""
     if (usual := usual_thought(tokenizer)) is None:
         return None
     if usual.pause:
         return _in_channels(usual, tokens)
-    special, marks = special_spellings(tokenizer), (usual.opening, *usual.closing)
+    special, marks = tokenizer.special, (usual.opening, *usual.closing)
     last = next((at for at in reversed(range(len(tokens))) if tokens[at] in marks or tokens[at] in special), None)
     if last is not None and tokens[last] in marks:
         begun = bool(tokenizer.decode(tokens[last + 1 :]).removeprefix(tokenizer.decode(usual.label)).strip())
@@ -59,10 +58,10 @@ def _in_channels(usual: Thought, tokens: list[int]) -> Thought | None:
     return usual._replace(header=False, begun=last < len(tokens) - 1) if aside else None
 
 
-def closing(tokenizer: Any, tokens: list[int]) -> list[int]:
+def closing(tokenizer: FrozenTokenizer, tokens: list[int]) -> list[int]:
     """What ends a thought that a template has just opened; nothing if it has opened none."""
     if (usual := usual_thought(tokenizer)) and usual.pause:
         return list(usual.closing) if _in_channels(usual, tokens) == usual else []
     text = tokenizer.decode(tokens[-_OPENING_TOKENS:]).rstrip()
     shut = next((shut for opening, shut, label in _PAIRS if text.endswith(opening + label.rstrip())), "")
-    return tokenizer.encode(f"\n{shut}\n\n" if shut == MARKS[1] else shut, add_special_tokens=False)
+    return tokenizer.encode(f"\n{shut}\n\n" if shut == MARKS[1] else shut)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pdecode.grammar import Thought
 from pdecode.text.calls import BeforeCalls
-from pdecode.text.detokeniser import Detokeniser, special_spellings
+from pdecode.text.detokeniser import Detokeniser
 from pdecode.text.query import Query
 from pdecode.text.results import Piece
 from pdecode.text.stops import Stops
@@ -14,18 +14,19 @@ from pdecode.text.stops import Stops
 class Transcript:
     """Each token is read once and alone, so a stream, a result and a stop agree under every method."""
 
-    def __init__(self, tokenizer: Any, query: Query) -> None:
+    def __init__(self, query: Query) -> None:
         self.tokens: list[int] = []
         self.spellings: list[str] = []  # the text that each token adds; a split character goes to its last token
-        self._tokenizer, self._query, self._stops = tokenizer, query, Stops(query.options.stop)
+        self._tokenizer: Any = query.tokenizer
+        self._query, self._stops = query, Stops(query.options.stop)
         self._exact = query.continues or query.options.constraint is not None
         self._answer: list[str] = []
         self._thought: list[str] | None = None
         self._thinking = self._trimming = False
         self._spaces = ""  # that may turn out to end the thought
         self._shown = (0, 0)
-        self._speller: Any = None if tokenizer is None else Detokeniser(tokenizer, self._exact)
-        specials = special_spellings(tokenizer).items() if query.options.stop else ()
+        self._speller: Any = query.tokenizer and Detokeniser(query.tokenizer, self._exact)
+        specials = query.tokenizer.special.items() if query.tokenizer and query.options.stop else ()
         self._named = {token: text for token, text in specials if any(text in stop for stop in query.options.stop)}
         channels = query.thought and query.thought.pause
         self._gate = BeforeCalls(query.calls.format) if query.calls and not channels else None
@@ -81,16 +82,16 @@ class Transcript:
                 return self._speller.push(token)
         elif marks and token == marks.opening and not self.tokens and not marks.opened:
             self._open(False)
-            return self._tokenizer.backend_tokenizer.decode([token])
+            return self._tokenizer.backend.decode([token])
         elif marks and token == marks.closing[0] and self._thinking:
-            return self._close() + self._tokenizer.backend_tokenizer.decode([token])
+            return self._close() + self._tokenizer.backend.decode([token])
         elif self._thinking and self._label and token == self._label.pop(0):
             return ""
         self._label = []
         if calls and self._gate and token in calls.stand_ins and not self._thinking:
             rest = self._add(self._speller.flush())
             self._add(calls.stand_ins[token])
-            return rest + self._tokenizer.backend_tokenizer.decode([token])
+            return rest + self._tokenizer.backend.decode([token])
         if token in self._named and not self._thinking:
             rest = self._add(self._speller.flush())
             self._answer.append(self._stops.add(self._named[token], False, self._may_end))
@@ -100,7 +101,7 @@ class Transcript:
     def _in_a_header(self, marks: Thought, token: int) -> str | None:
         """Follows Harmony's channels. None for a token of a message's text."""
         if self._query.calls and self._header and token in (marks.opening, marks.closing[-1]):
-            self._calling |= " to=" in self._tokenizer.backend_tokenizer.decode(self._header)
+            self._calling |= " to=" in self._tokenizer.backend.decode(self._header)
         if token in (marks.opening, *marks.pause[:2]):
             self._header = [token]
             return self._add(self._speller.flush())

@@ -15,6 +15,7 @@ from pdecode.options import Options
 from pdecode.progress import track
 from pdecode.text.controls import Controls
 from pdecode.text.prompts import as_messages, encode_plain, encode_prompt, is_messages
+from pdecode.tokenizer import frozen
 from pdecode.training.settings import Training
 from pdecode.version_1 import Version1Reader
 
@@ -32,18 +33,22 @@ class Example(NamedTuple):
 def read_examples(
     lm: LanguageModel, data: Data, settings: Training, encoding: str | None = None, version: int = FORMAT_VERSION
 ) -> list[Example]:
-    """A run that was begun in format `version` 1 must find the examples that it had."""
+    """A run that was begun in an earlier format `version` must find the examples that it had."""
     examples, reader, controls = [], Reader(_accepts, _KINDS, encoding=encoding), None
     if version == 1:
         config = dataclasses.replace(lm.model.config, end_tokens=read_config(lm.config, lm.generation).end_tokens)
         lm, reader = lm.replace(model=lm.model.replace(config=config)), Version1Reader(_accepts, _KINDS)
-        controls = None if lm.tokenizer is None else Controls(lm.tokenizer, only_special=True)
+        controls = None if lm.tokenizer is None else Controls(frozen(lm.tokenizer), only_special=True)
     longest = min(settings.max_length, lm.model.config.context)
     for row in _rows(data, reader):
         try:
             if row.problem:
                 raise PromptError(row.problem + ".")
-            example = _example(lm, row.values, controls)
+            values = row.values
+            if version <= 2 and isinstance(values.get("prompt"), str) and getattr(lm.tokenizer, "chat_template", None):
+                # Those versions took any string for a user's message, even one that had been through the template.
+                values = values | {"prompt": [{"role": "user", "content": values["prompt"]}]}
+            example = _example(lm, values, controls)
             length = len(example.prompt) + (1 if example.answer is None else len(example.answer))
             if length > longest:
                 raise PromptError(f"It has {length} tokens, but max_length and the model's context allow {longest}.")

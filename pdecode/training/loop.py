@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +14,12 @@ from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.places import Location, folder_at
 from pdecode.models import sharding
 from pdecode.models.adapter import has_lora
-from pdecode.progress import progress_bar
+from pdecode.progress import logged_progress_bar
 from pdecode.training.blocks import BlockCourse
 from pdecode.training.data import Data, Example, own_answers, read_examples
 from pdecode.training.drafters import DrafterCourse
 from pdecode.training.resume import Checkpoints
-from pdecode.training.settings import DRAFTER_ONLY, Training
+from pdecode.training.settings import Training
 from pdecode.training.update import Arrays, Course, Progress, Record, make_evaluation, make_optimiser, make_step
 
 _MOST_HELD_OUT = 64
@@ -67,7 +66,7 @@ def train(
     if chosen.gated is None and chosen.drafter is None:
         own_answers_only = bool(chosen.rank) and all(example.answer is None for example in examples)
         chosen = dataclasses.replace(chosen, gated=lm.model.gated if has_lora(lm.model) else own_answers_only)
-    checkpoints.run = _digest(lm, chosen, examples)
+    checkpoints.identify(lm, chosen, examples)
 
     examples = _answered(lm, examples, chosen, checkpoints)
     lm = lm.replace(model=lm.model.without_draft())
@@ -78,15 +77,6 @@ def train(
         course.write(result.lm, staging, training={"settings": dataclasses.asdict(chosen), "history": history})
     checkpoints.clear()
     return result
-
-
-def _digest(lm: LanguageModel, settings: Training, examples: list[Example]) -> str:
-    """Of what decides the result. Stored runs lack the later settings, so those count only where they are set."""
-    values = vars(dataclasses.replace(settings, remat=False, save_every=1))
-    later = [name for name in ("anchored", "hedged", *DRAFTER_ONLY) if values[name] == getattr(Training, name)]
-    chosen = ", ".join(f"{name}={value!r}" for name, value in values.items() if name not in later)
-    start = lm.identity + (lm.adapter_identity if has_lora(lm.model) else "")
-    return hashlib.sha256(f"({start!r}, Training({chosen}), {examples!r})".encode()).hexdigest()
 
 
 def _answered(
@@ -119,7 +109,7 @@ def _optimise(
     progress, history = checkpoints.restore(progress)
     step, evaluate, recent = make_step(course, settings), make_evaluation(course), []
     done = history[-1]["step"] if history else 0
-    with progress_bar() as bar:
+    with logged_progress_bar() as bar:
         task = bar.add_task("Training", total=settings.steps, completed=done)
         for number in range(done + 1, settings.steps + 1):
             places = (divmod(seen, len(training)) for seen in range((number - 1) * rows, number * rows))

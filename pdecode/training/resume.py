@@ -1,5 +1,6 @@
 """The checkpoints of a run in progress. They lie beside the output folder, and go when that is written."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,41 @@ import numpy as np
 
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
+from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import Folder, folder_at
+from pdecode.models.adapter import has_lora
 from pdecode.models.matrix import named_arrays, with_arrays
+from pdecode.training.data import Example
+from pdecode.training.settings import Training
 from pdecode.training.update import Progress
 
 _KINDS = {"answers": "training answers", "step": "training checkpoint"}
+# A run's digest lists its settings in this order: the first always, and the others where they are set.
+_ALWAYS_LISTED = (
+    "steps batch_size accumulate learning_rate warmup rank gated block_size block_sizes all_masked copies mask_token "
+    "max_length answer_tokens validation remat save_every seed"
+).split()
+_LISTED_WHERE_SET = "anchored drafter draft_vocab draft_layers draft_window anchors hedged".split()
 
 
 class Checkpoints:
     def __init__(self, out: Folder) -> None:
         self._folder = folder_at(f"{out}.resume")
-        self.run = ""  # a digest of the model, the data and the settings, once they are known
+        self._run = ""  # see `identify`
         self.first_version = folders.FORMAT_VERSION  # the format version under which the run was begun
         for name in self._names()[-1:]:
             with folders.reading(self._at(name).fetch(weights=False), _kind(name)) as manifest:
                 self.first_version = manifest.get("begun in version", manifest["version"])
+
+    def identify(self, lm: LanguageModel, settings: Training, examples: list[Example]) -> None:
+        """Takes a digest of all that decides the result. Checkpoints that have another are refused from now on."""
+        values = vars(settings) | {"remat": False, "save_every": 1}
+        names = dict.fromkeys([*_ALWAYS_LISTED, *_LISTED_WHERE_SET, *sorted(values)])
+        listed = (name for name in names if name in _ALWAYS_LISTED or values[name] != getattr(Training, name))
+        chosen = ", ".join(f"{name}={values[name]!r}" for name in listed)
+        start = lm.identity if self.first_version > 2 else lm.sample_hash
+        start += lm.adapter_identity if has_lora(lm.model) else ""
+        self._run = hashlib.sha256(f"({start!r}, Training({chosen}), {examples!r})".encode()).hexdigest()
 
     def _at(self, name: str) -> Folder:
         return folder_at(f"{self._folder}/{name}")
@@ -33,7 +54,7 @@ class Checkpoints:
     def _read(self, name: str) -> tuple[Path, dict[str, Any]]:
         folders.verify(folder := self._at(name).fetch(), _kind(name))
         with folders.reading(folder, _kind(name)) as manifest:
-            if manifest["run"] != self.run:
+            if manifest["run"] != self._run:
                 raise CheckpointError(
                     f"{self._folder} belongs to a run with another model, data or settings. "
                     "Repeat that run's command to resume it, or remove the folder."
@@ -43,7 +64,7 @@ class Checkpoints:
     def _write(self, name: str, facts: dict[str, Any], arrays: dict[str, Any]) -> None:
         with self._at(name).writing() as staging:
             folders.write(
-                staging, _kind(name), {"run": self.run, "begun in version": self.first_version, **facts}, arrays
+                staging, _kind(name), {"run": self._run, "begun in version": self.first_version, **facts}, arrays
             )
 
     def restore(self, progress: Progress) -> tuple[Progress, list[dict[str, Any]]]:

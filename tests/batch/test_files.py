@@ -11,7 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from pdecode import DataError
-from pdecode.batch.inputs import Inputs
+from pdecode.batch.inputs import InputOptions, Inputs
+from pdecode.batch.terms import Terms
 from pdecode.files import Reader, text
 from pdecode.options import Options
 
@@ -43,7 +44,7 @@ SAVED = {
 
 
 def read(path, template=None, keep=(), encoding=None, **shared):
-    inputs = Inputs(path, None, template, keep, encoding)
+    inputs = Inputs(path, InputOptions(encoding=encoding, template=template, keep=keep), Terms.of(None))
     inputs.survey()
     jobs = [
         (inputs.heading(i, row)["id"], *inputs.tasks(i, row, Options(seed=0, **shared))[0])
@@ -105,7 +106,7 @@ def test_what_cannot_be_read_names_its_cause(tmp_path, name, content, cause):
 
 def test_a_row_past_the_limit_is_skipped_unread(tmp_path):
     (tmp_path / "a.txt").write_text("a\n" + "b" * 3 * text.MAX_ROW_CHARACTERS + "\nc\n")
-    rows = list(Inputs(tmp_path / "a.txt", None, None, ()).rows())
+    rows = list(Inputs(tmp_path / "a.txt", InputOptions(), Terms.of(None)).rows())
     assert [(row.line, row.values.get("prompt")) for row in rows] == [(1, "a"), (2, None), (3, "c")]
     assert "limit of 4,000,000" in rows[1].problem
 

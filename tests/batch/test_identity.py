@@ -10,7 +10,7 @@ import tiny
 
 import pdecode
 from pdecode import DataError, Sampling, generate, read_records, run_batch
-from pdecode.batch import manifest
+from pdecode.batch import columns, manifest
 
 METHOD = pdecode.Jacobi(2)
 OPTIONS = {"method": METHOD, "max_new_tokens": 8, "batch_size": 2, "seed": 1}
@@ -112,7 +112,8 @@ def test_a_mended_row_is_retried_and_the_rest_stay(lm, tmp_path, name):
     for other, cause in (([{"prompt": "x"}, *mended[1:]], "row 0 has changed"), (mended[:2], "of 3 rows and not 2")):
         with pytest.raises(DataError, match=cause):
             run_batch(lm, other, output, retry_failed=True, **OPTIONS)
-    assert dataclasses.astuple(run_batch(lm, mended, output, retry_failed=True, **OPTIONS))[:4] == (3, 2, 0, 1)
+    summary = run_batch(lm, mended, output, retry_failed=True, **OPTIONS)
+    assert (summary.rows, summary.resumed, summary.failed, summary.written) == (3, 2, 0, 1)
     assert records(output)[::2] == [first, last]
     assert records(output)[1]["tokens"] == generate(lm, "d", method=METHOD, max_new_tokens=8).tokens
     assert run_batch(lm, mended, output, **OPTIONS).written == 0
@@ -151,3 +152,15 @@ def test_a_job_keeps_its_first_date(lm, tmp_path, monkeypatch):
         generate(x, "a", method=METHOD, max_new_tokens=8) for x in (templated(lm, tiny.TEMPLATE + "03 Feb 2001"), dated)
     )
     assert [record["tokens"] for record in records(tmp_path / "out")] == [then.tokens] * 2 != [now.tokens] * 2
+
+
+def test_a_job_keeps_the_defaults_and_the_setting_columns_that_it_began_with(lm, tmp_path, monkeypatch):
+    """A later release might raise the default limit, and no longer take `top_k` for a setting."""
+    rows, options = [{"prompt": "a", "top_k": 5, "seed": 2}] * 2, {"method": METHOD, "batch_size": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr(pdecode.Options.__dataclass_fields__["max_new_tokens"], "default", 3)
+        run_batch(lm, rows, tmp_path / "out.jsonl", limit=1, **options)
+    monkeypatch.setattr(columns, "default_settings", lambda *_: frozenset())
+    run_batch(lm, rows, tmp_path / "out.jsonl", **options)
+    alone = generate(lm, "a", method=METHOD, max_new_tokens=3, sampling=Sampling(top_k=5), seed=2)
+    assert [record["tokens"] for record in records(tmp_path / "out.jsonl")] == [alone.tokens] * 2

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import queue
 import random
 import signal
 import socket
@@ -17,7 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from marks import slow
 
 import pdecode
-from pdecode import DataError, Sampling, read_records, run_batch
+from pdecode import DataError, Sampling, progress, read_records, run_batch
 from pdecode.batch import file_sink, lease, worker
 from pdecode.batch.parts_sink import PartsSink
 
@@ -73,7 +74,7 @@ def test_rows_bring_their_own_settings_and_bad_rows_get_records(lm, tmp_path):
     summary = run_batch(lm, write(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl", keep=["note"], **OPTIONS)
     records = sorted(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda r: r["row"])
     assert (summary.written, summary.failed) == (7, 5)
-    assert [r["id"] for r in records] == [2**63 + 1, "twice", "twice", 3, 4, 5, 6]
+    assert [r["id"] for r in records] == [2**63 + 1, "twice", "twice", 3, None, 5, 6]
     alone = pdecode.generate(
         lm, "a", seed=5, sampling=Sampling(1.0, top_k=3), max_new_tokens=4, method=OPTIONS["method"]
     )
@@ -110,6 +111,36 @@ def test_a_full_disk(lm, source, tmp_path, expected, monkeypatch):
         run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS)
     assert run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS).resumed > 0
     assert outcomes(tmp_path / "out.jsonl") == expected
+
+
+@pytest.mark.parametrize("sink, name", [(file_sink.FileSink, "out.jsonl"), (PartsSink, "parts")])
+def test_restarts_on_a_full_disk_blame_no_row(lm, source, tmp_path, expected, monkeypatch, sink, name):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    write_note = sink.write_note
+    with monkeypatch.context() as patch:
+        patch.setattr(sink, "write", full)
+        if sink is PartsSink:  # a store that fails may not remove the journal either
+            patch.setattr(sink, "write_note", lambda own, note, x: full() if x is None else write_note(own, note, x))
+        for _ in range(8):
+            with pytest.raises(DataError, match="No space left"):
+                run_batch(lm, source, tmp_path / name, **OPTIONS)
+    run_batch(lm, source, tmp_path / name, **OPTIONS)
+    assert outcomes(tmp_path / name) == expected
+
+
+def test_a_log_gets_a_line_of_progress_while_no_row_finishes(lm, source, tmp_path, monkeypatch):
+    lines, answer = queue.SimpleQueue(), worker.answer
+    monkeypatch.setattr(progress, "LOG_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(progress, "say", lines.put)
+
+    def slowly(*arguments):
+        assert lines.get(timeout=60).startswith("Decoding: 0 of 9 after 0:00:")
+        return answer(*arguments)
+
+    monkeypatch.setattr(worker, "answer", slowly)
+    assert run_batch(lm, source, tmp_path / "out.jsonl", **OPTIONS).failed == 0
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "parts"])

@@ -13,7 +13,14 @@ import pdecode
 from pdecode import Sampling, generate, run_batch
 from pdecode.cli import main
 
-OPTIONS = {"method": pdecode.Jacobi(2), "max_new_tokens": 8, "batch_size": 2, "seed": 1, "file_format": "openai"}
+OPTIONS = {
+    "close_in_time": True,
+    "method": pdecode.Jacobi(2),
+    "max_new_tokens": 8,
+    "batch_size": 2,
+    "seed": 1,
+    "file_format": "openai",
+}
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hi"}]
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
@@ -139,6 +146,7 @@ def test_the_command_resumes_a_torn_file(folder, job, tmp_path, monkeypatch):
     for path in job.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes()[: 2000 if path.name == "out.jsonl" else None])
     flags = "--format openai --ordered --method jacobi:window=2 --max-new-tokens 8 --batch-size 2".split()
+    flags.append("--close-in-time")
     monkeypatch.setattr(
         sys,
         "argv",

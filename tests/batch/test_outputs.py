@@ -13,8 +13,9 @@ import pytest
 import pdecode
 from pdecode import DataError, Sampling, read_records, run_batch
 from pdecode.batch import lease, parts_sink, tables, worker
-from pdecode.batch.inputs import Inputs
+from pdecode.batch.inputs import InputOptions, Inputs
 from pdecode.batch.listed import Listed
+from pdecode.batch.terms import Terms
 
 OPTIONS = {"method": pdecode.Jacobi(2), "sampling": Sampling(1.0), "max_new_tokens": 8, "batch_size": 2, "seed": 1}
 LIMITS = [1 + 5 * row % 8 for row in range(9)]  # the longest run first, so rows end out of order
@@ -124,10 +125,11 @@ def test_order_holds_back_one_window_at_most(lm, tmp_path, monkeypatch):
 
 def test_parquet_has_a_place_for_every_field_of_a_result():
     stats, point = pdecode.Stats(*range(1, 10), "plain"), pdecode.Point("Tea", "Tea: hot", [3], "stop", (1, 2))
-    result = pdecode.Result("a", [1], "stop", 7, stats, "b", True, [-1.0], [point], ["note"])
+    more = {"reasoning": "b", "valid": True, "logprobs": [-1.0], "points": [point], "notes": ["note"]}
+    result = pdecode.Result(text="a", tokens=[1], finish_reason="stop", seed=7, stats=stats, **more)
     record, file = json.loads(json.dumps({"id": 0, "row": 0, **result.to_dict()})), io.BytesIO()
     sink = types.SimpleNamespace(read_note=lambda _: None, write_note=lambda *_: None)
-    tables.Table(sink, Inputs(["a"], None, None, ())).write([record], file)
+    tables.Table(sink, Inputs(["a"], InputOptions(), Terms.of(None))).write([record], file)
     assert list(tables.read(file, "")) == [record]
 
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import subprocess
 import sys
-import tempfile
 
 import pandas
 import pytest
@@ -14,12 +13,15 @@ import pdecode
 from pdecode.paths import cache_folder
 
 DRIVER = """
-import contextlib, os, runpy, signal, sys, ray
-script, scratch, marks, *arguments = sys.argv[1:]
-example = runpy.run_path(script)
+import contextlib, os, runpy, signal, sys
+script, marks, *arguments = sys.argv[1:]
+example, home = runpy.run_path(script), os.environ["HOME"]
+import ray
 
 class Mortal(example["Answerer"]):
     def answer(self, request):
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        assert (os.environ["RAY_USAGE_STATS_ENABLED"], os.environ["HOME"]) == ("0", home)
         open(f"{marks}/{os.getpid()}", "w").close()
         self.answered = getattr(self, "answered", 0) + 1
         with contextlib.suppress(FileExistsError):
@@ -28,13 +30,7 @@ class Mortal(example["Answerer"]):
                 os.kill(os.getpid(), signal.SIGKILL)
         return super().answer(request)
 
-ray.init("local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=scratch,
-         object_store_memory=2**28)
-try:
-    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
-    example["main"](arguments, Mortal)
-finally:
-    ray.shutdown()
+example["main"](arguments, Mortal)
 """
 
 
@@ -45,14 +41,13 @@ def test_every_row_once_though_a_worker_is_killed(lm, folder, tmp_path, monkeypa
     prompts = [f"row {row}" * (row != 7) for row in range(48)]
     pandas.DataFrame({"id": range(48), "prompt": prompts}).to_parquet(tmp_path / "in.parquet")
     (tmp_path / "marks").mkdir()
-    # Without this file, Ray asks the clouds' metadata addresses where it is, even with its usage statistics off.
+    # Should the example fail to give Ray a home of its own, this file still keeps it from the metadata addresses.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    variables = {"HOME": str(tmp_path), "PDECODE_CACHE": str(cache_folder()), "RAY_USAGE_STATS_ENABLED": "0"}
-    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or it would trade 127.0.0.1 for the machine's own address
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    variables = {"HOME": str(tmp_path), "PDECODE_CACHE": str(cache_folder())}
     flags = [tmp_path / "in.parquet", tmp_path / "out", "--model", folder, "--batch-size", "2", "--max-new-tokens", "8"]
-    with tempfile.TemporaryDirectory() as scratch:  # a short path, for its sockets
-        command = [sys.executable, "-c", DRIVER, tiny.ROOT / "examples" / "ray_data.py", scratch, tmp_path / "marks"]
-        subprocess.run([*command, *flags], env=os.environ | variables, cwd=tmp_path, check=True, timeout=600)
+    command = [sys.executable, "-c", DRIVER, tiny.ROOT / "examples" / "ray_data.py", tmp_path / "marks", *flags]
+    subprocess.run(command, env=os.environ | variables, cwd=tmp_path, check=True, timeout=600)
 
     assert (tmp_path / "marks" / "killed").exists() and len(list((tmp_path / "marks").iterdir())) >= 3
     answers = pandas.read_parquet(tmp_path / "out").sort_values("id")

@@ -98,13 +98,42 @@ def test_a_mistake_exits_2_with_one_message(run, arguments, cause):
 
 def test_batch_has_its_own_exit_code_for_failed_rows(run, tmp_path):
     (tmp_path / "in.csv").write_text("Name;seed\nAda;1\nBo;x\n")
-    flags = ["--template", "Hi {name}", "--keep", "Name", "--method", "recycling:width=6", "--max-new-tokens", 4]
+    flags = [
+        "--template",
+        "Hi {name}",
+        "--keep",
+        "Name",
+        "--settings",
+        "seed",
+        "--method",
+        "recycling:width=6",
+        "--max-new-tokens",
+        4,
+    ]
     assert run("batch", tmp_path / "in.csv", tmp_path / "out.jsonl", "--limit", 1, *flags)[0] == 0
     assert run("batch", tmp_path / "in.csv", tmp_path / "out.jsonl", *flags)[0] == 3
     assert [(r["Name"], r["finish_reason"]) for r in pdecode.read_records(tmp_path / "out.jsonl")] == [
         ("Ada", "length"),
         ("Bo", "error"),
     ]
+
+
+def test_a_constraint_that_was_not_met_has_that_exit_code_too(run, tmp_path):
+    (tmp_path / "in.txt").write_text("a\n")
+    job, flags = ["batch", tmp_path / "in.txt", tmp_path / "out.jsonl"], ["--method", "recycling:width=6"]
+    flags += ["--regex", "[ab]{6,9}!", "--logit-bias", "68=99", "--max-new-tokens"]
+    code, _, said = run(*job, *flags, 4)
+    assert code == 3 and "0 failed, 1 incomplete" in said
+    assert run(*job, *flags, 12, "--retry-failed")[0] == 0
+    assert run("generate", "a", *flags, 8)[:2] == (3, "aaaaaaaa\n")
+    assert run("generate", "a", *flags, 8, "--close-in-time")[:2] == (0, "aaaaaaa!\n")
+
+
+@pytest.mark.parametrize("to", ["hf", "orbax"])
+def test_a_drafter_is_not_converted_into_its_model(run, tmp_path, to):
+    drafter = tiny.ROOT / "tests" / "data" / "formats" / "drafter-eagle3-2"
+    code, _, said = run("convert", drafter, tmp_path / "out", "--to", to, model=None)
+    assert code == 2 and "holds a drafter" in said and not (tmp_path / "out").exists()
 
 
 @pytest.mark.full

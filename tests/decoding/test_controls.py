@@ -89,6 +89,7 @@ def test_with_a_constraint(lm):
     with pytest.raises(pdecode.DecodingError, match="leave no token that may come at new token 1"):
         generate(lm, PROMPT, constraint=pdecode.Regex("ab"), banned=["ab"], **options)
     long = {"constraint": pdecode.Regex("a{1,99}zz"), "sampling": Sampling(logit_bias={lm.tokenizer.vocab["a"]: 99})}
+    options["close_in_time"] = True
     assert generate(lm, PROMPT, **long, **options).text == "a" * 38 + "zz"
     result = generate(lm, PROMPT, banned=["az"], **long, **options)
     assert (result.text, result.valid) == ("a" * 40, False)

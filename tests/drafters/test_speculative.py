@@ -93,3 +93,15 @@ def test_a_draft_is_no_part_of_the_model(lm, twins, tmp_path):
         assert pdecode.load(tmp_path / "saved").model.draft is None
     with pytest.raises(pdecode.SettingError, match=r"needs a draft.*draft="):
         pdecode.generate(lm, "a", method=Speculative())
+
+
+@pytest.mark.full
+def test_one_memory_serves_drafts_with_recycling_and_without(twins):
+    memory, options = pdecode.DraftMemory(), {"max_new_tokens": 8, "stop_tokens": []}
+    methods = [Speculative(4, recycle=recycle) for recycle in (False, True, False)]
+    plain = pdecode.generate(twins, [5, 6], method=pdecode.Autoregressive(), **options).tokens
+    assert [pdecode.generate(twins, [5, 6], method=x, memory=memory, **options).tokens for x in methods] == [plain] * 3
+    nothing = pdecode.decode(twins, [[5, 6]], [2], method=pdecode.Autoregressive(), **options).memory
+    assert (
+        pdecode.decode(twins, [[5, 6]], [2], method=Recycling(2), memory=nothing, **options).tokens[0].tolist() == plain
+    )

@@ -214,7 +214,7 @@ def test_a_bad_request_fails_alone(lm):
             ([], {}, "empty"),
             ([5], {"max_new_tokens": 0}, "max_new_tokens"),
             ([5], {"method": PLAIN}, "share its method"),
-            ([5], {"constraint": pdecode.Regex("a{40}"), "max_new_tokens": 2}, "tokens"),
+            ([5], {"constraint": pdecode.Regex("a{40}"), "max_new_tokens": 2, "close_in_time": True}, "tokens"),
         ]:
             with pytest.raises(pdecode.PdecodeError, match=message):
                 engine.submit(prompt, **options)
@@ -264,7 +264,7 @@ def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
     "model, method, options",
     [
         ("lm", METHOD, {"sampling": Sampling(1.0, presence_penalty=1.0, repetition_penalty=1.2), "logprobs": True}),
-        pytest.param("lm", METHOD, {"constraint": pdecode.Regex("[a-z]{200}"), "close_in_time": False}, marks=LONG),
+        pytest.param("lm", METHOD, {"constraint": pdecode.Regex("[a-z]{200}")}, marks=LONG),
         pytest.param("lm", pdecode.Lookahead(), {}, marks=LONG),
         pytest.param("block_lm", pdecode.SetBlock(), {}, marks=LONG),
         pytest.param("block_lm", pdecode.SetBlock(verify=False), {}, marks=FULL),

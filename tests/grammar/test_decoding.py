@@ -79,7 +79,7 @@ MARKS |= dict.fromkeys(("jacobi", "lookahead", "verified branches"), pytest.mark
 def decode_all(lm, method, count, **options):
     cases = [CASES[row % len(CASES)] for row in range(count)]
     limits = [2 * len(lm.tokenizer.encode(shortest, add_special_tokens=False)) for _, shortest, _ in cases]
-    options = {"sampling": Sampling(4.0), "seed": 0, "batch_size": 8, **options}
+    options = {"sampling": Sampling(4.0), "seed": 0, "batch_size": 8, "close_in_time": True, **options}
     results = generate_batch(
         lm, ["a"] * count, method=method, constraint=[c[0] for c in cases], max_new_tokens=limits, **options
     )
@@ -158,9 +158,14 @@ def test_closing_in_time(lm):
         "constraint": JsonSchema({"type": "array", "minItems": 3, "items": {"type": "string"}}),
     }
     options |= {"sampling": Sampling(1.0), "seed": 1, "max_new_tokens": 16}
-    cut, closed = generate(lm, "a", close_in_time=False, **options), generate(lm, "a", logprobs=True, **options)
+    cut = generate(lm, "a", **options)
+    options["close_in_time"] = True
+    closed = generate(lm, "a", logprobs=True, **options)
     assert (cut.finish_reason, cut.valid, closed.finish_reason, closed.valid) == ("length", False, "length", True)
-    assert len(json.loads(closed.text)) == 3 and closed.tokens[:4] == cut.tokens[:4] and "steered" in closed.notes[0]
+    assert len(json.loads(closed.text)) == 3 and closed.tokens[:4] == cut.tokens[:4] and "grammar" in closed.notes[0]
+    own = [token for token, commit in zip(closed.tokens, closed.commits) if commit]
+    assert own == cut.tokens[: len(own)] and closed.closing_text == lm.tokenizer.decode(closed.tokens[len(own) :]) != ""
+    assert cut.closing_text is None and "closing_text" not in cut.to_dict()
     text = np.array([pdecode.text.prompts.encode_prompt(lm, "a", pdecode.Options()) + closed.tokens])
     np.testing.assert_allclose(
         closed.logprobs, pdecode.score(lm.model, text, [text.size])[0, -len(closed.tokens) :], atol=1e-4
@@ -168,6 +173,23 @@ def test_closing_in_time(lm):
     assert "".join(piece.text for piece in pdecode.stream(lm, "a", **options)) == closed.text
     with pytest.raises(pdecode.ConstraintError, match="shortest valid output takes 8 tokens"):
         pdecode.stream(lm, "a", **options | {"max_new_tokens": 7})
+
+
+@pytest.mark.parametrize(
+    "constraint, valid",
+    [
+        (JsonSchema({"type": "integer"}), False),
+        (Regex("7+"), False),
+        (pdecode.Choice(["777", "7777"]), False),
+        (Regex("7{3}"), True),
+        (JsonSchema({"type": "string", "const": "7"}), True),
+    ],
+    ids=repr,
+)
+def test_a_text_that_the_limit_may_have_cut_is_not_valid(lm, constraint, valid):
+    options = {"method": METHODS["recycling"], "sampling": Sampling(logit_bias={lm.tokenizer.vocab["7"]: 99.0})}
+    result = generate(lm, "a", constraint=constraint, max_new_tokens=3, **options)
+    assert constraint.accepts(result.text) and (result.finish_reason, result.valid) == ("length", valid)
 
 
 def test_a_model_without_an_end_token(lm):

@@ -144,7 +144,9 @@ class Home(pydantic.BaseModel, extra="forbid"):
 
 def test_what_pydantic_writes_is_read_back_by_it(lm):
     options = {"method": pdecode.Autoregressive(), "sampling": Sampling(4.0), "seed": 0, "max_new_tokens": 120}
-    results = pdecode.generate_batch(lm, ["a"], n=8, constraint=JsonSchema(Home), batch_size=8, **options)
+    results = pdecode.generate_batch(
+        lm, ["a"], n=8, constraint=JsonSchema(Home), batch_size=8, close_in_time=True, **options
+    )
     assert {Home.model_validate_json(result.text).pet.kind for result in results} == {"cat", "dog"}
     text = (
         '{"pet": {"kind": "cat", "id": "%s", "born": "2020-01-01"}, "counts": {%s}, "path": "", "data": "", "word": ""}'
@@ -237,3 +239,28 @@ def test_what_a_stream_holds_back_takes_work_in_proportion():
     tokenizer = tiny.make_tokenizer()
     calls(1)
     assert calls(100) < 15 * calls(10)
+
+
+def test_openais_wrappings_are_taken_off():
+    schema = {"type": "object", "properties": {"schema": {"type": "integer"}}, "required": ["schema"]}
+    named = {"name": "answer", "strict": True, "schema": schema}
+    for given in (schema, named, {"type": "json_schema", "json_schema": named}, {"type": "json_schema", **named}):
+        assert [JsonSchema(given).accepts(text) for text in ('{"schema": 1}', '{"schema": "a"}', "1")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "sketch",
+    [
+        {"name": "string", "age": "integer"},
+        {"name": {"type": "string"}},
+        {"title": "string", "description": "string"},
+        {"type": "object", "age": "int"},
+        {"name": "weather", "parameters": {"type": "object"}},
+        {"name": "answer", "schema": {"name": "Ada"}},
+    ],
+    ids=str,
+)
+def test_a_sketch_of_the_fields_is_refused(sketch):
+    for strict in (True, False):
+        with pytest.raises(pdecode.ConstraintError, match="not a JSON Schema"):
+            JsonSchema(sketch, strict)

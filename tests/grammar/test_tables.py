@@ -93,9 +93,7 @@ def test_decode_inside_jit_gives_the_hosts_tokens(lm, wide):
     assert "callback" not in run.lower(*arguments).as_text()
     seeds = [result.seed for result in generate_batch(lm, prompts, n=2, seed=7, **options | {"max_new_tokens": 1})]
     for row, seed in enumerate(seeds):
-        host = streamed(
-            lm, prompts[row // 2], constraint=constraints[row // 2], seed=seed, close_in_time=False, **options
-        )
+        host = streamed(lm, prompts[row // 2], constraint=constraints[row // 2], seed=seed, **options)
         assert out.tokens[row, : out.lengths[row]].tolist() == host.tokens
     jsonschema.validate(json.loads(lm.tokenizer.decode(out.tokens[0, : out.lengths[0] - 1])), PERSON)
 

@@ -50,7 +50,7 @@ def test_a_lora_on_one_expert_is_merged_unless_the_experts_came_quantised(tmp_pa
     base, lm = pdecode.load(plain), pdecode.load(plain, mesh="model=2", adapter=tmp_path / "adapter")
     change = np.asarray(lm.model.layers[0].experts.up.weight) - base.model.layers[0].experts.up.weight
     np.testing.assert_allclose(change, np.pad(6 * up.T[:32] @ down, [(5 * 32, 6 * 32), (0, 0)]), atol=1e-4)
-    assert lm.source_identity != base.source_identity
+    assert lm.identity != base.identity
     with pytest.raises(pdecode.CheckpointError, match="has quantised"):
         pdecode.load(quantised, adapter=tmp_path / "adapter")
 

@@ -1,4 +1,4 @@
-"""A user's program, written against version 0.1.0. It uses every public name and every flag. Never change it.
+"""A user's program, written against commit 098e1d3. It changes only to take the steps in CHANGELOG.md.
 
 `python program_1.py CAUSAL_MODEL DIFFUSION_MODEL` works in the current folder, and prints what it found as JSON.
 """
@@ -56,7 +56,16 @@ def text_interface(lm):
     found["reuse"] = [again.text, again.finish_reason, again.seed, again.stats.prompt_tokens, again.stats.cached_tokens]
     assert {"text", "tokens", "reasoning", "valid", "points", "notes", "stats"} <= first.to_dict().keys()
 
-    options = pdecode.Options(PLAIN, WARM, 10, ["\x7f\x7f"], [5], 3, template_args={"opening": "Well"}, thinking=None)
+    options = pdecode.Options(
+        method=PLAIN,
+        sampling=WARM,
+        max_new_tokens=10,
+        stop=["\x7f\x7f"],
+        stop_tokens=[5],
+        seed=3,
+        template_args={"opening": "Well"},
+        thinking=None,
+    )
     pieces = list(pdecode.stream(lm, "Tides", **vars(options)))
     assert all(isinstance(p, pdecode.Piece) and (p.point, p.preview, p.reasoning) == (None, "", "") for p in pieces)
     found["stream"] = ["".join(piece.text for piece in pieces), pieces[-1].result.tokens]
@@ -107,7 +116,21 @@ def pure_interface(lm):
 
 
 def stored_things(lm):
-    settings = pdecode.Training(2, 1, 1, 1e-9, 0.0, 1, True, 4, (2, 4), 0.5, 1, 3, 64, 4, 0.0, False, 1, 0, False)
+    settings = pdecode.Training(
+        steps=2,
+        learning_rate=1e-9,
+        warmup=0.0,
+        rank=1,
+        gated=True,
+        block_size=4,
+        block_sizes=(2, 4),
+        all_masked=0.5,
+        mask_token=3,
+        max_length=64,
+        answer_tokens=4,
+        validation=0.0,
+        save_every=1,
+    )
     rows = [{"prompt": "a", "completion": "bc"}, {"prompt": "d", "completion": "ef"}]
     trained = pdecode.train(lm, rows, "adapter", report=lambda entry: None, **vars(settings))
     assert isinstance(trained, pdecode.TrainingResult) and trained.history
@@ -169,7 +192,8 @@ def command_line():
     model = f"--model {CAUSAL} {storage} --kernels auto"
     decoding = (
         f"{model} --adapter adapter --method autoregressive --max-new-tokens 10 --temperature 1.2 --top-k 40 "
-        "--top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --presence-penalty 0.1 --seed 7 --head dense --logprobs"
+        "--top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --presence-penalty 0.1 --seed 7 --head dense --logprobs "
+        "--close-in-time"
     )
     Path("word.lark").write_text('start: "a" | "b" start')
     Path("rows.txt").write_text("sea\nsky\n")

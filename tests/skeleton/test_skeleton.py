@@ -125,7 +125,8 @@ def test_a_point_that_meets_its_limit_ends_with_a_whole_sentence(lm, text, kept)
 def written(lm, text):
     tokens = lm.tokenizer.encode(text, add_special_tokens=False)
     spellings = [lm.tokenizer.decode([token]) for token in tokens]
-    return pdecode.Result(text, tokens, "stop", 0, pdecode.Stats(1, len(tokens), 1), spellings=spellings)
+    stats = pdecode.Stats(1, len(tokens), 1)
+    return pdecode.Result(text=text, tokens=tokens, finish_reason="stop", seed=0, stats=stats, spellings=spellings)
 
 
 @pytest.mark.full
@@ -197,7 +198,7 @@ def test_a_point_does_not_open_with_a_line_break(lm, outline):
 
 def test_a_title_cannot_go_on_to_explain_itself():
     titles = {"Well-kept tools.": True, "Tools. They": False, "Tools - they": False, "Tools: they": False}
-    assert {title: outline_format(2, True).accepts(f" {title}\n2. Rest") for title in titles} == titles
+    assert {title: outline_format(2).accepts(f" {title}\n2. Rest") for title in titles} == titles
 
 
 @pytest.mark.full

@@ -38,7 +38,7 @@ def spelled(lm, text):
 
 def heard(lm, text, prompt="a", **options):
     """The reasoning and the text, as a stream shows them."""
-    transcript, pieces = Transcript(lm.tokenizer, make_query(lm, prompt, Options(**options))), []
+    transcript, pieces = Transcript(make_query(lm, prompt, Options(**options))), []
     for token in spelled(lm, text):
         transcript.read([token])
         pieces.append(transcript.news())
@@ -103,5 +103,6 @@ def test_a_constraint_begins_with_the_final_message(harmony):
 def test_other_pairs_of_marks(lm, opening, label, closing):
     lm = speaking(lm, [opening, closing], tiny.TEMPLATE)
     assert heard(lm, f"{opening}{label}the hm{closing}yes") == ("the hm", "yes") and heard(lm, "no") == (None, "no")
-    assert heard(lm, f"the hm{closing}yes", template_args={"opening": opening + label}) == ("the hm", "yes")
-    assert heard(lm, "yes", template_args={"opening": opening + label}, thinking=False) == (None, "yes")
+    lm = speaking(lm, [opening, closing], tiny.TEMPLATE.replace("{{ opening }}", f"{{{{ {opening + label!r} }}}}"))
+    assert heard(lm, f"the hm{closing}yes") == ("the hm", "yes")
+    assert heard(lm, "yes", thinking=False) == (None, "yes")

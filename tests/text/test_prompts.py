@@ -43,9 +43,52 @@ def test_only_the_template_yields_an_added_control_token(lm, normalized):
 
 
 def test_an_argument_that_the_template_ignores_is_noted(lm):
-    arguments = {"tools": [{"name": "f"}], "opening": "Well"}
+    arguments = {"tools": [], "mood": "calm", "opening": "Well"}
     result = pdecode.generate(lm, "a", template_args=arguments, method=pdecode.Autoregressive(), max_new_tokens=1)
-    assert result.notes == ["The chat template makes no use of tools, in template_args."]
+    assert result.notes == ["The chat template makes no use of mood, tools, in template_args."]
+    for name in ("tools", "documents"):
+        with pytest.raises(pdecode.SettingError, match=f"no use of the {name}.*never see"):
+            pdecode.encode(lm, ["a"], template_args={name: [{"name": "f"}]})
+
+
+def test_an_argument_and_a_token_that_was_added_later_are_text_too(lm):
+    own, method = lm.replace(tokenizer=tiny.make_tokenizer()), pdecode.Autoregressive()
+    assert pdecode.generate(own, "<think>", method=method, max_new_tokens=1).notes == []
+    own.tokenizer.add_tokens(["<think>"])
+    own.tokenizer.add_tokens(["the"], special_tokens=True)
+    prompt, options = "<think>the", {"template_args": {"opening": "<|im_end|>"}}
+    [tokens], _ = pdecode.encode(own, [prompt], **options)
+    counts = [list(tokens).count(x) for x in own.tokenizer.convert_tokens_to_ids(["<think>", "the", "<|im_end|>"])]
+    assert counts == [0, 0, 1] and own.tokenizer.decode(tokens).endswith(
+        "<think>the<|im_end|><|im_start|>a\n<|im_end|>"
+    )
+    [note] = pdecode.generate(own, prompt, method=method, max_new_tokens=1, **options).notes
+    assert "spells <think>, <|im_end|>, the" in note and "differ from those of transformers" in note
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        tiny.TEMPLATE,
+        "{{ bos_token }}{% for m in messages %}{{ '[SYS]' if m.role == 'system' else '[INST]' }} "
+        "{{ m.content }} [/INST]{% endfor %}",
+        "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n{% endfor %}Assistant:",
+    ],
+    ids=["special tokens", "marks in plain text", "no marks"],
+)
+def test_a_string_that_has_been_through_the_template_is_refused(lm, template):
+    own, question = lm.replace(tokenizer=tiny.make_tokenizer()), {"role": "user", "content": "Hi"}
+    own.tokenizer.chat_template = template
+    for chat in (
+        [question],
+        [{"role": "system", "content": "Be brief." if "Assistant" in template else "Hm"}, question],
+    ):
+        text = own.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        for given in (text, text.removeprefix(own.tokenizer.bos_token)):
+            with pytest.raises(pdecode.PromptError, match="raw=True"):
+                pdecode.encode(own, [given])
+        for mention in (f"What does {text} mean?", [question | {"content": text}]):
+            assert text in own.tokenizer.decode(pdecode.encode(own, [mention])[0][0])
 
 
 def test_the_tokenizers_end_token_ends_the_output_too(tmp_path):

@@ -8,6 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 import tiny
+from marks import slow
 
 import pdecode
 from pdecode import Options, Sampling, generate, generate_batch
@@ -112,7 +113,7 @@ def speaking(lm, name, template=TEMPLATE):
 def followed(lm, text, **options):
     """What a stream shows and the calls, if the constraint allows the text."""
     query = make_query(lm, "a", Options(tools=TOOLS, **options))
-    guide, transcript, shown = make_guide(lm, query), Transcript(lm.tokenizer, query), ""
+    guide, transcript, shown = make_guide(lm, query), Transcript(query), ""
     for token in [*lm.tokenizer.encode(text, add_special_tokens=False), tiny.END]:
         if not guide.cursor.push(token):
             return None
@@ -138,16 +139,51 @@ def test_a_turn_as_the_model_would_write_it(lm, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in FORMATS if "," not in name or "plain" in name])
 def test_a_hostile_model_makes_valid_calls(lm, name):
-    own, options = speaking(lm, name), {"tools": TOOLS, "sampling": Sampling(4.0), "max_new_tokens": 110}
+    own, options = speaking(lm, name), {"tools": TOOLS, "sampling": terse(lm), "max_new_tokens": 110}
     results = generate_batch(own, ["a"], n=8, tool_choice="required", method=METHOD, seed=0, batch_size=8, **options)
     for result in results:
-        assert result.valid and result.tool_calls and result.text == ""
+        assert result.text == "" and (result.finish_reason == "length" or (result.valid and result.tool_calls))
         for call in result.tool_calls:
             jsonschema.validate(call.arguments, WEATHER if call.name == "weather" else {"maxProperties": 0})
     assert {call.name for result in results for call in result.tool_calls} == {"weather", "weather_now"}
     options |= {"tool_choice": "required", "seed": results[0].seed, "method": pdecode.Autoregressive()}
     *pieces, last = pdecode.stream(own, "a", **options)
     assert last.result.tool_calls == results[0].tool_calls and not any(piece.text for piece in pieces)
+
+
+def terse(lm, temperature=4.0):
+    """Under these settings a hostile model likes to end a string, and has no taste for spaces."""
+    spaces = [token for token in range(len(lm.tokenizer)) if lm.tokenizer.decode([token]).isspace()]
+    return Sampling(temperature, logit_bias=dict.fromkeys(spaces, -40.0) | {lm.tokenizer.vocab['"']: 16.0})
+
+
+@pytest.mark.parametrize("name", ["qwen", *slow("qwen3.5", "mistral", "llama", "gpt-oss")])
+def test_a_call_is_whole_or_it_is_not_returned(lm, name):
+    """The path may end after any of its parts, so a grammar could close it early."""
+    path = {"type": "string", "pattern": "^/data(/[a-z]){0,4}$"}
+    tools = [{"name": "rm", "parameters": {"properties": {"path": path}, "required": ["path"]}}]
+    eager = terse(lm, 0.0).updated(logit_bias={**terse(lm).logit_bias, lm.tokenizer.vocab["/"]: 99.0})
+    options = {"tools": tools, "tool_choice": "rm", "sampling": eager, "method": METHOD, "thinking": False}
+    own, limits = speaking(lm, name), list(range(1, 100))
+    for closes in (False, True):
+        *cut, whole = generate_batch(
+            own, ["a"] * 99, max_new_tokens=limits, batch_size=8, close_in_time=closes, **options
+        )
+        [call] = whole.tool_calls
+        assert whole.valid and call.arguments["path"].count("/") == 5
+        assert {len(result.tool_calls) for result in cut} == {0, 1}
+        for result in cut:
+            assert result.tokens == whole.tokens[: len(result.tokens)] and (result.tool_calls or not result.valid)
+            assert [x.arguments for x in result.tool_calls] in ([], [call.arguments])
+
+
+def test_a_call_that_fails_its_schema_is_not_returned(lm):
+    twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    tools = [{"name": "f", "parameters": {"properties": {"a": twins}, "required": ["a"]}}]
+    options = {"tool_choice": "f", "sampling": terse(lm), "method": METHOD, "max_new_tokens": 110}
+    result = generate(speaking(lm, "qwen"), "a", tools=tools, seed=0, **options)
+    assert (result.tool_calls, result.valid, result.finish_reason) == ([], False, "invalid")
+    assert "non-unique" in result.notes[-1] and '{"a": [1, 1]}' in result.notes[-1]
 
 
 def test_text_is_free_and_may_be_stopped(lm):
@@ -182,7 +218,7 @@ def test_a_typed_function_is_a_tool(lm):
     assert (tool.name, tool.description, schema["required"]) == ("forecast", "Tells the weather.", ["place"])
     assert schema["properties"]["days"] == {"type": "integer", "default": 1, "description": "How far ahead."}
     for name in ("qwen", "qwen3.5"):
-        options = {"tool_choice": "forecast", "method": METHOD, "max_new_tokens": 110, "sampling": Sampling(4.0)}
+        options = {"tool_choice": "forecast", "method": METHOD, "max_new_tokens": 180, "sampling": terse(lm)}
         [call] = generate(speaking(lm, name), "a", tools=[forecast], seed=0, **options).tool_calls
         pydantic.validate_call(forecast)(**call.arguments)
 
@@ -228,7 +264,7 @@ def test_calls_and_results_go_back_as_messages(lm):
         ({"tools": TOOLS, "constraint": pdecode.Regex("a")}, "cannot be combined"),
         ({"tools": TOOLS, "template_args": {"chat_template": tiny.TEMPLATE}}, "template has no tools"),
         ({"tools": TOOLS, "template_args": {"chat_template": "{{ tools }}"}}, "not one of Qwen's"),
-        ({"tools": TOOLS, "tool_choice": "weather", "max_new_tokens": 9}, "shortest valid output"),
+        ({"tools": [{"name": "a", "parameters": {"path": "string"}}]}, "The tool 'a'.*not a JSON Schema"),
     ],
     ids=range(12),
 )

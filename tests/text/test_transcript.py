@@ -22,7 +22,7 @@ def speaking(lm, kind):
 
 def transcribed(lm, passes, prompt="a", **options):
     """The transcript, and what a stream shows after each pass."""
-    transcript, pieces = Transcript(lm.tokenizer, make_query(lm, prompt, Options(**options))), []
+    transcript, pieces = Transcript(make_query(lm, prompt, Options(**options))), []
     for number, tokens in enumerate(passes, 1):
         transcript.read(tokens)
         if number == len(passes):
@@ -129,8 +129,10 @@ def test_thoughts(thinker):
         transcript, _ = spoken(thinker, text, prompt, stop=" STOP", **options)
         assert (transcript.reasoning, transcript.text) == (thought, "B")
     options = {"constraint": pdecode.Regex("[xy]{3}"), "thinking": True, "method": METHODS[1], "max_new_tokens": 20}
-    result = generate(thinker, "a", **options)
+    cut, result = (generate(thinker, "a", close_in_time=closes, **options) for closes in (False, True))
+    assert cut.reasoning and (cut.text, cut.valid, cut.finish_reason) == ("", False, "length")
     assert result.reasoning and len(result.text) == 3 and set(result.text) <= set("xy") and result.valid
+    assert result.closing_text == result.text
 
 
 @pytest.mark.parametrize("marks_are_tokens", [True, False])

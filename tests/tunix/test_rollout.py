@@ -144,6 +144,16 @@ def test_samples_and_their_logprobs(rollout):
     np.testing.assert_allclose(scored[0], raw[range(len(raw)), first.tokens[0]], atol=2e-3)
 
 
+def test_a_resumed_run_does_not_repeat_the_seeds_of_its_first_steps():
+    def first_samples(trained):
+        rollout = PdecodeRollout(actor_of("llama"), tiny.make_tokenizer(), method=pdecode.Recycling(4))
+        rollout.update_params(jax.tree.map(lambda x: x * (1 + 0.01 * trained), nnx.state(rollout.model(), nnx.Param)))
+        config = dataclasses.replace(GREEDY, top_p=1.0, temperature=1e4)  # so that the noise alone chooses
+        return [x.tolist() for x in rollout.generate(None, config, prompt_token_ids=[np.array([5, 6])] * 3).tokens]
+
+    assert first_samples(False) == first_samples(False) != first_samples(True)
+
+
 def test_an_end_token_is_left_out(rollout):
     tokens = rollout.generate(PROMPTS, GREEDY).tokens[0].tolist()
     ended = rollout.generate(PROMPTS, dataclasses.replace(GREEDY, eos_tokens=[tokens[5]]))

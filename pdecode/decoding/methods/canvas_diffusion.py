@@ -54,6 +54,7 @@ class CanvasDiffusion(BlockMethod):
     autoregressive = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, least in (("steps", 1), ("patience", 0)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least)

@@ -18,6 +18,7 @@ class Jacobi(Drafter):
     window: int = 7  # guesses after the newest token
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_integer("window", self.window, 1, MAX_WIDTH - 1)
 
     @property

@@ -35,6 +35,7 @@ class Lookahead(Drafter):
     guesses: int = 5
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_integer("window", self.window, 1)
         check_integer("ngram", self.ngram, 2)
         check_integer("guesses", self.guesses, 1)

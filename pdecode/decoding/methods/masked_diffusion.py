@@ -36,6 +36,7 @@ class MaskedDiffusion(BlockMethod):
     causal = autoregressive = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_integer("block_size", self.block_size, 1, MAX_WIDTH)
         check_choice("prefix_cache", self.prefix_cache, (True, False))
         if sum(rule is not None for rule in (self.gamma, self.threshold, self.steps)) > 1:

@@ -36,6 +36,7 @@ class Recycling(Drafter):
     rate: ClassVar[float] = 1.4  # the tokens that it typically gains in the time of a plain pass
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_integer("width", self.width, 1, MAX_WIDTH)
         check_choice("adaptive", self.adaptive, (True, False))
 

@@ -29,6 +29,7 @@ class SetBlock(Method):
     traced = ("gamma", "threshold")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.block_size is not None:
             check_integer("block_size", self.block_size, 1, MAX_WIDTH // 2)
         check_number("gamma", self.gamma, 0)

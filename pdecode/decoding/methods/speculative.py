@@ -122,7 +122,7 @@ def _draft_of(model: Model) -> Draft:
 
 def _heard(model: Model, state: State, verdict: Verdict, lineage: Array) -> Progress:
     tree, before, progress = verdict.tree, verdict.before, state.scratch
-    assert tree.confidences is not None and verdict.states is not None
+    assert tree.confidences is not None
     nodes = jnp.arange(lineage.shape[1])
     accepted = at_places(lineage, verdict.last)
 

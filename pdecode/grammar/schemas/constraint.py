@@ -18,7 +18,7 @@ _LISTED = 3  # of the keywords that are left out, in a note
 
 
 class JsonSchema(Constraint):
-    """Takes a dict, JSON text, the path of a file, or a Pydantic model.
+    """Takes a dict, JSON text, the path of a file, or a Pydantic model. OpenAI's wrapping is taken too.
 
     Unless it is `strict`, what cannot be enforced token by token is left out, and checked when the text is whole.
     """
@@ -38,16 +38,18 @@ class JsonSchema(Constraint):
     def _compile(self, schema: Any, source: str) -> None:
         from pdecode.grammar.schemas import dialects, logic, rewriting
 
-        document = dialects.Document(schema, source)
+        schema, may_be_strict = dialects.unwrapped(schema)
+        dialects.check_is_a_schema(schema)
+        document, strict = dialects.Document(schema, source), self.strict and may_be_strict
         self.given, self.notes = document.definitions, tuple(document.notes)
-        for looseness in [rewriting.EXACT] if self.strict else rewriting.LOOSENESS:
+        for looseness in [rewriting.EXACT] if strict else rewriting.LOOSENESS:
             try:
                 rewritten = rewriting.Rewritten(logic.Logic(self.given), looseness)
                 self.embedded = json.dumps(rewritten.for_llguidance())
                 super().__init__(source, f"start: %json {self.embedded}")
                 break
             except ConstraintError as error:
-                if self.strict or looseness == rewriting.LOOSENESS[-1] or "Unsatisfiable" in str(error):
+                if strict or looseness == rewriting.LOOSENESS[-1] or "Unsatisfiable" in str(error):
                     raise
         self.rewritten, self._is_wider = rewritten.definitions, looseness != rewriting.EXACT or bool(rewritten.left_out)
         if self._is_wider:

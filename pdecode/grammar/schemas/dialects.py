@@ -26,6 +26,11 @@ _PARTS = {"then", "else", "minContains", "maxContains", "exclusiveMinimum", "exc
 _ALWAYS = _PARTS | {"const", "dependencies", "allOf", "anyOf", "oneOf"}  # are written under drafts that lack them
 _OF_DRAFT_3 = {"extends", "disallow", "divisibleBy"}
 _ALL = _PARTS.union(*_KEYWORDS_OF.values())
+_ANNOTATIONS = set(
+    "id title description default examples deprecated readOnly writeOnly definitions contentEncoding contentMediaType "
+    "contentSchema".split()
+)
+_TYPE_NAMES = {*TYPES, "str", "int", "float", "bool", "list", "dict"}
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _DEPENDENCIES = "dependencies", "dependentRequired", "dependentSchemas"
 _KINDS: dict[str, Any] = {
@@ -37,6 +42,34 @@ _KINDS: dict[str, Any] = {
 }
 _TYPE_OF = {keyword: kind for kind, keywords in KEYWORDS.items() for keyword in keywords}
 _TYPE_OF |= {"additionalItems": "array"}
+
+
+def unwrapped(schema: Any) -> tuple[Any, bool]:
+    """Returns the schema inside OpenAI's `response_format` or its `json_schema`, and whether that may be strict."""
+    if isinstance(schema, dict) and schema.get("type") == "json_schema":
+        schema = schema.get("json_schema", {key: value for key, value in schema.items() if key != "type"})
+    wraps = isinstance(_get(schema, "schema"), dict) and schema.keys() <= {"name", "description", "strict", "schema"}
+    return (schema["schema"], schema.get("strict") is not False) if wraps else (schema, True)
+
+
+def check_is_a_schema(schema: Any) -> None:
+    """Refuses an object that only sketches its fields. The standard would pass them over, and allow any value."""
+    if not isinstance(schema, dict):
+        return
+    keywords = schema.keys() & _ALL
+    others = {key: value for key, value in schema.items() if key not in keywords and not key.startswith(("$", "x-"))}
+    fields = [key for key, value in others.items() if str(_get(value, "type") or value) in _TYPE_NAMES]
+    if keywords:  # which may themselves be fields, but only the commonest are taken so
+        mistaken = [key for key in fields if key not in _ANNOTATIONS] if keywords <= {"type", "required"} else []
+    else:
+        mistaken = [
+            key for key in others if key not in _ANNOTATIONS or (key in fields and isinstance(others[key], str))
+        ]
+    if mistaken:
+        raise ConstraintError(
+            f"This is not a JSON Schema: {mistaken[0]!r:.60} constrains nothing. Fields go under 'properties', as in "
+            '{"type": "object", "properties": {"age": {"type": "integer"}}}.'
+        )
 
 
 class Document:

@@ -107,6 +107,12 @@ def listed(schema: dict[str, Any]) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
+def listed_keys(case: Case) -> frozenset[Any] | None:
+    """Returns hashable stand-ins for at least all the values that a case allows, if it lists them."""
+    lists = (values for schema in case if (values := listed(schema)) is not None)
+    return next((frozenset(map(_key, values)) for values in lists), None)
+
+
 class Logic:
     def __init__(self, definitions: dict[str, Schema]) -> None:
         self._definitions, self._steps, self._limit = definitions, 0, 0

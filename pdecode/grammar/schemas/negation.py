@@ -22,7 +22,8 @@ def without_any(proofs: Logic, context: list[Schema], schemas: list[Schema], dep
     """Alternatives that, among the values of the `context`, leave just those that satisfy none of the `schemas`."""
     ways: list[list[Schema]] = [[]]
     for schema in schemas:
-        ways = [[*way, more] for way in ways for more in _without(proofs, [*context, *way], schema, depth)]
+        extended = ((way, more) for way in ways for more in _without(proofs, [*context, *way], schema, depth))
+        ways = [way if more is True else [*way, more] for way, more in extended]
         if len(ways) > _MOST_WAYS:
             raise Unsayable
     return list(map(all_of, ways))

@@ -14,6 +14,7 @@ from pdecode.grammar.schemas import logic
 from pdecode.grammar.schemas.formats import FORMATS
 from pdecode.grammar.schemas.logic import BOUNDS, DEFINED, ROOT, Logic, Schema, all_of, any_of, with_subschemas
 from pdecode.grammar.schemas.negation import Unsayable, without_any
+from pdecode.grammar.schemas.tags import with_rivals
 
 LONGEST_SPACE = 20  # bounded, or a model that likes whitespace would never get on
 # ROUGH also leaves out what llguidance takes only in some combinations, and OUTLINE all but the root's type.
@@ -118,10 +119,9 @@ class Rewritten:
         branches = schema["oneOf"]
         with contextlib.suppress(Unsayable):
             if self._looseness != ROUGH:
-                others = (branches[:at] + branches[at + 1 :] for at in range(len(branches)))
                 return [
-                    all_of([branch, any_of(without_any(self._proofs, [*context, branch], rest))])
-                    for branch, rest in zip(branches, others)
+                    all_of([branch, any_of(without_any(self._proofs, [*context, branch], rivals))])
+                    for branch, rivals in with_rivals(self._proofs, context, branches)
                 ]
         self._give_up("oneOf", schema, "has branches that cannot be told apart")
         return branches

@@ -1,0 +1,59 @@
+"""Judges how a constrained output ended: whether it is valid, what the grammar adds to it, and which calls it holds."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pdecode.grammar import Guide
+from pdecode.grammar.bans import Bans
+from pdecode.text.calls import tool_calls
+from pdecode.text.query import Query
+from pdecode.text.results import ToolCall
+
+
+class Ending(NamedTuple):
+    finish_reason: str
+    kept: int  # how many of the model's tokens stay
+    closing: Sequence[int] = ()  # the tokens that the grammar puts after them, to close the text in time
+    valid: bool | None = None
+    notes: Sequence[str] = ()
+    tool_calls: list[ToolCall] | None = None
+
+
+def judge_ending(query: Query, guide: Guide, bans: Bans | None, tokens: list[int], finish_reason: str) -> Ending:
+    """Returns the ending of an output that has stopped for this reason. The guide is left at the end of its text."""
+    assert query.constraint is not None
+    cursor, kept, closing, notes = guide.cursor, len(tokens), list[int](), []
+    guide.follow(tokens)
+    closes = query.closes_in_time and finish_reason == "length"
+    # A text such as "12" is in the language of numbers, but was not what the model meant if more digits could follow.
+    # Under tools, the text before or between calls is free, and may end anywhere.
+    may_end_here = finish_reason == "stop" or closes or query.calls is not None
+    valid = cursor.accepting and (may_end_here or not cursor.may_go_on())
+    if not valid and closes and (closed := _close(query, guide, bans, tokens)):
+        (kept, closing), valid = closed, True
+        notes.append(f"The grammar wrote the output's end, in closing_text, to meet the limit of {query.limit} tokens.")
+    elif not valid and finish_reason == "length":
+        what = "its turn was whole. A tool call that it cut is left out" if query.calls else "the output was whole"
+        notes.append(f"The limit of {query.limit} tokens came before {what}.")
+    cursor.back_to(kept)
+    guide.follow(tokens[:kept] + closing)
+
+    calls, faults = None, list[str]()
+    if query.calls is not None:
+        calls, faults = tool_calls(query.calls, cursor.text(), query.tokens)
+    elif valid and (fault := query.constraint.fault(cursor.text())):
+        faults = [fault]
+    if faults:
+        valid, finish_reason = False, "invalid" if finish_reason == "stop" else finish_reason
+    return Ending(finish_reason, kept, closing, valid, notes + faults, calls)
+
+
+def _close(query: Query, guide: Guide, bans: Bans | None, tokens: list[int]) -> tuple[int, list[int]] | None:
+    """Returns what `Guide.close` does, unless the ending holds something banned."""
+    if (closed := guide.close(query.limit)) is None:
+        return None
+    kept, closing = closed
+    if any(query.bias.get(token) == -math.inf for token in closing):
+        return None
+    return None if bans and not bans.allows(tokens[:kept] + closing) else closed
