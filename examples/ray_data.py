@@ -61,7 +61,8 @@ def connected(workers: int) -> Iterator[None]:
             # Unless its home has this file, Ray asks the clouds' metadata addresses where it is, even with its usage
             # statistics off. Only its own servers get that home.
             Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-            for_workers = {"env_vars": {"HOME": str(Path.home())}}
+            token = os.environ.get("RAY_AUTH_TOKEN_PATH", f"{scratch}/.ray/auth_token")  # where Ray will put it
+            for_workers = {"env_vars": {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}}
             with mock.patch.dict(os.environ, HOME=scratch, PYTHONUSERBASE=site.getuserbase()):
                 ray.init(
                     "local",

@@ -23,15 +23,6 @@ def plain(value: Any) -> Any:
     return value
 
 
-def make_scalars_plain(settings: Any) -> None:
-    """Turns NumPy's scalars among the fields of a frozen dataclass into Python's. Arrays stay as they are."""
-    import numpy as np
-
-    for name, value in vars(settings).items():
-        if isinstance(value, np.generic):
-            object.__setattr__(settings, name, value.item())
-
-
 def check_integer(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     """Returns the value as a Python `int`, which it may not be if it came from an array or a data frame."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:

@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax
-
-from pdecode.checks import make_scalars_plain
+import numpy as np
 
 
 class Settings:
@@ -14,7 +13,8 @@ class Settings:
     traced: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        make_scalars_plain(self)
+        """Turns NumPy's scalars into Python's. Arrays stay as they are, since a field may be traced."""
+        vars(self).update({name: x.item() for name, x in vars(self).items() if isinstance(x, np.generic)})
 
     def __init_subclass__(cls) -> None:
         def flatten(settings: Any) -> tuple[list, tuple]:

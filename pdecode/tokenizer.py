@@ -24,6 +24,7 @@ class FrozenTokenizer:
         self.added = self.backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {added.content: token for token, added in self.added.items()}
         self.special: dict[int, str] = {token: added.content for token, added in self.added.items() if added.special}
+        self.next_id = max(self.backend.get_vocab_size(with_added_tokens=False), max(self.added, default=-1) + 1)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Returns the ids of a text, in which the spelling of a special token is that token."""
@@ -52,12 +53,16 @@ _copying = threading.Lock()
 
 
 def frozen(tokenizer: Any) -> FrozenTokenizer:
-    """Returns the copy of a transformers tokenizer. It is made again if the user has since added or marked tokens."""
+    """Returns the copy of a transformers tokenizer. It is made again if the user has since given it new tokens.
+
+    That is told by the next free id, since listing the thousands of added tokens that some have takes milliseconds.
+    """
     if isinstance(tokenizer, FrozenTokenizer):
         return tokenizer
     backend = tokenizer.backend_tokenizer
-    version = [added.special for added in backend.get_added_tokens_decoder().values()], repr(backend.post_processor)
+    settings = tokenizer.all_special_tokens, repr(backend.post_processor)
     with _copying:
-        if tokenizer not in _copies or _copies[tokenizer][0] != version:
-            _copies[tokenizer] = version, FrozenTokenizer(backend)
-        return _copies[tokenizer][1]
+        known, own = _copies.get(tokenizer, (None, None))
+        if own is None or known != settings or backend.id_to_token(own.next_id) is not None:
+            _copies[tokenizer] = settings, (own := FrozenTokenizer(backend))
+        return own

@@ -120,7 +120,7 @@ def test_flags():
 
 @pytest.mark.full
 def test_a_program_written_against_the_release_finds_what_it_found_then(folder, diffusion_folder, tmp_path):
-    """The JSON beside the program is what commit 098e1d3 printed. The program has taken CHANGELOG.md's steps."""
+    """The JSON is what commit 098e1d3 printed; its skeleton is what 7d96470 writes under today's form of titles."""
     program = tiny.ROOT / "tests" / "releases" / "program_1.py"
     command = [sys.executable, program, folder, diffusion_folder]
     printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout

@@ -16,23 +16,23 @@ def batch(
     output: Annotated[
         str, Argument(help="A .jsonl or .parquet file; or a folder or URL, which several hosts can share.")
     ],
-    batch_size: Annotated[int, Option(help="Rows decoded at once.")] = 16,
+    file_format: Annotated[
+        str | None, Option("--format", "--file-format", help="jsonl, json, csv, parquet, lines or openai.")
+    ] = None,
+    encoding: flags.Encoding = None,
     template: Annotated[str | None, Option(help="Builds each prompt from columns: 'Summarise: {article}'.")] = None,
     keep: Annotated[list[str] | None, Option(help="A column to copy to the records. May be repeated.")] = None,
     settings: Annotated[
         list[str] | None, Option(help="A column that is a row's setting, such as temperature. May be repeated.")
     ] = None,
+    n: Annotated[int, Option("--n", help="Samples of each row.")] = 1,
+    ordered: Annotated[bool, Option("--ordered", help="Keep the records in the order of the input.")] = False,
     limit: Annotated[int | None, Option(help="Only the first rows.")] = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run failed and incomplete rows again.")] = False,
-    file_format: Annotated[
-        str | None, Option("--format", "--file-format", help="jsonl, json, csv, parquet, lines or openai.")
-    ] = None,
+    batch_size: Annotated[int, Option(help="Rows decoded at once.")] = 16,
     host: Annotated[int | None, Option(help="This host's number, from 0.")] = None,
     hosts: Annotated[int | None, Option(help="How many hosts share the job.")] = None,
     distributed: Annotated[bool, Option("--distributed", help="Find the other hosts with jax.distributed.")] = False,
-    encoding: flags.Encoding = None,
-    n: Annotated[int, Option("--n", help="Samples of each row.")] = 1,
-    ordered: Annotated[bool, Option("--ordered", help="Keep the records in the order of the input.")] = False,
     **given: Any,
 ) -> None:
     """Write one record for each row of a file. The same command resumes.

@@ -11,7 +11,10 @@ from pdecode.cli import flags
 def train(
     data: Annotated[str, Argument(help="JSONL rows of text, of prompt with or without completion, or of messages.")],
     out: Annotated[str, Option(help="A new folder for the adapter or drafter, or for the whole model with --rank 0.")],
+    encoding: flags.Encoding = None,
     model: flags.Model = flags.DEFAULT_MODEL,
+    revision: flags.Revision = None,
+    adapter: Annotated[str | None, Option(help="An adapter to train further, or to train a drafter for.")] = None,
     dtype: flags.Dtype = "auto",
     weights: flags.Weights = "auto",
     mesh: flags.Mesh = None,
@@ -21,6 +24,12 @@ def train(
     learning_rate: Annotated[
         float | None, Option(help="The peak.  [default: 1e-3; 2e-5 with --rank 0; 0.01 with --drafter]")
     ] = None,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    remat: Annotated[bool, Option("--remat", help="Recompute layers in the backward pass, to save memory.")] = False,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints.  [default: 200]")] = None,
+    max_length: Annotated[int | None, Option(help="Tokens in an example.  [default: 1024]")] = None,
+    answer_tokens: Annotated[int | None, Option(help="For the model's own answers.  [default: 128]")] = None,
+    validation: Annotated[float | None, Option(help="The share of examples held out.  [default: 0.02]")] = None,
     rank: Annotated[int | None, Option(help="Of the LoRA; 0 trains every weight.  [default: 8]")] = None,
     gated: Annotated[
         bool | None,
@@ -29,26 +38,17 @@ def train(
     block_size: Annotated[
         int | None, Option(help="The block that set-block will use, or a draft and its root.  [default: 8]")
     ] = None,
-    anchored: Annotated[bool, Option("--anchored", help="Tell each mask about the text on its left.")] = False,
+    block_sizes: Annotated[tuple[int, int] | None, Option(help="The range trained on.  [default: 2 16]")] = None,
     all_masked: Annotated[float | None, Option(help="The share of fully masked copies.  [default: 0]")] = None,
     copies: Annotated[int | None, Option(help="Noised copies of each answer.  [default: 1]")] = None,
     mask_token: Annotated[int | None, Option(help="A token whose embedding the mask starts from.")] = None,
-    max_length: Annotated[int | None, Option(help="Tokens in an example.  [default: 1024]")] = None,
-    answer_tokens: Annotated[int | None, Option(help="For the model's own answers.  [default: 128]")] = None,
-    validation: Annotated[float | None, Option(help="The share of examples held out.  [default: 0.02]")] = None,
-    remat: Annotated[bool, Option("--remat", help="Recompute layers in the backward pass, to save memory.")] = False,
-    save_every: Annotated[int | None, Option(help="Steps between checkpoints.  [default: 200]")] = None,
-    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
-    encoding: flags.Encoding = None,
+    anchored: Annotated[bool, Option("--anchored", help="Tell each mask about the text on its left.")] = False,
+    hedged: Annotated[bool, Option("--hedged", help="Keep unverified blocks from guessing past a hard word.")] = False,
     drafter: Annotated[str | None, Option(help="eagle3 or dflash: train a drafter for --draft instead.")] = None,
     draft_vocab: Annotated[int | None, Option(help="The tokens that it guesses among.  [default: 32000]")] = None,
     draft_layers: Annotated[int | None, Option(help="Of a DFlash.  [default: up to 5]")] = None,
     draft_window: Annotated[int | None, Option(help="The tokens that it looks back.  [default: all]")] = None,
     anchors: Annotated[int | None, Option(help="Places in an answer that it drafts from.  [default: 128]")] = None,
-    revision: flags.Revision = None,
-    adapter: Annotated[str | None, Option(help="An adapter to train further, or to train a drafter for.")] = None,
-    block_sizes: Annotated[tuple[int, int] | None, Option(help="The range trained on.  [default: 2 16]")] = None,
-    hedged: Annotated[bool, Option("--hedged", help="Keep unverified blocks from guessing past a hard word.")] = False,
 ) -> None:
     """Teach a model set block decoding, or train a drafter. The same command resumes a run that was killed."""
     given = dict(locals())

@@ -22,6 +22,8 @@ from pdecode.text.prompts import Prompt
 
 Task = Callable[[Core], None]
 
+_MOST_ROWS = 2**16  # an engine sets up all its rows at once
+
 
 class Engine:
     """Decodes up to `batch_size` requests at a time, which join and leave as they please.
@@ -41,6 +43,7 @@ class Engine:
         memory: DraftMemory | None = None,
     ) -> None:
         check_loaded(lm)
+        check_integer("batch_size", batch_size, 1, _MOST_ROWS)
         if cache_tokens is not None:
             cache_tokens = check_integer("cache_tokens", cache_tokens, 1)
         if not lm.model.embedding.weight.is_fully_addressable:

@@ -7,7 +7,6 @@ lie side by side, so memory is linear in their lengths.
 
 import bisect
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -33,8 +32,10 @@ class _Spellings:
         self.longest = max(map(len, self._sorted))
 
     def holding(self, text: bytes) -> np.ndarray:
-        found = re.finditer(re.escape(text), self._joined) if len(text) <= self.longest else ()
-        return self._ids[np.searchsorted(self._ends, [match.start() for match in found], "right")]
+        places, at = [], -1
+        while len(text) <= self.longest and (at := self._joined.find(text, at + 1)) >= 0:
+            places.append(at)
+        return self._ids[np.searchsorted(self._ends, places, "right")]
 
     def beginning_with(self, text: bytes) -> np.ndarray:
         return self._ids[_beginning_with(self._sorted, text)]

@@ -54,7 +54,7 @@ def identity_of(model: Transformer) -> str:
     """Returns the identity of the arrays that the model holds. They visit the host one at a time."""
 
     def on_host(array: jax.Array) -> np.ndarray:
-        if len(devices := array.devices()) == 1 and devices.pop().platform == "cpu":
+        if [device.platform for device in array.devices()] == ["cpu"]:
             return np.asarray(array)
         copy = jnp.copy(array)  # JAX keeps the host's copy of an array for as long as that array lives
         return np.asarray(copy if copy.is_fully_addressable else gathered(copy))

@@ -64,6 +64,8 @@ class Sampling(Settings):
     def for_one_request(self) -> "Sampling":
         """Returns these settings as Python's numbers, or refuses them if they hold a value for each of several rows."""
         values = {name: getattr(self, name) for name in self.numbers if name != "temperature" or not self.implied}
+        if set(map(type, (*values.values(), *(self.logit_bias or {}).values()))) <= {int, float}:
+            return self
         if several := [name for name, value in values.items() if np.ndim(value)]:
             raise SettingError(
                 f"Here {several[0]} is one number. Give generate_batch a list with one Sampling for each prompt."

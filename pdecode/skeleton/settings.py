@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pdecode.checks import check_choice, check_integer, make_scalars_plain
+from pdecode.checks import check_choice, check_integer, plain
 from pdecode.errors import SettingError, failures_named
 from pdecode.skeleton.prompts import OUTLINE_PROMPT, POINT_PROMPT, Conversation
 from pdecode.skeleton.router import suits_skeleton
@@ -26,7 +26,7 @@ class Skeleton:
     point_prompt: str | Conversation = field(default=POINT_PROMPT, repr=False)
 
     def __post_init__(self) -> None:
-        make_scalars_plain(self)
+        vars(self).update(plain(vars(self)))
         if not callable(self.router):
             check_choice("router", self.router, ("always", "auto", "model"))
         check_integer("max_points", self.max_points, 2, 64)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pdecode.checks import check_choice, check_integer, check_number, make_scalars_plain
+from pdecode.checks import check_choice, check_integer, check_number, plain
 from pdecode.errors import SettingError
 from pdecode.models.adapter import Adaptation
 
@@ -46,7 +46,7 @@ class Training:
     anchors: int = 128  # the most places in an answer from which it drafts in one step
 
     def __post_init__(self) -> None:
-        make_scalars_plain(self)
+        vars(self).update(plain(vars(self)))
         for name in ("steps", "batch_size", "accumulate", "block_size", "copies", "answer_tokens", "save_every"):
             check_integer(name, getattr(self, name), 1)
         for name, low in (("rank", 0), ("seed", 0), ("max_length", 2)):

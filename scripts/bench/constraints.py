@@ -39,7 +39,9 @@ def with_and_without(
     """Prints the table, and returns the first method's results under the schema."""
     cache = pdecode.PromptCache()  # shortens the run; only decoding is compared
     entrants = {
-        name + kind: Entrant(lm, method=method, constraint=constraint, max_new_tokens=96, cache=cache)
+        name + kind: Entrant(
+            lm, method=method, constraint=constraint, max_new_tokens=96, close_in_time=True, cache=cache
+        )
         for name, method in methods.items()
         for kind, constraint in (("", None), ("+", schema))
     }
@@ -128,7 +130,9 @@ def stream(lm: pdecode.LanguageModel, count: int, seed: int) -> None:
         for _ in range(3):
             schema = closed({f"field_{x}": {"type": "boolean"} for x in rng.sample(range(100, 1000), fields)})
             spent[0], start = 0.0, time.perf_counter()
-            *_, last = pdecode.stream(lm, "Fill in the JSON.", constraint=schema, max_new_tokens=2000)
+            *_, last = pdecode.stream(
+                lm, "Fill in the JSON.", constraint=schema, max_new_tokens=2000, close_in_time=True
+            )
             stats = last.result.stats
             device = stats.prefill_seconds + stats.decode_seconds + stats.compile_seconds
             runs.append((spent[0], time.perf_counter() - start - device, stats.new_tokens))

@@ -1,4 +1,4 @@
-"""The host's own costs: turning a stream into text, and checking a stored model."""
+"""The host's own costs: turning a stream into text, checking a stored model, and hashing a model's weights."""
 
 import argparse
 import tempfile
@@ -13,6 +13,7 @@ from pdecode.decoding.state import Status
 from pdecode.engine.progress import Progress
 from pdecode.engine.runner import Gain
 from pdecode.loading import folders
+from pdecode.loading.identity import identity_of
 from pdecode.text.query import make_query
 from pdecode.text.results import Event
 
@@ -47,6 +48,12 @@ def main() -> None:
         checking = best_seconds(lambda: folders.verify(folder, "model"))
     added = f"{checking / (loading - checking):.1%}"
     report.print_table(["loading, seconds", "of which checking", "added"], [(loading, checking, added)])
+    quantising = best_seconds(lambda: pdecode.load(lm.name, weights="int8").model)
+    small = pdecode.load(lm.name, weights="int8").model
+    full, narrow = best_seconds(lambda: identity_of(lm.model)), best_seconds(lambda: identity_of(small))
+    report.print_table(
+        ["identity, seconds", "loading as int8", "of which hashing"], [(full, quantising, full + narrow)]
+    )
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_named_columns_are_settings_and_stay_so(lm, tmp_path, capsys):
     [("system_prompt", "system"), ("Max Length", "max_new_tokens"), ("temprature", "temperature"), ("topP", "top_p")],
 )
 def test_a_near_miss_of_a_setting_is_refused_unless_it_is_data(lm, tmp_path, column, meant):
-    rows = [{"prompt": "a", column: "1", "speed": 1, "topic": "b", "step": 2}]
+    rows = [{"prompt": "a", column: "1", "speed": 1, "topic": "b", "step": 2, "n_tokens": 3}]
     with pytest.raises(DataError, match=f"is not a setting, but '{meant}' is"):
         run_batch(lm, rows, tmp_path / "out.jsonl", **OPTIONS)
     for name, remedy in {"kept": {"keep": [column]}, "none": {"settings": []}}.items():

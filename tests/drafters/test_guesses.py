@@ -106,7 +106,7 @@ def test_in_the_engine_whatever_pages_a_text_is_given(drafted, name):
     """Packed chunks, shared beginnings, answers that come back in a prompt, a `PromptCache`, and too few pages."""
     lm, common, results, waits = drafted(name), tiny.words(3, 45), [], []
     options = pdecode.Options(
-        Speculative(WIDTH), max_new_tokens=40, stop_tokens=[], seed=0, cache=pdecode.PromptCache()
+        method=Speculative(WIDTH), max_new_tokens=40, stop_tokens=[], seed=0, cache=pdecode.PromptCache()
     )
 
     def serve(core, prompts):

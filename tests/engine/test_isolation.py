@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 import pytest
 import tiny
-from marks import long, slow
+from marks import long
 
 import pdecode
 from pdecode import Engine, PdecodeError, Regex, Sampling, generate
@@ -201,6 +201,11 @@ def test_too_many_samples_are_refused(lm, call):
         call(lm, [[5]], n=10**9)
 
 
+def test_so_are_too_many_rows(lm):
+    with pytest.raises(pdecode.SettingError, match="from 1 to 65536"):
+        Engine(lm, 10**9)
+
+
 @dataclasses.dataclass(frozen=True)
 class Poisoner(pdecode.Drafter):
     """It drafts the token whose embedding is NaN, beside and below the right tokens."""
@@ -250,9 +255,9 @@ def test_a_request_for_which_the_engine_cannot_grow_fails_alone(long_folder, mon
     assert tokens == [generate(lm, [5], method=PLAIN, **options).tokens] * 3
 
 
-@pytest.mark.parametrize("family", slow("gemma3"))
-def test_one_prompt_cache_in_an_engine_whose_cache_fills_the_memory(tmp_path, family):
-    lm = pdecode.load(tiny.write(tmp_path, family, max_position_embeddings=2**17))
+@pytest.mark.full
+def test_one_prompt_cache_in_an_engine_whose_cache_fills_the_memory(tmp_path):
+    lm = pdecode.load(tiny.write(tmp_path, "gemma3", max_position_embeddings=2**17))
     with Engine(lm, 2, cache_tokens=2**14, method=PLAIN) as probe:
         sizer, sizes = probe._core._sizer, probe._core._least
     full = tiny.on_device(lm, memory=sum(sizer._footprint(2).parts(2, sizes.shape, sizes.pages).values()))
@@ -262,5 +267,5 @@ def test_one_prompt_cache_in_an_engine_whose_cache_fills_the_memory(tmp_path, fa
         with pytest.raises(pdecode.SettingError, match="needs"):  # longer rows would take more memory
             engine.submit([5], max_new_tokens=9000)
         tokens = [request.result().tokens for request in requests]
-    alone = [generate(lm, tiny.words(n, 50), method=PLAIN, cache=cache, **options) for n in (1, 0, 2, 3)]
+    alone = [generate(full, tiny.words(n, 50), method=PLAIN, cache=cache, **options) for n in (1, 0, 2, 3)]
     assert sorted(tokens) == sorted(result.tokens for result in alone) and alone[0].stats.cached_tokens == 49

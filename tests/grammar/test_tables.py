@@ -185,9 +185,8 @@ def test_blocks_go_to_the_host_only_for_what_tables_cannot_tell(block_lm, monkey
         host = streamed(block_lm, "go C", constraint=constraint, seed=result.seed, **options)
         assert (result.tokens, result.commits) == (host.tokens, host.commits)
     monkeypatch.setattr(guided, "step", None)
-    assert generate(
-        block_lm, "go C", constraint=constraints[0], **options | {"sampling": None, "max_new_tokens": 9}
-    ).valid
+    options |= {"sampling": None, "max_new_tokens": 9, "close_in_time": True}
+    assert generate(block_lm, "go C", constraint=constraints[0], **options).valid
 
 
 def test_a_drafter_of_ones_own_never_sees_the_wider_tree(lm):

@@ -32,6 +32,7 @@ def test_the_values_are_exact_and_stay_narrow(kind, tmp_path):
     assert bytes_per_device(lm.model.layers) < (0.4 if kind == "mxfp4" else 0.33) * bytes_per_device(
         pdecode.load(plain).model.layers
     )
+    assert pdecode.load(quantised, dtype="bfloat16").identity == lm.identity
     pdecode.save(lm, tmp_path / "out", to="hf")
     written, expected = (load_file(folder / "model.safetensors") for folder in (tmp_path / "out", plain))
     jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=1e-6), written, expected)

@@ -55,15 +55,16 @@ def test_an_argument_and_a_token_that_was_added_later_are_text_too(lm):
     own, method = lm.replace(tokenizer=tiny.make_tokenizer()), pdecode.Autoregressive()
     assert pdecode.generate(own, "<think>", method=method, max_new_tokens=1).notes == []
     own.tokenizer.add_tokens(["<think>"])
-    own.tokenizer.add_tokens(["the"], special_tokens=True)
+    assert "spells <think>" in pdecode.generate(own, "<think>", method=method, max_new_tokens=1).notes[0]
+    own.tokenizer.add_special_tokens({"pad_token": "he"})  # which the vocabulary has already
     prompt, options = "<think>the", {"template_args": {"opening": "<|im_end|>"}}
     [tokens], _ = pdecode.encode(own, [prompt], **options)
-    counts = [list(tokens).count(x) for x in own.tokenizer.convert_tokens_to_ids(["<think>", "the", "<|im_end|>"])]
+    counts = [list(tokens).count(x) for x in own.tokenizer.convert_tokens_to_ids(["<think>", "he", "<|im_end|>"])]
     assert counts == [0, 0, 1] and own.tokenizer.decode(tokens).endswith(
         "<think>the<|im_end|><|im_start|>a\n<|im_end|>"
     )
     [note] = pdecode.generate(own, prompt, method=method, max_new_tokens=1, **options).notes
-    assert "spells <think>, <|im_end|>, the" in note and "differ from those of transformers" in note
+    assert "spells <think>, <|im_end|>, he" in note and "differ from those of transformers" in note
 
 
 @pytest.mark.parametrize(

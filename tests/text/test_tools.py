@@ -139,10 +139,11 @@ def test_a_turn_as_the_model_would_write_it(lm, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in FORMATS if "," not in name or "plain" in name])
 def test_a_hostile_model_makes_valid_calls(lm, name):
-    own, options = speaking(lm, name), {"tools": TOOLS, "sampling": terse(lm), "max_new_tokens": 110}
+    own, options = speaking(lm, name), {"tools": TOOLS, "sampling": Sampling(4.0), "max_new_tokens": 480}
     results = generate_batch(own, ["a"], n=8, tool_choice="required", method=METHOD, seed=0, batch_size=8, **options)
     for result in results:
         assert result.text == "" and (result.finish_reason == "length" or (result.valid and result.tool_calls))
+        assert result.tool_calls or name == "gpt-oss"  # whose thought may take all the tokens
         for call in result.tool_calls:
             jsonschema.validate(call.arguments, WEATHER if call.name == "weather" else {"maxProperties": 0})
     assert {call.name for result in results for call in result.tool_calls} == {"weather", "weather_now"}
