@@ -11,14 +11,12 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from pdecode.paths import cache_folder, private_folder
-
-_FOLDER = "arrays"
+from pdecode.paths import cache_folder
 
 
 def path_of(kind: str, *facts: Any) -> Path:
     """The `facts` tell it from others of its kind. They may come from a model's files, and so are hashed."""
-    return cache_folder() / _FOLDER / f"{kind}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}.safetensors"
+    return cache_folder() / f"{kind}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}.safetensors"
 
 
 def read(path: Path) -> dict[str, Any] | None:
@@ -32,8 +30,9 @@ def read(path: Path) -> dict[str, Any] | None:
 def write(path: Path, arrays: Mapping[str, Any]) -> None:
     arrays, partial = {name: np.asarray(x) for name, x in arrays.items()}, Path(f"{path}.{os.getpid()}")
     with contextlib.suppress(OSError, SafetensorError):
-        private_folder(_FOLDER)
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.touch(0o600)  # the arrays come from a model that may be private
             save_file({**arrays, "checksum": _checksum(arrays)}, partial)
             partial.replace(path)
         finally:

@@ -14,7 +14,7 @@ def cache_folder() -> Path:
 
 
 def private_folder(name: str) -> Path:
-    """Returns a folder in the cache that only its owner can enter, for whatever is made from a user's model.
+    """Returns a folder in the cache that only its owner can enter, for copies of models and for compiled programs.
 
     The cache folder itself is left as it is, since the user may have named one that others share.
     """

@@ -29,6 +29,7 @@ from pdecode.sampling import Draw, Sampler
 
 _BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
 _PROBE_TOKENS = 16
+_SKETCH_LAYOUT = 2  # of those in the cache folder; a new one makes them anew
 
 
 def certified_head(
@@ -89,7 +90,7 @@ def certified_head(
 
 def kept_head(lm: LanguageModel) -> CertifiedHead:
     """The default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
-    path, stamp = kept.path_of("sketch", folders.FORMAT_VERSION, lm.source.sample_hash), lm.head_fingerprint
+    path, stamp = kept.path_of("sketch", _SKETCH_LAYOUT, lm.source.sample_hash), lm.head_fingerprint
     stored = kept.read(path)
     if stored is None or not np.array_equal(stored.pop("fingerprint"), stamp):
         stored = jax.device_get(vars(certified_head(lm, measure=False).bound))

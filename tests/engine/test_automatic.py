@@ -53,7 +53,7 @@ def test_primed_tables_save_passes_and_are_built_once(lm, cache, monkeypatch):
         return pdecode.generate(reciter, "go C", method=pdecode.Recycling(2), max_new_tokens=14)
 
     first = run()
-    [file] = cache.glob("arrays/tables-*")
+    [file] = cache.glob("tables-*")
     with monkeypatch.context() as patch:
         patch.setattr(priming, "write", None)
         assert run().commits == first.commits

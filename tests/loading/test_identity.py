@@ -84,6 +84,5 @@ def test_only_its_owner_can_read_what_the_cache_holds_of_a_model(lm, tmp_path, m
     (tmp_path / "downloads").mkdir(0o755)  # as an earlier version left it
     pdecode.save(lm, url := f"memory://{uuid.uuid4().hex}")
     pdecode.prime(load(url))
-    folders = [path for path in tmp_path.iterdir() if path.is_dir()]
-    assert {path.name: stat.S_IMODE(path.stat().st_mode) for path in folders} == {"downloads": 0o700, "arrays": 0o700}
-    assert all(any(path.rglob("*.*")) for path in folders)
+    made = [tmp_path / "downloads", *tmp_path.glob("downloads/*/*/config.json"), *tmp_path.glob("tables-*")]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in made] == [0o700, 0o600, 0o600]
