@@ -14,11 +14,12 @@ from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.options import Options, with_trait
 from pdecode.sampling.noise import resolve_seed, row_seed, seed_of, seed_words
-from pdecode.text.prompts import Prompt, is_messages
-from pdecode.text.query import prompt_tokens
+from pdecode.text.chat.messages import is_messages
+from pdecode.text.prompts import Prompt, encode_prompt
 from pdecode.text.results import Event, Piece, Result
 
 DEFAULT_BATCH_SIZE = 16
+_PROMPT_OPTIONS = "raw", "system", "thinking", "reasoning_effort", "template_args", "tools", "date"
 
 Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a prompt, and its own options
 
@@ -97,15 +98,15 @@ def encode(
     """The prompts as `generate` would read them, and as `decode` takes them: tokens [B, n] and lengths [B].
 
     They are padded on the right, to the longest or to `width`. A fixed width saves a jitted function from compiling for
-    each batch. The options are `raw`, `system`, `thinking`, `template_args`, `tools` and `date`.
+    each batch. The options are `raw`, `system`, `thinking`, `reasoning_effort`, `template_args`, `tools` and `date`.
     """
     check_loaded(lm)
     for name in options:
-        check_choice("An option of encode", name, ("raw", "system", "thinking", "template_args", "tools", "date"))
+        check_choice("An option of encode", name, _PROMPT_OPTIONS)
     given, rows = Options(**options), []
     for prompt in listed_prompts(prompts, "encode takes a list of prompts. Wrap a single one in a list."):
         try:
-            rows.append(prompt_tokens(lm, prompt, given))
+            rows.append(encode_prompt(lm, prompt, given))
         except PdecodeError as error:
             raise type(error)(f"Row {len(rows)}: {error}") from None
     lengths = np.array(list(map(len, rows)), np.int32)

@@ -12,8 +12,9 @@ from pdecode.engine.pages import common_length
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.options import Options
-from pdecode.text.prompts import Prompt, encode_raw, is_messages, token_ids
-from pdecode.text.query import Query, prompt_tokens
+from pdecode.text.chat.messages import is_messages
+from pdecode.text.prompts import Prompt, encode_prompt, encode_raw, token_ids
+from pdecode.text.query import Query
 
 _WINDOW = 4096  # pairs whose results are held at one time
 
@@ -70,7 +71,7 @@ def _tokens(lm: LanguageModel, context: Prompt, continuation: Any) -> tuple[list
         start = common_length(tokens, encode_raw(lm, context.rstrip()))
     else:
         if is_messages(context):
-            tokens = prompt_tokens(lm, context, Options())
+            tokens = encode_prompt(lm, context, Options())
         else:
             tokens = (
                 (encode_raw(lm, context) if context else []) if isinstance(context, str) else token_ids(lm, context)

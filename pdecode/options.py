@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pdecode.checks import MOST_LISTED, check_choice, check_integer, check_type, plain
 from pdecode.errors import SettingError, failures_named
-from pdecode.tools import checked_choice, checked_tools
+from pdecode.tools import Choice, checked_choice, checked_tools
 
 if TYPE_CHECKING:
     from pdecode.decoding.method import Method
@@ -44,6 +44,9 @@ class Options:
         flag="A system message, for prompts that have none.", kind=("builtins:str", "'Answer briefly.'")
     )
     thinking: bool | None = _option(flag="For models with a thinking mode.")
+    reasoning_effort: str | None = _option(
+        flag="How long to think, for a chat template that takes it.", kind=("builtins:str", "'low'")
+    )
     template_args: Mapping[str, Any] | None = _option(kind=("collections.abc:Mapping", "{'tools': [...]}"))
     # What a chat template is told that the time is; None: now.
     date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"))
@@ -68,7 +71,7 @@ class Options:
     )
     close_in_time: bool = _option(False, flag="Let the grammar finish a constrained text that the limit would cut.")
     tools: Sequence[Any] | None = None  # JSON schemas or typed functions
-    tool_choice: str = _option("auto", flag="With tools: auto, required, none, or the name of one.")
+    tool_choice: Choice = _option("auto", flag="With tools: auto, required, none, or the name of one.")
     parallel_tool_calls: bool = True  # whether a turn may hold several, where the model's format can
     skeleton: Any = _option(kind=("pdecode.skeleton:Skeleton", "pdecode.Skeleton()"))
     infill: str | None = _option(
@@ -112,6 +115,8 @@ class Options:
             if name != "thinking" or self.thinking is not None:
                 check_choice(name, getattr(self, name), (True, False))
                 put(name, bool(getattr(self, name)))
+        if self.reasoning_effort == "none" and self.thinking is None:
+            put("thinking", False)
         check_integer("max_new_tokens", self.max_new_tokens, 1)
         for name, most in (("top_logprobs", MOST_LISTED), ("min_new_tokens", self.max_new_tokens)):
             put(name, check_integer(name, 0 if getattr(self, name) is None else getattr(self, name), 0, most))
@@ -131,13 +136,10 @@ class Options:
         put("tool_choice", checked_choice(self.tool_choice, tools or ()))
 
     def _check_combinations(self) -> None:
-        if self.constraint is not None and self.stop:
-            raise SettingError("Stop strings cannot be combined with a constraint: they could cut a valid text short.")
         if self.constraint is not None and self.infill is not None:
             raise SettingError("infill cannot be combined with a constraint. Put the fixed text in the grammar.")
-        others = self.constraint is not None or self.infill is not None or "tools" in (self.template_args or ())
-        if self.tools and others:
-            raise SettingError("tools cannot be combined with a constraint, infill, or tools in template_args.")
+        if self.tools and (self.infill is not None or "tools" in (self.template_args or ())):
+            raise SettingError("tools cannot be combined with infill, or with tools in template_args.")
 
     @property
     def scoring(self) -> "Logprobs":

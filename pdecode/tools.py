@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pdecode.checks import check_choice
 from pdecode.errors import SettingError, failures_named
 
 _MOST_TOOLS = 512
 _MODES = "auto", "required", "none"
+
+Choice = str | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,13 @@ def checked_tools(given: Any) -> tuple[Tool, ...]:
     return tools
 
 
-def checked_choice(given: Any, tools: tuple[Tool, ...]) -> str:
-    """OpenAI's way to name a tool is taken too."""
+def checked_choice(given: Any, tools: tuple[Tool, ...]) -> Choice:
+    """OpenAI's ways to name one tool, or a few that are allowed, are taken too."""
     choice = "auto" if given is None else given
-    if isinstance(given, Mapping) and isinstance(named := given.get("function", given), Mapping):
-        choice = named.get("name")
+    if isinstance(given, Mapping) and given.get("type") == "allowed_tools":
+        return _checked_allowed(given.get("allowed_tools", given), tools)
+    if isinstance(given, Mapping):
+        choice = _name_in(given)
     if not isinstance(choice, str):
         raise SettingError(f"tool_choice must be auto, required, none or a tool's name, not {given!r:.60}.")
     if choice not in ("auto", "none") and not tools:
@@ -46,6 +51,32 @@ def checked_choice(given: Any, tools: tuple[Tool, ...]) -> str:
     if choice not in (allowed := [*_MODES, *(tool.name for tool in tools)]):
         raise SettingError(f"tool_choice must be one of {', '.join(allowed):.200}, not {given!r:.60}.")
     return choice
+
+
+def offered_tools(choice: Choice, tools: tuple[Tool, ...]) -> tuple[tuple[Tool, ...], str]:
+    """Returns the tools that a checked choice lets the model call, and its mode: one of the three, or "named"."""
+    if isinstance(choice, Mapping):
+        return tuple(tool for tool in tools if tool.name in choice["tools"]), choice["mode"]
+    if choice in _MODES:
+        return () if choice == "none" else tools, choice
+    return tuple(tool for tool in tools if tool.name == choice), "named"
+
+
+def _name_in(given: Any) -> Any:
+    named = given.get("function", given) if isinstance(given, Mapping) else given
+    return named.get("name") if isinstance(named, Mapping) else named
+
+
+def _checked_allowed(given: Any, tools: tuple[Tool, ...]) -> Choice:
+    if not isinstance(given, Mapping) or not isinstance(given.get("tools"), list | tuple):
+        raise SettingError(f"allowed_tools needs a mode and a list of tools, not {given!r:.60}.")
+    check_choice("The mode of allowed_tools", mode := given.get("mode", "auto"), _MODES[:2])
+    names = list(map(_name_in, given["tools"]))
+    if unknown := [name for name in names if name not in [tool.name for tool in tools]]:
+        raise SettingError(f"allowed_tools names {unknown[0]!r:.60}, which is not among the tools.")
+    if mode == "required" and not names:
+        raise SettingError("allowed_tools requires a call, and allows no tool.")
+    return {"type": "allowed_tools", "mode": mode, "tools": sorted(set(names))}
 
 
 def _tool(given: Any) -> Tool:

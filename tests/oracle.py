@@ -22,16 +22,18 @@ class Weights:
     def linear(self, x, name):
         return x @ self[name].T + self.tensors.get(f"{name}.bias", 0)
 
-    def attention(self, layer, x, mask, theta=1e4):
-        """Row i of `x` stands at position i."""
+    def attention(self, layer, x, mask, theta=1e4, share=1):
+        """Row i of `x` stands at position i. That `share` of each head is rotated."""
 
         def heads(part):
             y = self.linear(x, f"{layer}.self_attn.{part}_proj").reshape(len(x), -1, 16).swapaxes(0, 1)
             return self.norm(y, name) if (name := f"{layer}.self_attn.{part}_norm") in self else y
 
         def rotate(y):
-            turned = (y[..., :8] + 1j * y[..., 8:]) * np.exp(1j * np.outer(range(len(x)), theta ** (-np.arange(8) / 8)))
-            return np.concatenate([turned.real, turned.imag], -1)
+            n = int(8 * share)
+            angles = np.outer(range(len(x)), theta ** (-np.arange(n) / n))
+            turned = (y[..., :n] + 1j * y[..., n : 2 * n]) * np.exp(1j * angles)
+            return np.concatenate([turned.real, turned.imag, y[..., 2 * n :]], -1)
 
         q, k, v = map(heads, "qkv")
         scores = np.where(mask, rotate(q) @ rotate(k).repeat(2, 0).swapaxes(1, 2) / 4, -np.inf)

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import tiny
 
 import pdecode
 from pdecode.cli import main
@@ -104,3 +105,18 @@ def test_a_text_that_loses_its_beginning_gets_the_harnesss_warning(lm, caplog):
             caplog.clear()
             getattr(model, kind)([Instance(kind, {}, (text, second), 0)])
             assert any(x.name.startswith("lm_eval") and "Truncating" in x.message for x in caplog.records) == warns
+
+
+def test_the_harness_reads_chats_and_start_tokens_as_it_is_told(lm):
+    from pdecode.integrations.lm_eval import PdecodeLM
+
+    own, chat = lm.replace(tokenizer=tiny.make_tokenizer(thinking=True)), [{"role": "user", "content": "a"}]
+    own.tokenizer.chat_template = tiny.TEMPLATE + "<think>"
+    model = PdecodeLM(own, thinking=False, add_bos_token=False)
+    assert (
+        model.tok_encode(model.apply_chat_template(chat)) == pdecode.encode(own, [chat], thinking=False)[0][0].tolist()
+    )
+    texts = "a", f"{own.tokenizer.bos_token}a"
+    assert [PdecodeLM(own, add_bos_token=True).tok_encode(text) for text in texts] == [own.tokenizer.encode("a")] * 2
+    with pytest.raises(pdecode.SettingError, match="parallelize is an argument of neither"):
+        PdecodeLM("someone/model", parallelize=True)

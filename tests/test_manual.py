@@ -16,7 +16,7 @@ from compiles import lowered
 
 import pdecode
 from pdecode.cli import main
-from pdecode.loading import hub, load
+from pdecode.loading import hub, judging, load
 
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 
@@ -34,7 +34,8 @@ def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
         )
         return hub.find_folder(chosen, **options)
 
-    monkeypatch.setattr(load, "find_folder", find)
+    for module in (load, judging):
+        monkeypatch.setattr(module, "find_folder", find)
     monkeypatch.setattr(pdecode, "shipped", lambda name: tmp_path / "checkpoints" / name)
     monkeypatch.chdir(tmp_path)
     adapter = made("manual-adapter", lambda path: pdecode.train(lm, tiny.alphabet_rows(), path, steps=1))

@@ -141,6 +141,15 @@ LISTED = {  # their tensors' names and shapes are transformers' own: see scripts
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
     | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB},
     "gemma4_moe": _GEMMA4 | _ROUTED | {"enable_moe_block": True, "attention_k_eq_v": True},
+    "gemma4_unified": _GEMMA4 | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True},
+    "gemma2": _SIZES
+    | {"model_type": "gemma2", "tie_word_embeddings": True, "sliding_window": 6, "query_pre_attn_scalar": 24}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 5.0, "rope_theta": 300.0, "head_dim": 64},
+    "qwen3_next": _QWEN35
+    | {"model_type": "qwen3_next", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"shared_expert_intermediate_size": 48},
+    "ministral": _SIZES | {"model_type": "ministral", "sliding_window": 6, "layer_types": _GEMMA4["layer_types"]},
+    "olmo2": _SIZES | {"model_type": "olmo2", "rope_parameters": _YARN},
 }
 _ASSISTING = _GEMMA4 | {"hidden_size": 32, "vocab_size_per_layer_input": 0}
 _SEEING = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim", "position_embedding_size"), 8)

@@ -37,10 +37,10 @@ class Format:
         return folder
 
     def tensors(self):
-        vocab, rng = self.config.get("draft_vocab_size", tiny.VOCAB), np.random.RandomState(5)
+        vocab, rng = self.config.get("draft_vocab_size") or tiny.VOCAB, np.random.RandomState(5)
         family = "qwen3" if "q_norm" in self.has else "llama"
         shapes = {n.removeprefix("model."): s for n, s in tiny.shapes(family, self.own).items() if "layers." in n}
-        sizes = {"fc": (64, 64 * len(self.states)), "norm": (64,)} | self.sizes()
+        sizes = ({"fc": (64, 64 * len(self.states))} if self.states else {}) | {"norm": (64,)} | self.sizes()
         optional = {"embed_tokens": (tiny.VOCAB, 64), "lm_head": (vocab, 64), "input_norm": (64 * len(self.states),)}
         optional |= {f"fc_norm.{at}": (64,) for at in range(len(self.states))}
         optional |= {"markov_head.markov_w1": (tiny.VOCAB, RANK), "markov_head.markov_w2": (vocab, RANK)}
@@ -59,6 +59,8 @@ class Format:
         return np.flatnonzero(self.tensors().get("t2d", np.ones(tiny.VOCAB)))
 
     def fused(self, w, tokens):
+        if not self.states:
+            return TARGET.norm(TARGET.states(tokens)[-1], "norm")
         parts = [TARGET.states(tokens)[at] for at in self.states]
         x = np.hstack([w.norm(x, f"fc_norm.{at}") for at, x in enumerate(parts)] if "fc_norm.0" in w else parts)
         return w.linear(w.norm(x, "input_norm") if "input_norm" in w else x, "fc")
@@ -78,16 +80,17 @@ class Eagle(Format):
         """The logits after the drafts in `path`, and no trust."""
         w = Weights({name.replace("midlayer", "layers.0"): x for name, x in self.tensors().items()})
         states, tokens = self.fused(w, text[:-1]), [*text[1:], *path]
+        share = self.own.get("partial_rotary_factor", 1)
         while True:
             count = len(states)
             embedded = (w if "embed_tokens" in w else TARGET)["embed_tokens"][tokens[:count]]
             normed = w.norm(states, "layers.0.hidden_norm")
             pair = np.hstack([w.norm(embedded, "layers.0.input_layernorm"), normed])
-            x = w.attention("layers.0", pair, np.tri(count) * self.window(0, count), THETA)
+            x = w.attention("layers.0", pair, np.tri(count) * self.window(0, count), THETA, share)
             x += normed if "normed residual" in self.rules else states
             x = (x + w.mlp("layers.0", x))[-1]
             if count == len(tokens):
-                return w.linear(x if "raw logits" in self.rules else w.norm(x, "norm"), "lm_head"), None
+                return (w if "lm_head" in w else TARGET).linear(w.norm(x, "norm"), "lm_head"), None
             states = np.vstack([states, w.norm(x, "norm") if "normed feedback" in self.rules else x])
 
 
@@ -135,6 +138,7 @@ def _deepspec(kind, layer, **settings):
 
 
 _SPECFORGE = _ONE | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": REDUCED}
+_NVIDIA = _SPECFORGE | {"draft_vocab_size": None}
 _BLOCK, _OWN = {"block_size": 4, "mask_token_id": tiny.MASK}, ("q_norm", "embed_tokens", "lm_head")
 FORMATS = {
     "small model": Small({"vocab_size": tiny.VOCAB + 8}),
@@ -147,7 +151,17 @@ FORMATS = {
         | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}, "fc_norm": True, "norm_output": False},
         (1, 3, 6),
         ("midlayer", "lm_head", "fc_norm"),
-        ("raw logits",),
+    ),
+    "SpecForge EAGLE-3.1": Eagle(
+        _SPECFORGE | {"norm_output": True}, (2, 3, 4), ("midlayer", "lm_head"), ("normed feedback",)
+    ),
+    "NVIDIA EAGLE-3": Eagle(
+        _NVIDIA | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [4, 6, LAYERS], "norm_before_fc": True}},
+        (4, 6, LAYERS),
+        ("midlayer", "input_norm"),
+    ),
+    "NVIDIA EAGLE-3 on the final state": Eagle(
+        _NVIDIA | {"eagle_config": {"use_aux_hidden_state": False}, "partial_rotary_factor": 0.5}, (), ("midlayer",)
     ),
     "speculators EAGLE-3": Eagle(
         _speculators("eagle3", _ONE | _SLIDING | {"model_type": "qwen3", "layer_types": ["sliding_attention"]})

@@ -5,7 +5,7 @@ import numpy as np
 import tiny
 
 
-def _compressed(layout, **weights):
+def compressed(layout, **weights):
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": {"weights": weights}}}
 
 
@@ -17,10 +17,10 @@ FORMATS = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 16},
     "gptq reordered": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
     "gptq_v2 8": {"quant_method": "gptq", "bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
-    "packed 4": _compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
-    "packed 8": _compressed("pack-quantized", num_bits=8, strategy="channel", symmetric=True),
-    "int8 groups": _compressed("int-quantized", num_bits=8, strategy="group", group_size=32, symmetric=True),
-    "float8 rows": _compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+    "packed 4": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
+    "packed 8": compressed("pack-quantized", num_bits=8, strategy="channel", symmetric=True),
+    "int8 groups": compressed("int-quantized", num_bits=8, strategy="group", group_size=32, symmetric=True),
+    "float8 rows": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
 }
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -32,7 +32,7 @@ def words(values, bits, order=None):
     return sum(values[..., column] << bits * place for place, column in enumerate(order or range(count))).view(np.int32)
 
 
-def _matrix(rng, settings, name, shape):
+def matrix(rng, settings, name, shape):
     """Its tensors, and the matrix that they stand for."""
     method, module = settings["quant_method"], name.removesuffix("weight")
     if method == "mxfp4":
@@ -82,7 +82,7 @@ def write(folder, family, kind, **changes):
         if (
             name.endswith("_proj") if kind == "mxfp4" else array.ndim == 2 and "embed" not in name
         ) and array.size > 999:
-            parts, dense = _matrix(rng, settings, name, quantised.pop(name).shape)
+            parts, dense = matrix(rng, settings, name, quantised.pop(name).shape)
             quantised |= parts
             plain[name] = np.ascontiguousarray(dense, np.float32)
     return (

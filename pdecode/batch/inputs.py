@@ -29,9 +29,17 @@ Source = str | os.PathLike[str] | Iterable[Any]
 ROW_DIGEST_BYTES = 8
 MOST_SAMPLES = 4096  # of one row
 _MOST_COLUMNS = 10_000  # that a survey remembers; in JSON, every row could have its own
-_RESERVED = {"row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))} - {*ON_REQUEST}
+_RESERVED = {"row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))}
+_RESERVED -= {*ON_REQUEST, "answer_start"}
 
 Task = tuple[Prompt, Options]
+
+
+class RowRequest(NamedTuple):
+    prompts: list[Prompt]
+    options: Options
+    n: Any  # samples of each prompt, as the row gives it
+    has_a_seed: bool
 
 
 class Survey(NamedTuple):
@@ -183,15 +191,14 @@ class Inputs:
         """What is decoded for a row."""
         if row.problem:
             raise DataError(row.problem[0].upper() + row.problem[1:] + ".")
-        prompts, settings, shared = self._request(index, row, shared)
-        options, n = self._row_settings.apply(settings, shared, self.n)
+        prompts, options, n, has_a_seed = self._request(index, row, shared)
         check_integer("n", n, 1, MOST_SAMPLES // len(prompts))
 
         def seed(sample: int) -> int:
             """As in `generate_batch`. Samples past the job's `n` count down, so that none is another row's."""
             assert options.seed is not None
-            if "seed" in settings or sample < self.n:
-                return row_seed(options.seed, sample + index * self.n * ("seed" not in settings))
+            if has_a_seed or sample < self.n:
+                return row_seed(options.seed, sample + index * self.n * (not has_a_seed))
             return row_seed(seed(0), -sample)
 
         repeated = (prompt for prompt in prompts for _ in range(n))
@@ -209,9 +216,9 @@ class Inputs:
         where = {"error": f"Line {row.line}: {cause}", "file": row.file, "line": row.line}
         return {**self.heading(index, row), **outcome, **where}
 
-    def _request(self, index: int, row: Row, shared: Options) -> tuple[list[Prompt], dict[str, Any], Options]:
-        """A row's prompts, its own settings, and the options that those change."""
-        return [self._prompt(row)], _given(row.values, self.setting_names), shared
+    def _request(self, index: int, row: Row, shared: Options) -> RowRequest:
+        prompt, settings = self._prompt(row), _given(row.values, self.setting_names)
+        return RowRequest([prompt], *self._row_settings.apply(settings, shared, self.n), "seed" in settings)
 
     def _prompt(self, row: Row) -> Prompt:
         if self.template:

@@ -21,7 +21,7 @@ from pdecode.batch.file_sink import FileSink, ParquetSink
 from pdecode.batch.inputs import InputOptions, Inputs, Source, Version1Inputs
 from pdecode.batch.journal import Journal
 from pdecode.batch.ledger import FAILED, PENDING, TORN, Ledger, rows_in
-from pdecode.batch.openai_requests import OpenAIInputs
+from pdecode.batch.openai_files import OpenAIInputs
 from pdecode.batch.parts_sink import PartsSink
 from pdecode.batch.signals import Termination
 from pdecode.batch.sink import RESUMES, Record, Sink, incomplete
@@ -97,6 +97,7 @@ def run_batch(
     with _output_errors(output):
         terms = Terms.of(manifest.read(sink, output) if writes else None)
     terms = Terms(*_from_the_first_host(terms)) if lockstep else terms
+    lm = manifest.as_it_began(lm, terms)
     shared = shared_options(lm, terms.defaults | options)
 
     tables = importlib.import_module("pdecode.batch.tables") if _is_parquet(output) else None  # which needs an extra

@@ -1,9 +1,11 @@
 """What makes two runs the same job: everything that decides the tokens, and nothing that decides only the speed."""
 
 import base64
+import copy
 import dataclasses
 import hashlib
 import json
+import warnings
 from collections.abc import Container
 from datetime import datetime
 from typing import Any
@@ -12,7 +14,7 @@ import jax
 import numpy as np
 
 from pdecode.batch.inputs import ROW_DIGEST_BYTES, Inputs, Survey
-from pdecode.batch.openai_requests import OpenAIInputs
+from pdecode.batch.openai_files import OpenAIInputs
 from pdecode.batch.sink import Sink
 from pdecode.batch.terms import VERSION, Terms
 from pdecode.decoding.method import Drafter, Method
@@ -32,7 +34,7 @@ _APART |= {"tools", "tool_choice", "parallel_tool_calls"}
 _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not in {*_APART, *with_trait("speed")}]
 # These settings are named only where they are set, so a manifest that lacks one had it unset.
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
-_LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls"}
+_LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls", "reasoning_effort"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
 # The digests of a skeleton's default prompts in format version 1. A job that had those goes on with today's.
 _FIRST_PROMPTS = {"d9c531ead01a05ce3d0d90fcb42f2a7c", "f94e2cfd9a76e7c4ed10bbdfa17afe99"}
@@ -101,6 +103,18 @@ def _digest(value: Any) -> str:
 
 def _template_digest(tokenizer: Any) -> str:
     return _digest([tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token])
+
+
+def as_it_began(lm: LanguageModel, terms: Terms) -> LanguageModel:
+    """Versions 1 and 2 missed a template that stood only in chat_template.json. A job that began so goes on so."""
+    if terms.version > 2 or not getattr(lm.tokenizer, "chat_template", None):
+        return lm
+    tokenizer = copy.copy(lm.tokenizer)
+    tokenizer.chat_template = None
+    if terms.template_digest != _template_digest(tokenizer):
+        return lm
+    warnings.warn("This job began without the model's chat template, and goes on without it.", stacklevel=3)
+    return lm.replace(tokenizer=tokenizer)
 
 
 def shared_seed(settings: dict[str, Any], survey: Survey) -> int:

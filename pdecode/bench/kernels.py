@@ -16,6 +16,7 @@ from pdecode.devices import Device
 from pdecode.errors import SettingError
 from pdecode.head import products
 from pdecode.models import Config, Matrix, attention_kernels
+from pdecode.models.attention_kernels import Scoring
 from pdecode.models.backends import Backend
 
 _CALLS = 32  # in one program, each waiting for the last
@@ -38,7 +39,8 @@ def time_kernels(
         for name in names:
             make = functools.partial(_attention, config, dtype, width, context, Backend(name, device))
             jobs.append(("attention", context, width, name, make))
-        if "cudnn" in names and not attention_kernels.needs(config.head_size, dtype, Backend("auto", device))["cudnn"]:
+        needs = attention_kernels.needs(config.head_size, dtype, Backend("auto", device), Scoring())
+        if "cudnn" in names and not needs["cudnn"]:
             make = functools.partial(_unpaged, config, dtype, width, context)
             jobs.append(("attention", context, width, "cudnn, no pages or mask", make))
     for (operation, maker), width, name in itertools.product(_HEAD.items(), widths, names):
@@ -76,12 +78,12 @@ def _attention(config: Config, dtype: str, width: int, context: int, backend: Ba
     layout = jnp.tri(width, dtype=bool)[None], context + jnp.arange(width)[None], jnp.int32(0)
 
     def run(inputs: Inputs) -> Array:
-        plans = attention_kernels.plan(inputs, False, None, backend, None, None)
+        plans = attention_kernels.plan(inputs, Scoring(), None, backend, None, None)
 
         @jax.jit
         def call(layer: Array, queries: Array) -> Array:
             return attention_kernels.attend(
-                inputs._replace(queries=queries, layer=layer), None, plans, None, backend, None, None
+                inputs._replace(queries=queries, layer=layer), None, None, plans, None, backend, None, None
             )
 
         return _repeated(call, inputs.queries)

@@ -93,7 +93,7 @@ def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, 
     from pdecode.bench.kernels import time_kernels
     from pdecode.bench.steps import SHAPES, bandwidth_probe, shape_config, time_steps
     from pdecode.checks import check_choice
-    from pdecode.loading.load import check_room, choose_storage, for_checkpoint
+    from pdecode.loading.storage import check_room, choose_storage, for_checkpoint
     from pdecode.models.blueprint import blueprint, random_model
     from pdecode.models.sharding import make_mesh
 

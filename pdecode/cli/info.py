@@ -42,7 +42,8 @@ def info(
     from pdecode.cli.display import show
     from pdecode.devices import Device
     from pdecode.loading.hub import find_folder, pinned
-    from pdecode.loading.load import choose_storage, memory_needed
+    from pdecode.loading.load import memory_needed
+    from pdecode.loading.storage import choose_storage
     from pdecode.models.memory import amount
     from pdecode.models.sharding import abstract_mesh
 
@@ -86,8 +87,8 @@ def _kernels(storage: Any, config: Any) -> dict[str, str]:
     from pdecode.models.backends import Backend
 
     backend = Backend(storage.kernels, storage.device)
-    head_size, sinks = (config.head_size, config.sinks) if config else (_USUAL_HEAD_SIZE, False)
-    needs = attention_kernels.needs(head_size, storage.dtype, backend, sinks)
+    scoring = attention_kernels.Scoring(*(config.sinks, config.attention_cap) if config else ())
+    needs = attention_kernels.needs(config.head_size if config else _USUAL_HEAD_SIZE, storage.dtype, backend, scoring)
     head = backend.summary({"mosaic": None if backend.chip.multiplies(storage.dtype) else "bfloat16"})["head"]
     return backend.summary(needs) | {"head": head} | backend.reasons(needs)
 

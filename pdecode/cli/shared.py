@@ -61,7 +61,7 @@ def plain_options() -> None:
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     """A flag that is left out is None. The library then applies its default, or that of the job which it resumes."""
     flag, text = field.name.replace("_", "-"), field.metadata["flag"]
-    kind: Any = bool if field.default is False else list[str] if field.default == () else field.type
+    kind: Any = field.type if field.default is None else list[str] if field.default == () else type(field.default)
     name = f"--{flag}/--no-{flag}" if field.type == bool | None else f"--{flag}"
     text += f"  [default: {field.default}]" if field.default else ""
     annotation = Annotated[kind | None, Option(name, help=text)]  # type: ignore[valid-type]

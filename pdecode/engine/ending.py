@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pdecode.grammar import Guide
+from pdecode.grammar import Constraint, Guide
 from pdecode.grammar.bans import Bans
 from pdecode.text.calls import tool_calls
 from pdecode.text.query import Query
@@ -22,31 +22,43 @@ class Ending(NamedTuple):
 
 def judge_ending(query: Query, guide: Guide, bans: Bans | None, tokens: list[int], finish_reason: str) -> Ending:
     """Returns the ending of an output that has stopped for this reason. The guide is left at the end of its text."""
-    assert query.constraint is not None
     cursor, kept, closing, notes = guide.cursor, len(tokens), list[int](), []
     guide.follow(tokens)
-    closes = query.closes_in_time and finish_reason == "length"
+    calls = query.calls
+    is_an_answer = query.answer is not None and not (calls and calls.from_the_first_call(cursor.text()))
+    closes = query.closes_in_time and finish_reason == "length" and is_an_answer
     # A text such as "12" is in the language of numbers, but was not what the model meant if more digits could follow.
-    # Under tools, the text before or between calls is free, and may end anywhere.
-    may_end_here = finish_reason == "stop" or closes or query.calls is not None
+    # Under tools alone, the text before or between calls is free, and may end anywhere.
+    may_end_here = finish_reason == "stop" or closes or not is_an_answer
     valid = cursor.accepting and (may_end_here or not cursor.may_go_on())
     if not valid and closes and (closed := _close(query, guide, bans, tokens)):
         (kept, closing), valid = closed, True
         notes.append(f"The grammar wrote the output's end, in closing_text, to meet the limit of {query.limit} tokens.")
     elif not valid and finish_reason == "length":
-        what = "its turn was whole. A tool call that it cut is left out" if query.calls else "the output was whole"
+        what = "its turn was whole. A tool call that it cut is left out" if not is_an_answer else "the output was whole"
         notes.append(f"The limit of {query.limit} tokens came before {what}.")
     cursor.back_to(kept)
     guide.follow(tokens[:kept] + closing)
 
-    calls, faults = None, list[str]()
-    if query.calls is not None:
-        calls, faults = tool_calls(query.calls, cursor.text(), query.tokens)
-    elif valid and (fault := query.constraint.fault(cursor.text())):
+    made, faults = tool_calls(calls, cursor.text(), valid, query.tokens) if calls else (None, [])
+    if valid and is_an_answer and query.answer and (fault := query.answer.fault(_answer_in(query, cursor.text()))):
         faults = [fault]
     if faults:
         valid, finish_reason = False, "invalid" if finish_reason == "stop" else finish_reason
-    return Ending(finish_reason, kept, closing, valid, notes + faults, calls)
+    return Ending(finish_reason, kept, closing, valid, notes + faults, made)
+
+
+def cut_by_a_stop(ending: Ending, answer: Constraint, text: str) -> Ending:
+    """Returns the ending of a constrained text that a stop string has cut. What is left may still be whole."""
+    valid = answer.accepts(text)
+    notes = [] if valid else ["A stop string came before the output was whole."]
+    return ending._replace(finish_reason="stop", valid=valid, notes=[*(ending.notes if ending.closing else ()), *notes])
+
+
+def _answer_in(query: Query, text: bytes) -> bytes:
+    """With channels, the grammar of a turn covers the thought too. The answer follows its last mark."""
+    marks = query.calls.stand_ins.values() if query.calls else ()
+    return text[max((text.rfind(mark.encode()) + 1 for mark in marks), default=0) :]
 
 
 def _close(query: Query, guide: Guide, bans: Bans | None, tokens: list[int]) -> tuple[int, list[int]] | None:

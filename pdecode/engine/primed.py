@@ -21,7 +21,9 @@ from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.models.experts import read_by_a_token
 from pdecode.models.quantized import full_shape
+from pdecode.options import Options
 from pdecode.progress import track
+from pdecode.text.chat.template import QUESTION, template_of
 from pdecode.tokenizer import frozen
 
 _LAYOUT = 1  # of the tables; a new one makes them anew
@@ -81,7 +83,6 @@ def _opening(lm: LanguageModel) -> list[int]:
     """What stands between a question and its answer, or else begins a text."""
     ids: list[int] = []
     with contextlib.suppress(Exception):  # a template is the model's own code, and a base model has none
-        chat = [{"role": "user", "content": "@@"}]
-        text = lm.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        ids = frozen(lm.tokenizer).encode(text.rpartition("@@")[2])
+        text = template_of(lm.tokenizer, Options()).probe([QUESTION])
+        ids = frozen(lm.tokenizer).encode(text.rpartition(QUESTION["content"])[2])
     return ids[-16:] or list(lm.model.config.end_tokens[:1]) or [0]

@@ -10,7 +10,7 @@ from pdecode.clock import Lap
 from pdecode.decoding.loop import bucket
 from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
-from pdecode.engine.ending import Ending, judge_ending
+from pdecode.engine.ending import Ending, cut_by_a_stop, judge_ending
 from pdecode.engine.reuse import PromptCache
 from pdecode.engine.runner import Entry, Gain
 from pdecode.errors import DecodingError, PdecodeError, failures_named
@@ -20,9 +20,9 @@ from pdecode.grammar.cursor import only_token
 from pdecode.grammar.tables import Tables, Wanted
 from pdecode.loading.language_model import LanguageModel
 from pdecode.sampling import Logprobs, Sampling, Score
-from pdecode.text.query import Query
+from pdecode.text.query import Query, usual_thought_of
 from pdecode.text.results import Listener, Piece, Result, Stats
-from pdecode.text.thoughts import usual_thought
+from pdecode.text.thoughts import spelled
 from pdecode.text.transcript import Transcript
 
 _DAMAGED = "Its weights may be damaged; in bfloat16, try dtype='float32'."
@@ -79,6 +79,11 @@ class Progress:
 
     @functools.cached_property
     def _transcript(self) -> Transcript:
+        return Transcript(self.query)
+
+    @functools.cached_property
+    def _lookout(self) -> Transcript:
+        """Finds stop strings in tokens that the transcript cannot be given yet, since closing may take them back."""
         return Transcript(self.query)
 
     @property
@@ -172,6 +177,9 @@ class Progress:
             transcript.read(self._tokens[len(transcript.tokens) :])
         elif streams and not self.ended:  # closing the text in time may take tokens back
             transcript.read(self._tokens[len(transcript.tokens) : guide.safe_length(self.query.limit)])
+        if self.query.closes_in_time and self.query.options.stop:
+            transcript = self._lookout
+            transcript.read(self._tokens[len(transcript.tokens) :])
         if transcript.stopped:
             self._tokens, self._status = transcript.tokens, Status.STOP
         if self._status == Status.NON_FINITE:
@@ -214,8 +222,7 @@ class Progress:
 
     def _result(self, method: str, cached: int) -> Result:
         query, options, notes, tokens = self.query, self.query.options, self._notes, self._tokens
-        usual = query.tokenizer and usual_thought(query.tokenizer)
-        if options.thinking is False and usual and usual.opening in tokens:
+        if options.thinking is False and self._opened_a_thought():
             notes.append("The model opened a thought in spite of thinking=False, and it stands in the text.")
         whole = self._status == Status.STOP or query.template is not None
         reason = "cancelled" if not self.ended else "stop" if whole else "length"
@@ -225,9 +232,7 @@ class Progress:
         if self.guide is not None:
             ending = judge_ending(query, self.guide, self.bans, tokens, reason)
         kept, closing = ending.kept, list(ending.closing)
-        notes += ending.notes
-        if ending.finish_reason == "stop" and kept - (tokens[-1] in query.stop_tokens) < options.min_new_tokens:
-            notes.append("The text had to end before min_new_tokens.")
+        too_early = ending.finish_reason == "stop" and kept - (tokens[-1] in query.stop_tokens) < options.min_new_tokens
         tokens = tokens[:kept] + closing
         scores = [*self._scores[:kept], *(Score(x, []) for x in self._score(tokens, len(closing), options.scoring))]
         prompt = [] if query.scored_from is None else [Score(0.0, []), *self._prompt_scores]
@@ -237,6 +242,9 @@ class Progress:
         transcript.read(closing)
         transcript.finish()
         self._tell_news()
+        if transcript.stopped and query.answer is not None:
+            ending = cut_by_a_stop(ending, query.answer, transcript.text)
+        notes += [*ending.notes, *["The text had to end before min_new_tokens."] * too_early]
         closing_text = transcript.text[written:] if closing else ""
         return Result(
             text=transcript.text,
@@ -254,8 +262,15 @@ class Progress:
             seed=query.seed,
             stats=self._stats(len(tokens), method, cached),
             commits=self._commits[:kept] + [0] * len(closing),
-            spellings=transcript.spellings,
+            spellings=transcript.spellings + [""] * (len(tokens) - len(transcript.tokens)),
+            answer_start=transcript.answer_start,
         )
+
+    def _opened_a_thought(self) -> bool:
+        tokenizer, usual = self.query.tokenizer, usual_thought_of(self._lm, self.query.options)
+        if tokenizer is None or usual is None or self.query.thought is not None:
+            return False
+        return usual.opening in spelled(tokenizer, usual, self._tokens)
 
     def _stats(self, new_tokens: int, method: str, cached: int) -> Stats:
         certified, fallbacks, share = self._tally.tolist()

@@ -4,8 +4,8 @@ This package runs on the host and needs no JAX. llguidance, lark and jsonschema 
 """
 
 from pdecode.grammar.constraints import Choice, Constraint, Grammar, Regex
-from pdecode.grammar.cursor import Thought
 from pdecode.grammar.guide import Guide
 from pdecode.grammar.schemas.constraint import JsonSchema
+from pdecode.grammar.thought import Thought
 
 __all__ = ["Choice", "Constraint", "Grammar", "Guide", "JsonSchema", "Regex", "Thought"]

@@ -7,28 +7,48 @@ passing a symbol adds one.
 import functools
 import heapq
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pdecode.errors import ConstraintError
 from pdecode.grammar.automata import DEAD, MAX_STATES, Automaton
-from pdecode.grammar.patterns import ENTRY, EXIT, Both, Concat, Graph, Pattern, Repeat, literal, to_rust
+from pdecode.grammar.patterns import ENTRY, EXIT, Both, Concat, Either, Graph, Pattern, Repeat, literal, to_rust
 
 ROOT = 0
 MAX_SYMBOLS = 50_000
 MAX_DEPTH = 64
 _MOST_STATES = 5 * MAX_STATES
+_TRACKED = 64  # the bits in the parameter of one of llguidance's rules
+
+
+class Unordered(NamedTuple):
+    """Members in any order, with a separator between them. A named one comes at most once."""
+
+    required: list[int]
+    optional: list[int]
+    free: list[int]  # each may come any number of times
+    separator: int
+    least: int = 0
+    most: int | None = None
 
 
 class Builder:
     def __init__(self, most: int = MAX_SYMBOLS, faithful: bool = False) -> None:
         self.rules: list[list[tuple[int, ...]]] = [[]]  # the alternatives of each; ROOT's is added by `finish`
         self.patterns: dict[Pattern, int] = {}
+        self.wider: dict[Pattern, Pattern] = {}
         self.ignored: Pattern | None = None  # may stand, any number of times, before each terminal
-        self.embedded: dict[int, str] = {}  # rules that llguidance is to read from a JSON Schema
+        # Rules of which llguidance gets a stricter form than their alternatives, which only our own parser reads.
+        self.embedded: dict[int, str] = {}
+        self.unordered: dict[int, Unordered] = {}
         self.faithful = faithful  # whether llguidance can be counted on to accept its cheapest endings
         self.automaton = functools.cache(Automaton)
         self._size, self._most = 0, most
 
-    def terminal(self, pattern: Pattern) -> int:
+    def terminal(self, pattern: Pattern, wider: Pattern | None = None) -> int:
+        """Our own parser reads the `wider` pattern in its place, which saves building a large automaton."""
+        if wider is not None:
+            self.wider[pattern] = wider
         return ~self.patterns.setdefault(pattern, len(self.patterns))
 
     def rule(self, *alternatives: tuple[int, ...]) -> int:
@@ -41,8 +61,15 @@ class Builder:
         self.spend(len(symbols) + 1)
         self.rules[rule].append(symbols)
 
-    def embed(self, schema: str) -> int:
-        self.embedded[rule := self.rule(())] = schema
+    def embed(self, body: str, superset: int) -> int:
+        """Returns a rule whose `body` is in llguidance's own syntax, such as `%json` and a schema."""
+        self.embedded[rule := self.rule((superset,))] = body
+        return rule
+
+    def in_any_order(self, members: Unordered) -> int:
+        one = self.rule(*zip([*members.required, *members.optional, *members.free]))
+        rule = self.rule((), (one, self.repeat(self.rule((members.separator, one)), 0, None)))
+        self.unordered[rule] = members
         return rule
 
     def spend(self, symbols: int) -> None:
@@ -102,7 +129,7 @@ class Cfg:
         skip = () if built.ignored is None else (Repeat(built.ignored, 0, None),)
         self.terminals: list[Automaton] = []
         states = 0
-        for pattern in built.patterns:
+        for pattern in (built.wider.get(pattern, pattern) for pattern in built.patterns):
             self.terminals.append(built.automaton(Concat((*skip, pattern)) if skip else pattern))
             if (states := states + self.terminals[-1].size) > _MOST_STATES:
                 raise ConstraintError(f"The grammar is too large: its patterns need more than {_MOST_STATES:,} states.")
@@ -163,16 +190,48 @@ class Cfg:
 
         def alternative(position: int) -> str:
             symbols = self.symbol[position : self.symbol.index(None, position)]
-            return " ".join(f"r{s}" if s >= 0 else f"T{~s}" for s in symbols if s is not None) or '""'
+            return " ".join(_name(symbol) for symbol in symbols if symbol is not None) or '""'
 
         def terminal(pattern: Pattern) -> str:
-            return " & ".join(
-                f"/{to_rust(part)}/" for part in (pattern.parts if isinstance(pattern, Both) else [pattern])
-            )
+            both = pattern if isinstance(pattern, Both) else Both((pattern,))
+            excluded = [] if both.but == Either(()) else [f"~/{to_rust(both.but)}/"]
+            return " & ".join([*(f"/{to_rust(part)}/" for part in both.parts), *excluded])
 
         rules = {rule: " | ".join(map(alternative, starts)) for rule, starts in enumerate(self.starts) if starts}
-        rules |= {rule: f"%json {schema}" for rule, schema in self._built.embedded.items()}
+        rules |= self._built.embedded
+        derives_text, unordered = self._shortest.__contains__, self._built.unordered.items()
+        with_names = {rule: x for rule, x in unordered if any(map(derives_text, x.required + x.optional))}
+        rules |= {rule: f"first{rule}::0" for rule in with_names}
         lines = [f"start: r{ROOT}", *(f"r{rule}: {body}" for rule, body in rules.items())]
+        for rule, members in with_names.items():
+            lines += _parametric_rules(rule, members, derives_text)
         lines += [f"T{number}: {terminal(pattern)}" for pattern, number in self._built.patterns.items()]
         lines += [] if self._built.ignored is None else [f"%ignore /{to_rust(self._built.ignored)}/"]
         return "\n".join(lines)
+
+
+def _name(symbol: int) -> str:
+    return f"r{symbol}" if symbol >= 0 else f"T{~symbol}"
+
+
+def _parametric_rules(rule: int, members: Unordered, derives_text: Callable[[int], bool]) -> Iterator[str]:
+    """Yields the rules for the first member and for the others. A bit of their parameter says that one has come.
+
+    Members past the last bit may repeat or be missing, and counts hold only where all have a bit.
+    """
+    named = [*members.required, *filter(derives_text, members.optional)]
+    tracked, untracked = named[:_TRACKED], [*named[_TRACKED:], *filter(derives_text, members.free)]
+    required = min(len(members.required), _TRACKED)
+    complete = f"is_ones([0:{required}])" if required else "true"
+    if members.least > required and not untracked:
+        complete = f"and({complete}, bit_count_ge(_, {min(members.least, _TRACKED)}))"
+    for name, separator in (("first", ""), ("rest", _name(members.separator))):
+        ways = [f'"" %if {complete}', *(f"{separator} {_name(member)} rest{rule}::_" for member in untracked)]
+        for bit, member in enumerate(tracked):
+            condition = f"bit_clear({bit})"
+            if bit >= required and members.most is not None and members.most < len(tracked):
+                room = max(members.most - required, 0)
+                condition = f"and({condition}, bit_count_lt([{required}:{_TRACKED}], {room}))"
+            if derives_text(member):
+                ways.append(f"{separator} {_name(member)} rest{rule}::set_bit({bit}) %if {condition}")
+        yield f"{name}{rule}::_: {' | '.join(ways)}"

@@ -13,12 +13,13 @@ from pdecode.files.text import read_text
 from pdecode.grammar import patterns
 from pdecode.grammar.automata import Automaton
 from pdecode.grammar.cfg import Builder, Cfg
-from pdecode.grammar.cursor import Cursor, Thought
+from pdecode.grammar.cursor import Cursor
 from pdecode.grammar.guide import Guide
 from pdecode.grammar.holes import HoleChecker
 from pdecode.grammar.lark_reader import Unread, read_lark
 from pdecode.grammar.patterns import EVERYTHING, Chars, Either, Pattern, Repeat
 from pdecode.grammar.tables import Tables, Wanted, explore, tabulate
+from pdecode.grammar.thought import Thought
 from pdecode.grammar.vocabulary import Vocabulary, single_bytes, vocabulary_of
 
 MAX_CHARACTERS = 200_000
@@ -34,7 +35,7 @@ class Constraint:
     cfg: Cfg  # accepts at least what llguidance does
 
     def __init__(self, source: str, lark: str) -> None:
-        self.source, self._compiled = source, validated(lark) + _UNFORCED
+        self.source, self.lark = source, validated(lark)
         self._idle: dict[Any, list[Any]] = {}  # used matchers are faster than new ones: their lexers are warm
         self._shortest: dict[Any, list[int] | None] = {}
         self._tables: dict[Any, Tables | str] = {}
@@ -97,17 +98,18 @@ class Constraint:
         raise ConstraintError("Only a pattern, a choice or a schema has tables.")
 
     def _matcher(self, tokenizer: Any) -> Any:
-        from llguidance import LLMatcher
-
         try:
             matcher = self._idle.setdefault(tokenizer, []).pop()  # in one step, since several threads take from it
         except IndexError:
             matcher = None
         if matcher is None or not matcher.reset() or matcher.is_error():
-            matcher = LLMatcher(tokenizer, self._compiled, log_level=0, limits=_limits())
+            matcher = self._new_matcher(tokenizer)
         if matcher.is_error():
             raise ConstraintError(f"The constraint cannot be used: {_first_line(matcher.get_error())}")
         return matcher
+
+    def _new_matcher(self, tokenizer: Any) -> Any:
+        return new_matcher(tokenizer, self.lark)
 
 
 class Grammar(Constraint):
@@ -176,6 +178,12 @@ def checked(source: Any, most: int = MAX_CHARACTERS) -> str:
     if re.search("[\ud800-\udfff]", source):
         raise ConstraintError("The constraint is not valid Unicode: it holds a lone surrogate.")
     return source
+
+
+def new_matcher(tokenizer: Any, lark: str) -> Any:
+    from llguidance import LLMatcher
+
+    return LLMatcher(tokenizer, lark + _UNFORCED, log_level=0, limits=_limits())
 
 
 def validated(lark: str) -> str:

@@ -1,87 +1,87 @@
 """A place in a constrained output that can move forward and back. llguidance decides what may come next."""
 
 import contextlib
-import enum
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdecode.grammar.thought import Phase, Thought, turning_tokens
 from pdecode.grammar.vocabulary import LOOKAHEAD, Vocabulary
 
 
-class Thought(NamedTuple):
-    """How a thinking model marks its thought. Constraints and stop strings apply after it."""
+class Step(NamedTuple):
+    """The state after a token."""
 
-    opening: int
-    closing: tuple[int, ...]  # where there are several, the last is forced once the others stand
-    opened: bool  # by the prompt; otherwise the first token may open it
-    begun: bool = False  # whether the prompt holds some of its text
-    label: tuple[int, ...] = ()  # what follows the opening, and is no part of the thought
-    pause: tuple[int, ...] = ()  # with channels: what stands between one message and the next one's header
-    header: bool = False  # with channels: whether the prompt ends before a message's text
-
-    def closes_next(self, tokens: Sequence[int]) -> bool:
-        """Whether only the last token of `closing` is missing."""
-        return len(self.closing) == 1 or tuple(tokens[1 - len(self.closing) :]) == self.closing[:-1]
-
-    def way_out(self, tokens: Sequence[int]) -> list[int]:
-        pause = self.pause if tokens or not self.header else ()
-        return list(self.closing[-1:] if self.closes_next(tokens) else pause + self.closing)
-
-
-class Phase(enum.Enum):
-    UNDECIDED = enum.auto()  # a thought or the answer may begin
-    THINKING = enum.auto()
-    ANSWERING = enum.auto()
-    ENDED = enum.auto()
+    phase: Phase
+    held: str = ""  # text that may yet turn out to be a mark of the thought
+    taken: Sequence[int] = ()  # the tokens that the matcher was given for it
 
 
 class Cursor:
     def __init__(self, matcher: Any, vocabulary: Vocabulary, stops: Collection[int], thought: Thought | None) -> None:
         self.matcher, self.vocabulary, self.stops, self.thought = matcher, vocabulary, stops, thought
         self.tokens: list[int] = []
-        first = Phase.ANSWERING if thought is None else Phase.THINKING if thought.opened else Phase.UNDECIDED
-        self.steps = [(first, False)]  # the phase after each token, and whether the matcher took that token
+        self._steps = [Step(Phase.ANSWERING if thought is None else thought.first_phase)]
 
     @property
     def phase(self) -> Phase:
-        return self.steps[-1][0]
+        return self._steps[-1].phase
 
     @property
     def accepting(self) -> bool:
-        return self.phase is Phase.ENDED or (self.phase is not Phase.THINKING and self.matcher.is_accepting())
-
-    @property
-    def _must_close(self) -> bool:
-        return self.thought is not None and len(self.thought.closing) > 1 and self.thought.closes_next(self.tokens)
+        if self.phase in (Phase.ENDED, Phase.THINKING):
+            return self.phase is Phase.ENDED
+        with self._past_held_text() as fits:
+            return fits and self.matcher.is_accepting()
 
     def push(self, token: int) -> bool:
         """Moves past the token if it is allowed. End tokens never reach the matcher, which could not undo them."""
-        thought, phase = self.thought, self.phase
+        thought, (phase, held, _) = self.thought, self._steps[-1]
         if phase is Phase.ENDED or (token in self.stops and not self.accepting):
             return False
         if token in self.stops:
-            step = (Phase.ENDED, False)
-        elif thought and phase is Phase.THINKING:
-            if self._must_close and token != thought.closing[-1]:
-                return False
-            closes = token == thought.closing[-1] and thought.closes_next(self.tokens)
-            step = (Phase.ANSWERING if closes else phase, False)
-        elif thought and phase is Phase.UNDECIDED and token == thought.opening:
-            step = (Phase.THINKING, False)
-        elif (
-            token in self.vocabulary.texts
-            and not self.matcher.is_stopped()
-            and self.matcher.try_consume_tokens([token])
-        ):
-            step = (Phase.ANSWERING, True)
+            step = Step(Phase.ENDED, taken=self._tokens_of(held))
+        elif thought is None or phase is Phase.ANSWERING:
+            step = Step(phase, taken=[token])
+        elif thought.forced_after(held) not in (None, token):
+            return False
         else:
+            reading = thought.read(phase, held + (spelling := thought.spelling(token, self.vocabulary)))
+            whole = reading.answer.endswith(spelling)
+            taken = self._tokens_of(reading.answer.removesuffix(spelling)) + [token] * whole
+            step = Step(reading.phase, reading.held, taken)
+        if not self._take(step.taken):
             return False
         self.tokens.append(token)
-        self.steps.append(step)
+        self._steps.append(step)
         return True
+
+    def _tokens_of(self, text: str) -> list[int]:
+        """Returns a token for each mark and each byte of a text that `Thought.read` has given."""
+        thought, by_byte = self.thought, self.vocabulary.byte_tokens
+        marks = (thought and thought.token_of(character) for character in text)
+        return [by_byte[ord(character)] if mark is None else mark for character, mark in zip(text, marks)]
+
+    def _take(self, tokens: Sequence[int]) -> bool:
+        """Gives the matcher all of these tokens, or none."""
+        if not tokens:
+            return True
+        if self.matcher.is_stopped() or any(token not in self.vocabulary.texts for token in tokens):
+            return False
+        if 0 < (count := self.matcher.try_consume_tokens(tokens)) < len(tokens):
+            self.matcher.rollback(count)
+        return count == len(tokens)
+
+    @contextlib.contextmanager
+    def _past_held_text(self) -> Iterator[bool]:
+        """Takes the start of an opening mark for the start of the answer, and yields whether the matcher allows it."""
+        tokens = self._tokens_of(self._steps[-1].held)
+        fits = self._take(tokens)
+        yield fits
+        if fits and tokens:
+            self.matcher.rollback(len(tokens))
 
     def allows_text(self, token: int) -> bool:
         """Whether the answer may go on with a token of text. It is much cheaper than trying it."""
@@ -92,9 +92,9 @@ class Cursor:
         return any(token not in self.stops for token in tokens_in(self.mask()))
 
     def back_to(self, length: int) -> None:
-        if taken := sum(took for _, took in self.steps[length + 1 :]):
+        if taken := sum(len(step.taken) for step in self._steps[length + 1 :]):
             self.matcher.rollback(taken)
-        del self.tokens[length:], self.steps[length + 1 :]
+        del self.tokens[length:], self._steps[length + 1 :]
 
     @contextlib.contextmanager
     def trying(self, tokens: Sequence[int]) -> Iterator[int]:
@@ -105,9 +105,16 @@ class Cursor:
         finally:
             self.back_to(start)
 
-    def text(self) -> bytes:
-        """The answer so far."""
-        return b"".join(self.vocabulary.texts[token] for token, (_, took) in zip(self.tokens, self.steps[1:]) if took)
+    def text(self, start: int = 0, end: int | None = None) -> bytes:
+        """Returns what the tokens from `start` to `end` add to the answer."""
+        steps = self._steps[start + 1 : None if end is None else end + 1]
+        return b"".join(self.vocabulary.texts[token] for step in steps for token in step.taken)
+
+    def way_to_the_answer(self) -> str:
+        """Returns the marks that would end the thought, or an empty string if there is none to end."""
+        if self.thought is None or self.phase in (Phase.ANSWERING, Phase.ENDED):
+            return ""
+        return self.thought.way_out(self.phase, self._steps[-1].held, bool(self.tokens))
 
     def forced(self) -> list[int]:
         """The tokens that leave no choice, up to an end token."""
@@ -121,31 +128,38 @@ class Cursor:
 
     def mask(self) -> np.ndarray:
         """A bit for each token that may come next."""
-        words = self.vocabulary.words
-        if self.phase is Phase.THINKING:
-            assert self.thought is not None
-            mask = np.full(words, 0 if self._must_close else 2**32 - 1, np.uint32)
-            set_bit(mask, self.thought.closing[-1], True)
-        elif self.phase is Phase.ENDED or self.matcher.is_stopped():
-            mask = np.zeros(words, np.uint32)
-        else:
-            mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[:words].copy()
-            if self.vocabulary.own_end < 32 * words:
-                set_bit(mask, self.vocabulary.own_end, False)
-            self._force(mask)
-        if self.thought and self.phase is Phase.UNDECIDED:
-            set_bit(mask, self.thought.opening, True)
+        thought, (phase, held, _) = self.thought, self._steps[-1]
+        mask = np.zeros(self.vocabulary.words, np.uint32)
+        if thought and (forced := thought.forced_after(held)) is not None:
+            set_bit(mask, forced, True)
+            return mask
+        if phase is Phase.THINKING:
+            mask = ~mask
+        elif phase is not Phase.ENDED:
+            with self._past_held_text() as fits:
+                mask = self._answer_mask() if fits and not self.matcher.is_stopped() else mask
+        if thought and phase in (Phase.UNDECIDED, Phase.THINKING):
+            for token, reading in turning_tokens(thought, self.vocabulary, phase, held).items():
+                if reading.answer or phase is Phase.UNDECIDED:
+                    with self.trying([token]) as allowed:
+                        set_bit(mask, token, bool(allowed))
+        accepting = self.accepting
         for token in self.stops:
-            set_bit(mask, token, self.accepting)
+            set_bit(mask, token, accepting)
         return mask
 
-    def _force(self, mask: np.ndarray) -> None:
+    def _answer_mask(self) -> np.ndarray:
         """Text that leaves no choice is spelled as the tokenizer would, unless a token could reach past it."""
+        vocabulary = self.vocabulary
+        mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[: vocabulary.words].copy()
+        if vocabulary.own_end < 32 * vocabulary.words:
+            set_bit(mask, vocabulary.own_end, False)
         if text := self.matcher.compute_ff_bytes()[:LOOKAHEAD]:
-            reaches = any(len(self.vocabulary.texts.get(token, b"")) > len(text) for token in tokens_in(mask))
-            if not reaches and (first := self.vocabulary.first_token(text)) is not None:
+            reaches = any(len(vocabulary.texts.get(token, b"")) > len(text) for token in tokens_in(mask))
+            if not reaches and (first := vocabulary.first_token(text)) is not None:
                 mask[:] = 0
                 set_bit(mask, first, True)
+        return mask
 
 
 def tokens_in(mask: np.ndarray) -> Iterator[int]:

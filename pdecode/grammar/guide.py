@@ -1,6 +1,7 @@
 """One row's constraint while it is decoded: where it stands, and how it could still be closed."""
 
 import functools
+import itertools
 import sys
 from typing import Protocol
 
@@ -8,7 +9,7 @@ from pdecode.errors import ConstraintError
 from pdecode.grammar import earley
 from pdecode.grammar.cfg import Cfg
 from pdecode.grammar.closing import find_ending
-from pdecode.grammar.cursor import Cursor, Phase
+from pdecode.grammar.cursor import Cursor
 from pdecode.grammar.earley import Chart
 from pdecode.grammar.holes import HoleChecker
 from pdecode.grammar.vocabulary import Speller
@@ -52,13 +53,18 @@ class Guide:
         """That of the committed text. The cursor must not be ahead of it."""
         cursor, charts = self.cursor, self._charts
         for at in range(len(charts) - 1, len(cursor.tokens)):
-            text = cursor.vocabulary.texts[cursor.tokens[at]] if cursor.steps[at + 1][1] else b""
-            charts.append(charts[-1] and earley.advance(self.parsers.cfg, charts[-1], text))
+            charts.append(charts[-1] and earley.advance(self.parsers.cfg, charts[-1], cursor.text(at, at + 1)))
         return charts[len(cursor.tokens)]
 
     def _bridge(self) -> list[int]:
-        cursor = self.cursor
-        return cursor.thought.way_out(cursor.tokens) if cursor.thought and cursor.phase is Phase.THINKING else []
+        """Returns the tokens that end an open thought."""
+        thought, tokens = self.cursor.thought, list[int]()
+        for is_text, part in itertools.groupby(self.cursor.way_to_the_answer(), str.isascii):
+            if is_text:
+                tokens += Speller(self.cursor.vocabulary).spell("".join(part).encode())
+            elif thought:
+                tokens += [mark for character in part if (mark := thought.token_of(character)) is not None]
+        return tokens
 
     def ending(self, limit: int = sys.maxsize) -> list[int] | None:
         cursor, chart, bridge = self.cursor, self.chart(), self._bridge()

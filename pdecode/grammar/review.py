@@ -6,9 +6,10 @@ Decoding always gets on, because a pass that reveals nothing else fills the firs
 
 import numpy as np
 
-from pdecode.grammar.cursor import Phase, set_bit
+from pdecode.grammar.cursor import set_bit
 from pdecode.grammar.guide import Guide
 from pdecode.grammar.holes import END, Cell
+from pdecode.grammar.thought import Phase
 
 
 class BlockReview:

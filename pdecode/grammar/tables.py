@@ -17,7 +17,7 @@ import numpy as np
 
 from pdecode.errors import ConstraintError
 from pdecode.grammar.automata import DEAD, Automaton
-from pdecode.grammar.cursor import Thought
+from pdecode.grammar.thought import Phase, Thought, turning_tokens
 from pdecode.grammar.vocabulary import LOOKAHEAD, Vocabulary
 
 MASK, ONLY, MOVES = range(3)  # the parts of a record
@@ -139,9 +139,8 @@ def tabulate(automaton: Bytes, wanted: Wanted) -> Tables:
     moves = moves.compress(~np.isin(moves[1], ends), 1)
     moves = np.concatenate([moves, _moves(finals[:, None], ends, 0)], 1)
     if thought is not None:
-        moves, start = np.concatenate([moves, *_of_thought(thought, moves, count, ends, width)], 1), count
-        start += len(thought.closing) * (not thought.opened)
-        count += len(thought.closing) + 1
+        added = _of_thought(thought, wanted, automaton, moves)
+        moves, start, count = np.concatenate([moves, *added], 1), count, count + len(added)
     states, tokens, targets = moves
 
     signatures = np.zeros(width, np.uint64)
@@ -188,13 +187,35 @@ def _by_token(automaton: Bytes, vocabulary: Vocabulary, most: int) -> np.ndarray
     return moves.compress((forced[moves[0]] < 0) | (forced[moves[0]] == moves[1]), 1)
 
 
-def _of_thought(thought: Thought, moves: np.ndarray, first: int, ends: np.ndarray, width: int) -> Iterable[np.ndarray]:
-    """A state for each number of closing tokens that stand, from `first`; and one before a thought is opened."""
-    closing, anything = thought.closing, np.setdiff1d(np.arange(width), ends)
-    for done in range(len(closing)):
-        targets = np.where(anything == closing[0], first + 1, first)
-        targets[anything == closing[done]] = first + done + 1 if done + 1 < len(closing) else 1
-        must_close = done and done + 1 == len(closing)
-        yield _moves(first + done, closing[-1], 1) if must_close else _moves(first + done, anything, targets)
-    _, tokens, targets = moves.compress((moves[0] == 1) & (moves[1] != thought.opening), 1)
-    yield _moves(first + len(closing), np.append(tokens, thought.opening), np.append(targets, first))
+def _of_thought(thought: Thought, wanted: Wanted, automaton: Bytes, moves: np.ndarray) -> list[np.ndarray]:
+    """Returns the moves of each state before the answer. These states follow the automaton's, the start first."""
+    places, added = [(thought.first_phase, "")], []
+
+    def state_of(phase: Phase, held: str) -> int:
+        if (phase, held) not in places:
+            places.append((phase, held))
+        return len(automaton.moves) + places.index((phase, held))
+
+    def after(answer: str) -> int:
+        state = 1
+        for character in answer:
+            state = automaton.moves[state, ord(character)] if ord(character) < 256 else DEAD
+        return state
+
+    for phase, held in places:
+        targets = np.full(wanted.vocabulary.width, -1)
+        if (forced := thought.forced_after(held)) is not None:
+            targets[forced] = 1
+        else:
+            if phase is Phase.THINKING:
+                targets[:] = state_of(phase, "")
+            else:
+                _, tokens, following = moves.compress(moves[0] == after(held), 1)
+                targets[tokens] = following
+            for token, reading in turning_tokens(thought, wanted.vocabulary, phase, held).items():
+                answers = reading.phase is Phase.ANSWERING
+                targets[token] = (after(reading.answer) or -1) if answers else state_of(reading.phase, reading.held)
+            targets[list(wanted.stops)] = 0 if phase is Phase.UNDECIDED and automaton.accepting[after(held)] else -1
+        allowed = np.flatnonzero(targets >= 0)
+        added.append(_moves(state_of(phase, held), allowed, targets[allowed]))
+    return added

@@ -1,5 +1,6 @@
 """A model for EleutherAI's lm-evaluation-harness, which knows it as "pdecode" once this module is imported."""
 
+import inspect
 import json
 import logging
 from collections import defaultdict
@@ -13,15 +14,19 @@ from lm_eval.models.utils import maybe_truncate, normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pdecode.api import generate_batch
-from pdecode.checks import check_integer
+from pdecode.checks import check_choice, check_integer
 from pdecode.decoding.method import Method
 from pdecode.engine.reuse import DraftMemory
-from pdecode.errors import PromptError, SettingError, failures_named
+from pdecode.errors import PromptError, SettingError
 from pdecode.likelihood import loglikelihood, opening_token
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import load
+from pdecode.options import Options
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import row_seed
+from pdecode.text.chat.controls import controls_of
+from pdecode.text.chat.messages import read_messages
+from pdecode.text.chat.rendering import render
 from pdecode.tokenizer import frozen
 
 _LOG = logging.getLogger("lm_eval.models.pdecode")  # among the harness's own, whose settings it follows
@@ -37,7 +42,8 @@ class PdecodeLM(TemplateLM):
     """`pretrained` is what `pdecode.load` returns, or what it takes, followed by its other arguments.
 
     Texts longer than `max_length`, by default the model's context, lose their beginning, with a warning in the
-    harness's log. `thinking` reaches the chat template. `seed` serves tasks that sample.
+    harness's log. `thinking` is as in `generate`. `seed` serves tasks that sample. `add_bos_token` says whether every
+    text begins with the start token; by default the tokenizer decides.
     """
 
     def __init__(
@@ -50,9 +56,13 @@ class PdecodeLM(TemplateLM):
         method: Method | None = None,
         thinking: bool | None = None,
         seed: int = 0,
+        add_bos_token: bool | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
+        if unknown := loading.keys() - inspect.signature(load).parameters.keys():
+            raise SettingError(f"{min(unknown)} is an argument of neither PdecodeLM nor pdecode.load.")
+        check_choice("add_bos_token", add_bos_token, (None, True, False))
         if isinstance(pretrained, LanguageModel) and loading:
             raise SettingError(f"{min(loading)} is an argument of pdecode.load, and this model is loaded already.")
         self.lm = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
@@ -62,7 +72,10 @@ class PdecodeLM(TemplateLM):
         self.batch_size = min(_BATCH_SIZE, max_batch_size or _BATCH_SIZE) if automatic else int(batch_size)
         self.tokenizer, self.max_length = self.lm.tokenizer, context if max_length is None else max_length
         check_integer("max_length", self.max_length, 2, context)
-        self._method, self._thinking, self._memory = method, thinking, DraftMemory()
+        if add_bos_token and self.tokenizer.bos_token_id is None:
+            raise SettingError("add_bos_token=True cannot be honoured: this tokenizer has no start token.")
+        self._method, self._chat_options, self._memory = method, Options(thinking=thinking), DraftMemory()
+        self._add_bos_token = add_bos_token
         self._seed, self._drawn = seed, 0
 
     @property
@@ -78,19 +91,18 @@ class PdecodeLM(TemplateLM):
         return self.lm.name.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:
-            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
-        return frozen(self.tokenizer).encode(string, add_special_tokens)
+        tokenizer = frozen(self.tokenizer)
+        if add_special_tokens is not None:
+            return tokenizer.encode(string, add_special_tokens)
+        if self._add_bos_token is None:
+            return tokenizer.encode(string, not string.startswith(tokenizer.decode([self.prefix_token_id])))
+        tokens, start = tokenizer.encode(string), [self.tokenizer.bos_token_id]
+        return start + tokens if self._add_bos_token and tokens[:1] != start else tokens
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        with failures_named(PromptError, "The chat template refused the prompt"):
-            return self.tokenizer.apply_chat_template(
-                chat_history,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-                **({} if self._thinking is None else {"enable_thinking": self._thinking}),
-            )
+        """The harness asks for no generation prompt just where the assistant's last message is to be continued."""
+        controls = controls_of(frozen(self.tokenizer))
+        return controls.revealed(render(self.tokenizer, read_messages(chat_history), self._chat_options, controls))
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         answers = self._likelihoods([(context, continuation) for _, context, continuation in requests])

@@ -22,7 +22,7 @@ from pdecode.integrations.tunix_weights import arrays_of, config_of
 from pdecode.loading.families import read_config
 from pdecode.loading.identity import Source, sample_hash_of
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.load import choose_storage, for_checkpoint
+from pdecode.loading.storage import choose_storage, for_checkpoint
 from pdecode.models import Transformer
 from pdecode.models.adapter import with_additions
 from pdecode.models.blueprint import blueprint

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pdecode.errors import CheckpointError
-from pdecode.loading.families import read_config
+from pdecode.loading.families import read_config, reading_config
 from pdecode.loading.families.keys import Json, layer_windows, require, size
+from pdecode.loading.families.llama import llama
 from pdecode.loading.tensors import Tensor
 from pdecode.models import Config, Transformer
 from pdecode.models.blueprint import Storage
@@ -18,6 +19,8 @@ from pdecode.models.drafts.dspark import DSpark
 from pdecode.models.drafts.eagle import Eagle
 from pdecode.models.drafts.plans import VOCAB_AXES, reader_parts
 from pdecode.models.drafts.reader import Reader
+
+_EAGLE_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 class Published(NamedTuple):
@@ -39,27 +42,37 @@ def reader_of(hf: Json) -> Callable[[Published], Reader] | None:
     return _eagle if "draft_vocab_size" in hf or "eagle" in classes else None
 
 
+@reading_config()
+def planned(given: Published, make_plan: Callable[[Published], Reader]) -> Reader:
+    """Returns the drafter without its values. With no tensors, it checks what the config alone can show."""
+    if given.hf.get("quantization_config"):
+        raise CheckpointError("A quantised drafter is not supported. Name the original, with draft_weights='int8'.")
+    return make_plan(given)
+
+
 def _eagle(given: Published) -> Eagle:
-    hf, count = given.hf, given.target.config.layers
-    config, speculators = _layer_config(hf), "speculators_model_type" in hf
+    count, width, norm = given.target.config.layers, given.target.config.width, given.storage.norm
+    config, nested = _layer_config(given.hf), given.hf.get("eagle_config") or {}
+    hf = {**nested, **given.hf}
     if config.layers != 1:
         raise CheckpointError(f"An EAGLE-3 of {config.layers} layers is not supported; published ones have one.")
-    nested = (hf.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
-    if listed := hf.get("eagle_aux_hidden_state_layer_ids"):
+    if not (fuses := hf.get("use_aux_hidden_state", True)):
+        layers = [count - 1]
+    elif listed := given.hf.get(_EAGLE_LAYERS):
         layers = _target_layers(listed, count, first=0)
-    elif listed := nested or hf.get("target_layer_ids"):
-        layers = _target_layers(listed, count, first=-1)
+    elif listed := nested.get(_EAGLE_LAYERS) or hf.get("target_layer_ids"):
+        # Some of NVIDIA's count as speculators does. It shows where they name the last layer's output.
+        layers = _target_layers(listed, count, first=0 if count in nested.get(_EAGLE_LAYERS, ()) else -1)
     else:
         layers = _target_layers([2, count // 2, count - 3], count, first=0)
-    parts, norm = _parts(given, config, layers, inputs=2, needs_head=True), given.storage.norm
-    width = given.target.config.width
+    parts = _parts(given, config, layers, is_eagle=True)
+    parts["fusion"] = parts["fusion"] if fuses else None
     return Eagle(
         **parts,
         joint_norm=norm(config, len(layers) * width) if hf.get("norm_before_fc") else None,
         part_norms=(norm(config, width),) * len(layers) if hf.get("fc_norm") else (),
         normed_residual=bool(hf.get("norm_before_residual")),
-        normed_feedback=speculators and bool(hf.get("norm_output")),
-        normed_logits=speculators or bool(hf.get("norm_output", True)),  # SpecForge means this by the same key
+        normed_feedback=bool(hf.get("norm_output")),
     )
 
 
@@ -80,7 +93,7 @@ def _block(given: Published) -> DFlash:
 
     causal = next((hf[key] for key in ("is_causal", "causal") if hf.get(key) is not None), None)
     by_default = (window is not None and not hf.get("sliding_window_non_causal") for window in config.windows)
-    parts = _parts(given, config, layers, inputs=1, needs_head=False)
+    parts = _parts(given, config, layers, is_eagle=False)
     parts |= {
         "slots": size(hf, "block_size"),
         "shifted": bool(hf.get("sample_from_anchor", dspark)),
@@ -111,10 +124,10 @@ def _layer_config(hf: Json, head_norms: bool = False) -> Config:
     if kind not in ("llama", "qwen3"):
         raise CheckpointError(f"A drafter's layers must be Llama's or Qwen3's, not {kind!r}.")
     # SafeAILab's and SpecForge's layer is Llama's, whatever the config was copied from.
-    llama = kind == "llama" or "llama" in str(hf.get("architectures")).lower()
-    config = read_config({**own, "model_type": "llama"} if llama else own, {})
+    is_qwens = kind == "qwen3" and "llama" not in str(hf.get("architectures")).lower()
+    config = read_config({"head_dim": 128, **own} if is_qwens else own, {}, lambda given: llama(given, "partial"))
     windows = layer_windows(own, own.get("sliding_window"), [False] * config.layers)
-    return dataclasses.replace(config, windows=windows, head_norms=config.head_norms or head_norms)
+    return dataclasses.replace(config, windows=windows, head_norms=is_qwens or head_norms)
 
 
 def _target_layers(ids: Sequence[Any], count: int, first: int) -> list[int]:
@@ -124,7 +137,8 @@ def _target_layers(ids: Sequence[Any], count: int, first: int) -> list[int]:
     return [x - first - 1 if x > first else -count - 1 for x in ids]
 
 
-def _parts(given: Published, config: Config, layers: Sequence[int], inputs: int, needs_head: bool) -> dict[str, Any]:
+def _parts(given: Published, config: Config, layers: Sequence[int], is_eagle: bool) -> dict[str, Any]:
+    """An EAGLE-3 reads two inputs, and has a head of its own unless it drafts from the whole vocabulary."""
     hf, tensors, target, storage = given.hf, given.tensors, given.target.config, given.storage
     declared = {
         "vocabulary size": (config.vocab, target.vocab),
@@ -133,10 +147,10 @@ def _parts(given: Published, config: Config, layers: Sequence[int], inputs: int,
     }
     check_made_for(declared)
     vocab, alone = size(hf, "draft_vocab_size", config.vocab), config.width != target.width
-    parts = reader_parts(config, target, layers, storage, vocab, inputs)
+    parts = reader_parts(config, target, layers, storage, vocab, inputs=2 if is_eagle else 1)
     if alone or "embed_tokens.weight" in tensors:
         parts["embedding"] = storage.matrix(VOCAB_AXES, (config.vocab, config.width))
-    if alone or needs_head or "lm_head.weight" in tensors:
+    if alone or "lm_head.weight" in tensors or (is_eagle and vocab != target.vocab):
         parts["head"] = storage.matrix(VOCAB_AXES, (vocab, config.width))
     return parts
 

@@ -11,8 +11,8 @@ import numpy as np
 from pdecode.errors import CheckpointError
 from pdecode.loading import folders
 from pdecode.loading.description import describe_base, is_base_of, restored_settings
-from pdecode.loading.draft_formats import Published, check_made_for
-from pdecode.loading.families import FAMILIES, reading_config
+from pdecode.loading.draft_formats import Published, check_made_for, planned
+from pdecode.loading.families import FAMILIES
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.tensors import Tensor, check_tensor
 from pdecode.loading.weights import check_no_surplus, fill
@@ -69,8 +69,7 @@ def _check_same_tokens(lm: LanguageModel, small: LanguageModel) -> None:
 
 
 def read_published(given: Published, make_plan: Callable[[Published], Reader]) -> Draft:
-    with reading_config():
-        plan, tensors = make_plan(given), given.tensors
+    plan, tensors = planned(given, make_plan), given.tensors
     layer = "midlayer." if any(name.startswith("midlayer.") for name in tensors) else "layers.0."
 
     def source(name: str) -> str:
@@ -87,6 +86,7 @@ def read_published(given: Published, make_plan: Callable[[Published], Reader]) -
     check_no_surplus(tensors, {*map(source, wanted), *_FOR_TRAINING})
     ids: Any = plan.vocabulary and _target_ids(tensors, plan.vocabulary.shape, plan.config.vocab)
     draft = fill(plan, lambda name: ids if name == "vocabulary" else tensors[source(name)].read())
+    draft = draft if draft.fusion else draft.replace(joint_norm=given.target.final_norm)
     return with_the_targets_head(draft, given.target)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from pdecode.errors import CheckpointError, failures_named
-from pdecode.loading.hub import read_json
+from pdecode.loading.files import read_json
 from pdecode.loading.places import MANIFEST
 
 FORMAT_VERSION = 3

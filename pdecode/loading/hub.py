@@ -1,7 +1,7 @@
 """Finds a model's folder, downloading only the files that pdecode reads."""
 
 import contextlib
-import json
+import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +9,17 @@ from typing import Any
 
 from pdecode.checks import check_choice
 from pdecode.errors import CheckpointError, SettingError, failures_named
+from pdecode.loading.files import MODEL_FILES, Files, read_index, read_json
 from pdecode.loading.places import Location, folder_at, is_url
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "*.jinja"]
+# Without one of these, if the repository has it, a model would load and behave otherwise.
+_DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+_DECISIVE_FILES += ["chat_template.jinja", "model.safetensors.index.json"]
 
-Files = tuple[str, str]  # that may hold the weights, best first
-MODEL_FILES = "model.safetensors", "pytorch_model.bin"
-ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
+
+class _NotCached(CheckpointError):
+    """The hub cannot be reached, and the cache lacks a file."""
 
 
 class HubName(str):
@@ -63,15 +66,28 @@ def find_folder(name: str | os.PathLike[str], weights: bool = True, files: Files
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"The folder {path} does not exist.")
     with _no_progress_bars():
-        folder = _download(name, _SMALL_FILES)
+        folder = _small_files(name)
     for single in files if weights else ():
-        shards = single.replace(".", "*-*.")
-        if (folder / single).exists():
-            break
-        folder = _download(name, [single, shards])
-        if (folder / single).exists() or any(folder.glob(shards)):
+        shards = sorted(set((read_index(folder, single) or {}).values()))
+        for wanted in filter(None, (shards, [single])):  # an index may be left over from before a model was shrunk
+            if not all((folder / file).exists() for file in wanted):
+                folder = _download(name, list(map(glob.escape, wanted)), top_only=False)
+            if all((folder / file).exists() for file in wanted):
+                return folder
+        if shards:
             break
     return folder
+
+
+def _small_files(name: str) -> Path:
+    """Offline, a cache that transformers filled has to do. It lacks the files for which transformers had no use."""
+    try:
+        return _download(name, _SMALL_FILES)
+    except _NotCached:
+        folder = _download(name, _DECISIVE_FILES)
+    settings = read_json(folder / "tokenizer_config.json", required=False)
+    has_a_template = settings.get("chat_template") or (folder / "chat_template.jinja").exists()
+    return folder if has_a_template else _download(name, ["chat_template.json"])
 
 
 def code_files(name: str) -> list[Path]:
@@ -95,12 +111,13 @@ def _no_progress_bars() -> Iterator[None]:
             utils.enable_progress_bars()
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], top_only: bool = True) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     name = name if isinstance(name, HubName) else HubName(name)
     inside = f"{name.subfolder}/" if name.subfolder else ""
-    files: Any = {"allow_patterns": [inside + pattern for pattern in patterns], "ignore_patterns": [f"{inside}*/*"]}
+    files: Any = {"allow_patterns": [inside + pattern for pattern in patterns]}
+    files["ignore_patterns"] = [f"{inside}*/*"] if top_only else None
     try:
         return Path(snapshot_download(name, revision=_commit(name), token=name.token, **files), name.subfolder)
     except errors.RevisionNotFoundError:
@@ -113,13 +130,13 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise CheckpointError(
             f"{name!r} is neither a folder nor a model on the hub. Check the spelling; if it is private, log in."
         ) from None
-    except (OSError, errors.HfHubHTTPError) as error:
-        if patterns is _SMALL_FILES and hasattr(error, "snapshot_path"):  # offline, in a cache that others filled
-            return _download(name, _DECISIVE_FILES)
-        cause = str(error).strip().splitlines()[0]
+    except Exception as error:  # the libraries for HTTP and for chunked files each raise errors of their own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if isinstance(error, errors.LocalEntryNotFoundError) or hasattr(error, "snapshot_path"):
+            raise _NotCached(f"{name!r} is not a folder and could not be downloaded; check the name: {cause}") from None
         raise CheckpointError(
-            f"{name!r} is not a folder and could not be downloaded; check the name: {cause}"
-        ) from None
+            f"{name!r} could not be downloaded. What has arrived is kept. The cause: {cause}"
+        ) from error
 
 
 def _commit(name: HubName) -> str | None:
@@ -129,17 +146,3 @@ def _commit(name: HubName) -> str | None:
     with contextlib.suppress(errors.EntryNotFoundError):  # an adapter has none
         return Path(hf_hub_download(name, "config.json", revision=name.revision, token=name.token)).parent.name
     return name.revision
-
-
-def read_json(path: Path, required: bool = True) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())  # bytes, so that a byte-order mark or UTF-16 is recognised
-    except FileNotFoundError:
-        raise CheckpointError(f"{path.parent} has no {path.name}.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} cannot be read: {error}.") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object.")
-    return content

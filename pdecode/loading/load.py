@@ -1,9 +1,10 @@
 """`pdecode.load`: a hub name, a Hugging Face folder or a pdecode folder becomes a model on the devices."""
 
+import contextlib
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -14,25 +15,25 @@ from pdecode.checks import check_choice
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.recycling import Recycling
-from pdecode.devices import Device
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.loading import draft_formats, drafts, folders, own_drafts, peft
 from pdecode.loading.description import is_base_of, matrix_type, restored_plan, restored_source
-from pdecode.loading.families import family_of, read_config, text_part
-from pdecode.loading.hub import ADAPTER_FILES, find_folder, pinned, read_json
+from pdecode.loading.families import family_of, read_config
+from pdecode.loading.files import ADAPTER_FILES, read_json, read_model_config
+from pdecode.loading.hub import find_folder, pinned
 from pdecode.loading.identity import Source, hash_array, hash_samples, identity_of, joined, sample
+from pdecode.loading.judging import Judged, expected_plan, judge_draft, judge_model
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.places import Location, folder_at, is_url
 from pdecode.loading.quantised_files import Codes, scheme_of
+from pdecode.loading.storage import check_room, choose_storage, for_checkpoint
 from pdecode.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
 from pdecode.loading.weights import fill, match_model
 from pdecode.models import Config, Draft, Transformer
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
-from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, unquantized_arrays
-from pdecode.models.matrix import named_arrays, named_matrices, with_arrays
-from pdecode.models.memory import check_fits
+from pdecode.models.blueprint import Storage, blueprint, unquantized_arrays
+from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.models.quantized import GROUPS
 from pdecode.models.sharding import axis_size, make_mesh
 
@@ -81,31 +82,34 @@ def load(
     if draft is None and draft_weights != "auto":
         raise SettingError("draft_weights needs a draft.")
     adapter_folder = None if adapter is None else _find_adapter(adapter)
-    if draft == own_drafts.NATIVE:
-        own_drafts.check_has_a_head(read_json(find_folder(name, weights=False) / "config.json"))
-    elif draft is not None:
-        find_folder(draft, weights=False)  # a wrong name shows before the model is read
-    lm = _read(name, storage, long_context)
+    target, draft_storage = (
+        judge_model(name, storage, long_context),
+        choose_storage(storage.dtype, draft_weights, kernels, storage.mesh),
+    )
+    if draft is not None:
+        with _serving(draft, name):
+            judge_draft(draft, target, draft_storage)
+    lm = _read(target, storage)
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
     if draft is not None:
-        lm = _with_draft(lm, draft, choose_storage(storage.dtype, draft_weights, kernels, storage.mesh))
+        with _serving(draft, lm.name):
+            lm = lm.replace(model=lm.model.replace(draft=_read_draft(lm, draft, target, draft_storage)))
+        check_room(lm.model)
     for note in lm.notes:
         warnings.warn(note, stacklevel=2)
     return lm
 
 
-def _read(name: Location, storage: Storage, long_context: bool = False) -> LanguageModel:
-    folder = find_folder(name, weights=False)
-    if (kind := folders.kind_of(folder)) in ("adapter", "drafter"):
-        raise CheckpointError(f"{folder} holds a pdecode {kind}, where a whole model is needed.")
-    hf, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json", required=False)
-    if draft_formats.reader_of(hf) or own_drafts.is_assistant(hf):
-        raise CheckpointError(f"{name} is a drafter, not a model. Load its target, with this as the draft.")
-    config = read_config(hf, generation)
-    if long_context and not config.long_context:
-        raise SettingError("long_context is for models with LongRoPE, such as Phi-3. Others have their whole context.")
-    config = config.lengthened() if long_context else config
-    check_room(_expected_plan(hf, config, storage))  # before anything large is fetched
+@contextlib.contextmanager
+def _serving(draft: Location, target: Location) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"The draft {draft} cannot serve {target}. {error}") from None
+
+
+def _read(judged: Judged, storage: Storage) -> LanguageModel:
+    (name, folder, hf, generation, _), config = judged, judged.plan.config
     if own := folders.kind_of(folder):
         folders.verify(folder := find_folder(name), "model")
     tokenizer = load_tokenizer(folder, family_of(hf).tokenizer)
@@ -120,39 +124,15 @@ def _read(name: Location, storage: Storage, long_context: bool = False) -> Langu
     return LanguageModel(model, tokenizer, label, hf, generation, source)
 
 
-def _expected_plan(hf: dict[str, Any], config: Config, storage: Storage) -> Transformer:
-    """As far as the config tells."""
-    plan = blueprint(config, storage := for_checkpoint(storage, declared_type(hf)))
-    if (scheme := scheme_of(hf)) is None:
-        return plan
-    if storage.weights in GROUPS or storage.wide:
-        raise SettingError(
-            f"This checkpoint is already quantised, and stays as it is. Leave out weights={storage.weights!r}."
-        )
-    part = ".experts." if scheme.only_experts else "layers."
-    return storage.with_forms(plan, {name: scheme.usual for name in named_matrices(plan) if part in name})
-
-
-def _with_draft(lm: LanguageModel, name: Location, storage: Storage) -> LanguageModel:
-    if not lm.model.config.autoregressive:
-        raise SettingError("A diffusion model cannot take a draft: it has no left-to-right tokens to verify.")
-    try:
-        model = lm.model.replace(draft=_read_draft(lm, name, storage))
-    except CheckpointError as error:
-        raise CheckpointError(f"The draft {name} cannot serve {lm.name}. {error}") from None
-    check_room(model)
-    return lm.replace(model=model)
-
-
-def _read_draft(lm: LanguageModel, name: Location, storage: Storage) -> Draft:
+def _read_draft(lm: LanguageModel, name: Location, target: Judged, storage: Storage) -> Draft:
     if name == own_drafts.NATIVE:
-        tensors = {} if folders.kind_of(folder := find_folder(lm.name)) else list_tensors(folder)
+        tensors = {} if folders.kind_of(folder := find_folder(target.name)) else list_tensors(folder)
         return own_drafts.native_head(lm, tensors, for_checkpoint(storage, matrix_type(lm.model.without_layers())))
     if folders.kind_of(folder := find_folder(name, weights=False)) == "drafter":
         return drafts.read_trained(find_folder(name), lm, for_checkpoint(storage, "bfloat16"))
-    read = draft_formats.reader_of(hf := read_json(folder / "config.json"))
+    read = draft_formats.reader_of(hf := read_model_config(folder))
     if read is None and not own_drafts.is_assistant(hf):
-        return drafts.small_model(lm, _read(name, storage))
+        return drafts.small_model(lm, _read(judge_model(name, storage), storage))
     tensors = list_tensors(find_folder(name))
     storage = for_checkpoint(storage, _type_of_matrices(tensors))
     if read is None:
@@ -169,32 +149,15 @@ class Needs(NamedTuple):
 
 def memory_needed(folder: Path, rows: int, context: int, storage: Storage) -> Needs:
     """For `generate_batch`, whose automatic method has tables and narrows as rows are added. No weights are read."""
-    hf = read_json(folder / "config.json")
+    hf = read_model_config(folder)
     config = read_config(hf, {})
     if context > config.context:
         raise SettingError(f"The context of {context} tokens is past the model's, {config.context}.")
-    plan = _stored_plan(folder, config, storage)[0] if folders.kind_of(folder) else _expected_plan(hf, config, storage)
+    plan = _stored_plan(folder, config, storage)[0] if folders.kind_of(folder) else expected_plan(hf, config, storage)
     decoder = Decoder.assemble(plan, Recycling(1) if config.autoregressive else None, None, rows)
     footprint, shape = Footprint.of(decoder), Shape.fitting(decoder.method, 1, context - 1)
     rows = rows if rows == 1 else round_up(rows, axis_size(storage.mesh, "data"))
     return Needs(config, footprint.parts(rows, shape), footprint.largest_batch(shape))
-
-
-def choose_storage(dtype: Any, weights: str, kernels: str, mesh: Any, target: Device | None = None) -> Storage:
-    if not isinstance(dtype, str):
-        dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
-    check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
-    check_choice("weights", weights, ("auto", "float32", *GROUPS))
-    device = target or Device.of_mesh(mesh)
-    Backend(kernels, device).check()
-    dtype = device.dtype if dtype == "auto" else dtype
-    # An accelerator's compiler folds a row's scale into the product. It has no such rule for groups.
-    grouped = weights == "int4" or device.platform == "cpu"
-    return Storage(dtype, dtype if weights == "auto" else weights, kernels, mesh, target, grouped, weights == "float32")
-
-
-def declared_type(hf: dict[str, Any]) -> str:
-    return str(next(filter(None, (x.get(key) for x in (hf, text_part(hf)) for key in ("dtype", "torch_dtype"))), None))
 
 
 def stored_type(name: Location) -> str:
@@ -208,21 +171,6 @@ def stored_type(name: Location) -> str:
 def _type_of_matrices(tensors: Mapping[str, Tensor]) -> str:
     wide = FLOAT_TYPES - {"bfloat16"}
     return "float32" if any(x.dtype in wide for x in tensors.values() if len(x.shape) in (2, 3)) else "bfloat16"
-
-
-def for_checkpoint(storage: Storage, stored: str) -> Storage:
-    """The CPU kernel widens bfloat16 in registers, so there the weights stay narrow at no loss."""
-    narrow = stored == "bfloat16" and "native" in Backend(storage.kernels, storage.device).candidates
-    return (
-        dataclasses.replace(storage, weights="bfloat16")
-        if narrow and storage.weights == "float32" and not storage.wide
-        else storage
-    )
-
-
-def check_room(plan: Transformer) -> None:
-    remedy = "Use weights='int8' or 'int4', a mesh with a larger model axis, or a smaller model."
-    check_fits(plan.device, {"weights": bytes_per_device(plan)}, "This model's weights need", remedy)
 
 
 def _fill(plan: Transformer, read: Callable[[str], Any]) -> tuple[Transformer, Source]:

@@ -1,7 +1,7 @@
 """Reads the drafters that come with a model: Qwen3.5's head, and Gemma 4's assistants."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,24 +32,26 @@ _ASSISTANT_NAMES = {
 _ORDERING = "masked_embedding.token_ordering"
 
 
-def check_has_a_head(hf: Json) -> None:
-    """From the config alone."""
-    if not (kind := str(text_part(hf).get("model_type"))).startswith("qwen3_5"):
+def check_has_a_head(hf: Json, tensors: Collection[str] | None) -> None:
+    """Judges by the config, and by the names of the `tensors` if they are known."""
+    if not (kind := str(text_part(hf).get("model_type"))).startswith(("qwen3_5", "qwen3_next")):
         hint = "Name its assistant's checkpoint" if kind.startswith("gemma4") else "Name a smaller model or a drafter"
-        raise SettingError(f"draft='native' needs a Qwen3.5 model, which has a head for drafts. {hint} instead.")
+        raise SettingError(f"draft='native' needs Qwen3.5 or Qwen3-Next, which have a head for drafts. {hint} instead.")
     require(text_part(hf), mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+    if tensors is not None and not any(name.startswith("mtp.") for name in tensors):
+        raise CheckpointError("The checkpoint has no mtp tensors. transformers and pdecode drop them when they save.")
 
 
 def native_head(lm: LanguageModel, tensors: Mapping[str, Tensor], storage: Storage) -> Draft:
-    if not (own := {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}):
-        raise CheckpointError("The checkpoint has no mtp tensors. transformers and pdecode drop them when they save.")
-    target, family = lm.model.config, family_of(lm.config).as_stored_in(own)
+    check_has_a_head(lm.config, tensors)
+    own = {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+    target, family = lm.model.config, family_of(lm.config)
     config = dataclasses.replace(target, windows=(None,), ropes=target.ropes[:1], recurrent_layers=())
     norm, layers = storage.norm(config, config.width), (storage.layer(config),)
     fusion = storage.matrix(("width", "states"), (config.width, 2 * config.width))
     plan = NativeHead(fusion, norm, layers, norm, config, (-1,), token_norm=norm, normed_feedback=True)
     family = dataclasses.replace(family, names={**family.names, **_HEAD_NAMES}, prefixes=("mtp.",))
-    checkpoint = Checkpoint(family, plan, own, scheme_of(lm.config))
+    checkpoint = Checkpoint(family.as_stored_in(own), plan, own, scheme_of(lm.config))
     check_no_surplus([name.removeprefix("mtp.") for name in own.keys() - checkpoint.used], ())
     return fill(storage.with_forms(plan, checkpoint.forms), checkpoint.read).replace(joint_norm=lm.model.final_norm)
 
@@ -59,9 +61,7 @@ def is_assistant(hf: Json) -> bool:
 
 
 def assistant(lm: LanguageModel, hf: Json, tensors: Mapping[str, Tensor], storage: Storage) -> Draft:
-    with reading_config():
-        plan = _assistant_plan(hf, lm.model.config, storage)
-    family = FAMILIES["gemma4_text"]
+    plan, family = assistant_plan(hf, lm.model.config, storage), FAMILIES["gemma4_text"]
     head = "/lm_head" if "lm_head.weight" in tensors else family.names["embedding"]
     family = dataclasses.replace(family, names={**family.names, **_ASSISTANT_NAMES, "head": head})
     checkpoint = Checkpoint(family, plan, tensors, scheme_of(hf))
@@ -76,7 +76,8 @@ def assistant(lm: LanguageModel, hf: Json, tensors: Mapping[str, Tensor], storag
     return draft.replace(clusters=place(np.int32(ids).reshape(count, -1), lm.model.final_norm.weight.sharding))
 
 
-def _assistant_plan(hf: Json, target: Config, storage: Storage) -> Any:
+@reading_config()
+def assistant_plan(hf: Json, target: Config, storage: Storage) -> Any:
     text = {"hidden_size_per_layer_input": 0, **hf["text_config"]}
     require(text, hidden_size_per_layer_input=0, enable_moe_block=False, use_double_wide_mlp=False)
     config = gemma4_layers(text)

@@ -15,7 +15,7 @@ from pdecode.errors import CheckpointError, failures_named
 from pdecode.loading.families import family_of
 from pdecode.loading.families.family import Family, Source
 from pdecode.loading.families.keys import Json
-from pdecode.loading.hub import ADAPTER_FILES, read_json
+from pdecode.loading.files import ADAPTER_FILES, read_json
 from pdecode.loading.identity import hash_samples, sample
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.tensors import Tensor, check_tensor, list_tensors
@@ -31,6 +31,9 @@ CONFIG = "adapter_config.json"
 _REFUSED = (
     "target_parameters layer_replication alora_invocation_tokens trainable_token_indices lora_bias use_qalora "
     "arrow_config use_bdlora".split()
+)
+_WRAPPING = re.compile(
+    r"^base_model\.model\.|\.(base_layer|modules_to_save(\.default)?)(?=\.)|(?<=magnitude_vector)\.weight$"
 )
 _HARMLESS_STARTS = True, False, None, "gaussian", "eva", "orthogonal"  # the others alter the base model's weights
 
@@ -59,20 +62,24 @@ class _Change(NamedTuple):
 
     replacement: np.ndarray | None
     lora: Lora | None
-    lengths: np.ndarray | None  # DoRA's, of the rows
+    lengths: np.ndarray | None  # DoRA's: [out, 1] of the rows, or [1, in] of an embedding's columns
 
     def applied(self, old: np.ndarray) -> np.ndarray:
         new = old if self.replacement is None else self.replacement
         new = new if self.lora is None else new.astype(np.float32) + self.lora.up @ self.lora.down
-        return new if self.lengths is None else new * (self.lengths / np.linalg.norm(new, axis=1))[:, None]
+        if self.lengths is None:
+            return new
+        return new * (self.lengths / np.linalg.norm(new, axis=int(self.lengths.shape[1] == 1), keepdims=True))
 
 
 class _Adapter:
     def __init__(self, folder: Path, family: Family, tied: bool) -> None:
         self._settings, self.used = read_settings(folder), set[str]()
         self.tensors, self._full_names = dict[str, Tensor](), dict[str, str]()
-        for name, tensor in list_tensors(folder, ADAPTER_FILES).items():
-            name = re.sub(r"^base_model\.model\.|\.base_layer(?=\.)", "", name)
+        stored = list_tensors(folder, ADAPTER_FILES)
+        # PEFT may also write a saved module as it was before training. Its trained copy comes last here, and so wins.
+        for name in sorted((x for x in stored if ".original_module." not in x), key=lambda x: ".modules_to_save." in x):
+            tensor, name = stored[name], _WRAPPING.sub("", name)
             head = next((head for head in family.heads if name.startswith(f"{head}.")), None)
             prefix = head or max((x for x in family.prefixes if name.startswith(x)), key=len, default="")
             own = (family.heads[0] if head else family.prefixes[0]) + name.removeprefix(prefix)
@@ -92,11 +99,15 @@ class _Adapter:
                 up = source.own(self._read(f"{module}.lora_B.weight", outs, len(down)))
                 lora = Lora(down, np.float32(up) * self._scale(name, len(down)))  # type: ignore[arg-type]
                 if self._settings.get("use_dora"):
-                    lengths = np.float32(source.own(self._read(f"{module}.lora_magnitude_vector", outs)))
+                    lengths = source.own(self._read(f"{module}.lora_magnitude_vector", outs)).astype(np.float32)[
+                        :, None
+                    ]
             elif (name := f"{module}.lora_embedding_A") in self.tensors:
                 up = self._read(name, *self.tensors[name].shape[:1], outs).T
                 down = self._read(f"{module}.lora_embedding_B", width, up.shape[1]).T
                 lora = Lora(down, np.float32(up) * self._scale(name, len(down)))  # type: ignore[arg-type]
+                if self._settings.get("use_dora"):
+                    lengths = self._read(f"{module}.lora_magnitude_vector", width).astype(np.float32)[None]
         whole = source.of_stored(self._read(tensor, *source.stored_shape)) if tensor in self.tensors else None
         return _Change(whole, lora and lora.replace(down=np.float32(lora.down)), lengths)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -15,6 +15,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from pdecode.errors import CheckpointError, failures_named
+from pdecode.loading.files import ADAPTER_FILES, MODEL_FILES, read_index
 from pdecode.paths import cache_folder, private_folder
 
 Location = str | os.PathLike[str]
@@ -24,7 +25,7 @@ _URL = re.compile(r"([a-z][a-z0-9+]+):/{1,2}(.*)", re.S)  # pathlib leaves one s
 _DOWNLOADS = "downloads"
 _UNFINISHED = ".unfinished"
 _SMALL = re.compile(r"[^/]+\.(json|jinja|txt|model|py)|additional_chat_templates/[^/]+")
-_WEIGHTS = re.compile(r"arrays(/[^/.][^/]*)+|model[^/]*\.safetensors|pytorch_model[^/]*\.bin")
+_ARRAYS = re.compile(r"arrays(/[^/.][^/]*)+")
 
 
 class LocalFolder:
@@ -133,14 +134,21 @@ class RemoteFolder:
             raise CheckpointError(f"{self} does not exist, or was not written to the end.")
         stamps = [(name, files[name].get("size"), self._stamp(name)) for name in sorted(files)]
         copy = self._copies / _digest(repr(stamps))
-        wanted = [name for name in files if _SMALL.fullmatch(name) or (weights and _WEIGHTS.fullmatch(name))]
+
+        def wanted() -> Iterator[str]:
+            """The small files come first, since the index among them names the shards."""
+            yield from filter(_SMALL.fullmatch, files)
+            if weights:
+                yield from filter(_ARRAYS.fullmatch, files)
+                yield from _weight_files(copy, files)
+
         with self._using("downloaded"):
             private_folder(_DOWNLOADS)
             copy.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._copies.with_suffix(".lock")):
                 for stale in set(self._copies.iterdir()) - {copy}:
                     shutil.rmtree(stale, ignore_errors=True)
-                for name in wanted:
+                for name in wanted():
                     if not (copy / name).exists():
                         (copy / name).parent.mkdir(parents=True, exist_ok=True)
                         self._filesystem.get_file(f"{self._root}/{name}", str(copy / _UNFINISHED))
@@ -172,6 +180,16 @@ class RemoteFolder:
             for name in names:
                 self._filesystem.put_file(str(staging / name), f"{self._root}/{name}")
             self._filesystem.rm_file(f"{self._root}/{_UNFINISHED}")
+
+
+def _weight_files(copy: Path, files: Collection[str]) -> list[str]:
+    """Returns those of a folder's files that hold a Hugging Face model's or adapter's weights, in its best format."""
+    for single in (*MODEL_FILES, *ADAPTER_FILES):
+        shards = sorted(set((read_index(copy, single) or {}).values()))
+        for wanted in (shards, [single]):
+            if wanted and all(file in files for file in wanted):
+                return wanted
+    return []
 
 
 def _digest(text: str) -> str:

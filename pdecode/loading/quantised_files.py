@@ -48,6 +48,12 @@ class Scheme(NamedTuple):
     usual: Form  # for planning, before any tensor is seen
     only_experts: bool = False
     activations: bool = False  # whether its makers also meant activations or the cache to be quantised
+    reorders: bool = False  # whether each matrix has its columns in an order of its own
+
+    def tensors_of(self, name: str) -> tuple[list[str], list[str]]:
+        """Returns the names that a matrix's codes may have in place of its own, and those of its other tensors."""
+        codes, others = _TENSORS[self.find]
+        return [_beside(name, part) for part in codes], [_beside(name, part) for part in others]
 
     def module(self, tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...], used: set[str]) -> Module | None:
         """For the matrix [..., out, in] that an ordinary checkpoint calls `name`. None if it is not quantised."""
@@ -61,7 +67,7 @@ class _Place(NamedTuple):
     used: set[str]
 
     def beside(self, part: str) -> str:
-        return self.name.removesuffix("weight") + part
+        return _beside(self.name, part)
 
     def take(self, name: str, shape: tuple[int, ...], *types: str) -> Tensor:
         check_tensor(self.tensors, name, shape, types)
@@ -76,6 +82,11 @@ class _Place(NamedTuple):
         return next(fitting, max(width // count, 1))
 
 
+def _beside(name: str, part: str) -> str:
+    """A part that begins with an underscore lengthens the name, and any other takes the place of `weight`."""
+    return name + part if part.startswith("_") else name.removesuffix("weight") + part
+
+
 def scheme_of(hf: Json) -> Scheme | None:
     """Refuses what cannot be read, from the config alone."""
     with reading_config():
@@ -85,6 +96,8 @@ def scheme_of(hf: Json) -> Scheme | None:
         if not (own := next(filter(None, (part.get("quantization_config") for part in parts)), None)):
             return None
         method, bits = own.get("quant_method"), own.get("bits", 4)
+        if method == "modelopt" or "quant_algo" in own or (own.get("producer") or {}).get("name") == "modelopt":
+            return _modelopt_scheme(own)
         if method == "fp8":
             require(own, fmt="e4m3")
             _check_block(own.get("weight_block_size"))
@@ -100,12 +113,23 @@ def scheme_of(hf: Json) -> Scheme | None:
             return Scheme(own, _awq, _integers(4))
         if method == "gptq" and layout in ("gptq", "gptq_v2") and bits in (4, 8):
             require(own, is_marlin_format=False, pack_dtype="int32")
-            return Scheme({**own, "offset": int(layout != "gptq_v2")}, _gptq, _integers(bits))
+            reorders = bool(own.get("desc_act")) and own.get("group_size", 128) > 0 and not own.get("static_groups")
+            return Scheme({**own, "offset": int(layout != "gptq_v2")}, _gptq, _integers(bits), reorders=reorders)
     what = f"{method!r} with {bits} bits in the layout {layout!r}" if method in ("awq", "gptq") else repr(method)
     raise CheckpointError(
         f"This checkpoint is quantised by {what}, which is not supported. These are: fp8, mxfp4, compressed-tensors, "
-        "4-bit AWQ (gemm), and 4-bit and 8-bit GPTQ."
+        "ModelOpt's FP8, 4-bit AWQ (gemm), and 4-bit and 8-bit GPTQ."
     )
+
+
+def _modelopt_scheme(own: Json) -> Scheme | None:
+    """Its own file nests the settings. A checkpoint of which only the cache was quantised has ordinary weights."""
+    settings = own.get("quantization") or own
+    layers = (settings.get("quantized_layers") or {}).values()
+    algorithms = {layer.get("quant_algo") for layer in layers} or {settings.get("quant_algo")} - {None}
+    if others := sorted(map(str, algorithms - {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"})):
+        raise CheckpointError(f"This checkpoint is quantised by ModelOpt to {others[0]}. Only its FP8 is supported.")
+    return Scheme({}, _fp8, Form("fp8", 0), activations=True) if algorithms else None
 
 
 def _check_block(block: Any) -> None:
@@ -174,12 +198,14 @@ def _bytes(place: _Place, settings: Json, scale_name: str, zero_name: str = "") 
     (*experts, outs, width), found = place.shape, place.tensors[scale_name].shape
     weight = place.take(place.name, place.shape, "int8", "float8_e4m3fn")
     rows, group = settings.get("weight_block_size") or (outs, width)
-    if single := math.prod(found) == math.prod(experts):  # for each tensor, in whatever shape
+    if bare := math.prod(found) == math.prod(experts):  # for each tensor, in whatever shape
         rows, group = outs, width
+    elif bare := found == (*experts, outs):  # for each row
+        rows, group = 1, width
     elif found[-2:-1] == (outs,):
         rows, group = 1, place.group(scale_name, -1, [*settings.get("group_sizes", ()), group])
     shape = (*experts, -(-outs // rows), -(-width // group))
-    stored = found if single else shape
+    stored = found if bare else shape
     scale = place.take(scale_name, stored, *_SCALE_TYPES)
     zero = place.take(zero_name, stored, "int8") if zero_name in place.tensors and weight.dtype == "int8" else None
 
@@ -198,17 +224,17 @@ def _compressed(place: _Place, settings: Json) -> Module | None:
     name, zero_name = place.name, f"{place.name}_zero_point"
     if f"{name}_packed" not in place.tensors:
         return _bytes(place, settings, f"{name}_scale", zero_name)
-    (outs, width), group = place.shape[-2:], place.group(f"{name}_scale", 1, settings["group_sizes"])
+    (*experts, outs, width), group = place.shape, place.group(f"{name}_scale", -1, settings["group_sizes"])
     bits = 4 if place.tensors[f"{name}_packed"].shape[-1:] == (-(-width // 8),) else 8
-    words = place.take(f"{name}_packed", (outs, -(-width * bits // 32)), "int32")
-    scale, zero = place.take(f"{name}_scale", (outs, -(-width // group)), *_SCALE_TYPES), None
+    words = place.take(f"{name}_packed", (*experts, outs, -(-width * bits // 32)), "int32")
+    scale, zero = place.take(f"{name}_scale", (*experts, outs, -(-width // group)), *_SCALE_TYPES), None
     if zero_name in place.tensors:
-        zero = place.take(zero_name, (-(-outs * bits // 32), scale.shape[1]), "int32")
+        zero = place.take(zero_name, (*experts, -(-outs * bits // 32), scale.shape[-1]), "int32")
     place.used.add(f"{name}_shape")
 
     def read() -> Codes:
-        zeros = _signed(_unpacked(zero.read().T, bits)[:, :outs].T, bits) if zero else None
-        return Codes(_held(_unpacked(words.read(), bits)[:, :width], bits), scale.read(), zeros)
+        zeros = _signed(_unpacked(zero.read().mT, bits)[..., :outs].mT, bits) if zero else None
+        return Codes(_held(_unpacked(words.read(), bits)[..., :width], bits), scale.read(), zeros)
 
     return _module(Form(f"int{bits}", group, scale.dtype, zero is not None), width, read)
 
@@ -251,7 +277,10 @@ def _gptq(place: _Place, settings: Json) -> Module | None:
             raise CheckpointError(f"{name} makes groups of unequal sizes, which is not supported.")
 
     def read() -> Codes:
-        values, zeros = _unpacked(words.read().T, bits), (_unpacked(zero.read(), bits).T + settings["offset"])
+        values, stored, middle = _unpacked(words.read().T, bits), _unpacked(zero.read(), bits).T, 2 ** (bits - 1)
+        # Symmetric codes have their zero in the middle. Some writers store it as one version does and name the other.
+        symmetric = settings.get("sym", True) and any((stored == own).all() for own in (middle - 1, middle))
+        zeros = np.full_like(stored, middle) if symmetric else stored + settings["offset"]
         weight = _held(values if order is None else values[:, order], bits)
         return Codes(weight, scale.read().T, _signed(zeros & (2**bits - 1), bits), order)
 
@@ -271,3 +300,13 @@ def _mxfp4(place: _Place, _: Json) -> Module | None:
         return Codes(blocks.read().view(np.uint16).reshape(*groups[:-1], -1), scales)
 
     return Module(Form("fp4", 32, "bfloat16"), read)
+
+
+# For each reader, the parts of a matrix: those that hold its codes, and the others.
+_TENSORS: dict[Any, tuple[list[str], list[str]]] = {
+    _fp8: ([], ["_scale", "_scale_inv"]),
+    _compressed: (["_packed"], ["_scale", "_zero_point", "_shape"]),
+    _awq: (["qweight"], ["qzeros", "scales"]),
+    _gptq: (["qweight"], ["qzeros", "scales", "g_idx", "bias"]),
+    _mxfp4: (["_blocks"], ["_scales"]),
+}

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pdecode.errors import CheckpointError
-from pdecode.loading.hub import MODEL_FILES, Files, read_json
+from pdecode.loading.files import MODEL_FILES, Files, read_index
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 FLOAT_TYPES = frozenset(_DTYPES.values())
@@ -27,18 +27,18 @@ class Tensor(NamedTuple):
 
 
 def list_tensors(folder: Path, files: Files = MODEL_FILES) -> dict[str, Tensor]:
+    """An index decides, unless its shards are gone and the single file is there."""
     for single, reader in zip(files, (_from_safetensors, _from_pickle)):
-        index = folder / f"{single}.index.json"
+        places = read_index(folder, single) or {}
+        shards = dict.fromkeys(places.values())
+        missing = [shard for shard in shards if not (folder / shard).exists()]
+        if shards and not missing:
+            found = ((shard, *item) for shard in shards for item in reader(folder / shard).items())
+            return {name: tensor for shard, name, tensor in found if places.get(name, shard) == shard}
         if (folder / single).exists():
             return reader(folder / single)
-        if index.exists():
-            places = read_json(index).get("weight_map")
-            if not isinstance(places, dict):
-                raise CheckpointError(f"{index} has no weight_map.")
-            shards = [folder / Path(str(file)).name for file in dict.fromkeys(places.values())]
-            if missing := [shard.name for shard in shards if not shard.exists()]:
-                raise CheckpointError(f"{folder} lacks the shard {missing[0]}. Download the model again.")
-            return {name: tensor for shard in shards for name, tensor in reader(shard).items()}
+        if missing:
+            raise CheckpointError(f"{folder} lacks the shard {missing[0]}, which its index names.")
     raise CheckpointError(f"{folder} has no {', '.join(files)} or index of shards.")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pdecode.errors import CheckpointError, failures_named
-from pdecode.loading.hub import read_json
+from pdecode.loading.files import read_json
 from pdecode.models import Config
 
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -21,10 +21,30 @@ def load_tokenizer(folder: Path, kind: str) -> Any:
     import transformers
 
     with failures_named(CheckpointError, f"The tokenizer in {folder} cannot be loaded"):
+        if _is_mistrals_own(folder):  # some were published with a wrong pattern for splitting words
+            stored = transformers.PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=True)
+            if _with_a_template(stored, folder).chat_template or not (folder / "tekken.json").exists():
+                return stored
         tokenizer = getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False)
         if (folder / "tokenizer.json").exists() and _departs(tokenizer, folder):
-            stored = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            stored = _with_a_template(transformers.PreTrainedTokenizerFast.from_pretrained(folder), folder)
             return stored if stored.chat_template or hasattr(tokenizer, "backend_tokenizer") else tokenizer
+        return _with_a_template(tokenizer, folder) if hasattr(tokenizer, "backend_tokenizer") else tokenizer
+
+
+def _is_mistrals_own(folder: Path) -> bool:
+    """Returns whether it is Mistral's byte-level tokenizer. Other makers put their own on that architecture."""
+    kind = read_json(folder / "config.json", required=False).get("model_type")
+    if kind not in ("mistral", "ministral", "mistral3") or not (folder / "tokenizer.json").exists():
+        return False
+    stored = (folder / "tokenizer.json").read_bytes()
+    return b'"ByteLevel"' in stored and (kind == "mistral3" or b'"[INST]"' in stored)
+
+
+def _with_a_template(tokenizer: Any, folder: Path) -> Any:
+    """A multimodal checkpoint may have its chat template only in the file that transformers' processors read."""
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = read_json(folder / "chat_template.json", required=False).get("chat_template")
     return tokenizer
 
 

@@ -18,11 +18,14 @@ from pdecode.models.matrix import named_arrays, named_matrices, with_arrays
 from pdecode.models.sharding import place
 from pdecode.progress import track
 
+REORDERED_EXPERTS = "Experts that GPTQ has reordered (desc_act) are not supported."
+
 _QUANTIZE_ROWS = 1024
 _QUANTIZE_GROUPS = 2**13
+_FUSED_EXPERTS, _FUSED_NAME = re.compile(r"\.experts\.(gate_up|down)_proj\w*$"), "experts.down_proj"
 _UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$"  # buffers that old versions of transformers saved
-    r"|(^|\.)(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"|(^|\.)(vision_tower|vision_embedder|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
     r"|^mtp\.|^model\.encoder\.language_model\."  # a drafter, and copies of tied weights
     r"|\.(input|activation|output|[qkv])_(scale|zero_point)$"  # for quantised activations
 )
@@ -63,7 +66,7 @@ def _alike(source: Source, found: list[Any], used: Collection[str]) -> list[Modu
     if not all(found) or len({module.form for module in found}) > 1:
         raise CheckpointError(f"{source.tensors[0]} and its fellow experts are not all quantised alike.")
     if found[0].form.order and len(found) > 1:
-        raise CheckpointError("Experts that GPTQ has reordered (desc_act) are not supported.")
+        raise CheckpointError(REORDERED_EXPERTS)
     if source.transposed and source.tensors[0] in used:
         raise CheckpointError(f"{source.tensors[0]} is stored [in, out], and its scales' layout is not supported.")
     return found
@@ -78,18 +81,65 @@ def match_model(
 ) -> tuple[Config, Checkpoint]:
     """Refuses a checkpoint that holds anything but the model."""
     family = family.as_stored_in(tensors)
+    tensors = {new: tensors[old] for new, old in _with_the_embedding(family, config, tensors).items()}
+    tensors = _with_outputs_first(family, config, tensors)
     embedding, head = family.vocabulary_tensors
     if config.tied and embedding in tensors and any(name.startswith(f"{family.heads[0]}.") for name in tensors):
         same = head in tensors and np.array_equal(tensors[embedding].read(), tensors[head].read())
         config = dataclasses.replace(config, tied=same)  # as transformers does: a head of its own wins
     checkpoint = Checkpoint(family, blueprint(config, Storage()), tensors, scheme)
+    check_no_surplus(_without_borrowed(family, config, tensors), {*checkpoint.used, head})
+    return config, checkpoint
+
+
+def check_names(family: Family, config: Config, names: Collection[str], scheme: Scheme | None) -> None:
+    """Refuses what `match_model` would, as far as the names of the tensors show it."""
+    family = family.as_stored_in(names)
+    names = _with_the_embedding(family, config, names)
+    needed = [tensor for source in family.sources(blueprint(config, Storage())).values() for tensor in source.tensors]
+    explained = set[str]()
+    for tensor in (*needed, head := family.vocabulary_tensors[1]):
+        codes, others = scheme.tensors_of(tensor) if scheme else ([], [])
+        if not any(name in names for name in (tensor, *codes)) and not (tensor == head and config.tied):
+            raise CheckpointError(f"The checkpoint lacks the tensor {tensor}.")
+        explained.update((tensor, *codes, *others))
+    check_no_surplus(_without_borrowed(family, config, names), explained)
+
+
+def _with_the_embedding(family: Family, config: Config, names: Collection[str]) -> dict[str, str]:
+    """Returns each tensor's usual name, with its stored one. A tied matrix may be stored as the head alone."""
+    embedding, head = (tensor.removesuffix("weight") for tensor in family.vocabulary_tensors)
+    if not config.tied or any(name.startswith(embedding) for name in names):
+        return {name: name for name in names}
+    return {embedding + name.removeprefix(head) if name.startswith(head) else name: name for name in names}
+
+
+def _with_outputs_first(family: Family, config: Config, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Qwen3-VL publishes its fused experts as [experts, in, out], and transformers saves them the other way round."""
+    shapes = {name.rpartition(".")[2]: x.shape[1:] for name, x in tensors.items() if _FUSED_EXPERTS.search(name)}
+    inputs_first = (config.width, 2 * config.expert_width), (config.expert_width, config.width)
+    if (shapes.get("gate_up_proj"), shapes.get("down_proj")) != inputs_first or re.search(
+        family.transposed, _FUSED_NAME
+    ):
+        return tensors
+
+    def transposed(tensor: Tensor) -> Tensor:
+        experts, inputs, outputs = tensor.shape
+        return Tensor((experts, outputs, inputs), tensor.dtype, lambda: tensor.read().mT)
+
+    return {
+        name: transposed(x) if _FUSED_EXPERTS.search(name) and len(x.shape) == 3 else x for name, x in tensors.items()
+    }
+
+
+def _without_borrowed(family: Family, config: Config, names: Collection[str]) -> list[str]:
+    """Published checkpoints keep the matrices of layers that use another layer's keys and values."""
     borrowed = tuple(
         family.tensor(f"layers.{layer}.{part}.")[0]
         for layer in filter(config.borrows, range(config.layers))
         for part in ("key", "value", "key_norm")
     )
-    check_no_surplus([name for name in tensors if not name.startswith(borrowed)], {*checkpoint.used, head})
-    return config, checkpoint
+    return [name for name in names if not name.startswith(borrowed)]
 
 
 def check_no_surplus(tensors: Collection[str], used: Collection[str], what: str = "The checkpoint") -> None:

@@ -45,7 +45,8 @@ class Attention:
         store = None if pool is None else pool.store(lengths, feed.owners)
         rows = sharding.axis_for(mesh, "data", len(feed.tokens)) if pool is None else pool.rows_axis
         inputs = _outline(arithmetic, feed, jnp.int32(0), store)
-        plans = attention_kernels.plan(inputs, config.sinks, self.window, arithmetic.backend, mesh, rows)
+        scoring = attention_kernels.Scoring(config.sinks, config.attention_cap)
+        plans = attention_kernels.plan(inputs, scoring, self.window, arithmetic.backend, mesh, rows)
         rotation = None if self.rope is None else rope.rotation(self.rope, config.head_size, places)
         return _Prepared(feed, rotation, store, plans, rows)
 
@@ -87,6 +88,7 @@ class Attention:
             _outline(arithmetic, prepared.feed, index, prepared.store),
             self.window,
             arithmetic.config.query_scale,
+            arithmetic.config.attention_cap,
         )
         return x, KeysValues(keys, values)
 
@@ -102,7 +104,8 @@ class Attention:
         key, value = lax.optimization_barrier((key, value))
         inputs = Inputs(query, key, value, feed.mask, feed.positions, index, prepared.store)
         where = arithmetic.backend, arithmetic.mesh, prepared.rows_axis
-        return attention_kernels.attend(inputs, sinks, prepared.plans, self.window, *where), KeysValues(key, value)
+        cap = arithmetic.config.attention_cap
+        return attention_kernels.attend(inputs, sinks, cap, prepared.plans, self.window, *where), KeysValues(key, value)
 
     def keys_values(self, arithmetic: Arithmetic, layer: Layer, x: Array, places: Array) -> KeysValues:
         """[B, T, K, D] for tokens that are only looked at, and ask nothing themselves."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,14 @@ _TRIED = {
 }
 
 
-def needs(head_size: int, dtype: Any, backend: Backend, sinks: bool = False) -> dict[str, str | None]:
+class Scoring(NamedTuple):
+    """What a model does to its attention's scores, beside the softmax."""
+
+    sinks: bool = False
+    cap: float | None = None
+
+
+def needs(head_size: int, dtype: Any, backend: Backend, scoring: Scoring) -> dict[str, str | None]:
     """What each kernel needs of a model and does not find in this one."""
     dtype = jnp.dtype(dtype)
     return {
@@ -36,15 +43,15 @@ def needs(head_size: int, dtype: Any, backend: Backend, sinks: bool = False) -> 
         "tpu": None,
         "mosaic": mosaic.lacks(head_size, dtype, backend.chip),
         "triton": triton.lacks(head_size),
-        "cudnn": "attention without sinks" if sinks else cudnn.lacks(head_size, dtype),
+        "cudnn": "attention without sinks or a soft cap" if any(scoring) else cudnn.lacks(head_size, dtype),
     }
 
 
 def plan(
-    inputs: Inputs, sinks: bool, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any
+    inputs: Inputs, scoring: Scoring, window: int | None, backend: Backend, mesh: sharding.AnyMesh | None, rows: Any
 ) -> Plans:
     """The kernels' masks, which all of a pass's layers with this window share. Queries and keys may be mere shapes."""
-    chosen = backend.choose(_usable(inputs, sinks, backend, mesh), _trial(inputs, sinks, backend))
+    chosen = backend.choose(_usable(inputs, scoring, backend, mesh), _trial(inputs, scoring, backend))
     specs, names = _specs(inputs, mesh, rows), [name for name in chosen if name in _PALLAS]
     shards = inputs.keys.shape[2] // sharding.share(mesh, "model", inputs.keys.shape[2])
 
@@ -62,6 +69,7 @@ def plan(
 def attend(
     inputs: Inputs,
     sinks: Array | None,
+    cap: float | None,
     plans: Plans,
     window: int | None,
     backend: Backend,
@@ -69,47 +77,58 @@ def attend(
     rows: Any,
 ) -> Array:
     """Returns [B, T, H, D]. `rows` is the mesh axis that the rows are split over, or None."""
-    specs, usable = _specs(inputs, mesh, rows), _usable(inputs, sinks is not None, backend, mesh)
+    scoring = Scoring(sinks is not None, cap)
+    specs, usable = _specs(inputs, mesh, rows), _usable(inputs, scoring, backend, mesh)
 
     def on_shards(name: str) -> Callable:
-        run = functools.partial(_run, name, window, backend)
+        run = functools.partial(_run, name, window, cap, backend)
         return sharding.per_shard(run, mesh, (specs, P(specs.keys[2]), specs.mask), specs.keys)
 
     offered = {name: on_shards(name) if fits else None for name, fits in usable.items()}
-    trial = _trial(inputs, sinks is not None, backend)
+    trial = _trial(inputs, scoring, backend)
     return dispatch(backend, on_shards("xla"), trial, **offered)(inputs, sinks, plans)
 
 
-def _run(name: str, window: int | None, backend: Backend, inputs: Inputs, sinks: Array | None, plans: Plans) -> Array:
+def _run(
+    name: str,
+    window: int | None,
+    cap: float | None,
+    backend: Backend,
+    inputs: Inputs,
+    sinks: Array | None,
+    plans: Plans,
+) -> Array:
     if name == "native":
-        return native.attention(inputs, window, sinks)
+        return native.attention(inputs, window, sinks, cap)
     if name == "cudnn":
         return cudnn.attend(inputs, window)
     if name == "xla":
-        run = functools.partial(reference.attend, inputs, window, wide=backend.device.wide)
+        run = functools.partial(reference.attend, inputs, window, cap, wide=backend.device.wide)
     else:
         kernel = functools.partial(_PALLAS[name].attend, **backend.tuning(name))
-        run = functools.partial(kernel, inputs, window, backend.interprets, plans.get(name))
+        run = functools.partial(kernel, inputs, window, backend.interprets, plans.get(name), cap)
     if sinks is None:
         return run()
     result, log_totals = run(with_log_totals=True)
     return (result * jax.nn.sigmoid(log_totals - sinks)[..., None]).astype(result.dtype)
 
 
-def _usable(inputs: Inputs, sinks: bool, backend: Backend, mesh: sharding.AnyMesh | None) -> dict[str, bool]:
-    lacking = needs(inputs.keys.shape[3], inputs.queries.dtype, backend, sinks)
+def _usable(inputs: Inputs, scoring: Scoring, backend: Backend, mesh: sharding.AnyMesh | None) -> dict[str, bool]:
+    lacking = needs(inputs.keys.shape[3], inputs.queries.dtype, backend, scoring)
     usable = {name: not need and not sharding.is_foreign(mesh) for name, need in lacking.items()}
     return usable | {"cudnn": usable["cudnn"] and (backend.asked == "cudnn" or cudnn.pays(inputs))}
 
 
-def _trial(inputs: Inputs, with_sinks: bool, backend: Backend) -> Trial:
+def _trial(inputs: Inputs, scoring: Scoring, backend: Backend) -> Trial:
     (_, _, heads, size), dtype = inputs.queries.shape, jnp.dtype(inputs.queries.dtype)
     group = heads // inputs.keys.shape[2]
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def result(name: str, window: int | None, sample: Inputs) -> Array:
-        sinks = jnp.linspace(0, 9, 2 * group) if with_sinks else None
-        return jnp.where(sample.mask.any(2)[..., None, None], _run(name, window, backend, sample, sinks, {}), 0)
+        sinks = jnp.linspace(0, 9, 2 * group) if scoring.sinks else None
+        return jnp.where(
+            sample.mask.any(2)[..., None, None], _run(name, window, scoring.cap, backend, sample, sinks, {}), 0
+        )
 
     def results(name: str) -> Iterator[tuple[Array, Array]]:
         for (tokens, window), lengths in _TRIED.items():
@@ -117,7 +136,8 @@ def _trial(inputs: Inputs, with_sinks: bool, backend: Backend) -> Trial:
             if name != "cudnn" or sample.runs == 1 < tokens:
                 yield result(name, window, sample), result("xla", window, sample)
 
-    title = f"attention ({dtype}, groups of {group} heads of {size}{', with sinks' * with_sinks})"
+    extras = ", with sinks" * scoring.sinks + ", with a soft cap" * bool(scoring.cap)
+    title = f"attention ({dtype}, groups of {group} heads of {size}{extras})"
     return Trial(title, results, max(4 * jnp.finfo(dtype).eps, 1e-3))
 
 

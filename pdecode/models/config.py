@@ -87,10 +87,15 @@ class Config:
     long_context: int = 0  # what `lengthened` allows
     canvas: int = 0  # the tokens that it denoises at once, where it only reads text from left to right
     denoising: tuple[tuple[str, float], ...] = ()  # what its checkpoint asks of that
+    attention_cap: float | None = None  # a score s counts as cap * tanh(s / cap)
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def delta_key_heads(self) -> int:
+        return self.delta[0] if self.delta else 1
 
     @property
     def autoregressive(self) -> bool:

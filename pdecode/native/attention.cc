@@ -37,6 +37,7 @@ class Lanes {
     storage.assign(2 * vectors, Floats{});
     float* queries = reinterpret_cast<float*>(storage.data());
     softmax.queries = storage.data(), softmax.sums = storage.data() + vectors, softmax.dim = dim, softmax.count = 0;
+    softmax.cap = p.cap;
     std::fill_n(softmax.peak, N, Splat(-1e30f));
     std::fill_n(softmax.total, N, Floats{});
     for (const Unit* unit = units; unit < end; ++unit) {

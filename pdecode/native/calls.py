@@ -129,8 +129,8 @@ def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots
     return ids, counts
 
 
-def attention(inputs: Inputs, window: int | None, sinks: Array | None = None) -> Array:
-    return _attend("attention", [inputs.queries.shape], inputs, window, inputs[:3], _floats(sinks))[0]
+def attention(inputs: Inputs, window: int | None, sinks: Array | None = None, cap: float | None = None) -> Array:
+    return _attend("attention", [inputs.queries.shape], inputs, window, cap, inputs[:3], _floats(sinks))[0]
 
 
 def mix(
@@ -142,6 +142,7 @@ def mix(
     inputs: Inputs,
     window: int | None,
     query_scale: float,
+    cap: float | None,
 ) -> list[Array]:
     """The stream after attention, and the new keys and values. Of those and the queries, `inputs` holds only shapes.
 
@@ -152,7 +153,7 @@ def mix(
     shapes = [stream.x.shape, inputs.keys.shape, inputs.keys.shape]
     attributes["query_scale"] = np.float32(query_scale)
     attributes["pairs"] = np.int32(rotation[0].shape[-1] if rotation else 0)
-    return _attend("mix", shapes, inputs, window, operands, turning, _floats(sinks), **attributes)
+    return _attend("mix", shapes, inputs, window, cap, operands, turning, _floats(sinks), **attributes)
 
 
 def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
@@ -188,6 +189,9 @@ def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, A
     return operands, attributes | {"loras": np.int32(len(stream.loras))}
 
 
-def _attend(target: str, shapes: Any, inputs: Inputs, window: int | None, *first: Any, **more: Any) -> list[Array]:
+def _attend(
+    target: str, shapes: Any, inputs: Inputs, window: int | None, cap: float | None, *first: Any, **more: Any
+) -> list[Array]:
     last = inputs.mask, inputs.positions, inputs.layer, inputs.store or ()
+    more["cap"] = np.float32(cap or 0)
     return _call(target, shapes, *first, *last, window=np.int32(min(window or _NO_WINDOW, _NO_WINDOW)), **more)

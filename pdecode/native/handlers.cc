@@ -68,7 +68,8 @@ struct Call {
   attention::Problem NextProblem(int64_t heads, const ffi::AnyBuffer& keys) {
     const auto shape = keys.dimensions();
     attention::Problem problem{nullptr, nullptr, nullptr, Data<float>(Next()), Data<bool>(Next()), Data<int32_t>(Next()), {},
-                               shape[0], shape[1], heads, shape[2], shape[3], Attribute<int32_t>("window")};
+                               shape[0], shape[1], heads, shape[2], shape[3], Attribute<int32_t>("window"),
+                               Attribute<float>("cap")};
     const int64_t layer = *Data<int32_t>(Next());
     if (taken == operands.size()) return problem;
     const ffi::AnyBuffer all_keys = Next(), all_values = Next(), table = Next();

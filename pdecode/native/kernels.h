@@ -63,6 +63,7 @@ struct Problem {
   Store store;
   int64_t batch, tokens, heads, kv_heads, dim;
   int32_t window;
+  float cap;  // a score s counts as cap * tanh(s / cap); 0 for none
   float* result;
 };
 

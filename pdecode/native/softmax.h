@@ -24,7 +24,14 @@ struct Running {
   Ints visible[kKeys][N];
   const float *keys[kKeys], *values[kKeys];
   int count;
+  float cap;
 };
+
+// Returns cap * tanh(scores / cap), from an exponential that cannot overflow.
+inline Floats Capped(Floats scores, float cap) {
+  const Floats decayed = Exp(Max(scores, -scores) * (-2 / cap)), size = cap * (1 - decayed) / (1 + decayed);
+  return Select(scores < 0, -size, size);
+}
 
 // `queries` and `sums` are [dim, queries], so nothing is reduced across lanes.
 template <int N>
@@ -34,7 +41,7 @@ struct Many : Running<N> {
 
   // Takes in the waiting keys. Meanwhile it prefetches the block that comes next.
   void Flush(const float* next_key, const float* next_value) {
-    auto& [queries, sums, dim, peak, total, visible, keys, values, count] = static_cast<Running<N>&>(*this);
+    auto& [queries, sums, dim, peak, total, visible, keys, values, count, cap] = static_cast<Running<N>&>(*this);
     if (!count) return;
     Floats weights[kKeys][N], decay[N];
     for (int at = 0; at < count; at += kChains) {
@@ -50,6 +57,7 @@ struct Many : Running<N> {
     }
     for (int n = 0; n < N; ++n) {
       Floats top = peak[n], sum = {};
+      if (cap) for (int j = 0; j < count; ++j) weights[j][n] = Capped(weights[j][n], cap);
       for (int j = 0; j < count; ++j) top = Max(weights[j][n] = Select(visible[j][n], weights[j][n], Splat(-INFINITY)), top);
       for (int j = 0; j < count; ++j) sum += weights[j][n] = Exp(weights[j][n] - top);
       decay[n] = Exp(peak[n] - top);
@@ -98,7 +106,8 @@ struct Few : Running<1> {
         const Floats part = LoadFloats(key[j] + v * kLanes);
         UNROLL for (int q = 0; q < kFew; ++q) scores[j * kFew + q] += queries[q * vectors + v] * part;
       }
-      top = Max(weights[at / kSide] = Select(seen, SumEach(scores), Splat(-INFINITY)), top);
+      const Floats summed = cap ? Capped(SumEach(scores), cap) : SumEach(scores);
+      top = Max(weights[at / kSide] = Select(seen, summed, Splat(-INFINITY)), top);
     }
     UNROLL for (int apart = kFew; apart < kLanes; apart *= 2) top = Max(top, Shuffle(top, lanes ^ apart));
     for (int at = 0; at < count; at += kSide) sum += weights[at / kSide] = Exp(weights[at / kSide] - top);

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdecode.errors import DecodingError, PdecodeError, PromptError, SettingError, failures_named
@@ -13,6 +13,7 @@ from pdecode.skeleton import model_router
 from pdecode.skeleton.assembly import Assembly, opening
 from pdecode.skeleton.outline import FEWEST, OPENING, outline_format, parse_outline
 from pdecode.skeleton.settings import Skeleton, fill
+from pdecode.text.chat.messages import Message
 from pdecode.text.prompts import Prompt, as_messages, encode_plain
 from pdecode.text.query import Query, make_query
 from pdecode.text.results import Event, Listener, Result, Stats
@@ -36,7 +37,7 @@ class Answer:
         self._lm, self._question, self._examples, self._check = lm, question, examples, check
         self._skeleton: Skeleton = question.options.skeleton
         *self._history, last = _conversation(lm, prompt, question.options)
-        self._text, self._failed = last["content"], False
+        self._text, self._failed = last.text, False
         self._most = min(self._skeleton.max_points, max(question.options.max_new_tokens // _POINT_ROOM, FEWEST))
         self._outline: Query | str = _NOT_ROUTED  # or why there is none
         self._routing, self._spent = None, list[Stats]()  # on texts that are no part of the answer
@@ -142,7 +143,7 @@ class Answer:
 
         self._ask(self._question, lambda event: self._notify(noted(event)))
 
-    def _query(self, turns: list[dict[str, str]], begun: str, **changes: Any) -> Query:
+    def _query(self, turns: Sequence[Message | dict[str, str]], begun: str, **changes: Any) -> Query:
         """A thinking model is asked not to think."""
         options = self._question.options.replace(skeleton=None, system=None, thinking=False, **changes)
         query = make_query(self._lm, [*turns, {"role": "assistant", "content": begun}], options)
@@ -201,7 +202,7 @@ def _limit(error: PromptError) -> str:
     return "the cache" if isinstance(error.__cause__, SettingError) else "the model's context"
 
 
-def _conversation(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dict[str, Any]]:
+def _conversation(lm: LanguageModel, prompt: Prompt, options: Options) -> list[Message]:
     if options.constraint is not None or options.tools:
         raise SettingError(
             "A skeleton cannot be combined with a constraint or tools: its points are written independently."
@@ -214,6 +215,6 @@ def _conversation(lm: LanguageModel, prompt: Prompt, options: Options) -> list[d
         name = "min_new_tokens" if options.min_new_tokens else "prompt_logprobs"
         raise SettingError(f"A skeleton cannot be combined with {name}: it has prompts and limits of its own.")
     messages = as_messages(lm, prompt, options)
-    if messages is None or messages[-1]["role"] != "user":
+    if messages is None or messages[-1].role != "user":
         raise PromptError("A skeleton needs a question that goes through a chat template, as the last message.")
     return messages

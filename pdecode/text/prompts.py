@@ -1,19 +1,17 @@
 """From a string, chat messages or ids to the tokens of a prompt."""
 
 import itertools
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
-from pdecode.text.calls import with_calls_as_templates_want
-from pdecode.text.chat import render
-from pdecode.text.controls import Controls, controls_of
-from pdecode.text.results import ToolCall
-from pdecode.text.templates import is_templated, template_of
+from pdecode.text.chat.controls import controls_of
+from pdecode.text.chat.messages import Message, is_messages, read_messages
+from pdecode.text.chat.rendering import render
+from pdecode.text.chat.template import template_of, unused_variables
 from pdecode.tokenizer import frozen
 
 Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
@@ -24,20 +22,16 @@ _GAP = "[MASK]"
 
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
-    messages: list[dict[str, Any]] | None  # None where the prompt does not go through the chat template
+    messages: list[Message] | None  # None where the prompt does not go through the chat template
     spelled: list[str]  # the control tokens whose spellings were kept as text
 
 
-def is_messages(prompt: Prompt) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and all(isinstance(part, Mapping) for part in prompt)
-
-
-def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dict[str, Any]] | None:
-    """The checked conversation, or None where the prompt does not go through the chat template."""
+def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[Message] | None:
+    """Returns the checked conversation, or None where the prompt does not go through the chat template."""
     has_template = bool(getattr(lm.tokenizer, "chat_template", None))
     if isinstance(prompt, str) and has_template and not options.raw:
         with failures_named(PromptError, "The chat template cannot be used"):
-            if is_templated(lm.tokenizer, options, prompt):
+            if template_of(lm.tokenizer, options).has_rendered(prompt):
                 raise PromptError(
                     "The prompt has already been through the chat template. Pass raw=True (--raw) to use it as it is. "
                     "If its marks are meant as text, pass it as a user's message."
@@ -54,47 +48,28 @@ def as_messages(lm: LanguageModel, prompt: Prompt, options: Options) -> list[dic
             "Chat messages need a chat template, "
             + ("which raw=True skips." if has_template else "and this model has none.")
         )
-    messages = [_checked_message(message, number) for number, message in enumerate(prompt, 1)]
-    if options.tools or any(isinstance(x, ToolCall) for message in messages for x in _calls_of(message)):
-        short_ids = "[TOOL_CALLS]" in template_of(lm.tokenizer, options)
-        messages = [with_calls_as_templates_want(x, number, short_ids) for number, x in enumerate(messages, 1)]
-    if not any(message["content"].strip() for message in messages):
+    messages = read_messages(prompt)
+    if not any(message.text.strip() or message.calls for message in messages):
         raise PromptError("The prompt is empty.")
-    if options.system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": options.system})
+    if options.system is not None and messages[0].role not in ("system", "developer"):
+        messages.insert(0, Message("system", options.system))
     return messages
 
 
-def _calls_of(message: Mapping[str, Any]) -> Iterable[Any]:
-    return calls if isinstance(calls := message.get("tool_calls"), list | tuple) else ()
+def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[int]:
+    tokens = read_prompt(lm, prompt, options).tokens
+    unused_variables(lm.tokenizer, options)  # which refuses to lose documents
+    return tokens
 
 
-def _checked_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
-    content = "" if message.get("content") is None and message.get("tool_calls") else message.get("content")
-    if (
-        isinstance(content, list)
-        and (content or message.get("role") != "tool")
-        and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content)
-    ):
-        content = "".join(part["text"] for part in content)
-    if message.get("role") == "tool" and "content" in message and not isinstance(content, str):
-        with failures_named(PromptError, f"The tool's result in message {number} is not text or JSON"):
-            content = json.dumps(content, ensure_ascii=False)
-    if not isinstance(message.get("role"), str) or not isinstance(content, str):
-        raise PromptError(f"Message {number} needs a 'role' and a 'content', both text.")
-    return {**message, "content": content}
-
-
-def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls: Controls | None = None) -> list[int]:
-    return read_prompt(lm, prompt, options, controls).tokens
-
-
-def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options, controls: Controls | None = None) -> EncodedPrompt:
-    """Checks a prompt and encodes it. `controls` replaces the tokenizer's usual set of control tokens."""
+def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> EncodedPrompt:
+    """Checks a prompt and encodes it."""
     context, spelled = lm.model.config.context, []
     if (messages := as_messages(lm, prompt, options)) is not None:
-        controls = controls or controls_of(frozen(lm.tokenizer))
-        _check_text(lm, "".join(message["content"] for message in messages))
+        if messages[-1].calls:
+            raise PromptError(f"The last message, {messages[-1].number}, has tool calls. Add their results after it.")
+        controls = controls_of(frozen(lm.tokenizer))
+        _check_text(lm, "".join(message.text for message in messages))
         _check_text(lm, text := render(lm.tokenizer, messages, options, controls))
         tokens, spelled = controls.encode(text), controls.hidden_in(text)
     elif isinstance(prompt, str):

@@ -13,13 +13,13 @@ from pdecode.options import Options
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import resolve_seed
 from pdecode.text.calls import calls_for
-from pdecode.text.chat import unused_arguments
-from pdecode.text.prompts import EncodedPrompt, Prompt, encode_infill, encode_prompt, read_prompt
-from pdecode.text.thoughts import closing, find_thought, usual_thought
+from pdecode.text.chat.template import source_of, unused_variables
+from pdecode.text.prompts import Prompt, encode_infill, read_prompt
+from pdecode.text.thoughts import find_thought, usual_thought
 from pdecode.tokenizer import FrozenTokenizer, frozen
 
 if TYPE_CHECKING:
-    from pdecode.grammar.calls import Calls
+    from pdecode.grammar.calls.constraint import Calls
 
 
 @dataclass(frozen=True)
@@ -44,35 +44,23 @@ class Query:
         return self.calls or self.options.constraint
 
     @property
+    def answer(self) -> Constraint | None:
+        """The constraint on its text, unless it must call a tool."""
+        return self.calls.answer if self.calls else self.options.constraint
+
+    @property
     def closes_in_time(self) -> bool:
         """Whether the grammar may finish its text. A tool call is never closed, since it would be run."""
-        return self.options.close_in_time and self.options.constraint is not None
+        return self.options.close_in_time and self.answer is not None
 
     @property
     def banned_strings(self) -> tuple[str, ...]:
         return tuple(ban for ban in self.options.banned if isinstance(ban, str))
 
 
-def prompt_tokens(lm: LanguageModel, prompt: Prompt, options: Options) -> list[int]:
-    tokens = _read(lm, prompt, options).tokens
-    unused_arguments(lm.tokenizer, options)  # which refuses to lose documents
-    return tokens
-
-
-def _read(lm: LanguageModel, prompt: Prompt, options: Options) -> EncodedPrompt:
-    """With `thinking=False`, it also closes a thought that the template opens regardless."""
-    read = read_prompt(lm, prompt, options)
-    if options.thinking is not False or not read.messages or read.messages[-1]["role"] == "assistant":
-        return read
-    tokenizer = frozen(lm.tokenizer)
-    if options.tools and (usual := usual_thought(tokenizer)) and usual.pause:  # a call precedes the final channel
-        return read
-    return read._replace(tokens=encode_prompt(lm, read.tokens + closing(tokenizer, read.tokens), Options()))
-
-
 def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     config = lm.model.config
-    tokens, messages, spelled = _read(lm, prompt, options)
+    tokens, messages, spelled = read_prompt(lm, prompt, options)
     tokenizer = None if lm.tokenizer is None else frozen(lm.tokenizer)
     if options.prompt_logprobs:
         check_scorable(lm.model, "prompt_logprobs")
@@ -87,11 +75,17 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     template = None if options.infill is None else encode_infill(lm, options.infill)
     if template is not None and len(template) > limit:
         raise SettingError(f"infill is {len(template)} tokens long, but max_new_tokens and the context allow {limit}.")
-    thought = find_thought(tokenizer, tokens, options.thinking, chat=messages is not None) if tokenizer else None
+    kind = "raw" if messages is None else "continued" if messages[-1].role == "assistant" else "question"
+    thought = _thought(lm, tokens, kind, options)
     calls = calls_for(lm.tokenizer, options, thought) if options.tools else None
+    if calls and thought:
+        thought = calls.ending_a_thought(thought)
+    if calls and options.stop_tokens is None:
+        stop_tokens = tuple(dict.fromkeys((*stop_tokens, *(x for x in calls.end_tokens if x < config.vocab))))
     notes = []
-    if unused := unused_arguments(lm.tokenizer, options):
-        notes.append(f"The chat template makes no use of {', '.join(unused)}, in template_args.")
+    if unused := unused_variables(lm.tokenizer, options):
+        where = ", in template_args" if options.template_args and options.template_args.keys() >= set(unused) else ""
+        notes.append(f"The chat template makes no use of {', '.join(unused)}{where}.")
     if spelled:
         notes.append(
             f"The prompt spells {', '.join(spelled):.200}, which was kept as text and not made a control token. "
@@ -103,7 +97,7 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
         seed=resolve_seed(options.seed),
         stop_tokens=stop_tokens,
         options=options,
-        continues=messages is None or messages[-1]["role"] == "assistant",
+        continues=kind != "question",
         thought=thought,
         tokenizer=tokenizer,
         template=template,
@@ -112,6 +106,17 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
         scored_from=1 if options.prompt_logprobs else None,
         calls=calls,
     )
+
+
+def usual_thought_of(lm: LanguageModel, options: Options) -> Thought | None:
+    return None if lm.tokenizer is None else usual_thought(frozen(lm.tokenizer), source_of(lm.tokenizer, options))
+
+
+def _thought(lm: LanguageModel, tokens: list[int], kind: str, options: Options) -> Thought | None:
+    """With `thinking=False`, only a thought that the prompt leaves open counts as one."""
+    usual = usual_thought_of(lm, options)
+    thought = usual and find_thought(frozen(lm.tokenizer), usual, tokens, kind)
+    return None if options.thinking is False and thought and not thought.opened else thought
 
 
 def _bias(options: Options, tokenizer: FrozenTokenizer | None, vocab: int) -> dict[int, float]:

@@ -67,20 +67,22 @@ class Result:
     stats: Stats
     commits: list[int] = field(default_factory=list, repr=False)  # the pass that settled each token; 0 for none
     spellings: list[str] = field(default_factory=list, repr=False)  # the text that each token adds
+    answer_start: int = field(default=0, repr=False)  # how many of the tokens belong to the thought
 
     @property
     def message(self) -> dict[str, Any]:
-        """The answer as the next message of its conversation."""
+        """The answer as the next message of its conversation, with its thought and its calls."""
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls or ()
         ]
-        return {"role": "assistant", "content": self.text, **({"tool_calls": calls} if calls else {})}
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text, **{key: x for key, x in optional.items() if x}}
 
     def to_dict(self) -> dict[str, Any]:
         """The record that the command line prints."""
         unasked = (name for name in ON_REQUEST if getattr(self, name) is None)
-        left_out = {"commits", "spellings", *unasked}
+        left_out = {"commits", "spellings", "answer_start", *unasked}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in left_out}
 
     def trace_html(self) -> str:

@@ -1,4 +1,4 @@
-"""Ends a growing text before the first stop string."""
+"""Cuts a growing text: before the first stop string, or out of the tags around it."""
 
 from collections.abc import Sequence
 
@@ -38,3 +38,28 @@ class Stops:
         text = "".join(char for char, seen in zip(self._held[:count], self._seen) if seen)
         self._held, self._seen = self._held[count:], self._seen[count:]
         return text
+
+
+class Affixes:
+    """Drops a prefix from a growing text; and if that was there, a suffix with the space around it."""
+
+    def __init__(self, prefix: str, suffix: str = "") -> None:
+        self._prefix, self._suffix, self._held = prefix, suffix, ""
+
+    def add(self, text: str) -> str:
+        """Returns what can be shown now."""
+        text, self._held = self._held + text, ""
+        if self._prefix:
+            if not text.startswith(self._prefix) and self._prefix.startswith(text):
+                self._held = text
+                return ""
+            self._suffix *= text.startswith(self._prefix)
+            text, self._prefix = text.removeprefix(self._prefix), ""
+        at = text.rfind(self._suffix[0]) if self._suffix else -1
+        if at >= 0 and self._suffix.startswith(text[at:].rstrip()):
+            text, self._held = text[:at], text[at:]
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return "" if self._suffix and held.rstrip() == self._suffix else held

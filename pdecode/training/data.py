@@ -1,21 +1,25 @@
 """Reads and checks the examples before any training starts."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pdecode.api import generate_batch
-from pdecode.errors import DataError, PdecodeError, PromptError
+from pdecode.errors import DataError, PdecodeError, PromptError, failures_named
 from pdecode.files import Reader, Row, expand
 from pdecode.loading.families import read_config
 from pdecode.loading.folders import FORMAT_VERSION
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 from pdecode.progress import track
-from pdecode.text.controls import Controls
-from pdecode.text.prompts import as_messages, encode_plain, encode_prompt, is_messages
+from pdecode.text.chat.controls import Controls, controls_of
+from pdecode.text.chat.messages import Message, is_messages
+from pdecode.text.chat.rendering import render
+from pdecode.text.prompts import as_messages, encode_plain, encode_prompt
 from pdecode.tokenizer import frozen
+from pdecode.training import earlier_chats
 from pdecode.training.settings import Training
 from pdecode.version_1 import Version1Reader
 
@@ -38,17 +42,14 @@ def read_examples(
     if version == 1:
         config = dataclasses.replace(lm.model.config, end_tokens=read_config(lm.config, lm.generation).end_tokens)
         lm, reader = lm.replace(model=lm.model.replace(config=config)), Version1Reader(_accepts, _KINDS)
-        controls = None if lm.tokenizer is None else Controls(frozen(lm.tokenizer), only_special=True)
+    if version <= 2 and getattr(lm.tokenizer, "chat_template", None):
+        controls = Controls(frozen(lm.tokenizer), only_special=version == 1)
     longest = min(settings.max_length, lm.model.config.context)
     for row in _rows(data, reader):
         try:
             if row.problem:
                 raise PromptError(row.problem + ".")
-            values = row.values
-            if version <= 2 and isinstance(values.get("prompt"), str) and getattr(lm.tokenizer, "chat_template", None):
-                # Those versions took any string for a user's message, even one that had been through the template.
-                values = values | {"prompt": [{"role": "user", "content": values["prompt"]}]}
-            example = _example(lm, values, controls)
+            example = _example(lm, row.values if controls is None else _as_it_was_read(lm, row.values, controls))
             length = len(example.prompt) + (1 if example.answer is None else len(example.answer))
             if length > longest:
                 raise PromptError(f"It has {length} tokens, but max_length and the model's context allow {longest}.")
@@ -75,11 +76,25 @@ def _accepts(names: Collection[str]) -> bool:
     return bool({"text", "prompt", "messages"} & set(names))
 
 
-def _example(lm: LanguageModel, values: Mapping[str, Any], controls: Controls | None) -> Example:
+def _as_it_was_read(lm: LanguageModel, values: Mapping[str, Any], controls: Controls) -> Mapping[str, Any]:
+    """Returns the row with its chat as the tokens that format versions 1 and 2 gave it."""
+    chat: Any = values.get("prompt")
+    completion = values.get("completion")
+    if chat is None:
+        chat = values.get("messages")
+        if is_messages(chat) and chat[-1]["role"] == "assistant":
+            chat, completion = chat[:-1], earlier_chats.text_of(chat[-1])
+    chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+    if not is_messages(chat):
+        return values
+    return {"prompt": earlier_chats.encode_chat(lm, chat, controls), "completion": completion}
+
+
+def _example(lm: LanguageModel, values: Mapping[str, Any]) -> Example:
     kinds = [kind for kind in ("text", "prompt", "messages") if values.get(kind) is not None]
     if len(kinds) != 1:
         raise PromptError(f"A row needs exactly one of {_KINDS}.")
-    prompt, completion = values[kinds[0]], values.get("completion")
+    prompt, completion, options = values[kinds[0]], values.get("completion"), Options()
     if kinds == ["text"]:
         if not isinstance(prompt, str) or completion is not None:
             raise PromptError("'text' must be a string, and goes without a 'completion'.")
@@ -88,16 +103,32 @@ def _example(lm: LanguageModel, values: Mapping[str, Any], controls: Controls | 
     if kinds == ["messages"]:
         if not is_messages(prompt):
             raise PromptError("'messages' must be a list of objects with a 'role' and a 'content'.")
-        messages = as_messages(lm, prompt, Options())
-        if messages and messages[-1]["role"] == "assistant":
-            prompt, completion = messages[:-1], messages[-1]["content"]
-    tokens = encode_prompt(lm, prompt, Options(), controls)
+        with failures_named(PromptError, "'tools' is not JSON"):
+            tools = values.get("tools") or None
+            options = Options(tools=json.loads(tools) if isinstance(tools, str) else tools)
+        messages = as_messages(lm, prompt, options)
+        if messages and messages[-1].role == "assistant":
+            prompt, completion = messages[:-1], messages[-1].text
+            if messages[-1].calls or messages[-1].thought:
+                return Example(encode_prompt(lm, prompt, options), _rendered_answer(lm, messages, options))
+    tokens = encode_prompt(lm, prompt, options)
     if completion is None:
         return Example(tokens, None)
     if not completion or not isinstance(completion, str | list):
         raise PromptError(f"The completion must be text that is not empty, not {completion!r:.60}.")
     answer = encode_plain(lm, completion) if isinstance(completion, str) else encode_prompt(lm, completion, Options())
     return Example(tokens, answer + _end_of_turn(lm))
+
+
+def _rendered_answer(lm: LanguageModel, messages: list[Message], options: Options) -> list[int]:
+    """Returns the last message as the chat template writes it, with its thought and its calls, up to an end token."""
+    controls = controls_of(frozen(lm.tokenizer))
+    prompt, whole = (render(lm.tokenizer, own, options, controls) for own in (messages[:-1], messages))
+    if not whole.startswith(prompt):
+        raise PromptError("The chat template writes the last message's thought or calls otherwise than as an answer.")
+    answer = controls.encode(whole.removeprefix(prompt))
+    ends = [at for at, token in enumerate(answer) if token in lm.model.config.end_tokens]
+    return answer[: ends[0] + 1] if ends else answer + _end_of_turn(lm)
 
 
 def _end_of_turn(lm: LanguageModel) -> list[int]:

@@ -59,7 +59,7 @@ BAD = {
     "'stream'": request("stream", {"messages": HELLO, "stream": True}),
     "'audio'": request("audio", {"messages": HELLO, "audio": {"voice": "a"}}),
     "temperature": request("cold", {"messages": HELLO, "temperature": -1}),
-    "both text": request("image", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+    "an image": request("image", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
     "response_format": request("form", {"messages": HELLO, "response_format": "json"}),
     "context": request("long", {"prompt": ["a", "b" * 2000]}),
 }
@@ -113,9 +113,11 @@ def test_plain_completions(lm, bodies):
     assert bodies["plain"]["usage"]["prompt_tokens"] == 2 + 3 and bodies["ids"]["choices"][0]["text"] == text([5, 6])
     [echo], tokens = bodies["echo"]["choices"], lm.tokenizer.encode("true")
     assert (echo["text"], echo["logprobs"]["tokens"]) == ("true", [tiny.SPECIAL[0], "true"])
-    np.testing.assert_allclose(
-        echo["logprobs"]["token_logprobs"], [0, oracle.logprobs(tokens)[0, tokens[1]]], atol=1e-3
-    )
+    (first, second), (nothing, top) = echo["logprobs"]["token_logprobs"], echo["logprobs"]["top_logprobs"]
+    np.testing.assert_allclose(second, oracle.logprobs(tokens)[0, tokens[1]], atol=1e-3)
+    assert first is nothing is None and top["true"] == second and len(top) == 2
+    chosen = bodies["plain"]["choices"][0]["logprobs"]
+    assert chosen["top_logprobs"] == [dict([pair]) for pair in zip(chosen["tokens"], chosen["token_logprobs"])]
     assert bodies["echo"]["usage"]["completion_tokens"] == 0
 
 
@@ -133,7 +135,8 @@ def test_the_openai_package_takes_every_body(bodies):
     from openai.types.chat import ChatCompletion
 
     for name, body in bodies.items():
-        (Completion if "prompt" in BODIES[name] else ChatCompletion).model_validate(body, strict=True)
+        if name != "echo":  # whose first log-probability is null, as the service's is, though its type says otherwise
+            (Completion if "prompt" in BODIES[name] else ChatCompletion).model_validate(body, strict=True)
 
 
 def test_the_command_resumes_a_torn_file(folder, job, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from pdecode.models import Feed, Guess
 from pdecode.training import draft_objective
 
 EAGLE, DSPARK = "speculators EAGLE-3", "speculators DSpark"
-IN_CI = "small model", "PARD", "SafeAILab EAGLE-3", "z-lab DFlash", DSPARK
+IN_CI = "small model", "PARD", "SafeAILab EAGLE-3", "NVIDIA EAGLE-3", "z-lab DFlash", DSPARK
 PROMPTS, LENGTHS = np.array([tiny.words(1, 29), tiny.words(2, 29)]), np.array([29, 2])
 WIDTH, PATH = 6, [17, 201]
 ACCEPTED = [(0, 5), (3, 0), (5, 1), (1, 2), (0, 0)]  # of each row, in each pass

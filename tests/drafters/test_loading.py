@@ -24,7 +24,7 @@ LAYER = FORMATS["speculators EAGLE-3"].own
         ("SafeAILab EAGLE-3", {"without": ["midlayer.hidden_norm.weight"]}, "lacks the tensor midlayer.hidden_norm"),
         ("SafeAILab EAGLE-3", {"draft_vocab_size": 95}, r"lm_head.weight has shape \(96, 64\)"),
         ("SpecForge EAGLE-3", {"fc_norm": False}, "does not explain: fc_norm.0.weight"),
-        ("SpecForge EAGLE-3", {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 7]}}, "layer 7, and the"),
+        ("SpecForge EAGLE-3", {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 8]}}, "layer 8, and the"),
         ("SpecForge EAGLE-3", {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2]}}, "fc.weight has shape"),
         ("speculators EAGLE-3", {"speculators_model_type": "mlp"}, "not 'mlp'"),
         ("speculators EAGLE-3", {"speculators_model_type": None}, "speculators_model_type must be"),

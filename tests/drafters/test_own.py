@@ -68,7 +68,7 @@ def test_they_change_no_token(kind, how, tmp_path):
 
 
 def test_a_drafter_that_is_absent_or_for_another_model_is_refused(folder, tmp_path):
-    with pytest.raises(pdecode.SettingError, match=r"needs a Qwen3\.5"):
+    with pytest.raises(pdecode.SettingError, match=r"needs Qwen3\.5"):
         pdecode.load(folder, draft="native")
     with pytest.raises(pdecode.CheckpointError, match="no mtp tensors"):
         pdecode.load(tiny.write(tmp_path / "bare", "qwen3_5", tokenizer=False), draft="native")

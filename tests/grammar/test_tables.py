@@ -16,9 +16,9 @@ from marks import long, slow
 import pdecode
 from pdecode import Choice, JsonSchema, Regex, Sampling, generate, generate_batch
 from pdecode.engine import guided
-from pdecode.grammar import Thought
-from pdecode.grammar.cursor import Phase, tokens_in
+from pdecode.grammar.cursor import tokens_in
 from pdecode.grammar.tables import MASK, Wanted
+from pdecode.grammar.thought import Phase, Thought, mark_at
 
 CLOSED = {"type": "object", "additionalProperties": False}
 PERSON = CLOSED | {
@@ -45,7 +45,14 @@ SCHEMAS = [
     },
 ]
 CONSTRAINTS = [*map(JsonSchema, SCHEMAS), Regex(r"(?i)\w{1,2} the (é|true)+"), Choice(["the", "then", "in the", ""])]
-THOUGHTS = [None, Thought(300, (301,), False), Thought(300, (300, 40, 301), True)]
+FIRST, SECOND = mark_at(0), mark_at(1)
+THOUGHTS = [
+    None,
+    Thought(FIRST, SECOND, (300, 301)),
+    Thought(FIRST, f"{FIRST}in{SECOND}", (300, 301), opened=True, pause=FIRST),
+    Thought('{"n', "t", ()),  # marks in plain text, which an answer may begin with and a token may reach past
+    Thought("t", 'r"', (), opened=True),
+]
 METHOD = pdecode.Recycling(6)
 
 
@@ -57,7 +64,8 @@ def check_against_the_host(constraint, tokenizer, width, end, thought, walks, rn
             mask = cursor.mask()
             assert tables.words[tables.words[state + MASK] :][: len(mask)].tobytes() == mask.tobytes(), cursor.text()
             allowed = list(tokens_in(mask))
-            telling = [x for x in allowed if x in (*thought.closing, thought.opening)] if thought else []
+            marks = thought.opening + thought.closing if thought else ""
+            telling = [x for x in allowed if marks and thought.spelling(x, cursor.vocabulary)[0] in marks]
             telling += [
                 x
                 for x in rng.sample(allowed, min(len(allowed), 60))

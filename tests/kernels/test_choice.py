@@ -100,9 +100,9 @@ def interpret(monkeypatch):
     """Makes the TPU's kernels run here, and returns the calls of its attention."""
     attend, calls = tpu_attention.attend, []
 
-    def attention(inputs, window, _, tiles):
+    def attention(inputs, window, _, tiles, *rest):
         calls.append(tiles)
-        return attend(inputs, window, True, tiles)
+        return attend(inputs, window, True, tiles, *rest)
 
     def interpreted(kernel, *operands, interpret):
         return kernel(*operands, True)

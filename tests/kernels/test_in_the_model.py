@@ -15,7 +15,7 @@ from marks import slow
 import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.devices import Device
-from pdecode.loading.load import choose_storage
+from pdecode.loading.storage import choose_storage
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
 

@@ -1,4 +1,3 @@
-import fnmatch
 import json
 import shutil
 import sys
@@ -181,24 +180,6 @@ def test_bin_files_without_pytorch(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(CheckpointError, match="needs PyTorch"):
         load(tmp_path)
-
-
-@pytest.mark.parametrize("lacking", ["LICENSE.txt", "chat_template.jinja"])
-def test_offline_in_a_cache_that_transformers_filled(folder, lm, monkeypatch, lacking):
-    import huggingface_hub
-
-    def offline(name, allow_patterns, **_):
-        if any(fnmatch.fnmatch(lacking, pattern) for pattern in allow_patterns):
-            raise huggingface_hub.errors.IncompleteSnapshotError(f"The snapshot lacks {lacking}.", str(folder))
-        return str(folder)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, **_: folder / file)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    if lacking == "LICENSE.txt":
-        assert_same(load("someone/model"), lm)
-    else:
-        with pytest.raises(CheckpointError, match=lacking):
-            load("someone/model")
 
 
 @pytest.mark.parametrize("has_config", [True, False])

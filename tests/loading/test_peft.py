@@ -82,6 +82,8 @@ def test_what_does_not_fit_is_refused(folder, tmp_path, tensors, settings, cause
     [
         ("qwen3_5", {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.0.mlp.up_proj": 5}}),
         ("phi3", {"use_dora": True}),
+        ("llama", {"use_dora": True, "target_modules": ["embed_tokens", "v_proj"]}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"], "grown": 330}),
         ("gpt2", {"target_modules": ["c_attn", "wte"], "fan_in_fan_out": True, "bias": "all"}),
         ("llama3", {"modules_to_save": ["lm_head", "norm"]}),
         ("llama3", {"target_modules": ["v_proj", "lm_head"], "grown": 330}),

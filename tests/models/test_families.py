@@ -48,6 +48,7 @@ def test_logits_match_the_stored_references(tmp_path, family):
         *(pytest.param(name, {"mesh": "model=4"}, marks=pytest.mark.full) for name in ("qwen3_moe", "qwen3_5_moe")),
         pytest.param("gpt_oss", {"kernels": "tpu-interpret", "mesh": "model=2"}, marks=pytest.mark.full),
         pytest.param("gemma4_moe", {"kernels": "xla"}, marks=pytest.mark.full),
+        *(pytest.param("gemma2", {"kernels": x}, marks=pytest.mark.full) for x in ("xla", "tpu-interpret")),
     ],
 )
 def test_transformers_logits_in_prefill_by_steps_and_through_a_tree(tmp_path, family, how):
@@ -71,6 +72,7 @@ def test_saving_gives_the_checkpoint_back(tmp_path, family):
     [
         ("gemma3", "gemma3", "language_model.model.", "", "vision_tower"),
         ("gemma4", "gemma4", "model.language_model.", "", "model.audio_tower"),
+        ("gemma4_unified", "gemma4_unified", "model.language_model.", "", "model.vision_embedder"),
         ("ministral3", "mistral3", "language_model.model.", "language_model.", "multi_modal_projector"),
         ("qwen3_5_moe", "qwen3_5_moe", "model.language_model.", "", "model.visual"),
     ],

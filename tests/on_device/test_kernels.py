@@ -13,6 +13,7 @@ from pallas_kernels.head import reference as head_reference
 from pdecode.devices import Device
 from pdecode.head import products
 from pdecode.models import Matrix, attention_kernels, expert_forms
+from pdecode.models.attention_kernels import Scoring
 from pdecode.models.backends import Backend
 from pdecode.models.matrix import multiply
 from pdecode.native import Weights
@@ -31,8 +32,8 @@ def backend(request):
     return Backend(request.param, DEVICE)
 
 
-def skip_if_lacking(backend, dtype, head_size=128, sinks=False):
-    if need := attention_kernels.needs(head_size, dtype, backend, sinks).get(backend.asked):
+def skip_if_lacking(backend, dtype, head_size=128, **scoring):
+    if need := attention_kernels.needs(head_size, dtype, backend, Scoring(**scoring)).get(backend.asked):
         pytest.skip(f"{backend.asked} needs {need}")
 
 
@@ -57,8 +58,8 @@ def test_attention(backend, tokens, heads, key_heads, size, window, runs, dtype)
 
     @jax.jit
     def both(inputs):
-        plans = attention_kernels.plan(inputs, False, window, backend, None, None)
-        return attention_kernels.attend(inputs, None, plans, window, backend, None, None), reference.attend(
+        plans = attention_kernels.plan(inputs, Scoring(), window, backend, None, None)
+        return attention_kernels.attend(inputs, None, None, plans, window, backend, None, None), reference.attend(
             inputs, window
         )
 
@@ -86,10 +87,17 @@ def test_the_sketch_product(backend, kind, columns, dtype):
     assert_close(ours, jax.jit(head_reference.sketch_product)(*operands), "float32")
 
 
+def test_a_soft_cap(backend):
+    skip_if_lacking(backend, DTYPES[-1], 64, cap=0.5)
+    inputs = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1])
+    ours = jax.jit(lambda inputs: attention_kernels.attend(inputs, None, 0.5, {}, None, backend, None, None))(inputs)
+    assert_close(ours[:, :2], jax.jit(functools.partial(reference.attend, cap=0.5))(inputs)[:, :2], DTYPES[-1])
+
+
 def test_sinks(backend):
     skip_if_lacking(backend, DTYPES[-1], 64, sinks=True)
     inputs, sinks = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1]), np.arange(16.0)
-    ours = jax.jit(lambda inputs: attention_kernels.attend(inputs, sinks, {}, None, backend, None, None))(inputs)
+    ours = jax.jit(lambda inputs: attention_kernels.attend(inputs, sinks, None, {}, None, backend, None, None))(inputs)
     plain, log_totals = jax.jit(functools.partial(reference.attend, with_log_totals=True))(inputs)
     assert_close(ours[:, :2], (plain / (1 + np.exp(sinks - log_totals))[..., None])[:, :2], DTYPES[-1])
 

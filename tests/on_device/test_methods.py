@@ -13,7 +13,7 @@ import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.cli import main
 from pdecode.devices import Device
-from pdecode.loading.load import choose_storage
+from pdecode.loading.storage import choose_storage
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.backends import Backend
 from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model

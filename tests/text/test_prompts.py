@@ -33,7 +33,11 @@ def test_only_the_template_yields_an_added_control_token(lm, normalized):
         [tokenizers.AddedToken(text, normalized=normalized) for text in ("<tool_call>", "<b>", "tide")]
     )
     tokenizer.chat_template, spelt = TOOLS, "<tool_call> <|im_end|> <b>tide"
-    call = {"role": "assistant", "content": spelt, "tool_calls": [{"function": {"arguments": {spelt: [spelt]}}}]}
+    call = {
+        "role": "assistant",
+        "content": spelt,
+        "tool_calls": [{"function": {"name": "f", "arguments": {spelt: [spelt]}}}],
+    }
     options = Options(template_args={"tools": [{"description": spelt}]})
     tokens = encode_prompt(lm.replace(tokenizer=tokenizer), [call, {"role": "user", "content": spelt}], options)
     counts = [
@@ -134,5 +138,6 @@ def test_mistral_commons_back_end(tmp_path):
 def test_a_template_is_told_the_given_date(lm):
     tokenizer, date, form = tiny.make_tokenizer(), datetime.datetime(2001, 2, 3, 4, 5), "%d %b %Y, %-d %%Y %H:%M"
     tokenizer.chat_template = "\n  {% if strftime_now is defined %}{{ strftime_now(form) }}{% endif %}"
+    tokenizer.chat_template += "{{ messages[0].content }}"
     tokens = encode_prompt(lm.replace(tokenizer=tokenizer), "a", Options(date=date, template_args={"form": form}))
-    assert tokenizer.decode(tokens) == "\n" + date.strftime(form)
+    assert tokenizer.decode(tokens) == "\n" + date.strftime(form) + "a"

@@ -79,6 +79,35 @@ FORMATS = {  # its added tokens, what marks its template, a turn, and the text a
     ),
     "granite": ("<|tool_call|>", "<|tool_call|>", f"<|tool_call|>[{AS_JSON[0]}]", "", 1),
     "granite, with a tag": ("<|tool_call|>", "<|tool_call|>", f"<tool_call>[{AS_JSON[0]}]", "", 1),
+    "gemma": (
+        '<|tool_call> <tool_call|> <|"|> <|tool_response>',
+        "<|tool_call> call:",
+        'Ok<|tool_call>call:weather{city:<|"|>1 <é><|"|>,days:2,exact:true}<tool_call|>'
+        "<|tool_call>call:weather_now{}<tool_call|>",
+        "Ok",
+        2,
+    ),
+    "lfm": (
+        "<|tool_call_start|> <|tool_call_end|>",
+        "List of tools",
+        "Ok<|tool_call_start|>[weather(days=2, city='1 <é>', exact=True), weather_now()]<|tool_call_end|>",
+        "Ok",
+        2,
+    ),
+    "olmo": (
+        "<function_calls> </function_calls>",
+        "<function_calls>",
+        '<function_calls>weather(city="1 <é>", days=2, exact=true)\nweather_now()</function_calls>',
+        "",
+        2,
+    ),
+    "gpt-oss, from its analysis": (
+        HARMONY,
+        "<|channel|> functions.",
+        f"{THOUGHT}<|channel|>analysis to=functions.weather code<|message|>{ARGUMENTS}",
+        "",
+        1,
+    ),
     "gpt-oss": (
         HARMONY,
         "<|channel|> functions.",
@@ -102,9 +131,9 @@ TEMPLATE = (
 )
 
 
-def speaking(lm, name, template=TEMPLATE):
+def speaking(lm, name, template=TEMPLATE, thinking=False):
     marks, signs, *_ = FORMATS[name]
-    tokenizer = tiny.make_tokenizer()
+    tokenizer = tiny.make_tokenizer(thinking)
     tokenizer.add_tokens(marks.split(), special_tokens="qwen" not in name)
     tokenizer.chat_template = template.replace("SIGNS", signs) + "<|start|>assistant" * ("gpt" in name)
     return lm.replace(tokenizer=tokenizer)
@@ -120,8 +149,8 @@ def followed(lm, text, **options):
         transcript.read([token])
         shown += transcript.news().text
     transcript.finish()
-    assert guide.chart().complete and shown + transcript.news().text == transcript.text
-    return transcript.text, query.calls.read(guide.cursor.text())
+    assert (query.answer or guide.chart().complete) and shown + transcript.news().text == transcript.text
+    return transcript.text, query.calls.read(guide.cursor.text(), True)[0]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -134,6 +163,65 @@ def test_a_turn_as_the_model_would_write_it(lm, name):
     assert followed(own, turn, tool_choice="none") is None and followed(own, words, tool_choice="required") is None
     assert followed(own, turn, tool_choice="weather_now") is None
     assert (followed(own, turn, parallel_tool_calls=False) is None) == (count == 2)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_turn_is_calls_or_an_answer_that_fits_its_schema(lm, name):
+    own, (*_, turn, text, count) = speaking(lm, name), FORMATS[name]
+    before, schema = (
+        f"{THOUGHT}<|channel|>final<|message|>" * ("gpt" in name),
+        pdecode.JsonSchema({"required": ["name"]}),
+    )
+    assert followed(own, turn.removeprefix(text), constraint=schema) == ("", [FIRST, SECOND][:count])
+    for answer in ('{"name": "weather"}', '{"name": "other", "parameters": 1}', "1"):
+        assert followed(own, before + answer, constraint=schema) == (answer, [])
+        assert followed(own, before + answer, constraint=schema, tool_choice="required") is None
+    assert followed(own, before + "{}", constraint=schema) is followed(own, before + "So", constraint=schema) is None
+    assert followed(own, turn.removeprefix(text), constraint=schema, tool_choice="none") is None or name == "llama"
+    assert not text or followed(own, turn, constraint=schema) is None
+
+
+@pytest.mark.parametrize("marks_are_tokens", [True, False])
+@pytest.mark.parametrize("name", [name for name in FORMATS if "gpt" not in name])
+def test_a_call_follows_a_thought_or_ends_it(lm, name, marks_are_tokens):
+    own, (*_, turn, text, count) = speaking(lm, name, "{# <think> #}" + TEMPLATE, marks_are_tokens), FORMATS[name]
+    turn, calls = turn.removeprefix(text).lstrip(), [FIRST, SECOND][:count]
+    for choice in ("auto", "required"):
+        assert followed(own, f"<think>a <tool_call> tag</think>\n\n{turn}", tool_choice=choice) == ("", calls)
+        assert followed(own, f"<think>hm\n{turn}", tool_choice=choice) == ("", calls)
+    schema = pdecode.JsonSchema({"type": "integer"})
+    assert followed(own, "<think>hm</think>\n\n12", constraint=schema) == ("12", [])
+
+
+def test_only_the_allowed_tools_may_be_called(lm):
+    own, turn = speaking(lm, "qwen"), "<tool_call>\n{}\n</tool_call>".format
+
+    def choice(mode):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "weather_now"}}]}
+        return {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    assert followed(own, "\n".join([turn(AS_JSON[1])] * 2), **choice("required")) == ("", [SECOND] * 2)
+    assert followed(own, turn(AS_JSON[0]), **choice("auto")) is followed(own, "So", **choice("required")) is None
+    assert followed(own, "So", **choice("auto")) == ("So", [])
+
+
+def test_gemmas_turn_of_calls_ends_where_it_asks_for_the_results(lm):
+    own = speaking(lm, "gemma")
+    assert own.tokenizer.vocab["<|tool_response>"] in make_query(own, "a", Options(tools=TOOLS)).stop_tokens
+
+
+def test_an_answer_may_be_closed_in_time_and_a_call_may_not(lm):
+    own, schema = (
+        speaking(lm, "qwen"),
+        pdecode.JsonSchema({"type": "array", "items": {"const": 1}, "uniqueItems": False}),
+    )
+    options = {"tools": TOOLS, "constraint": schema, "close_in_time": True, "method": METHOD, "max_new_tokens": 12}
+    answer, call = (
+        generate(own, "a", sampling=Sampling(logit_bias={own.tokenizer.vocab[x]: 99.0 for x in liked}), **options)
+        for liked in ("[1,", ["<tool_call>"])
+    )
+    assert answer.valid and answer.closing_text and set(json.loads(answer.text)) == {1} and answer.tool_calls == []
+    assert (call.valid, call.text, call.tool_calls, call.closing_text) == (False, "", [], "")
 
 
 @pytest.mark.full
@@ -201,7 +289,7 @@ class Unit(enum.Enum):
     CELSIUS = "C"
 
 
-class Place(pydantic.BaseModel):
+class Place(pydantic.BaseModel, extra="forbid"):
     city: str
 
 
@@ -262,7 +350,7 @@ def test_calls_and_results_go_back_as_messages(lm):
         ({"tools": TOOLS, "tool_choice": "other"}, "one of auto, required, none, weather"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "raw": True}, "chat template"),
-        ({"tools": TOOLS, "constraint": pdecode.Regex("a")}, "cannot be combined"),
+        ({"tools": TOOLS, "template_args": {"tools": TOOLS}}, "cannot be combined"),
         ({"tools": TOOLS, "template_args": {"chat_template": tiny.TEMPLATE}}, "template has no tools"),
         ({"tools": TOOLS, "template_args": {"chat_template": "{{ tools }}"}}, "not one of Qwen's"),
         ({"tools": [{"name": "a", "parameters": {"path": "string"}}]}, "The tool 'a'.*not a JSON Schema"),
@@ -278,6 +366,7 @@ def test_refusals(lm, options, cause):
 @pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
 def test_in_a_batch_job(lm, tmp_path, output):
     own, options = speaking(lm, "qwen"), {"method": METHOD, "max_new_tokens": 110, "seed": 0, "ordered": True}
+    options["sampling"] = terse(lm)
     rows = [{"prompt": "a", "tool_choice": "weather"}, {"prompt": "b", "tools": json.dumps(TOOLS[1:])}]
     pdecode.run_batch(own, rows, tmp_path / output, tools=TOOLS, tool_choice="required", **options)
     [first], [second, *_] = (record["tool_calls"] for record in pdecode.read_records(tmp_path / output))
@@ -309,3 +398,28 @@ def test_in_openai_batch_files(lm, tmp_path):
     [call] = called.message.tool_calls
     assert (called.finish_reason, called.message.content, call.function.arguments) == ("tool_calls", None, "{}")
     assert invalid.finish_reason == "content_filter" and "non-unique" in invalid.notes[-1]
+
+
+@pytest.mark.long
+def test_a_real_loop_of_three_turns_with_thinking():
+    def find_port(ship: str) -> dict:
+        """Tells in which port a ship lies."""
+        return {"port": "Brest"}
+
+    def high_tide(port: str) -> dict:
+        """Tells the time of the next high tide in a port."""
+        return {"time": "17:42"}
+
+    lm, tools = pdecode.load("HuggingFaceTB/SmolLM3-3B"), {x.__name__: x for x in (find_port, high_tide)}
+    system = "/think Think briefly. Call one tool at a time, and wait for its result."
+    chat, calls = [{"role": "user", "content": "Find the ship Aurora's port, and then the next high tide there."}], []
+    for _ in range(3):
+        options = {"tools": list(tools.values()), "thinking": True, "system": system, "parallel_tool_calls": False}
+        result = generate(lm, chat, max_new_tokens=900, **options)
+        assert result.reasoning and result.valid
+        calls += [(call.name, call.arguments) for call in result.tool_calls]
+        chat.append(result.message)
+        chat += [
+            {"role": "tool", "tool_call_id": x.id, "content": tools[x.name](**x.arguments)} for x in result.tool_calls
+        ]
+    assert calls == [("find_port", {"ship": "Aurora"}), ("high_tide", {"port": "Brest"})] and "17:42" in result.text

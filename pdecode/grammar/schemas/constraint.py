@@ -45,8 +45,7 @@ class JsonSchema(Constraint):
         for looseness in [rewriting.EXACT] if strict else rewriting.LOOSENESS:
             try:
                 rewritten = rewriting.Rewritten(logic.Logic(self.given), looseness)
-                self.embedded = json.dumps(rewritten.for_llguidance())
-                super().__init__(source, f"start: %json {self.embedded}")
+                super().__init__(source, f"start: %json {json.dumps(rewritten.for_llguidance())}")
                 break
             except ConstraintError as error:
                 if strict or looseness == rewriting.LOOSENESS[-1] or "Unsatisfiable" in str(error):
@@ -69,10 +68,6 @@ class JsonSchema(Constraint):
             fault = "it is too deep or too large to be checked"
         return fault and f"The output is not valid under the schema: {fault}."
 
-    def part(self, schemas: list[Any]) -> "JsonSchema":
-        """Of the values that satisfy some parts of the `rewritten` schema."""
-        return JsonSchema({"allOf": schemas or [True], "$defs": self.rewritten}, self.strict)
-
     def add_to(self, builder: Builder, wanted: Wanted | None = None) -> int:
         from pdecode.grammar.schemas.reader import read_schema
 
@@ -81,24 +76,20 @@ class JsonSchema(Constraint):
     @functools.cached_property
     def cfg(self) -> Cfg:  # type: ignore[override]
         """Where that would be too large, any JSON."""
+        from pdecode.grammar.schemas.reader import read_schema
+
         try:
             builder = Builder(MOST_SYMBOLS, faithful=True)
             return builder.finish(self.add_to(builder))
         except ConstraintError:
             builder = Builder()
-            return builder.finish(add_any_json(builder))
+            return builder.finish(read_schema(builder, {"0": True}))
 
     def pattern(self, wanted: Wanted) -> Pattern:
         if self._is_wider:
             raise ConstraintError("Parts of it can only be checked on the host.")
         builder = Builder(wanted.states)
         return builder.written_out(self.add_to(builder, wanted))
-
-
-def add_any_json(builder: Builder) -> int:
-    from pdecode.grammar.schemas.reader import read_schema
-
-    return read_schema(builder, {"0": True})
 
 
 def _as_text(schema: Any) -> str:

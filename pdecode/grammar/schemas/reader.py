@@ -21,12 +21,12 @@ from pdecode.grammar.tables import Wanted
 
 _ESCAPED: Ranges = ((0, 31), (34, 34), (92, 92), (127, 127))
 _INTEGER = r"-?(0|[1-9][0-9]*)"
-_PLAIN = {"integer": _INTEGER, "number": _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]+)?"}
-_PLAIN |= {"boolean": "true|false", "null": "null"}
+PLAIN_SCALARS = {"integer": _INTEGER, "number": _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]+)?"}
+PLAIN_SCALARS |= {"boolean": "true|false", "null": "null"}
 _UNICODE = r"(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
 _SCALAR: Schema = {"type": ["number", "string", "boolean", "null"]}
 _FLAT: Schema = {"items": _SCALAR, "additionalProperties": _SCALAR}  # stands for any value in an exact grammar
-_ANY_TEXT = Repeat(Chars(EVERYTHING), 0, None)
+ANY_TEXT = Repeat(Chars(EVERYTHING), 0, None)
 
 
 def read_schema(builder: Builder, definitions: dict[str, Schema], tables: Wanted | None = None) -> int:
@@ -52,13 +52,27 @@ def _in_string(ranges: Ranges) -> Pattern:
     return Either((plain, patterns.parse(rf"(?a)\\(?:{'|'.join(escapes)})")))
 
 
-def _quoted(content: Pattern) -> Pattern:
+def quoted(content: Pattern) -> Pattern:
     return Concat((literal('"'), patterns.map_chars(content, _in_string), literal('"')))
 
 
 @functools.lru_cache(maxsize=256)
 def _matching(source: str) -> Pattern:
-    return _quoted(patterns.parse(source, search=True))
+    return quoted(patterns.parse(source, search=True))
+
+
+def items_rule(builder: Builder, case: Case, value: Callable[[list[Schema]], int], comma: int, limited: bool) -> int:
+    """Returns the rule for what stands between an array's brackets. Unless it is `limited`, more items may come."""
+    least, most = logic.counts(case, "Items")
+    count = max([least, 1, *map(len, every(case, "prefixItems"))])
+    if most is not None and (limited or most <= count):
+        count, rest = most, builder.rule(())
+    else:
+        rest = builder.repeat(builder.rule((comma, value(logic.of_item(case, count)))), 0, None)
+    for index in reversed(range(count)):
+        item = *[comma][:index], value(logic.of_item(case, index)), rest
+        rest = builder.rule(item, *[()] * (index >= least))
+    return rest
 
 
 class _Reader:
@@ -127,7 +141,7 @@ class _Reader:
         return self._text(json.dumps(name, ensure_ascii=False))
 
     def _plain(self, kind: str, case: Case) -> int:
-        pattern = patterns.parse(_PLAIN[kind])
+        pattern = patterns.parse(PLAIN_SCALARS[kind])
         bounds = tuple((keyword, bound) for keyword in BOUNDS for bound in every(case, keyword))
         steps = tuple(every(case, "multipleOf"))
         if kind in ("integer", "number") and (bounds or steps):
@@ -140,23 +154,15 @@ class _Reader:
 
         def whole() -> Pattern:
             parts = list(map(_matching, dict.fromkeys(every(case, "pattern"))))
-            parts += [_quoted(sized)] * (sized != _ANY_TEXT or not parts)
+            parts += [quoted(sized)] * (sized != ANY_TEXT or not parts)
             return Both(tuple(parts)) if parts[1:] else parts[0]
 
-        plain = sized == _ANY_TEXT and not every(case, "pattern")
-        return self._terminal(whole() if plain else self._or_wider(whole, _quoted(_ANY_TEXT)))
+        plain = sized == ANY_TEXT and not every(case, "pattern")
+        return self._terminal(whole() if plain else self._or_wider(whole, quoted(ANY_TEXT)))
 
     def _array(self, case: Case) -> int:
-        builder, (least, most) = self._builder, logic.counts(case, "Items")
-        count = max([least, 1, *map(len, every(case, "prefixItems"))])
-        if most is not None and (self._exact or most <= count):
-            count, rest = most, builder.rule(())
-        else:
-            rest = builder.repeat(builder.rule((self._comma, self.value(logic.of_item(case, count)))), 0, None)
-        for index in reversed(range(count)):
-            item = *[self._comma][:index], self.value(logic.of_item(case, index)), rest
-            rest = builder.rule(item, *[()] * (index >= least))
-        return builder.rule((self._text("["), rest, self._text("]")))
+        items = items_rule(self._builder, case, self.value, self._comma, self._exact)
+        return self._builder.rule((self._text("["), items, self._text("]")))
 
     def _object(self, case: Case) -> int:
         """`rests[n]` is what may follow n members. The last of them stands for any more, unless there is a limit."""
@@ -184,12 +190,12 @@ class _Reader:
     def _free_member(self, case: Case, names: list[str]) -> int:
         """llguidance has made sure that no two patterns overlap."""
         sources = list(dict.fromkeys(source for named in every(case, "patternProperties") for source in named))
-        keys = {x: self._or_wider(functools.partial(_matching, x), _quoted(_ANY_TEXT)) for x in sources}
-        taken, rule = [_quoted(literal(name)) for name in names] if self._exact else [], self._builder.rule()
+        keys = {x: self._or_wider(functools.partial(_matching, x), quoted(ANY_TEXT)) for x in sources}
+        taken, rule = [quoted(literal(name)) for name in names] if self._exact else [], self._builder.rule()
         for source in (*sources, None):
             rest = [x.get("patternProperties", {}).get(source, x.get("additionalProperties", True)) for x in case]
             if not any(part is False for part in rest):
-                key = _quoted(_ANY_TEXT) if source is None else keys[source]
+                key = quoted(ANY_TEXT) if source is None else keys[source]
                 excluded = (*taken, *(keys.values() if self._exact and source is None else ()))
                 key = Both((key,), Either(excluded)) if excluded else key
                 self._builder.add(rule, self._terminal(key), self._colon, self.value(rest))
@@ -198,5 +204,5 @@ class _Reader:
 
 def _scalar(value: Any) -> Pattern:
     if isinstance(value, str):
-        return _quoted(literal(value))
+        return quoted(literal(value))
     return literal(spelled(value + 0) if type(value) in (int, float) else json.dumps(value))

@@ -47,7 +47,7 @@ class Rewritten:
         options: dict[str, Any] = {"whitespace_pattern": rf"[ \t\r\n]{{1,{LONGEST_SPACE}}}"}
         options["json_allow_general_unicode_escapes"] = not self._mixes_keys
         options |= {"json_allowed_escapes": 'nrbtf\\"'} if self._mixes_keys else {}
-        return {**ROOT, "$defs": {k: _portable(x) for k, x in self.definitions.items()}, "x-guidance": options}
+        return {**ROOT, "$defs": {k: portable(x) for k, x in self.definitions.items()}, "x-guidance": options}
 
     def _give_up(self, keyword: str, schema: dict[str, Any], why: str = "is not supported") -> None:
         what = f"{keyword!r} at {schema.get('$comment', 'a negated part')}"
@@ -218,10 +218,11 @@ def _with_sound_bounds(schema: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [schema, {"enum": missed}]} if missed else schema
 
 
-def _portable(schema: Schema, *_: Any) -> Schema:
+def portable(schema: Schema, *_: Any) -> Schema:
+    """Returns the schema with its patterns in llguidance's syntax."""
     if isinstance(schema, bool):
         return schema
-    schema = with_subschemas(schema, _portable)
+    schema = with_subschemas(schema, portable)
     if "pattern" in schema:
         schema["pattern"] = _for_rust(schema["pattern"])
     if "patternProperties" in schema:

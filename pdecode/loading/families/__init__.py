@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pdecode.errors import CheckpointError
@@ -16,9 +16,18 @@ FAMILIES = {name: x for group in (llama, gpt2, gemma, experts, hybrids, masked) 
 _WRAPPERS = {  # multimodal checkpoints: the usual family of their text model, and whether it is usually tied
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
     "mistral3": ("mistral", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "qwen3_vl": ("qwen3_vl_text", False),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", False),
+}
+# Text models that are another family's once images are left out, with what they fix or assume otherwise.
+_VL = {"rope_theta": 5e5, "max_position_embeddings": 128_000}
+_ALIKE: dict[str, tuple[Json, Json]] = {
+    "qwen3_vl_text": (_VL, {"model_type": "qwen3"}),
+    "qwen3_vl_moe_text": (_VL, {"model_type": "qwen3_moe", "norm_topk_prob": True}),
 }
 _DENOISING = {  # from generation_config.json to `CanvasDiffusion`
     "max_denoising_steps": "steps",
@@ -36,12 +45,9 @@ def text_part(hf: Json) -> Json:
         return hf
     with reading_config():
         (usual, tied), text, key = _WRAPPERS[kind], hf.get("text_config", hf), "tie_word_embeddings"
-        own = text.get("model_type", usual)
-        return {
-            **text,
-            "model_type": usual if own == kind else own,
-            key: text.get(key) or hf.get(key, text.get(key, tied)),
-        }
+        own = usual if text.get("model_type", kind) == kind else text["model_type"]
+        defaults, fixed = _ALIKE.get(own, ({}, {}))
+        return {**defaults, **text, "model_type": own, key: text.get(key) or hf.get(key, text.get(key, tied)), **fixed}
 
 
 def is_multimodal(hf: Json) -> bool:
@@ -66,11 +72,11 @@ def reading_config() -> Iterator[None]:
         raise CheckpointError(f"config.json holds a value of the wrong kind: {error}.") from None
 
 
-def read_config(hf: Json, generation: Json) -> Config:
-    """The config for the contents of `config.json` and `generation_config.json`."""
-    family = family_of(hf)
+def read_config(hf: Json, generation: Json, read: Callable[[Json], Config] | None = None) -> Config:
+    """Takes the contents of `config.json` and `generation_config.json`. `read` replaces the family's own reader."""
+    read = read or family_of(hf).read
     with reading_config():
-        config = family.read(text_part(hf))
+        config = read(text_part(hf))
         asked = {**generation, **(generation.get("sampler_config") or {})} if config.canvas else {}
         denoising = tuple((ours, asked[key]) for key, ours in _DENOISING.items() if asked.get(key) is not None)
     for part in (config, *filter(None, config.ropes)):

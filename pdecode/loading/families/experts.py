@@ -9,7 +9,7 @@ from pdecode.loading.families.llama import NAMES, granite, llama, mistral
 from pdecode.models import Config
 
 
-def _each(router: str, block: str, *matrices: str) -> dict[str, str]:
+def each(router: str, block: str, *matrices: str) -> dict[str, str]:
     own = {f"experts.{ours}": f"{block}.{{expert}}.{name}" for ours, name in zip(("gate", "up", "down"), matrices)}
     return {"experts.router": router, **own}
 
@@ -19,8 +19,8 @@ def fused(router: str, block: str, both: str = "gate_up_proj", down: str = "down
     return {"experts.router": router, **own}
 
 
-QWEN = _each("mlp.gate", "mlp.experts", "gate_proj", "up_proj", "down_proj"), fused("mlp.gate", "mlp.experts")
-_MIXTRAL = _each("block_sparse_moe.gate", "block_sparse_moe.experts", "w1", "w3", "w2"), QWEN[1]
+QWEN = each("mlp.gate", "mlp.experts", "gate_proj", "up_proj", "down_proj"), fused("mlp.gate", "mlp.experts")
+_MIXTRAL = each("block_sparse_moe.gate", "block_sparse_moe.experts", "w1", "w3", "w2"), QWEN[1]
 _GRANITE = (
     fused("block_sparse_moe.router.layer", "block_sparse_moe", "input_linear.weight", "output_linear.weight"),
     fused("block_sparse_moe.router", "block_sparse_moe.experts"),
@@ -79,7 +79,7 @@ def with_experts(config: Config, hf: Json, width: int, usual: tuple[int, int]) -
 FAMILIES = {
     "granitemoe": Family(granite_moe, NAMES, expert_names=_GRANITE),
     "mixtral": Family(mixtral, NAMES, expert_names=_MIXTRAL),
-    "qwen3_moe": Family(qwen3_moe, NAMES, expert_names=QWEN),
+    "qwen3_moe": Family(qwen3_moe, NAMES, expert_names=QWEN, architecture="Qwen3MoeForCausalLM"),
     "gpt_oss": Family(
         gpt_oss,
         NAMES | {"sinks": "self_attn.sinks"},

@@ -70,6 +70,7 @@ class Family:
     prefixes: tuple[str, ...] = ("model.", "model.language_model.", "language_model.model.", "")  # the first is written
     heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")
     expert_names: tuple[Names, ...] = ({},)  # each form in which they are stored; the first is written
+    stored_experts: Mapping[int, Names] = field(default_factory=dict)  # the form that each layer has in a checkpoint
     recurrent_names: Names = field(default_factory=dict)  # for the layers that have a state
     transposed: str = "(?!)"  # a pattern for the tensors that are stored [in, out]
     blocks: Mapping[str, str] = field(default_factory=dict)  # for tensors whose arrays alternate: a `Config` field
@@ -83,28 +84,29 @@ class Family:
         return self.tensor("embedding.weight")[0], self.tensor("head.weight")[0]
 
     def as_stored_in(self, tensors: Collection[str]) -> "Family":
-        """With the prefix, the head and the form of experts that a checkpoint has."""
+        """Returns the family with the prefix, the head and each layer's form of experts that a checkpoint has."""
 
-        def first(options: tuple[Any, ...], found: Callable[[Any], bool]) -> tuple[Any, ...]:
+        def first(options: tuple[str, ...], found: Callable[[str], bool]) -> tuple[str, ...]:
             return (*filter(found, options), *options)
 
-        def has_experts(form: Names) -> bool:
-            down = form.get("experts.down.weight", form.get("experts.down", "/")).format(expert=0)
-            return any(down in name for name in tensors)
+        def is_used(prefix: str) -> bool:
+            return any(f"{prefix}{self.names[part]}.weight" in tensors for part in ("embedding", "final_norm"))
 
-        return dataclasses.replace(
-            self,
-            prefixes=first(self.prefixes, lambda prefix: f"{prefix}{self.names['embedding']}.weight" in tensors),
-            heads=first(self.heads, lambda head: any(name.startswith(f"{head}.") for name in tensors)),
-            expert_names=first(self.expert_names, has_experts),
-        )
+        prefixes, forms = first(self.prefixes, is_used), dict[int, Names]()
+        for form in filter(None, reversed(self.expert_names)):
+            down = form.get("experts.down.weight", form.get("experts.down", "")).format(expert=0)
+            pattern = re.compile(rf"{re.escape(prefixes[0] + self.names['layers'])}\.(\d+)\.{re.escape(down)}")
+            forms |= {int(found[1]): form for name in tensors if (found := pattern.match(name))}
+        heads = first(self.heads, lambda head: any(name.startswith(f"{head}.") for name in tensors))
+        return dataclasses.replace(self, prefixes=prefixes, heads=heads, stored_experts=forms)
 
     def tensor(self, name: str, recurrent_layers: Collection[int] = ()) -> tuple[str, int]:
         """The one that holds an array, and the array's place in the table."""
         table, before, layer = {"head": f"/{self.heads[0]}", **self.names}, self.prefixes[0], ""
         if name.startswith("layers."):
             _, layer, name = name.split(".", 2)
-            own = {**self.expert_names[0], **(self.recurrent_names if int(layer) in recurrent_layers else {})}
+            experts = self.stored_experts.get(int(layer), self.expert_names[0])
+            own = {**experts, **(self.recurrent_names if int(layer) in recurrent_layers else {})}
             table, before = {**own, **table, **own}, f"{before}{table['layers']}.{layer}."
         module, _, kind = name.rpartition(".")
         key, theirs = (name, table[name]) if name in table else (module, f"{table[module]}.{kind}")

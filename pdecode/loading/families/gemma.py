@@ -1,12 +1,21 @@
-"""Gemma 3, Gemma 4 and DiffusionGemma."""
+"""Gemma 2, 3 and 4, and DiffusionGemma."""
 
 import dataclasses
 import math
 
 from pdecode.errors import CheckpointError
-from pdecode.loading.families.experts import fused, with_experts
+from pdecode.loading.families.experts import each, fused, with_experts
 from pdecode.loading.families.family import Family
-from pdecode.loading.families.keys import Json, all_but_every, layer_windows, require, ropes_by_window, size
+from pdecode.loading.families.keys import (
+    Json,
+    all_but_every,
+    layer_windows,
+    require,
+    rope,
+    rope_settings,
+    ropes_by_window,
+    size,
+)
 from pdecode.loading.families.llama import NAMES, llama
 from pdecode.models import Config
 
@@ -33,8 +42,11 @@ _CANVAS = _FOURTH | {
     "conditioning.norm": "self_conditioning.pre_norm",
     **{f"conditioning.{name}": f"self_conditioning.{name}_proj" for name in ("gate", "up", "down")},
 }
-_EXPERTS = fused("router.proj", "experts")
-_EXPERTS |= {"experts.router.input_gains": "router.scale", "experts.router.gains": "router.per_expert_scale"}
+_ROUTER = {"experts.router.input_gains": "router.scale", "experts.router.gains": "router.per_expert_scale"}
+_EXPERTS = (
+    fused("router.proj", "experts") | _ROUTER,
+    each("router.proj", "experts", "gate_proj", "up_proj", "down_proj") | _ROUTER,
+)
 _DEFAULTS = {  # published multimodal configs leave out whatever equals these
     "vocab_size": 262_208,
     "hidden_size": 2304,
@@ -48,6 +60,8 @@ _DEFAULTS = {  # published multimodal configs leave out whatever equals these
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
+_SECOND_DEFAULTS = {"vocab_size": 256_000, "max_position_embeddings": 8192}
+_SECOND_DEFAULTS |= {"final_logit_softcapping": 30, "attn_logit_softcapping": 50}
 _FOURTH_DEFAULTS = _DEFAULTS | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512}
 _COUNTS = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0}  # which may be 0
 _FOURTH_ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
@@ -68,6 +82,14 @@ def _gemma(hf: Json, period: int, *more_ropes: str) -> Config:
         embedding_scale=math.sqrt(config.width),
         logit_cap=hf.get("final_logit_softcapping"),
     )
+
+
+def gemma2(hf: Json) -> Config:
+    hf = {**_DEFAULTS, **_SECOND_DEFAULTS, **hf}
+    config = gemma3({**hf, "attn_logit_softcapping": None, "sliding_window_pattern": 2})
+    ropes = (rope(hf, rope_settings(hf), hf.get("rope_theta", 1e4)),) * config.layers
+    cap = hf["attn_logit_softcapping"]
+    return dataclasses.replace(config, ropes=ropes, head_norms=False, attention_cap=float(cap) if cap else None)
 
 
 def gemma3(hf: Json) -> Config:
@@ -114,6 +136,12 @@ def gemma4(hf: Json) -> Config:
     return config
 
 
+def gemma4_unified(hf: Json) -> Config:
+    """Gemma 4 without experts or inputs for each layer."""
+    fixed = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
+    return gemma4({"max_position_embeddings": 262_144, "sliding_window": 1024, **hf, **fixed})
+
+
 def _full_heads(hf: Json, config: Config) -> tuple[int, int]:
     if "per_layer_config" not in hf:
         heads = size(hf, "num_global_key_value_heads", config.key_heads) if hf.get("attention_k_eq_v") else None
@@ -135,7 +163,9 @@ def diffusion_gemma(hf: Json) -> Config:
 
 
 FAMILIES = {
+    "gemma2": Family(gemma2, _THIRD),
     "gemma3_text": Family(gemma3, _THIRD, architecture="Gemma3ForCausalLM"),
-    "gemma4_text": Family(gemma4, _FOURTH, expert_names=(_EXPERTS,), architecture="Gemma4ForCausalLM"),
-    "diffusion_gemma": Family(diffusion_gemma, _CANVAS, ("model.decoder.",), expert_names=(_EXPERTS,)),
+    "gemma4_text": Family(gemma4, _FOURTH, expert_names=_EXPERTS, architecture="Gemma4ForCausalLM"),
+    "gemma4_unified_text": Family(gemma4_unified, _FOURTH, architecture="Gemma4UnifiedForCausalLM"),
+    "diffusion_gemma": Family(diffusion_gemma, _CANVAS, ("model.decoder.",), expert_names=_EXPERTS),
 }

@@ -24,6 +24,8 @@ _DELTA = {
     "delta.log_rates": "linear_attn.A_log",
     "delta.norm": "linear_attn.norm",
 }
+_NEXT_DELTA = _DELTA | dict.fromkeys(("query", "key", "value", "attention_gate"), "linear_attn.in_proj_qkvz")
+_NEXT_DELTA |= dict.fromkeys(("delta.strength", "delta.decay"), "linear_attn.in_proj_ba")
 _LFM = NAMES | {
     "final_norm": "embedding_norm",
     "attention_norm": "operator_norm",
@@ -61,6 +63,10 @@ def qwen3_5_moe(hf: Json) -> Config:
     return with_experts(config, hf, size(hf, "moe_intermediate_size", 512), (256, 8))
 
 
+def qwen3_next(hf: Json) -> Config:
+    return qwen3_5_moe({"num_experts": 512, "num_experts_per_tok": 10, **hf})
+
+
 def lfm2(hf: Json) -> Config:
     inner = size(hf, "block_ff_dim", hf.get("intermediate_size", 12_288))
     stretch = hf.get("block_ffn_dim_multiplier", 1)
@@ -91,6 +97,13 @@ FAMILIES = {
     "qwen3_5_text": _DENSE,
     "qwen3_5_moe_text": dataclasses.replace(
         _DENSE, read=qwen3_5_moe, names=_QWEN_MOE, expert_names=QWEN, architecture="Qwen3_5MoeForCausalLM"
+    ),
+    "qwen3_next": Family(
+        qwen3_next,
+        _QWEN_MOE,
+        expert_names=QWEN,
+        recurrent_names=_NEXT_DELTA,
+        blocks={"q_proj": "heads", "in_proj_qkvz": "delta_key_heads", "in_proj_ba": "delta_key_heads"},
     ),
     "lfm2": Family(lfm2, _LFM, recurrent_names=_CONVOLUTION),
 }

@@ -58,21 +58,37 @@ def layer_windows(hf: Json, window: int | None, sliding: Sequence[bool]) -> tupl
     return tuple(window if slides else None for slides in layers_of_kind(hf, "sliding_attention", sliding))
 
 
+def rope_settings(hf: Json, kind: str | None = None) -> Json:
+    """Returns the settings for a `kind` of layer, from `rope_parameters` or, as it was once called, `rope_scaling`.
+
+    Settings that name no kind are for full attention. With no `kind`, all layers must have the same.
+    """
+    merged: dict[str, Any] = {}
+    for settings in (hf.get("rope_parameters") or {}, hf.get("rope_scaling") or {}):
+        by_kind = [own for own in settings.values() if isinstance(own, Mapping)]
+        if kind is None and any(own != by_kind[0] for own in by_kind):
+            raise CheckpointError("config.json gives each kind of layer its own RoPE, which this family does not have.")
+        if by_kind:
+            settings = by_kind[0] if kind is None else settings.get(kind) or {}
+        elif kind == "sliding_attention":
+            continue
+        if settings.keys() & {"rope_type", "type"}:
+            merged = {key: merged[key] for key in ("rope_theta", "partial_rotary_factor") if key in merged}
+        merged |= settings
+    return merged
+
+
 def ropes_by_window(
     hf: Json, windows: Sequence[int | None], thetas: tuple[float, float], *more: str
 ) -> tuple[Rope, ...]:
-    """`thetas` are the usual ones of layers without and with a window. `rope_scaling` is for the former."""
-    by_kind = hf.get("rope_parameters") or {}
-    far = rope(hf, {**(by_kind.get("full_attention") or {}), **(hf.get("rope_scaling") or {})}, thetas[0], *more)
-    near = rope(hf, by_kind.get("sliding_attention"), thetas[1], *more)
+    """`thetas` are the usual ones of layers without and with a window."""
+    kinds = "full_attention", "sliding_attention"
+    far, near = (rope(hf, rope_settings(hf, kind), theta, *more) for kind, theta in zip(kinds, thetas))
     return tuple(far if window is None else near for window in windows)
 
 
 def rope(hf: Json, settings: Json | None, theta: float, *more: str) -> Rope:
-    """`settings` is `rope_parameters`, or `rope_scaling` as it was called before transformers 5.
-
-    `more` are further types that the family has, or "partial" if it may turn only a part of each head.
-    """
+    """`more` are further types that the family has, or "partial" if it may turn only a part of each head."""
     settings = {key: value for key, value in (settings or {}).items() if value is not None}
     kind, theta = settings.get("rope_type", settings.get("type", "default")), float(settings.get("rope_theta", theta))
     if kind not in (*_ROPES, *more):

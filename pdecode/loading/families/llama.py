@@ -11,6 +11,7 @@ from pdecode.loading.families.keys import (
     layer_windows,
     require,
     rope,
+    rope_settings,
     ropes_by_window,
     size,
 )
@@ -42,7 +43,7 @@ _MINISTRAL_ROPE |= {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.
 def llama(hf: Json, *more_ropes: str) -> Config:
     layers, heads = size(hf, "num_hidden_layers"), size(hf, "num_attention_heads")
     head_size = size(hf, "head_dim", size(hf, "hidden_size") // heads)
-    turning = rope(hf, hf.get("rope_scaling") or hf.get("rope_parameters"), hf.get("rope_theta", 1e4), *more_ropes)
+    turning = rope(hf, rope_settings(hf), hf.get("rope_theta", 1e4), *more_ropes)
     # Many configs keep the trained length here, and leave it to the factor to say how far positions are stretched.
     stretched = int(turning.trained_context * turning.factor) if turning.scaling in ("linear", "yarn") else 0
     return Config(
@@ -113,7 +114,7 @@ def smollm3(hf: Json) -> Config:
 
 def phi3(hf: Json) -> Config:
     hf = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5, **hf}
-    settings = {**(hf.get("rope_scaling") or hf.get("rope_parameters") or {})}
+    settings = {**rope_settings(hf)}
     trained = "original_max_position_embeddings"
     if settings.get("rope_type", settings.get("type")) in ("su", "yarn", "longrope"):
         settings |= {"rope_type": "longrope", trained: size(hf, trained)}
@@ -126,23 +127,29 @@ def phi3(hf: Json) -> Config:
     return dataclasses.replace(config, context=min(config.context, own.trained_context), long_context=config.context)
 
 
-def olmo3(hf: Json) -> Config:
+def olmo2(hf: Json) -> Config:
     require(hf, clip_qkv=None)
-    config = llama({"rms_norm_eps": 1e-5, **hf, "rope_parameters": None, "rope_scaling": None})
+    config = llama({"rms_norm_eps": 1e-5, **hf})
+    return dataclasses.replace(config, input_norms=False, output_norms=True, head_norms=True, joint_head_norms=True)
+
+
+def olmo3(hf: Json) -> Config:
+    config = olmo2({**hf, "rope_parameters": None, "rope_scaling": None})
     windows = layer_windows(hf, hf.get("sliding_window", 4096), all_but_every(4, config))
-    ropes = ropes_by_window(hf, windows, (hf.get("rope_theta", 5e5),) * 2)
-    config = dataclasses.replace(config, input_norms=False, output_norms=True, head_norms=True, joint_head_norms=True)
-    return dataclasses.replace(config, windows=windows, ropes=ropes)
+    theta = (hf.get("rope_parameters") or {}).get("rope_theta") or hf.get("rope_theta", 5e5)
+    return dataclasses.replace(config, windows=windows, ropes=ropes_by_window(hf, windows, (theta, theta)))
 
 
 FAMILIES = {
     "llama": Family(llama, NAMES),
     "mistral": Family(mistral, NAMES, architecture="MistralForCausalLM"),
+    "ministral": Family(mistral, NAMES, architecture="MinistralForCausalLM"),
     "ministral3": Family(ministral3, NAMES, architecture="Ministral3ForCausalLM"),
     "qwen2": Family(qwen2, NAMES),
-    "qwen3": Family(qwen3, NAMES),
+    "qwen3": Family(qwen3, NAMES, architecture="Qwen3ForCausalLM"),
     "granite": Family(granite, NAMES),
     "smollm3": Family(smollm3, NAMES),
     "phi3": Family(phi3, _PHI),
+    "olmo2": Family(olmo2, _OLMO),
     "olmo3": Family(olmo3, _OLMO),
 }

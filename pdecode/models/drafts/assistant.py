@@ -30,6 +30,7 @@ _UNSCORED = -1e4
 class Assistant(Reader):
     """Its `joint_norm` is the target's final one."""
 
+    fusion: Matrix
     feedback: Matrix | None = None  # [the target's E, E]
     centroids: Matrix | None = None  # [n, E] if it scores only the tokens of its best clusters
     clusters: Array | None = None  # [n, V / n]

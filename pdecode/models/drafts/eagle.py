@@ -31,7 +31,6 @@ _ENDLESS = 2**24  # a window that no text outgrows
 class Eagle(Reader):
     normed_residual: bool = struct.field(pytree_node=False, default=False)  # the residual stream starts after the norm
     normed_feedback: bool = struct.field(pytree_node=False, default=False)  # a child is given the output after the norm
-    normed_logits: bool = struct.field(pytree_node=False, default=True)
     depth: int = struct.field(pytree_node=False, default=8)
 
     guess_cost = 1.0
@@ -58,7 +57,7 @@ class Eagle(Reader):
         x = sharding.constrain_rows(x + mixed, arithmetic.mesh)
         x = sharding.constrain_rows(x + feed_forward(arithmetic, self.layers[0], x), arithmetic.mesh)
         normed = arithmetic.normed(self.final_norm, x)
-        logits = self.logits(target, arithmetic, normed if self.normed_logits else x)
+        logits = self.logits(target, arithmetic, normed)
         return Guess(logits, carried=normed if self.normed_feedback else x), fresh
 
     def follow(self, target: Transformer, cache: Cache, feed: Feed, states: Array) -> tuple[Any, None]:

@@ -6,12 +6,14 @@ from jax import Array
 from pdecode.models import sharding
 from pdecode.models.arithmetic import Arithmetic, Norm
 from pdecode.models.drafts.eagle import Eagle
+from pdecode.models.matrix import Matrix
 from pdecode.models.transformer import Transformer
 
 
 class NativeHead(Eagle):
     """Its `joint_norm` is the target's final one."""
 
+    fusion: Matrix
     token_norm: Norm | None = None
 
     def fuse(self, arithmetic: Arithmetic, states: Array) -> Array:

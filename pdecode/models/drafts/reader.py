@@ -15,7 +15,7 @@ from pdecode.models.transformer import Transformer
 
 
 class Reader(struct.PyTreeNode):
-    fusion: Matrix  # [E, n * the target's E]
+    fusion: Matrix | None  # [E, n * the target's E]; None where it takes the final state as it is
     state_norm: Norm | None
     layers: tuple[Layer, ...]
     final_norm: Norm
@@ -39,7 +39,8 @@ class Reader(struct.PyTreeNode):
         x = jnp.concatenate([norm(x, self.config) for norm, x in zip(self.part_norms, parts)] or parts, -1)
         x = x if self.joint_norm is None else self.joint_norm(x, self.config)
         x = x if arithmetic.real is None else jnp.where(arithmetic.real[..., None], x, 0)
-        x = arithmetic.through(sharding.constrain_rows(x, arithmetic.mesh), self.fusion)[0]
+        if self.fusion is not None:
+            x = arithmetic.through(sharding.constrain_rows(x, arithmetic.mesh), self.fusion)[0]
         return sharding.constrain_rows(x.astype(arithmetic.dtype), arithmetic.mesh)
 
     def embed(self, target: Transformer, tokens: Array) -> Array:

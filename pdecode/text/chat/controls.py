@@ -4,7 +4,6 @@ While the template is rendered, a message's spellings are replaced by aliases. T
 and a copy of the tokenizer that knows its control tokens only by their aliases encodes the whole text in one piece.
 """
 
-import dataclasses
 import functools
 import json
 import re
@@ -38,10 +37,6 @@ class Controls:
         """A message, or any other JSON, with an alias for each spelling but those to `keep`."""
         if isinstance(value, str):
             return self._spelling.sub(lambda match: match[0] if match[0] in keep else self._aliases[match[0]], value)
-        if hasattr(value, "model_dump") and not isinstance(value, type):  # a tool call from OpenAI's client, say
-            value = value.model_dump()
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = dataclasses.asdict(value)
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item, keep) for key, item in value.items()}
         return [self.hide(item, keep) for item in value] if isinstance(value, list | tuple | Set) else value
@@ -52,6 +47,11 @@ class Controls:
             return []
         found = set(re.findall(rf"{self._stem}\d+z", rendered))
         return sorted(spelling for spelling, alias in self._aliases.items() if alias in found)
+
+    def revealed(self, rendered: str) -> str:
+        """Returns a rendered text with the spellings in place of their aliases."""
+        spellings = {alias: spelling for spelling, alias in self._aliases.items()}
+        return re.sub(rf"{self._stem}\d+z", lambda match: spellings[match[0]], rendered)
 
     def encode(self, rendered: str) -> list[int]:
         if self._stem not in rendered:
