@@ -11,10 +11,13 @@ TUNIX = $(VENV)-tunix
 PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 TESTS ?= -n 2 --dist worksteal
 
-.PHONY: demo test test-full test-long test-compile test-device test-tunix lint
+.PHONY: demo docs test test-full test-long test-compile test-device test-tunix lint
 
 demo: $(VENV)/.installed
 	$(BIN)/pdecode generate "Explain in a few sentences why the sea has tides." --max-new-tokens 128
+
+docs: $(VENV)/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: $(VENV)/.installed
 	$(PYTEST) $(TESTS)

@@ -15,7 +15,7 @@ def precision(dtype: Any) -> lax.Precision:
 
 
 def dot_transposed(x: Array, y: Array) -> Array:
-    """`x @ y.T` for a matrix `y`, summed in float32."""
+    """Returns `x @ y.T` for a matrix `y`, summed in float32."""
     dimensions = (((x.ndim - 1,), (1,)), ((), ()))
     return lax.dot_general(x, y, dimensions, precision=precision(x.dtype), preferred_element_type=jnp.float32)
 
@@ -25,7 +25,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The smallest power of two that is at least `size`."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -36,7 +36,7 @@ def pad_to(x: Array, axis: int, multiple: int, mode: str = "constant", **fill: f
 
 
 def triton_options(interpret: Interpret) -> dict[str, Any]:
-    """Keyword arguments of `pallas_call` that choose Triton. The interpreters take no compiler parameters."""
+    """Returns keyword arguments of `pallas_call` that choose Triton. The interpreters take no compiler parameters."""
     if interpret:
         return {"interpret": interpret}
     from jax.experimental.pallas import triton

@@ -31,7 +31,7 @@ class Chip(NamedTuple):
     imagined: bool = False  # by the interpreter
 
     def multiplies(self, dtype: Any) -> bool:
-        """Real tensor cores would round float32."""
+        """Returns whether the tensor cores can multiply this type exactly. They would round float32."""
         return jnp.dtype(dtype) == jnp.bfloat16 or self.imagined
 
     @property
@@ -51,7 +51,10 @@ IMAGINED = Chip(9.0, 2, peers=1, imagined=True)
 
 
 def lacks(interpreted: bool = False) -> str | None:
-    """The JAX that is needed, if this one is too old. Before 0.12.1 the interpreter could not carry an accumulator."""
+    """Returns the JAX that is needed, if this one is too old.
+
+    Before 0.12.1 the interpreter could not carry an accumulator.
+    """
     oldest = (0, 12, 1) if interpreted else (0, 11, 2)
     if jax.__version_info__[:3] >= oldest:
         return None
@@ -59,7 +62,7 @@ def lacks(interpreted: bool = False) -> str | None:
 
 
 def _gpu() -> Any:
-    """Imported late, since most devices have no use for it."""
+    """Imports Mosaic GPU. That is done late, since most devices have no use for it."""
     return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
 
@@ -96,7 +99,7 @@ def peer(peers: int) -> Array | int:
 
 
 def tiled(shape: Sequence[int], dtype: Any, rows: int = TILE_ROWS) -> Any:
-    """Shared memory, in the layout that tensor cores read. Tiles of fewer `rows` serve only `read_operand`."""
+    """Returns shared memory, in the layout that tensor cores read. Tiles of fewer `rows` serve only `read_operand`."""
     gpu, item = _gpu(), jnp.dtype(dtype).itemsize
     swizzle = min(_SWIZZLE, shape[-1] * item)
     transforms = gpu.TilingTransform((rows, swizzle // item)), gpu.SwizzleTransform(swizzle)
@@ -129,7 +132,7 @@ def send(source: Any, target: Any) -> None:
 
 
 def pipeline_barriers(stages: int, copies: int, peers: int = 1) -> list[Any]:
-    """For `pipeline`, if each step makes so many `copies`."""
+    """Returns the barriers that `pipeline` needs if each step makes so many `copies`."""
     gpu = _gpu()
     freed = [gpu.ClusterBarrier(collective_axes=(_PEERS,), num_barriers=stages)] if peers > 1 else []
     return [gpu.Barrier(num_arrivals=copies, num_barriers=stages), *freed]
@@ -173,7 +176,7 @@ def matrix(x: Array) -> Array:
 
 
 def column(x: Array) -> Array:
-    """Likewise for a value for each row of a `matrix`."""
+    """Lays out one value for each row of a `matrix`."""
     return _gpu().layout_cast(x, _gpu().Layout.WGMMA.reduce(1))
 
 
@@ -191,7 +194,7 @@ def indices(shape: Sequence[int], axis: int) -> Array:
 
 
 def read(ref: Any, spread: Callable[[Array], Array]) -> Array:
-    """A small array, straight from global memory."""
+    """Returns a small array, straight from global memory."""
     return spread(_gpu().load(ref, optimized=False))
 
 
@@ -205,18 +208,21 @@ def vector(x: Array) -> Array:
 
 
 def read_operand(ref: Any, dtype: Any, chip: Chip) -> Array:
-    """From shared memory, as the left operand of a product in `dtype`."""
+    """Reads shared memory as the left operand of a product in `dtype`."""
     gpu = _gpu()
     return gpu.load(ref, layout=gpu.Layout.WGMMA if chip.has_wgmma else gpu.Layout.MMA_LHS(dtype), optimized=False)
 
 
 def held_operand(ref: Any, chip: Chip) -> Any:
-    """The same for what needs no conversion, which `wgmma` reads where it is."""
+    """Returns a left operand that needs no conversion, which `wgmma` reads where it is."""
     return ref if chip.has_wgmma else read_operand(ref, ref.dtype, chip)
 
 
 def as_operand(x: Array, chip: Chip) -> Array:
-    """A `matrix` as the left operand of a product. Without `wgmma`, Mosaic gets it there only through memory."""
+    """Turns a `matrix` into the left operand of a product.
+
+    Without `wgmma`, Mosaic gets it there only through memory.
+    """
 
     def through(ref: Any) -> Array:
         ref[...] = x
@@ -226,7 +232,10 @@ def as_operand(x: Array, chip: Chip) -> Array:
 
 
 def multiply_add(total: Array, left: Any, right: Any, chip: Chip, transposed: bool = False) -> Array:
-    """`total + left @ right`, or `right.T`. `right` is in shared memory, and `left` is an operand."""
+    """Returns `total + left @ right`, with `right.T` if it is `transposed`.
+
+    `right` is in shared memory, and `left` is an operand.
+    """
     gpu, right = _gpu(), right.transpose((1, 0)) if transposed else right
     if chip.has_wgmma:
         return pl.run_state(lambda total: gpu.wgmma(total, left, right))(gpu.ACC.init(total))

@@ -17,7 +17,7 @@ def _normal(rng: np.random.Generator, *shape: int, scale: float = 1.0) -> np.nda
 
 
 def attention(tokens: int, lengths: Any, heads: int, key_heads: int, size: int, page: int, dtype: Any) -> Inputs:
-    """A random mask in each run, after texts of `lengths` [B, runs]. They share whole pages, in any order."""
+    """Returns a random mask in each run, after texts of `lengths` [B, runs]. They share whole pages, in any order."""
     rng, lengths = np.random.default_rng(tokens), np.int32(lengths)
     (batch, runs), columns = lengths.shape, np.arange(lengths.max() // page + 2)
     own, whole = _WHOLE_PAGES + np.arange(lengths.size).reshape(batch, runs, 1), lengths[..., None] // page
@@ -40,7 +40,7 @@ def attention(tokens: int, lengths: Any, heads: int, key_heads: int, size: int, 
 
 
 def sketch(rows: int, vocab: int, width: int, bits: int, dtype: Any) -> tuple[Array, Array, Array]:
-    """The operands of `sketch_product`, whose results are about 1 in size."""
+    """Returns the operands of `sketch_product`, whose results are about 1 in size."""
     rng = np.random.default_rng(rows)
     codes = rng.integers(0, 256, (vocab, width * bits // 8), np.uint8).view(np.int8 if bits == 8 else np.uint8)
     x, scales = _normal(rng, rows, width, scale=width**-0.5), _normal(rng, vocab, scale=2.0 ** (2 - bits))
@@ -48,14 +48,14 @@ def sketch(rows: int, vocab: int, width: int, bits: int, dtype: Any) -> tuple[Ar
 
 
 def margins(rows: int, vocab: int) -> tuple[Array, Array, Array]:
-    """The further operands of `sketch_bounds`."""
+    """Returns the further operands of `sketch_bounds`."""
     rng = np.random.default_rng(vocab)
     factors, radii, slack = (jnp.asarray(rng.random(shape, np.float32)) for shape in ((rows, 4), vocab, vocab))
     return factors, radii, slack
 
 
 def chosen(slots: int, vocab: int, width: int, weights: Any, dtype: Any) -> tuple[Array, Array, Array, Array]:
-    """The operands of `chosen_rows`, likewise."""
+    """Returns the operands of `chosen_rows`, whose results are about 1 in size."""
     rng, peak = np.random.default_rng(slots), 127 if weights == jnp.int8 else 2
     x, ids = _normal(rng, 3, width, scale=width**-0.5 / peak), rng.integers(0, vocab, (3, slots), np.int32)
     ids[0, 0], weight = vocab - 1, peak * (2 * rng.random((vocab, width), np.float32) - 1)
@@ -63,7 +63,7 @@ def chosen(slots: int, vocab: int, width: int, weights: Any, dtype: Any) -> tupl
 
 
 def ragged(tile: int, outs: int, width: int, weights: Any, dtype: Any) -> tuple[Array, Array, Array]:
-    """The operands of a ragged product, likewise. One matrix owns no tile, and the last tile has no owner."""
+    """Returns the operands of a ragged product. One matrix owns no tile, and the last tile has no owner."""
     rng, peak = np.random.default_rng(tile), 127 if weights == jnp.int8 else 2
     x, weight = _normal(rng, 4 * tile, width, scale=width**-0.5 / peak), peak * (2 * rng.random((3, outs, width)) - 1)
     x[-tile:], weight[1] = np.nan, 0 if weights == jnp.int8 else np.nan

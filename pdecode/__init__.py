@@ -17,9 +17,11 @@ def __getattr__(name: str) -> Any:
         # `from pdecode import native` asks here first, possibly while the public names are still being imported.
         if name != "__all__" and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
-        public = importlib.import_module("pdecode._public")
-        if name == "__all__" or name in public.__all__:
-            return globals().setdefault(name, getattr(public, name))
+        public = vars(importlib.import_module("pdecode._public"))
+        if name == "__all__":
+            return sorted(x for x in public if not x.startswith("_"))
+        if name in public:
+            return globals().setdefault(name, public[name])
     raise AttributeError(f"module 'pdecode' has no attribute {name!r}")
 
 

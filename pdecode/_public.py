@@ -19,7 +19,6 @@ from pdecode.decoding.tree import Tree, Verdict
 from pdecode.engine.engine import Engine
 from pdecode.engine.primed import prime
 from pdecode.engine.requests import Request
-from pdecode.engine.reuse import DraftMemory, PromptCache
 from pdecode.errors import (
     CheckpointError,
     ConstraintError,
@@ -31,82 +30,18 @@ from pdecode.errors import (
 )
 from pdecode.grammar import Choice, Grammar, JsonSchema, Regex
 from pdecode.likelihood import Likelihood, loglikelihood
+from pdecode.loading.checkpoint.hub import shipped
 from pdecode.loading.heads import certified_head
-from pdecode.loading.hub import shipped
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import load
 from pdecode.loading.save import save
-from pdecode.models import Transformer
+from pdecode.models import CacheSpec, Model, Transformer, paged_attention
 from pdecode.models.adapter import add_lora
-from pdecode.models.backends import kernels
+from pdecode.ops.backend import kernels
 from pdecode.options import Options
+from pdecode.reuse import DraftMemory, PromptCache
 from pdecode.sampling import Sampling
 from pdecode.skeleton import Skeleton
 from pdecode.text.results import Piece, Point, Result, Stats, ToolCall
-from pdecode.training import Training, TrainingResult, train
-
-__all__ = [
-    "Autoregressive",
-    "BatchSummary",
-    "CanvasDiffusion",
-    "CheckpointError",
-    "Choice",
-    "ConstraintError",
-    "DataError",
-    "Decoded",
-    "DecodingError",
-    "DraftMemory",
-    "Drafter",
-    "Engine",
-    "Grammar",
-    "Jacobi",
-    "JsonSchema",
-    "LanguageModel",
-    "Likelihood",
-    "Lookahead",
-    "MaskedDiffusion",
-    "Options",
-    "PdecodeError",
-    "Piece",
-    "Point",
-    "PromptCache",
-    "PromptError",
-    "Recycling",
-    "Regex",
-    "Request",
-    "Result",
-    "Sampling",
-    "SetBlock",
-    "SettingError",
-    "Skeleton",
-    "Speculative",
-    "State",
-    "Stats",
-    "Status",
-    "ToolCall",
-    "Training",
-    "TrainingResult",
-    "Transformer",
-    "Tree",
-    "Verdict",
-    "add_lora",
-    "certified_head",
-    "decode",
-    "enable_compilation_cache",
-    "encode",
-    "generate",
-    "generate_batch",
-    "init",
-    "kernels",
-    "load",
-    "loglikelihood",
-    "prime",
-    "read_records",
-    "run_batch",
-    "save",
-    "score",
-    "shipped",
-    "step",
-    "stream",
-    "train",
-]
+from pdecode.training.loop import TrainingResult, train
+from pdecode.training.settings import Training

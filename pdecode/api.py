@@ -25,13 +25,40 @@ Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a pr
 
 
 def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
-    """Answers a string, a list of chat messages or a list of token ids. The options are the fields of `Options`."""
+    """Answers one prompt.
+
+    Args:
+        lm: What `load` returns.
+        prompt: A string, a list of chat messages or a list of token ids.
+        **options: The fields of `Options`.
+
+    Returns:
+        The text, its tokens and how it ended.
+
+    Raises:
+        PromptError: The prompt is empty, malformed, or leaves no room in the model's context.
+        SettingError: An option is unknown or out of range, or the request cannot fit in memory.
+        ConstraintError: The constraint cannot be met.
+        DecodingError: The logits were not finite, or the device failed.
+    """
     shared = shared_options(lm, options)
     return results_of(answer(Core(lm, shared, 1), [(0, prompt, shared)]), [0])[0]
 
 
 def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]:
-    """`generate`, a piece at a time. The last piece carries the result. Bad input is refused at the call."""
+    """Answers one prompt, a piece at a time.
+
+    Args:
+        lm: What `load` returns.
+        prompt: A string, a list of chat messages or a list of token ids.
+        **options: The fields of `Options`.
+
+    Returns:
+        Pieces whose `text` joins to the result's. The last one carries the result.
+
+    Raises:
+        PdecodeError: As for `generate`. Bad input is refused at the call, before the first piece is asked for.
+    """
     shared = shared_options(lm, options)
     events = answer(Core(lm, shared, 1), [(0, prompt, shared)], streams=True)
 
@@ -53,19 +80,28 @@ def generate_batch(
     batch_size: int = DEFAULT_BATCH_SIZE,
     **options: Any,
 ) -> list[Result]:
-    """Answers each prompt `n` times, and returns the results in order, a prompt's samples next to each other.
+    """Answers many prompts, with continuous batching. What they have in common is prefilled and stored once.
 
-    `seeds` gives each prompt, or each result, its own seed. `sampling`, `max_new_tokens`, `min_new_tokens`,
-    `top_logprobs`, `constraint` and `infill` may be lists with an entry per prompt.
+    Args:
+        lm: What `load` returns.
+        prompts: A list of what `generate` takes.
+        seeds: A seed for each prompt, or for each result. By default row 0 has `seed`, and the others derive theirs.
+        n: The samples of each prompt. One call may ask for up to 1,000,000 results.
+        batch_size: The most rows that are decoded at a time.
+        **options: The fields of `Options`. `sampling`, `max_new_tokens`, `min_new_tokens`, `top_logprobs`, `constraint`
+            and `infill` may be lists with an entry for each prompt.
+
+    Returns:
+        The results in order, with a prompt's samples next to each other.
+
+    Raises:
+        PdecodeError: As for `generate`. The message names the row.
     """
-    prompts = listed_prompts(
-        prompts, "generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list."
-    )
+    advice = "generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list."
+    prompts = listed_prompts(prompts, advice)
     n = check_samples(n, len(prompts))
     options |= {name: plain(options[name]) for name in with_trait("per_prompt").keys() & options.keys()}
-    lists = {
-        name: options.pop(name) for name in with_trait("per_prompt") if isinstance(options.get(name), list | tuple)
-    }
+    lists = {x: options.pop(x) for x in with_trait("per_prompt") if isinstance(options.get(x), list | tuple)}
     for name, values in lists.items():
         if len(values) != len(prompts):
             raise SettingError(f"{name} has {len(values)} entries for {len(prompts)} prompts.")
@@ -95,10 +131,21 @@ def generate_batch(
 def encode(
     lm: LanguageModel, prompts: Sequence[Prompt], *, width: int | None = None, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The prompts as `generate` would read them, and as `decode` takes them: tokens [B, n] and lengths [B].
+    """Turns prompts into the arrays that `decode` takes, just as `generate` would read them.
 
-    They are padded on the right, to the longest or to `width`. A fixed width saves a jitted function from compiling for
-    each batch. The options are `raw`, `system`, `thinking`, `reasoning_effort`, `template_args`, `tools` and `date`.
+    Args:
+        lm: What `load` returns.
+        prompts: A list of what `generate` takes.
+        width: The length to pad to, which by default is the longest prompt's. A fixed one saves a jitted function from
+            compiling for each batch.
+        **options: `raw`, `system`, `thinking`, `reasoning_effort`, `template_args`, `tools` and `date`.
+
+    Returns:
+        The tokens [B, n], padded on the right, and their lengths [B].
+
+    Raises:
+        PromptError: A prompt cannot be read, or is longer than `width`.
+        SettingError: An option is not one of those.
     """
     check_loaded(lm)
     for name in options:
@@ -127,7 +174,7 @@ def listed_prompts(prompts: Any, complaint: str) -> list[Prompt]:
 
 
 def answer(core: Core, jobs: Sequence[Job], streams: bool = False) -> Iterator[tuple[Any, Event]]:
-    """The events of the jobs, for which the caller's own thread drives the core.
+    """Yields the jobs' events, while the caller's own thread drives the core.
 
     Jobs that cannot start come first, as errors; but for a stream they are raised at once.
     """
@@ -151,7 +198,7 @@ def answer(core: Core, jobs: Sequence[Job], streams: bool = False) -> Iterator[t
                 if told:
                     yield told.popleft()
                 elif core.busy:
-                    core.turn()
+                    core.step()
                 else:
                     for tag, order in orders[:size]:
                         core.start(order, Ticket(functools.partial(tell, tag), streams))
@@ -167,7 +214,7 @@ def shared_options(lm: LanguageModel, given: dict[str, Any]) -> Options:
     check_loaded(lm)
     options = Options.of(**given)
     seed = resolve_seed(options.seed)
-    if options.seed is None and not lm.model.embedding.weight.is_fully_addressable:
+    if options.seed is None and not lm.model.anchor.is_fully_addressable:
         seed = seed_of(multihost_utils.broadcast_one_to_all(seed_words(seed)))  # hosts must draw alike
     return options.with_seed(seed)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from pdecode.paths import cache_folder, private_folder
+from pdecode.disk_cache import cache_folder, private_folder
 from pdecode.progress import working
 
 _PREPARING = "/pdecode/preparing"
@@ -25,7 +25,7 @@ class Lap:
 
 @contextlib.contextmanager
 def timed(announces: bool = False) -> Iterator[Lap]:
-    """If it `announces`, a progress bar shows from the first compilation on."""
+    """Times the work inside it. If it `announces`, a progress bar shows from the first compilation on."""
     spans: list[tuple[float, float]] = []
     stack, thread = contextlib.ExitStack(), threading.get_ident()
 
@@ -56,14 +56,14 @@ def timed(announces: bool = False) -> Iterator[Lap]:
 
 @contextlib.contextmanager
 def preparing() -> Iterator[None]:
-    """For other work that is done only once. It counts as compiling."""
+    """Counts the work inside it as compiling, since that work too is done only once."""
     jax.monitoring.record_scalar(_PREPARING, start := time.time())
     yield
     jax.monitoring.record_event_time_span(_PREPARING, start, time.time())
 
 
 def enable_compilation_cache() -> None:
-    """Keeps compiled programs on disk between runs, unless JAX's cache is already set up."""
+    """Keeps compiled programs on disk between runs, as the command line does, unless JAX's cache is already set up."""
     if not jax.config.values["jax_compilation_cache_dir"]:
         with contextlib.suppress(OSError):  # in a folder that cannot be written, JAX only warns
             private_folder("programs")

@@ -34,7 +34,7 @@ class DecodingError(PdecodeError):
 
 @contextlib.contextmanager
 def failures_named(kind: type[PdecodeError], what: str, remedy: str = "") -> Iterator[None]:
-    """For calls into stores and readers, which each raise errors of their own, bare Exceptions among them."""
+    """Turns any error into a `kind`. Stores and readers each raise errors of their own, bare Exceptions among them."""
     try:
         yield
     except PdecodeError:

@@ -8,9 +8,9 @@ from pdecode.api import answer, listed_prompts, results_of
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.scoring import check_scorable
 from pdecode.engine.core import Core
-from pdecode.engine.pages import common_length
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.models.cache.layout import common_length
 from pdecode.options import Options
 from pdecode.text.chat.messages import is_messages
 from pdecode.text.prompts import Prompt, encode_prompt, encode_raw, token_ids
@@ -20,17 +20,38 @@ _WINDOW = 4096  # pairs whose results are held at one time
 
 
 class Likelihood(NamedTuple):
-    logprob: float  # of the whole continuation
-    is_greedy: bool  # whether greedy decoding would write just these tokens
+    """What `loglikelihood` returns for one pair.
+
+    Attributes:
+        logprob: The summed log-probability of the continuation.
+        is_greedy: Whether greedy decoding would write just its tokens.
+    """
+
+    logprob: float
+    is_greedy: bool
 
 
 def loglikelihood(
     lm: LanguageModel, contexts: Sequence[Prompt] | str, continuations: Sequence[Any], *, batch_size: int = 32
 ) -> list[Likelihood]:
-    """One result for each context and its continuation. A single context serves all the continuations.
+    """Scores continuations. What the pairs have in common is computed once.
 
-    Both are text, taken as it is, or token ids. A context may also be chat messages, which go through the template.
-    What the pairs have in common is computed once.
+    Two texts are cut into tokens together. Spaces at the end of the context, and a token that spans both, count with
+    the continuation.
+
+    Args:
+        lm: What `load` returns.
+        contexts: A list, or one for all the continuations. Each is text, taken as it is, or token ids, or chat
+            messages, which go through the template. An empty one is the tokenizer's start token, or else its end token.
+        continuations: A list of texts or of token ids.
+        batch_size: The most pairs that are prefilled at a time.
+
+    Returns:
+        One result for each continuation.
+
+    Raises:
+        PromptError: A pair cannot be read, or is more than one token longer than the model's context.
+        SettingError: The lists differ in length, or the model is a diffusion model.
     """
     check_loaded(lm)
     check_scorable(lm.model, "loglikelihood")
@@ -80,13 +101,13 @@ def _tokens(lm: LanguageModel, context: Prompt, continuation: Any) -> tuple[list
         tokens += encode_raw(lm, continuation, False) if isinstance(continuation, str) else token_ids(lm, continuation)
     if not start:
         tokens, start = [opening_token(lm), *tokens], 1
-    if len(tokens) > lm.model.config.context + 1:
-        raise PromptError(f"It has {len(tokens)} tokens, which is past the context of {lm.model.config.context}.")
+    if len(tokens) > lm.model.config.max_model_len + 1:
+        raise PromptError(f"It has {len(tokens)} tokens, which is past the context of {lm.model.config.max_model_len}.")
     return token_ids(lm, tokens), start
 
 
 def opening_token(lm: LanguageModel) -> int:
-    """What stands for an empty context."""
+    """Returns what stands for an empty context."""
     known = [getattr(lm.tokenizer, name, None) for name in ("bos_token_id", "eos_token_id")]
     if (token := next((x for x in (*known, *lm.model.config.end_tokens) if x is not None), None)) is None:
         raise PromptError("The context is empty, and this model has no token that begins or ends a text.")

@@ -18,16 +18,18 @@ from pdecode.tools import Choice, checked_choice, checked_tools
 
 if TYPE_CHECKING:
     from pdecode.decoding.method import Method
-    from pdecode.engine.reuse import DraftMemory, PromptCache
     from pdecode.grammar import Constraint
     from pdecode.head import Head
+    from pdecode.reuse import DraftMemory, PromptCache
     from pdecode.sampling import Logprobs, Sampling
 
 _MOST_BANS, _LONGEST_BAN = 4096, 256  # strings, and characters of each
 
 
 def _option(default: Any = None, **traits: Any) -> Any:
-    """`flag`: the help of its flag. `kind`: its class, by name, and an example. `per_prompt`: a batch takes a list.
+    """Declares an option.
+
+    `flag` is its flag's help, and `kind` its class, by name, with an example. With `per_prompt`, a batch takes a list.
 
     `shared`: all requests of an engine have the same. `speed`: it never changes a token.
     """
@@ -36,7 +38,55 @@ def _option(default: Any = None, **traits: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of `generate`. They are checked when they are made, and hold only plain values from then on."""
+    """The keywords of `generate`, `stream`, `generate_batch`, `Engine.submit` and `run_batch`.
+
+    They may be NumPy's numbers and arrays. They are checked and turned into plain values when they are made.
+
+    Attributes:
+        raw: Skips the chat template. Text may then spell control tokens.
+        system: A system message, for prompts that have none.
+        thinking: True sets the template's own switch, whatever that is called, and opens the thought where the switch
+            does nothing for this chat. False also closes a thought that the template opens regardless.
+        reasoning_effort: Reaches the chat template, as "low" does gpt-oss's. "none" also means `thinking=False`.
+        template_args: Further variables for the chat template. One that it does not use gets a note, and `tools` or
+            `documents` are then refused.
+        date: The time that a chat template prints. The default is now.
+        sampling: How tokens are drawn. The default is greedy.
+        seed: From 0 to 2^64 - 1. By default one is drawn.
+        banned: Strings that the text never holds, however tokens would spell them, and ids that never occur. "cat" also
+            bans "category", and does not ban "Cat". There may be 4,096 strings of 256 characters. Strings are checked
+            in Python after every pass, which is slower, and ids cost nothing. If the bans leave a constraint no allowed
+            token, the request fails.
+        max_new_tokens: The token limit. If the model's context ends the output first, the result has a note.
+        min_new_tokens: No end token or stop string ends the text before it has this many tokens. A constraint that
+            allows nothing else still ends it, with a note.
+        stop: A string or a list of them. The text ends before the first, which may spell a special token. A constrained
+            text that it cuts is `valid` only if what is left is whole.
+        stop_tokens: Replaces the model's end tokens. `[]` leaves none.
+        constraint: A `JsonSchema`, `Grammar`, `Regex` or `Choice`.
+        close_in_time: Lets the grammar finish a constrained text that the limit would cut, unless that ending would
+            hold something banned.
+        tools: Typed functions, Pydantic models, or dicts with a `name`, a `description` and `parameters` as a JSON
+            Schema. OpenAI's wrapping is taken too.
+        tool_choice: "auto" allows text, calls or both, and "required" calls alone. A name demands one call of that
+            tool. With "none" the model sees the tools and cannot call them. OpenAI's `allowed_tools` object narrows the
+            choice.
+        parallel_tool_calls: False allows one call at most.
+        skeleton: A `Skeleton`, to write an outline and then all its points at once.
+        infill: For masked diffusion, the answer with `[MASK]` for each token to fill.
+        logprobs: True or "raw" gives the model's own, "tempered" those at the temperature, and "warped" the sampled
+            distribution's, after penalties and cut-offs.
+        top_logprobs: Gives up to 20 of the likeliest tokens in each place, from the same distribution. It implies
+            `logprobs`.
+        prompt_logprobs: Gives the model's own for the prompt's tokens. Such a prompt is computed whole, even if cached.
+        method: How to decode. By default a lossless method is chosen for the model, the device and the batch size.
+        head: What `certified_head` returns. The default is dense, or automatic if the method is too.
+        cache: A `PromptCache`, which carries the KV cache of earlier texts from call to call.
+        memory: A `DraftMemory`, which carries a drafter's tables from call to call.
+
+    Raises:
+        SettingError: A value has the wrong type or is out of range, or two cannot be combined.
+    """
 
     # How the prompt is read.
     raw: bool = _option(False, flag="Skip the chat template.")
@@ -48,31 +98,29 @@ class Options:
         flag="How long to think, for a chat template that takes it.", kind=("builtins:str", "'low'")
     )
     template_args: Mapping[str, Any] | None = _option(kind=("collections.abc:Mapping", "{'tools': [...]}"))
-    # What a chat template is told that the time is; None: now.
     date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"))
 
     # Which tokens are chosen.
-    sampling: "Sampling | None" = _option(  # None is greedy
+    sampling: "Sampling | None" = _option(
         kind=("pdecode.sampling:Sampling", "pdecode.Sampling(temperature=0.7)"), per_prompt=True
     )
     seed: int | None = _option(flag="The same seed gives the same tokens. By default one is drawn.")
-    # Strings that the text never holds, and ids of tokens that never occur.
     banned: Sequence[str | int] = _option((), flag="The text never holds this string. May be repeated.")
 
     # Where the output ends.
     max_new_tokens: int = _option(256, flag="The most tokens to generate.", per_prompt=True)
     min_new_tokens: int = _option(0, flag="So many tokens come before anything may end the text.", per_prompt=True)
     stop: Sequence[str] = _option((), flag="End the text before this string. May be repeated.")
-    stop_tokens: Sequence[int] | None = None  # None: the model's end tokens
+    stop_tokens: Sequence[int] | None = None
 
     # The form of the output.
     constraint: "Constraint | None" = _option(
         kind=("pdecode.grammar:Constraint", "pdecode.JsonSchema(schema)"), per_prompt=True
     )
     close_in_time: bool = _option(False, flag="Let the grammar finish a constrained text that the limit would cut.")
-    tools: Sequence[Any] | None = None  # JSON schemas or typed functions
+    tools: Sequence[Any] | None = None
     tool_choice: Choice = _option("auto", flag="With tools: auto, required, none, or the name of one.")
-    parallel_tool_calls: bool = True  # whether a turn may hold several, where the model's format can
+    parallel_tool_calls: bool = True
     skeleton: Any = _option(kind=("pdecode.skeleton:Skeleton", "pdecode.Skeleton()"))
     infill: str | None = _option(
         flag="Masked diffusion only: the answer, with [MASK] for each token to fill.",
@@ -81,19 +129,16 @@ class Options:
     )
 
     # What the result reports.
-    # True or "raw" for the model's own, "tempered" at the temperature, or "warped" for the sampled distribution's.
     logprobs: bool | str = _option(False, flag="Add log-probabilities to the record.")
     top_logprobs: int = _option(0, flag="Add so many of the likeliest tokens in each place.", per_prompt=True)
     prompt_logprobs: bool = _option(False, flag="Add the log-probabilities of the prompt's tokens.")
 
     # How it is decoded.
-    method: "Method | None" = _option(shared=True)  # None picks for the model and device
-    head: "Head | None" = _option(shared=True)  # None is dense, unless the method is None too
-    cache: "PromptCache | None" = _option(
-        kind=("pdecode.engine.reuse:PromptCache", "pdecode.PromptCache()"), speed=True
-    )
+    method: "Method | None" = _option(shared=True)
+    head: "Head | None" = _option(shared=True)
+    cache: "PromptCache | None" = _option(kind=("pdecode.reuse:PromptCache", "pdecode.PromptCache()"), speed=True)
     memory: "DraftMemory | None" = _option(
-        kind=("pdecode.engine.reuse:DraftMemory", "pdecode.DraftMemory()"), shared=True, speed=True
+        kind=("pdecode.reuse:DraftMemory", "pdecode.DraftMemory()"), shared=True, speed=True
     )
 
     def __post_init__(self) -> None:
@@ -187,5 +232,5 @@ def _checked_bans(given: Any) -> tuple[str | int, ...]:
 
 @functools.cache
 def with_trait(trait: str) -> dict[str, Any]:
-    """The options that have it, with its value."""
+    """Returns the options that have it, with its value."""
     return {field.name: field.metadata[trait] for field in dataclasses.fields(Options) if trait in field.metadata}

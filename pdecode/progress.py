@@ -49,7 +49,7 @@ def progress_bar() -> Iterator[progress.Progress]:
 
 @contextlib.contextmanager
 def logged_progress_bar() -> Iterator[progress.Progress]:
-    """A bar for work that may take hours. Where it cannot be shown, its first task gets a line now and then."""
+    """Shows a bar for work that may take hours. Where it cannot be shown, its first task gets a line now and then."""
 
     def log() -> None:
         wait, longest = LOG_SECONDS
@@ -83,7 +83,7 @@ def track(items: Sequence[T], description: str) -> Iterator[T]:
 
 @contextlib.contextmanager
 def working(description: str) -> Iterator[bool]:
-    """For work of unknown length. Gives whether anybody sees it."""
+    """Shows a bar for work of unknown length, and yields whether anybody sees it."""
     with progress_bar() as bar:
         bar.add_task(description, total=None)
         yield not bar.disable

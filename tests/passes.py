@@ -4,18 +4,20 @@ import jax
 import numpy as np
 import tiny
 
-from pdecode.models import Feed
+from pdecode.models import ForwardBatch
 
 
 @jax.jit
 def empty_cache(model):
-    held = model.paging.held(64)
+    held = model.cache_layout.held(64)
     return model.empty_cache(held, 1).with_own_pages(1, 64, held)
 
 
 @jax.jit
 def _run(model, cache, tokens, mask, offsets):
-    hidden, fresh, _ = model.forward(cache, Feed(tokens[None], cache.lengths + mask.sum(1)[None] - 1, mask[None]))
+    hidden, fresh, _ = model.forward(
+        cache, ForwardBatch(tokens[None], cache.lengths + mask.sum(1)[None] - 1, mask[None])
+    )
     return model.commit(cache, fresh, (offsets < 99).sum()[None], offsets[None]), model.logits(hidden)[0]
 
 

@@ -1,4 +1,4 @@
-"""Every pair of choices works together, or is refused for the reason that docs/api.md gives."""
+"""Every pair of choices works together, or is refused for the reason that the manual gives."""
 
 import functools
 import itertools

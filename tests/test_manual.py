@@ -1,5 +1,6 @@
 """The examples in the manual run. Tiny models stand in for the ones that they name, except in the notebook."""
 
+import inspect
 import json
 import os
 import re
@@ -16,9 +17,13 @@ from compiles import lowered
 
 import pdecode
 from pdecode.cli import main
-from pdecode.loading import hub, judging, load
+from pdecode.loading import load
+from pdecode.loading.checkpoint import hub, judging
 
-PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").rglob("*.md"))]
+# Every other page has examples, so one whose examples are no longer found fails. `tests/tunix` runs its own page.
+NOT_RUN = {"architecture.md", "choosing.md", "figures.md", "from-vllm.md", "kernels.md", "tunix.md"}
+WITH_EXAMPLES = [page for page in PAGES if page.name not in NOT_RUN and page.parent.name != "reference"]
 
 
 @pytest.fixture
@@ -45,27 +50,56 @@ def stand_ins(monkeypatch, tmp_path, made, lm, diffusion_folder):
     (tmp_path / "reviews.csv").write_text("id,product,review\n1,kettle,Loud.\n")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tunix.md"], ids=lambda page: page.name)
-def test_examples(page, stand_ins, monkeypatch):
-    """`python` blocks run in order, and so do the pdecode commands of `sh` blocks. `tests/tunix` runs its own page."""
-    names = {}
+def examples_in(page):
+    """Returns a page's `python` blocks as strings, and the pdecode commands of its `sh` blocks as lists, in order."""
+    found = []
     for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
-        if language == "python":
-            exec(code, names)
-        for command in (
-            re.findall(r"^(?:\S*/)?(pdecode .*)", code.replace("\\\n", ""), re.MULTILINE) if language == "sh" else ()
-        ):
-            monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
-            with pytest.raises(SystemExit) as ended:
-                main()
-            assert ended.value.code == 0, command
+        commands = re.findall(r"^(?:\S*/)?(pdecode .*)", code.replace("\\\n", ""), re.MULTILINE)
+        found += [code] if language == "python" else [shlex.split(command, comments=True) for command in commands]
+    return found
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.full
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples(page, stand_ins, monkeypatch):
+    names, examples = {}, examples_in(page)
+    assert examples
+    for example in examples:
+        if isinstance(example, str):
+            exec(example, names)
+            continue
+        monkeypatch.setattr(sys, "argv", example)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == 0, example
+
+
+def test_no_page_with_examples_is_left_out():
+    assert [page.name for page in PAGES if page not in WITH_EXAMPLES and examples_in(page)] == ["tunix.md"]
+
+
+@pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"])
+def test_links_of_the_pages_that_mkdocs_does_not_build(name):
+    links = re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)", (tiny.ROOT / name).read_text())
+    assert links
+    for path, anchor in links:
+        assert (tiny.ROOT / path).exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (tiny.ROOT / path).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", pdecode.__all__)
+def test_a_public_name_is_in_the_reference_with_its_arguments_and_result(name):
+    reference = "".join(page.read_text() for page in PAGES if page.parent.name == "reference")
+    assert f"::: pdecode.{name}\n" in reference
+    found = getattr(pdecode, name)
+    text = found.__doc__
+    assert text.splitlines()[0].endswith(".")
+    if inspect.isfunction(found):
+        signature = inspect.signature(found)
+        assert [x for x in signature.parameters if not re.search(rf"^ +\**{x}: ", text, re.MULTILINE)] == []
+        assert signature.return_annotation is None or re.search("Returns|Yields", text)
 
 
 @pytest.mark.full

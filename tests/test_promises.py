@@ -76,6 +76,8 @@ ARGUMENTS = {
     "head_rows_share head_fallback_rate method",
     "Point": "title text tokens finish_reason after",
     "Piece": "text reasoning point preview result",
+    "CacheSpec": "num_kv_heads head_dim window",
+    "paged_attention": "queries keys values cache scale logit_cap",
     "LanguageModel": "model tokenizer name",
     "Transformer": "embedding layers final_norm config",
 }
@@ -103,7 +105,7 @@ FLAGS = {
 
 
 def test_public_names():
-    assert set(pdecode.__all__) == {*ARGUMENTS, *ERRORS.split(), "Drafter", "Request", "Status"}
+    assert set(pdecode.__all__) == {*ARGUMENTS, *ERRORS.split(), "Drafter", "Model", "Request", "Status"}
     for name, arguments in ARGUMENTS.items():
         parameters = inspect.signature(getattr(pdecode, name)).parameters
         by_position = [name for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]

@@ -12,7 +12,7 @@ import pdecode
 from pdecode import CheckpointError, Sampling, SettingError, generate
 from pdecode.engine import automatic
 from pdecode.loading.families import read_config
-from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models import Placement, abstract_model
 
 PROMPT = tiny.words(0, 40)
 PLAIN = {"method": pdecode.Autoregressive(), "max_new_tokens": 40, "stop_tokens": []}
@@ -97,7 +97,7 @@ def test_the_gradients_memory():
     """SmolLM2-135M's shape, compiled and not run."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True}
-    model = blueprint(read_config(tiny.CONFIGS["llama"] | sizes, {}), Storage())
+    model = abstract_model(read_config(tiny.CONFIGS["llama"] | sizes, {}), Placement())
     gradient = jax.jit(jax.grad(lambda *arguments: pdecode.score(*arguments).sum()))
     compiled = gradient.lower(model, np.zeros((8, 1024), np.int32), np.full(8, 1024)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 5e9
@@ -123,7 +123,7 @@ def test_new_weights_are_neither_copied_nor_compiled_for(lm, other):
         with jax.transfer_guard("disallow_explicit"):
             new = lm.with_weights(arrays)
         after = generate(new, PROMPT, cache=cache, **PLAIN)
-    assert programs == [] and new.model.layers[1].down.weight is arrays["model.layers.1.mlp.down_proj.weight"]
+    assert programs == [] and new.model.layers[1].mlp.down.weight is arrays["model.layers.1.mlp.down_proj.weight"]
     assert (before.stats.cached_tokens, after.stats.cached_tokens) == (39, 0)
     assert after.tokens == generate(other, PROMPT, **PLAIN).tokens != before.tokens
     assert generate(lm, PROMPT, cache=cache, **PLAIN).tokens == before.tokens

@@ -299,13 +299,16 @@ def scripted(lm, tokens):
     model = lm.model
     head = np.zeros(model.head.weight.shape, np.float32)
     head[tokens[1:]] = np.asarray(model.embedding.weight)[tokens[:-1]]
-    silent = tuple(
-        layer.replace(
-            **{name: x.replace(weight=0 * x.weight) for name in ("output", "down") for x in [getattr(layer, name)]}
-        )
-        for layer in model.layers
-    )
-    return lm.replace(model=model.replace(layers=silent, head=model.head.replace(weight=model.head.weight * 0 + head)))
+    silent = {name: 0 * x for name, x in model.arrays().items() if name.endswith((".output.weight", ".down.weight"))}
+    return lm.replace(model=model.with_arrays(silent | {"head.weight": model.head.weight * 0 + head}))
+
+
+def configured(model, **changes):
+    """The same weights under other settings."""
+    from pdecode.models import Placement, abstract_model, with_arrays
+
+    plan = abstract_model(model.config.replace(**changes), Placement(model.dtype, kernels=model.kernels))
+    return with_arrays(plan, model.arrays()).replace(spelling=model.spelling)
 
 
 def on_device(lm, **changes):

@@ -39,7 +39,10 @@ class Store(NamedTuple):
         return jnp.clip(self.table, 0, self.keys.shape[1] - 1)
 
     def pages_at(self, columns: Array) -> Array:
-        """[B, runs, n] of `columns` [n] or [B, runs, n]. Past a text's end its last page comes again, and no other."""
+        """Returns the pages [B, runs, n] at `columns` [n] or [B, runs, n].
+
+        Past a text's end its last page comes again, and no other.
+        """
         columns = jnp.minimum(columns, jnp.maximum(self.lengths[..., None] - 1, 0) // self.page_size)
         return jnp.take_along_axis(self.safe_table(), columns, 2, mode="clip")
 
@@ -63,10 +66,10 @@ class Inputs(NamedTuple):
         return self.mask & (self.positions[:, :, None] - self.positions[:, None, :] < window)
 
     def seen_values(self) -> Array:
-        """The new values, with zeros for those that nothing sees: a weight of zero does not silence a NaN."""
+        """Returns the new values, with zeros for those that nothing sees: a weight of zero does not silence a NaN."""
         return jnp.where(self.mask.any(1)[:, :, None, None], self.values, 0)
 
     def horizons(self, window: int | None) -> Array:
-        """[B, T] the last position that is out of each query's sight. Padding sees no stored key."""
+        """Returns [B, T], the last position that is out of each query's sight. Padding sees no stored key."""
         horizons = jnp.full_like(self.positions, -1) if window is None else self.positions - window
         return jnp.where(self.mask.any(2), horizons, BLIND)

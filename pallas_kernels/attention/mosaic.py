@@ -53,7 +53,7 @@ def _stages(head_size: int) -> int:
 
 
 def shared_memory(head_size: int, chip: Chip) -> int:
-    """The bytes of a program, with what Mosaic and CUDA keep for themselves."""
+    """Returns the bytes of a program, with what Mosaic and CUDA keep for themselves."""
     weights = 0 if chip.has_wgmma else ROWS * _KEYS
     return 2 * (head_size * (ROWS + 2 * _stages(head_size) * _KEYS) + weights) + 4096
 
@@ -80,7 +80,7 @@ def tiling(inputs: Inputs, window: int | None, chip: Chip) -> Tiling:
 
 
 def plan(inputs: Inputs, window: int | None, chip: Chip) -> Plan:
-    """Of the queries, keys and values, only the shapes matter."""
+    """Plans the tiles. Of the queries, keys and values, only the shapes matter."""
     cut, store, (batch, tokens) = tiling(inputs, window, chip), inputs.store, inputs.positions.shape
 
     def by_row(x: Array, fill: int) -> Array:
@@ -191,7 +191,7 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
 
 
 def _unravel(index: Array, *sizes: int) -> list[Array]:
-    """The index along a first axis of any length, and along axes of these sizes."""
+    """Returns the index along a first axis of any length, and along axes of these sizes."""
     if not sizes:
         return [index]
     last = jnp.int32(sizes[-1])
@@ -199,7 +199,7 @@ def _unravel(index: Array, *sizes: int) -> list[Array]:
 
 
 def _piece(stored: Any) -> int:
-    """The keys of one copy, which lie in one page."""
+    """Returns the keys of one copy, which lie in one page."""
     return math.gcd(_KEYS, stored[0].shape[3]) if stored else _KEYS
 
 
@@ -208,7 +208,10 @@ def _in_tiles(x: Array, axis: int) -> Array:
 
 
 def _average(results: Array, log_totals: Array, like: Any, interpret: Interpret) -> Array:
-    """Of the splits' results [splits, B, K, runs, rows, D], as [B, T, H, D]. XLA would make three launches of this."""
+    """Returns the average [B, T, H, D] of the splits' results [splits, B, K, runs, rows, D].
+
+    XLA would make three launches of this.
+    """
     splits, _, key_heads, runs, _, dim = results.shape
     tokens, group = like.shape[1] // runs, like.shape[2] // key_heads
 
@@ -240,7 +243,7 @@ def attend(
     with_log_totals: bool = False,
     chip: Chip = H100,
 ) -> Any:
-    """As `reference.attend`. `tiles` is `plan(inputs, window, chip)`, for callers that have it."""
+    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window, chip)`, for callers that have it."""
     (batch, tokens, heads, dim), dtype, key_heads = inputs.queries.shape, inputs.queries.dtype, inputs.keys.shape[2]
     if need := lacks(dim, dtype, chip):
         raise ValueError(f"The Mosaic kernel needs {need}.")

@@ -36,12 +36,12 @@ class Plan(NamedTuple):
 
 
 def within_a_run(tokens: int, inputs: Inputs) -> int:
-    """A tile's queries per head: `tokens`, or fewer if tiles would otherwise cross runs."""
+    """Returns a tile's queries per head: `tokens`, or fewer if tiles would otherwise cross runs."""
     return tokens if inputs.runs == 1 else math.gcd(tokens, inputs.queries.shape[1] // inputs.runs)
 
 
 def cut(inputs: Inputs, window: int | None, sizes: Sizes) -> Plan:
-    """Of the queries, keys and values, only the shapes matter."""
+    """Cuts the queries into tiles. Of the queries, keys and values, only the shapes matter."""
     batch, store = len(inputs.mask), inputs.store
     horizon = pad_to(inputs.horizons(window), 1, sizes.tokens, "edge").reshape(batch, -1, sizes.tokens)
     mask = pad_to(pad_to(inputs.windowed_mask(window), 1, sizes.tokens), 2, sizes.new).reshape(*horizon.shape, -1)

@@ -55,7 +55,7 @@ def attend(
     cap: float | None = None,
     with_log_totals: bool = False,
 ) -> Any:
-    """As `reference.attend`. `tiles` is `plan(inputs, window)`, for callers that have it."""
+    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window)`, for callers that have it."""
     sizes = block_sizes(inputs)
     tiles = plan(inputs, window) if tiles is None else tiles
     queries, keys, values = _as_tiles(inputs, sizes)

@@ -105,7 +105,10 @@ def _kernel(
 
 
 def _average(results: Array, log_totals: Array, dtype: Any, interpret: Interpret) -> Array:
-    """Of the splits' results [splits, B, T, K, group, D]. XLA would make two or three launches of this."""
+    """Returns the average of the splits' results [splits, B, T, K, group, D].
+
+    XLA would make two or three launches of this.
+    """
     splits, batch, tokens, key_heads, group, dim = results.shape
 
     def kernel(results: Any, log_totals: Any, out: Any) -> None:
@@ -131,7 +134,7 @@ def attend(
     cap: float | None = None,
     with_log_totals: bool = False,
 ) -> Any:
-    """As `reference.attend`. `tiles` is `plan(inputs, window)`, for callers that have it."""
+    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window)`, for callers that have it."""
     batch, tokens, heads, dim = inputs.queries.shape
     if lacks(dim):
         raise ValueError(f"The Triton kernel needs {lacks(dim)}, not {dim}.")

@@ -19,7 +19,7 @@ _SLAB = 32
 
 
 def take_rows(weight: Array, ids: Array, interpret: Interpret = False) -> Array:
-    """[..., E] float32 for `ids` [...]. An id outside the matrix gives zeros."""
+    """Returns the rows [..., E] at `ids` [...], in float32. An id outside the matrix gives zeros."""
     vocab, width = weight.shape
 
     def slab_of(index: Array, ids: Any) -> tuple:

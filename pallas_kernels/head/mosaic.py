@@ -34,14 +34,14 @@ def supports_rows(width: int) -> bool:
 
 
 def _planes(codes: Array, packed: bool, dtype: Any) -> list[Array]:
-    """As `reference.code_planes`, by what is fast for bytes: masks, and the conversion of int8."""
+    """Computes `reference.code_planes` with what is fast for bytes: masks, and the conversion of int8."""
     if not packed:
         return [codes.astype(dtype)]
     return [((codes & 15) ^ 8).astype(dtype) - 8, (codes & -16).astype(dtype) * (1 / 16)]
 
 
 def _products(x: Array, codes: Array, scales: Array, margins: tuple, interpret: Interpret, chip: Chip) -> list[Array]:
-    """The centres, or with `margins` the two bounds."""
+    """Returns the centres or, with `margins`, the two bounds."""
     (vocab, columns), packed = codes.shape, codes.dtype == jnp.uint8
     if not supports_sketch(columns, x.dtype, chip):
         raise ValueError("The Mosaic kernel needs bfloat16, and codes with a multiple of 32 columns.")

@@ -10,13 +10,13 @@ from pallas_kernels.launch import dot_transposed, precision
 
 
 def code_planes(codes: Array) -> list[Array]:
-    """The int32 values of the codes: one plane for int8; the even and the odd columns for int4."""
+    """Returns the int32 values of the codes: one plane for int8; the even and the odd columns for int4."""
     wide = codes.astype(jnp.int32)
     return [wide] if codes.dtype == jnp.int8 else [(wide << 28) >> 28, (wide << 24) >> 28]
 
 
 def input_planes(x: Array, codes: Array) -> list[Array]:
-    """The columns of x that meet each of `code_planes`."""
+    """Returns the columns of x that meet each of `code_planes`."""
     return [x] if codes.dtype == jnp.int8 else [x[..., 0::2], x[..., 1::2]]
 
 
@@ -29,7 +29,7 @@ def planes_product(planes: list[Array], codes: Array) -> Array:
 
 
 def sketch_product(x: Array, codes: Array, scales: Array) -> Array:
-    """[N, E] times the codes, each row with its scale [V], as [N, V] float32."""
+    """Returns [N, E] times the codes, each row with its scale [V], as [N, V] float32."""
     return planes_product(input_planes(x, codes), codes) * scales
 
 
@@ -39,7 +39,7 @@ def around(centres: Array, factors: Array, radii: Array, slack: Array) -> tuple[
 
 
 def interval(centres: Array, factors: list[Array], radii: Array, slack: Array) -> tuple[Array, Array]:
-    """The same for operands that broadcast to the centres."""
+    """Returns the two bounds, for operands that broadcast to the centres."""
     centres, errors = centres + factors[0], radii * factors[1] + slack * factors[2] + factors[3]
     return centres - errors, centres + errors
 
@@ -49,7 +49,7 @@ def sketch_bounds(x: Array, codes: Array, scales: Array, *margins: Array) -> tup
 
 
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
-    """[B, R] float32: x[b] . weight[ids[b, r]] for r < counts[b], and 0 after."""
+    """Returns [B, R] float32: x[b] . weight[ids[b, r]] for r < counts[b], and 0 after."""
     rows = weight[ids].astype(x.dtype)
     products = jnp.einsum("be,bre->br", x, rows, precision=precision(x.dtype), preferred_element_type=jnp.float32)
     return jnp.where(jnp.arange(ids.shape[1]) < counts[:, None], products, 0)

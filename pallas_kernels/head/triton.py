@@ -55,7 +55,7 @@ def sketch_product(x: Array, codes: Array, scales: Array, interpret: Interpret =
 
 
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array, interpret: Interpret = False) -> Array:
-    """One program per id, which reads that row alone."""
+    """Runs one program for each id, which reads that row alone."""
     width = x.shape[1]
     step = math.gcd(width, 1024)
 

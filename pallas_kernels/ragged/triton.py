@@ -17,26 +17,26 @@ def supports(outs: int, width: int) -> bool:
     return outs % _SMALLEST_DOT == 0 and width % _SMALLEST_DOT == 0
 
 
-def product(x: Array, weight: Array, owners: Array, interpret: Interpret = False) -> Array:
-    (_, outs, width), tile = weight.shape, len(x) // len(owners)
+def product(x: Array, weight: Array, groups: Array, interpret: Interpret = False) -> Array:
+    (_, outs, width), tile = weight.shape, len(x) // len(groups)
     block, step = math.gcd(outs, _BLOCK), math.gcd(width, _BLOCK)
 
-    def kernel(x: Any, weight: Any, owners: Any, out: Any) -> None:
-        owner, outputs = owners[pl.program_id(1)], pl.ds(pl.program_id(0) * block, block)
+    def kernel(x: Any, weight: Any, groups: Any, out: Any) -> None:
+        group, outputs = groups[pl.program_id(1)], pl.ds(pl.program_id(0) * block, block)
 
         def add(index: Array, total: Array) -> Array:
             at = pl.ds(index * step, step)
-            return total + dot_transposed(x[:, at], weight[owner, outputs, at].astype(x.dtype))
+            return total + dot_transposed(x[:, at], weight[group, outputs, at].astype(x.dtype))
 
-        steps = (owner >= 0).astype(jnp.int32) * (width // step)
+        steps = (group >= 0).astype(jnp.int32) * (width // step)
         out[...] = lax.fori_loop(0, steps, add, jnp.zeros(out.shape, jnp.float32))
 
     return pl.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct((len(x), outs), jnp.float32),
-        grid=(outs // block, len(owners)),
+        grid=(outs // block, len(groups)),
         in_specs=[pl.BlockSpec((tile, width), lambda o, t: (t, 0)), pl.no_block_spec, pl.no_block_spec],
         out_specs=pl.BlockSpec((tile, block), lambda o, t: (t, o)),
         name="ragged_product",
         **triton_options(interpret),
-    )(x, weight, owners)
+    )(x, weight, groups)

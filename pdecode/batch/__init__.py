@@ -1,5 +1,3 @@
 """Offline batch jobs that survive being killed."""
 
 from pdecode.batch.job import BatchSummary, read_records, run_batch
-
-__all__ = ["BatchSummary", "read_records", "run_batch"]

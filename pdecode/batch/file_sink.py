@@ -8,13 +8,14 @@ import time
 from array import array
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filelock
 import numpy as np
 
 from pdecode.batch.sink import Record, decode, encode, parse, row_of
 from pdecode.errors import DataError
+from pdecode.filesystem import replacing
 
 _SYNC_SECONDS = 5
 _NOTES = "manifest", "rows", "columns", "journal-0"
@@ -75,7 +76,7 @@ class FileSink:
         if content is None:
             self._beside(f"{name}.json").unlink(missing_ok=True)
         else:
-            with replacing(self._beside(f"{name}.json")) as file:
+            with replacing(self._beside(f"{name}.json")) as partial, partial.open("wb") as file:
                 file.write(json.dumps(content, indent=2).encode())
 
     def records(self) -> Iterator[Record]:
@@ -86,7 +87,7 @@ class FileSink:
         self._ordered = ordered
 
     def drop(self, rows: Container[int]) -> None:
-        with replacing(self._log) as file:
+        with replacing(self._log) as partial, partial.open("wb") as file:
             file.writelines(encode(record) for record in self.records() if row_of(record) not in rows)
 
     def write(self, records: Sequence[Record]) -> None:
@@ -114,7 +115,7 @@ class FileSink:
                     starts.append(end)
                 end += len(line)
             if (np.diff(rows) < 0).any():
-                with replacing(self._log) as ordered:
+                with replacing(self._log) as partial, partial.open("wb") as ordered:
                     for index in np.argsort(rows, kind="stable"):
                         file.seek(starts[index])
                         ordered.write(file.readline())
@@ -143,20 +144,6 @@ class ParquetSink(FileSink):
     def finish(self) -> None:
         if self._log.exists():
             super().finish()
-            with replacing(self._path) as file:
+            with replacing(self._path) as partial, partial.open("wb") as file:
                 self._table.write(self.records(), file)
             self._log.unlink()
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writes a local file whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from pdecode.batch import columns, listed, row_settings
 from pdecode.batch.sink import Record, as_json
-from pdecode.batch.template import Template, is_empty, keys_of, lookup
+from pdecode.batch.template import PromptTemplate, is_empty, keys_of, lookup
 from pdecode.batch.terms import EARLY_SETTING_COLUMNS, Terms
 from pdecode.checks import check_integer, check_type
 from pdecode.errors import DataError, PromptError, SettingError
@@ -61,8 +61,8 @@ class InputOptions(NamedTuple):
     n: int = 1
 
 
-class Inputs:
-    reader_type, template_type = Reader, Template
+class JobInputs:
+    reader_type, template_type = Reader, PromptTemplate
 
     def __init__(
         self, source: Source, given: InputOptions, terms: Terms, is_output: Callable[[str], bool] = lambda _: False
@@ -188,14 +188,17 @@ class Inputs:
         return own["id"] if own else None if self._taken_indices[index] else index
 
     def tasks(self, index: int, row: Row, shared: Options) -> list[Task]:
-        """What is decoded for a row."""
+        """Returns what is decoded for a row."""
         if row.problem:
             raise DataError(row.problem[0].upper() + row.problem[1:] + ".")
         prompts, options, n, has_a_seed = self._request(index, row, shared)
         check_integer("n", n, 1, MOST_SAMPLES // len(prompts))
 
         def seed(sample: int) -> int:
-            """As in `generate_batch`. Samples past the job's `n` count down, so that none is another row's."""
+            """Returns a sample's seed, as `generate_batch` would choose it.
+
+            Samples past the job's `n` count down, so that none is another row's.
+            """
             assert options.seed is not None
             if has_a_seed or sample < self.n:
                 return row_seed(options.seed, sample + index * self.n * (not has_a_seed))
@@ -225,20 +228,19 @@ class Inputs:
             return self.template.fill(row.values)
         given = _given(row.values, {"prompt", "messages"})
         if len(given) != 1:
-            raise PromptError(
-                "The row has both 'prompt' and 'messages'." if given else "The prompt is missing or empty."
-            )
+            fault = "The row has both 'prompt' and 'messages'." if given else "The prompt is missing or empty."
+            raise PromptError(fault)
         return given["prompt"] if "prompt" in given else row_settings.nested("messages", given["messages"])
 
 
 _FIRST_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty"
 
 
-class _Version1Template(Template):
+class _Version1Template(PromptTemplate):
     braces = re.compile(r"\{\{|\}\}|\{([\w -]+)\}")
 
 
-class Version1Inputs(Inputs):
+class Version1Inputs(JobInputs):
     """For a job that was begun in that format version. Its rows had fewer settings, and kept ones counted too."""
 
     reader_type, template_type = Version1Reader, _Version1Template
@@ -262,7 +264,7 @@ def _serialised(row: Row, values: dict[str, Any]) -> bytes:
 
 
 def _kept_names(keep: Any, taken: Collection[str] = ()) -> dict[str, str]:
-    """Each column with its field in the records, which is `input_NAME` where records have a NAME of their own."""
+    """Returns each column's field in the records, which is `input_NAME` where records have a NAME of their own."""
     names = [keep] if isinstance(keep, str) else () if keep is None else keep
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise SettingError(f"keep must be a column's name or a list of them, not {keep!r:.80}.")

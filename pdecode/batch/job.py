@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 from pdecode.api import DEFAULT_BATCH_SIZE, shared_options
 from pdecode.batch import manifest
 from pdecode.batch.file_sink import FileSink, ParquetSink
-from pdecode.batch.inputs import InputOptions, Inputs, Source, Version1Inputs
+from pdecode.batch.inputs import InputOptions, JobInputs, Source, Version1Inputs
 from pdecode.batch.journal import Journal
 from pdecode.batch.ledger import FAILED, PENDING, TORN, Ledger, rows_in
 from pdecode.batch.openai_files import OpenAIInputs
@@ -31,7 +31,7 @@ from pdecode.checks import check_choice, check_integer, check_type
 from pdecode.engine.core import Core
 from pdecode.errors import DataError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
-from pdecode.loading.places import Location
+from pdecode.loading.storage import Location
 from pdecode.progress import logged_progress_bar, say
 
 _HOPELESS = 64  # failures without one success, after which a job gives up
@@ -40,14 +40,25 @@ _OUTPUTS = "a .jsonl file, a .parquet file, a folder or a URL"
 
 @dataclass(kw_only=True)
 class BatchSummary:
-    """Of this host's share."""
+    """What `run_batch` returns, for this host's share of the rows.
+
+    Attributes:
+        rows: All its rows.
+        resumed: The rows that earlier runs had finished.
+        failed: The rows with an error record, those of earlier runs included.
+        incomplete: The records whose constraint or tool call was not met, likewise.
+        written: The rows that this run wrote.
+        records: The records that it wrote. A row has one for each sample.
+        new_tokens: The tokens in those.
+        seconds: The time that it took.
+    """
 
     rows: int
-    resumed: int  # rows that earlier runs had finished
-    failed: int  # rows with an error record, those of earlier runs included
-    incomplete: int  # records whose constraint or tool call was not met, likewise
-    written: int = 0  # rows
-    records: int = 0  # written; a row has one for each sample
+    resumed: int
+    failed: int
+    incomplete: int
+    written: int = 0
+    records: int = 0
     new_tokens: int = 0
     seconds: float = 0.0
 
@@ -71,27 +82,59 @@ def run_batch(
     hosts: int | None = None,
     **options: Any,
 ) -> BatchSummary:
-    """Writes a record for each of `n` samples of each row of `source`. The same call resumes an interrupted job.
+    """Answers every row of a source, and writes the records as they finish. The same call resumes an interrupted job.
 
-    `source` is a path, glob or URL; or a list, an iterable or a `datasets.Dataset` of prompts or of dicts. `template`
-    builds prompts from columns, `keep` copies columns to the records, and `limit` stops after that many rows. With
-    `file_format="openai"`, both the input and the output are OpenAI Batch files.
+    A file is `.jsonl` or `.ndjson`; `.json`, with an array or an object on each line; `.csv` or `.tsv`, with commas,
+    semicolons, tabs or bars; `.parquet`; or any other, with a prompt on each line unless it clearly holds a table or
+    JSON with the columns that the job needs. It may be gzipped. A row may have 4,000,000 characters, and empty ones are
+    skipped. A JSON array is read whole, and all the others as streams.
 
-    `settings` names the columns by which a row changes the job's options, such as `["temperature"]`. Left out, there
-    are none if there is a template, and otherwise every column that has a setting's name is one.
+    A table's header is looked for in its first 20 lines, and lines above it are skipped as a title. If a line could be
+    either the header or a row, the file is refused. Letter case and spaces in a column's name do not matter. Cells keep
+    their spaces, unless the header itself has a space after each delimiter. Line breaks inside a cell become newlines
+    if they match the file's own. In a table of one column, a comma does not split a row. A tab-separated table may
+    quote as CSV does, and if any of its quotes breaks CSV's rules, all of them are ordinary text.
 
-    `output` is a local `.jsonl` or `.parquet` file, or a folder or URL, which several hosts can share: this is `host`
-    of `hosts`, by default as `jax.distributed` says. If it is `ordered`, records stand in the order of their rows.
+    Args:
+        lm: What `load` returns.
+        source: A path, a glob or an fsspec URL; or a list, an iterable or a `datasets.Dataset` of prompts or of dicts.
+            A glob leaves out the job's own output. An iterable that cannot be indexed is copied to a file, and must
+            end.
+        output: A local `.jsonl` or `.parquet` file, or a folder or URL, which several hosts can share.
+        file_format: "jsonl", "json", "csv", "parquet" or "lines", in place of what the extension says. With "openai",
+            both the input and the output are OpenAI Batch files.
+        encoding: Needed for any but UTF-8, UTF-16 and UTF-32, and for UTF-16 that has no byte order mark and does not
+            start with a Latin letter. A bad byte fails its row in JSON, and the whole file in any other format.
+        template: Builds prompts from columns. `{name}` is a column, `{meta.title}` or `{turns[0]}` a part of one, and
+            `{{` a brace. Other braces are text. A row fails if all the cells that it names are empty.
+        keep: The columns to copy to the records. If records have a field of that name, `text` becomes `input_text`.
+        settings: The columns by which a row changes the job's options. Left out, there are none if there is a template,
+            and otherwise every column that has a setting's name and is not kept is one.
+        n: The samples of each row, up to 4,096. Their records stand together, with `sample` and `samples`, and have the
+            seeds of `generate_batch`. If one fails, its whole row does.
+        ordered: Keeps the records in the order of their rows. The job then runs at most 32 batches ahead of its oldest
+            unfinished row, and rows that were held back at a kill are decoded again.
+        limit: Stops after so many rows.
+        retry_failed: Runs the rows again that failed or are incomplete. It may come with a higher `max_new_tokens`.
+        batch_size: The most rows that are decoded at a time.
+        host: This host's number. The default is what `jax.distributed` says.
+        hosts: The number of hosts. Host 1 of 4 takes rows 1, 5, 9 and so on, or in an ordered job the second quarter.
+        **options: The fields of `Options`.
 
-    `retry_failed` runs the rows again that failed or are incomplete. It may come with a higher `max_new_tokens`.
+    Returns:
+        The counts of rows and records.
 
-    The other options are those of `generate`.
+    Raises:
+        DataError: The source cannot be read, the output belongs to another job or cannot be written, or the first 64
+            rows all failed.
+        SettingError: An option is out of range.
+        DecodingError: The device seems broken: a trivial request fails too, or nine rows fail one after another.
     """
     check_loaded(lm)
     check_choice("ordered", ordered, (True, False))
     check_type("file_format", file_format, str, "'csv'")
     limit = None if limit is None else check_integer("limit", limit, 1)
-    lockstep = not lm.model.embedding.weight.is_fully_addressable  # one model over all hosts: the first writes
+    lockstep = not lm.model.anchor.is_fully_addressable  # one model over all hosts: the first writes
     (host, hosts), output, ordered = _share(host, hosts, lockstep), _path(output), bool(ordered)
     sink, writes = _sink(output, host, hosts), not (lockstep and jax.process_index())
     with _output_errors(output):
@@ -103,7 +146,7 @@ def run_batch(
     tables = importlib.import_module("pdecode.batch.tables") if _is_parquet(output) else None  # which needs an extra
     given = InputOptions(file_format, encoding, template, keep, settings, n)
     if file_format != "openai":
-        inputs = (Version1Inputs if terms.version == 1 else Inputs)(source, given, terms, sink.owns)
+        inputs = (Version1Inputs if terms.version == 1 else JobInputs)(source, given, terms, sink.owns)
     elif template or keep or settings is not None or tables:
         raise SettingError("OpenAI's format fixes its lines: it takes no template, keep or settings, and no Parquet.")
     else:
@@ -154,7 +197,14 @@ def run_batch(
 
 
 def read_records(output: Location) -> Iterator[Record]:
-    """The records of a job's output, as they stand. Each has its input's index as `row`, unless it is OpenAI's."""
+    """Returns the records of a job's output, as they stand. Each has its input's index as `row`, unless it is OpenAI's.
+
+    Args:
+        output: The file, folder or URL that `run_batch` was given.
+
+    Raises:
+        DataError: It cannot be read.
+    """
     sink = _sink(output := _path(output), 0, 1)
     with _output_errors(output):
         if (stored := manifest.read(sink, output)) is None:
@@ -223,8 +273,7 @@ def _drive(
                     summary.failed += outcome.cause is not None
                 summary.new_tokens += outcome.new_tokens
                 summary.seconds, cause = time.perf_counter() - start, outcome.cause or cause
-                bar.update(
-                    task, advance=1, description=f"Decoding, {summary.new_tokens / summary.seconds:.0f} tokens/s"
-                )
+                speed = summary.new_tokens / summary.seconds
+                bar.update(task, advance=1, description=f"Decoding, {speed:.0f} tokens/s")
             if _HOPELESS <= summary.failed == summary.resumed + summary.written < summary.rows:
                 raise DataError(f"All of the first {summary.failed} rows failed, so the job stops. The last: {cause}")

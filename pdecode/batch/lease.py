@@ -10,8 +10,9 @@ import re
 import secrets
 import time
 
-from pdecode.batch.store import NOTES, Store
+from pdecode.batch.sink import NOTES
 from pdecode.errors import DataError
+from pdecode.filesystem import Bucket
 
 BEAT_SECONDS = 2.0
 _PATIENCE = 5  # beats
@@ -19,7 +20,7 @@ _FOLDERS = (f"{NOTES}/leases", "leases")  # the second is format version 1's
 
 
 class Lease:
-    def __init__(self, store: Store, host: int, hosts: int) -> None:
+    def __init__(self, store: Bucket, host: int, hosts: int) -> None:
         self._store, self._host, self._hosts, self._beats = store, host, hosts, 0
         self.token = secrets.token_hex(6)
         self._name = f"{_FOLDERS[0]}/{host}-{hosts}-{self.token}.json"

@@ -39,8 +39,5 @@ class Ledger:
     def counts(self, share: range) -> dict[str, int]:
         """Returns the fields of a summary that earlier runs decide, for a host's share of the rows."""
         marks = self.marks[share.start : share.stop : share.step]
-        return {
-            "resumed": int((marks != PENDING).sum()),
-            "failed": int((marks == FAILED).sum()),
-            "incomplete": int(marks[marks > 0].sum()),
-        }
+        resumed, failed = int((marks != PENDING).sum()), int((marks == FAILED).sum())
+        return {"resumed": resumed, "failed": failed, "incomplete": int(marks[marks > 0].sum())}

@@ -13,15 +13,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdecode.batch.inputs import ROW_DIGEST_BYTES, Inputs, Survey
+from pdecode.batch.inputs import ROW_DIGEST_BYTES, JobInputs, Survey
 from pdecode.batch.openai_files import OpenAIInputs
 from pdecode.batch.sink import Sink
 from pdecode.batch.terms import VERSION, Terms
 from pdecode.decoding.method import Drafter, Method
 from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
-from pdecode.loading.description import has_groups, matrix_type
 from pdecode.loading.language_model import LanguageModel
+from pdecode.loading.stored.description import has_groups, is_quantised_by_us, matrix_type
 from pdecode.models import Rope
 from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
@@ -44,19 +44,18 @@ Manifest = dict[str, Any]
 
 
 def describe(
-    lm: LanguageModel, options: Options, method: Method, inputs: Inputs, survey: Survey, ordered: bool
+    lm: LanguageModel, options: Options, method: Method, inputs: JobInputs, survey: Survey, ordered: bool
 ) -> dict[str, Any]:
     """A manifest is compared on the settings that both runs name, so that settings can be added."""
-    sampling, config = options.sampling or Sampling(), dataclasses.asdict(lm.model.config)
-    skeleton = options.skeleton and {
-        name: getattr(value, "__qualname__", value) for name, value in vars(options.skeleton).items()
-    }
+    sampling, config = options.sampling or Sampling(), lm.model.config.stored()
+    skeleton = options.skeleton and {name: getattr(x, "__qualname__", x) for name, x in vars(options.skeleton).items()}
     lossy = options.head if isinstance(options.head, CertifiedHead) and options.head.epsilon else None
     ends = config.pop("end_tokens")
     del config["block_size"]  # which a lossy method names itself
     config["ropes"] = [rope and _where_set(rope) for rope in config["ropes"]]
     tokenizer, templated = lm.tokenizer, not options.raw or "raw" in survey.settings
-    quantised = lm.model.embedding.scale is not None
+    spelled = None if tokenizer is None else [tokenizer.get_vocab(), frozen(tokenizer).encode(_PROBE, True)]
+    quantised = is_quantised_by_us(lm.model)
     cut = not {"top_k", "top_p", "min_p"}.isdisjoint(survey.settings)
     settings = {
         "template": inputs.template and inputs.template.text,
@@ -80,9 +79,7 @@ def describe(
         "skeleton": skeleton,
         **{f"model's {name}": value for name, value in (config | {"gated": lm.model.gated}).items()},
         "set of end tokens": sorted(set(ends)) if options.stop_tokens is None else None,
-        "tokenizer": None
-        if tokenizer is None
-        else _digest([tokenizer.get_vocab(), frozen(tokenizer).encode(_PROBE, True)]),
+        "tokenizer": spelled and _digest(spelled),
         "chat template": _template_digest(tokenizer) if templated and tokenizer is not None else None,
         "start rule": getattr(options.constraint, "start", None),
         "head": lossy and [lossy.budget, [x.shape for x in jax.tree.leaves(lossy.bound)]],
@@ -197,15 +194,10 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
         today = json.loads(json.dumps(vars(Skeleton())))
         skeleton = {name: today[name] if _digest(x) in _FIRST_PROMPTS else x for name, x in skeleton.items()}
     keep = settings.get("keep") or []  # format version 1 stored it as it was given
-    return (
-        dict.fromkeys(sorted(_LATER))
-        | settings
-        | {"method": method, "skeleton": skeleton, "keep": sorted({keep} if isinstance(keep, str) else {*keep})}
-    )
+    keep = sorted({keep} if isinstance(keep, str) else {*keep})
+    return dict.fromkeys(sorted(_LATER)) | settings | {"method": method, "skeleton": skeleton, "keep": keep}
 
 
 def _another(output: str, what: str) -> DataError:
-    return DataError(
-        f"{output} belongs to a job with another {what}. "
-        "Repeat that job's command to resume it, or choose another output."
-    )
+    advice = "Repeat that job's command to resume it, or choose another output."
+    return DataError(f"{output} belongs to a job with another {what}. {advice}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from pdecode.batch import columns
-from pdecode.batch.inputs import InputOptions, Inputs, RowRequest, Source, Survey, Task
+from pdecode.batch.inputs import InputOptions, JobInputs, RowRequest, Source, Survey, Task
 from pdecode.batch.sink import Record, openai_id
 from pdecode.batch.terms import Terms
 from pdecode.checks import check_choice
@@ -20,7 +20,7 @@ from pdecode.text.results import Result
 _FIELDS = "custom_id", "method", "url", "body"
 
 
-class OpenAIInputs(Inputs):
+class OpenAIInputs(JobInputs):
     def __init__(
         self, lm: LanguageModel, source: Source, given: InputOptions, terms: Terms, is_output: Callable[[str], bool]
     ) -> None:
@@ -35,7 +35,10 @@ class OpenAIInputs(Inputs):
         return any(name in names for name in ("custom_id", "body"))
 
     def survey(self) -> Survey:
-        """Also finds the lines that repeat an earlier one's id. Any line may set a cut-off, or be a chat."""
+        """Surveys the input, and finds the lines that repeat an earlier one's id.
+
+        Any line may set a cut-off, or be a chat.
+        """
         survey, names = super().survey(), (ascii(row.values.get("custom_id")).encode() for row in self.rows())
         digests = np.fromiter((hashlib.sha256(name).digest() for name in names), "S16")
         self._first = np.zeros(survey.size, bool)

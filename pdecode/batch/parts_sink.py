@@ -18,9 +18,9 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from pdecode.batch import lease
-from pdecode.batch.sink import Record, decode, encode, failed, incomplete, parse, row_of
-from pdecode.batch.store import NOTES, Store
+from pdecode.batch.sink import NOTES, RESUMES, Record, decode, encode, failed, incomplete, parse, row_of
 from pdecode.errors import DataError
+from pdecode.filesystem import Bucket
 
 PART_SECONDS = 10.0  # the most finished work that a lost host takes with it
 _PART_RECORDS = 2048
@@ -30,7 +30,7 @@ _RECORDS = re.compile(r"(?:error-\d+|part-.+|row-\d+\.(?:error|train))\.(?:jsonl
 
 class PartsSink:
     def __init__(self, location: str, host: int = 0, hosts: int = 1) -> None:
-        self._store, self._host, self._hosts = Store(location), host, hosts
+        self._store, self._host, self._hosts = Bucket(location, DataError, RESUMES), host, hosts
         self._lease = lease.Lease(self._store, host, hosts)
         self._records: list[Record] = []
         self._ordered = False

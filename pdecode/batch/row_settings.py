@@ -52,9 +52,8 @@ def _strings(name: str, value: Any) -> Any:
 
 
 def _bans(name: str, value: Any) -> Any:
-    return (
-        nested(name, value) if isinstance(value, str) and re.fullmatch(r"\[\s*\d.*\]", value) else _strings(name, value)
-    )
+    are_ids = isinstance(value, str) and re.fullmatch(r"\[\s*\d.*\]", value)
+    return nested(name, value) if are_ids else _strings(name, value)
 
 
 def _bias(name: str, value: Any) -> Any:
@@ -95,9 +94,7 @@ REFUSED = frozenset(_REFUSED)
 
 
 def refusal(settings: Mapping[str, Any]) -> str | None:
-    asked = [
-        name for name in sorted(REFUSED & settings.keys()) if re.match(_REFUSED[name], str(settings[name]).strip())
-    ]
+    asked = [x for x in sorted(REFUSED & settings.keys()) if re.match(_REFUSED[x], str(settings[x]).strip())]
     return f"{asked[0]!r} cannot be set for one row. Remove it. {AS_DATA}" if asked else None
 
 
@@ -110,7 +107,7 @@ class RowSettings:
         self._constraint = functools.lru_cache(_CONSTRAINTS_KEPT)(lambda kind, *given: makers[kind](*given))
 
     def apply(self, settings: Mapping[str, Any], options: Options, n: int) -> tuple[Options, Any]:
-        """The row's options, and its number of samples."""
+        """Returns the row's options, and its number of samples."""
         try:
             return self._apply(settings, options, n)
         except PdecodeError as error:

@@ -4,15 +4,13 @@ import json
 import math
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from pdecode.errors import DataError
 
-if TYPE_CHECKING:
-    from pdecode.batch.tables import Table
-
 Record = dict[str, Any]
 
+NOTES = "__pdecode__"  # An output folder has its notes in a folder of this name.
 RESUMES = "Its records are safe; the same command resumes."
 _OPENAI_ID = re.compile(r"batch_req_(\d+)")
 
@@ -32,17 +30,17 @@ class Sink(Protocol):
         """Stores small JSON beside the records, whole or not at all. None removes it."""
 
     def records(self) -> Iterator[Record]: ...
-    def begin(self, ordered: bool, table: "Table | None") -> None:
-        """Before any change to the records. With a `table`, they are Parquet."""
+    def begin(self, ordered: bool, table: Any) -> None:
+        """Is called before any change to the records. Given a `tables.Table`, and not None, they are Parquet."""
 
     def drop(self, rows: Container[int]) -> None:
         """Removes the records of rows that failed, are incomplete or lack some samples."""
 
     def write(self, records: Sequence[Record]) -> None:
-        """Those of one row."""
+        """Writes the records of one row."""
 
     def finish(self) -> None:
-        """After the last row."""
+        """Completes the output, after its last row."""
 
 
 def openai_id(row: int) -> str:
@@ -51,7 +49,7 @@ def openai_id(row: int) -> str:
 
 
 def row_of(record: Record) -> Any:
-    """None for what is no record."""
+    """Returns the row that a record answers, or None if it is no record."""
     if "finish_reason" in record:
         return record.get("row")
     named = "error" in record and _OPENAI_ID.fullmatch(str(record.get("id")))
@@ -71,7 +69,9 @@ def incomplete(record: Record) -> bool:
 
 
 def encode(record: Record) -> bytes:
-    """One line of strict JSON. Characters that some readers take for line breaks are escaped, as are surrogates."""
+    """Returns one line of strict JSON. Characters that some readers take for line breaks are escaped, as are
+    surrogates.
+    """
     try:
         line = json.dumps(record, ensure_ascii=False, default=as_json, allow_nan=False)
     except ValueError:
@@ -82,7 +82,7 @@ def encode(record: Record) -> bytes:
 
 
 def as_json(value: Any) -> Any:
-    """What stands in JSON for a value that it has no form for."""
+    """Returns what stands in JSON for a value that it has no form for."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from pdecode.batch.inputs import Inputs
+from pdecode.batch.inputs import JobInputs
 from pdecode.batch.sink import Record, Sink, encode, failed
 from pdecode.errors import DataError, failures_named
 
@@ -52,7 +52,7 @@ _FAILURE = {"error": _TEXT, "file": _TEXT, "line": _WHOLE}
 
 
 class Table:
-    def __init__(self, sink: Sink, inputs: Inputs) -> None:
+    def __init__(self, sink: Sink, inputs: JobInputs) -> None:
         """A job keeps the types that it began with."""
         types = _input_types(inputs)
         if (note := sink.read_note("columns")) is not None:
@@ -75,7 +75,7 @@ class Table:
 
 
 def read(source: Any, name: str) -> Iterator[Record]:
-    """With the fields that JSONL would have."""
+    """Yields a table's records, with the fields that JSONL would have."""
     with failures_named(DataError, f"{name} is damaged", "Remove it, and the job will redo what it held."):
         file = pq.ParquetFile(source)
         extra = json.loads(file.schema_arrow.metadata[b"extra"])
@@ -89,8 +89,11 @@ def read(source: Any, name: str) -> Iterator[Record]:
             yield record
 
 
-def _input_types(inputs: Inputs) -> dict[str, Any]:
-    """Of the id and the kept columns. One whose values have no type in common holds text, and JSON for the rest."""
+def _input_types(inputs: JobInputs) -> dict[str, Any]:
+    """Returns the types of the id and the kept columns.
+
+    One whose values have no type in common holds text, and JSON for the rest.
+    """
 
     def columns() -> Iterator[tuple[str, list[Any]]]:
         headings = (json.loads(encode(inputs.heading(*pair))) for pair in enumerate(inputs.rows()))

@@ -17,7 +17,7 @@ _FORMATTED = re.compile(r"(\w+)(?:![rsa]|:[<>^,.\d]\S*)")
 
 
 def lookup(values: Mapping[str, Any], name: str) -> Any:
-    """A column, or a part of one such as `meta.title` or `turns[0]`. None if there is none."""
+    """Returns a column, or a part of one such as `meta.title` or `turns[0]`. None if there is none."""
     if column_key(name) in values:
         return values[column_key(name)]
     root, *steps = _STEP.split(name)
@@ -39,11 +39,11 @@ def is_empty(value: Any) -> bool:
 
 
 def keys_of(name: str) -> set[str]:
-    """The columns that could hold it."""
+    """Returns the columns that could hold it."""
     return {column_key(name), column_key(_STEP.split(name)[0])}
 
 
-class Template:
+class PromptTemplate:
     """A plain name in braces must be a column. Other braces, as in JSON, are text unless they name one."""
 
     braces = _BRACES

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, cast
 
 from pdecode.api import Job, answer
-from pdecode.batch.inputs import Inputs, Task
+from pdecode.batch.inputs import JobInputs, Task
 from pdecode.batch.journal import Journal
 from pdecode.batch.sink import RESUMES, Record
 from pdecode.engine.core import Core
@@ -38,12 +38,12 @@ Rows = Iterable[tuple[int, Row]]
 
 
 class Worker:
-    def __init__(self, core: Core, inputs: Inputs, ordered: bool) -> None:
+    def __init__(self, core: Core, inputs: JobInputs, ordered: bool) -> None:
         self._core, self._inputs, self._ordered = core, inputs, ordered
         self._streak = 0  # of rows that the device failed on, one after another
 
     def windows(self, rows: Rows, journal: Journal | None) -> Iterator[Iterator[Outcome]]:
-        """The outcomes of each window. Rows that may have killed an earlier run are decoded alone."""
+        """Returns the outcomes of each window. Rows that may have killed an earlier run are decoded alone."""
         suspects: list[tuple[int, Row]] = []
 
         def others() -> Iterator[tuple[int, Row]]:
@@ -63,7 +63,7 @@ class Worker:
             yield from self._alone(suspects, journal)
 
     def _take(self, rows: Rows, count: int) -> dict[int, _Work]:
-        """Rows that make about so many tasks."""
+        """Returns rows that make about so many tasks."""
         window, characters = {}, 0
         for index, row in rows:
             try:

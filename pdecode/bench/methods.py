@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from pdecode.api import generate
-from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import DataError
 from pdecode.files import Reader, expand
 from pdecode.loading.language_model import LanguageModel
 from pdecode.progress import track
+from pdecode.reuse import DraftMemory
 from pdecode.text.prompts import Prompt
 from pdecode.text.results import Result
 
@@ -68,7 +68,7 @@ class Measurement:
 
 
 def before_loop(tokens: Sequence[int]) -> int:
-    """The length up to the start of the first repeated 12-gram. Any drafter copies a loop for free."""
+    """Returns the length up to the start of the first repeated 12-gram. Any drafter copies a loop for free."""
     seen = set()
     for start in range(len(tokens) - _LOOP + 1):
         if (gram := tuple(tokens[start : start + _LOOP])) in seen:
@@ -93,7 +93,7 @@ class Entrant:
 
 
 def compare(entrants: Mapping[str, Entrant], prompts: Sequence[Prompt]) -> dict[str, dict[str, Any]]:
-    """Each entrant's figures. Tokens are compared with the first entrant's."""
+    """Returns each entrant's figures. Tokens are compared with the first entrant's."""
     order = list(entrants.values())
     for turn, prompt in enumerate(track(prompts, "Timing")):
         for entrant in order[turn % len(order) :] + order[: turn % len(order)]:
@@ -107,7 +107,7 @@ def reset_peak() -> None:
 
 
 def peak_bytes() -> int:
-    """On an accelerator, the device's peak so far. On Linux, the process's since the last reset. Otherwise 0."""
+    """Returns the peak memory: an accelerator's so far, or on Linux the process's since the last reset, or else 0."""
     if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         return peak
     with contextlib.suppress(OSError):

@@ -14,24 +14,14 @@ from jax import Array, lax
 from pdecode.decoding.loop import bucket
 from pdecode.devices import Device
 from pdecode.loading.families import read_config
-from pdecode.models import Cache, Config, Feed, Transformer
-from pdecode.models.backends import Backend
-from pdecode.models.blueprint import bytes_per_device
-from pdecode.models.experts import read_by_a_token
-from pdecode.models.matrix import multiply
-from pdecode.native import Weights
+from pdecode.models import Cache, ForwardBatch, ModelConfig, PagedModel, bytes_per_device
+from pdecode.models.layers.moe import read_by_a_token
+from pdecode.ops import Backend, Weights
+from pdecode.ops.linear import matmul
 from pdecode.sampling import ranking
 
-_SIZES = (
-    "model_type",
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-    "tie_word_embeddings",
-)
+_SIZES = "model_type", "num_hidden_layers", "hidden_size", "intermediate_size"
+_KEYS = *_SIZES, "num_attention_heads", "num_key_value_heads", "vocab_size", "tie_word_embeddings"
 SHAPES = {
     "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 151_936, False),
     "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, False),
@@ -45,13 +35,13 @@ _PASSES = 8
 _PROBE_BYTES = 2**29
 
 
-def shape_config(name: str) -> Config:
+def shape_config(name: str) -> ModelConfig:
     more = {"head_dim": 128, "norm_topk_prob": True} if SHAPES[name][0] == "qwen3_moe" else {}
-    return read_config({**dict(zip(_SIZES, SHAPES[name])), **more, "max_position_embeddings": 32_768}, {})
+    return read_config({**dict(zip(_KEYS, SHAPES[name])), **more, "max_position_embeddings": 32_768}, {})
 
 
 def best_seconds(run: Callable[[], Any], repeats: int = 5) -> float:
-    """The fastest of several runs, after one that compiles."""
+    """Returns the fastest of several runs, after one that compiles."""
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
@@ -64,20 +54,23 @@ def bandwidth_probe() -> Callable[[], float]:
     """Returns a function that measures bytes per second: the better of a plain sum and a one-row product."""
     block = jax.device_put(np.ones((_PROBE_BYTES // 4 // 2048, 2048), np.float32))
     backend = Backend("auto", Device.default())
-    readers = (jax.jit(jnp.sum), jax.jit(lambda block: multiply(jnp.ones((1, 2048)), [Weights(block)], None, backend)))
+    readers = (jax.jit(jnp.sum), jax.jit(lambda block: matmul(jnp.ones((1, 2048)), [Weights(block)], None, backend)))
     return lambda: _PROBE_BYTES / min(best_seconds(functools.partial(reader, block), 2) for reader in readers)
 
 
-def bytes_per_pass(model: Transformer) -> int:
-    """Of the weights that every pass reads. An embedding that is not also the head is only looked up."""
-    return int(read_by_a_token((model.layers, model.output), bytes_per_device))
+def bytes_per_pass(model: PagedModel) -> int:
+    """Returns the size of the weights that every pass reads.
+
+    An embedding that is not also the head is only looked up.
+    """
+    return int(read_by_a_token(model.active_weights, bytes_per_device))
 
 
-def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Array]:
+def _passes(model: PagedModel, cache: Cache, tokens: Array) -> tuple[Cache, Array]:
     def one(turn: Array, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
         cache, tokens = carry
-        hidden, fresh, _ = model.forward(cache, Feed.chain(tokens, cache.lengths))
-        return model.commit(cache, fresh, jnp.ones_like(cache.lengths)), ranking.argmax(model.logits(hidden))
+        hidden, new_kv, _ = model.forward(cache, ForwardBatch.chain(tokens, cache.lengths))
+        return model.commit(cache, new_kv, jnp.ones_like(cache.lengths)), ranking.argmax(model.logits(hidden))
 
     # A dynamic bound, like decoding's own loop, which XLA cannot unroll.
     cache, tokens = lax.fori_loop(0, _PASSES * (cache.lengths[0] >= 0), one, (cache, tokens))
@@ -85,17 +78,18 @@ def _passes(model: Transformer, cache: Cache, tokens: Array) -> tuple[Cache, Arr
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
-def _full_cache(model: Transformer, context: int, capacity: int) -> Cache:
-    pages = model.paging.held(capacity)
-    return (
-        model.empty_cache(pages, 1).with_own_pages(1, capacity, pages).replace(lengths=jnp.array([context], jnp.int32))
-    )
+def _full_cache(model: PagedModel, context: int, capacity: int) -> Cache:
+    pages = model.cache_layout.held(capacity)
+    cache = model.empty_cache(pages, 1).with_own_pages(1, capacity, pages)
+    return cache.replace(lengths=jnp.array([context], jnp.int32))
 
 
 def time_steps(
-    model: Transformer, widths: Sequence[int], contexts: Sequence[int], bandwidth: float
+    model: PagedModel, widths: Sequence[int], contexts: Sequence[int], bandwidth: float
 ) -> Iterator[dict[str, Any]]:
-    """Each of the platform's kernels against plain XLA; on a GPU, with and without command buffers (CUDA graphs)."""
+    """Times each of the platform's kernels against plain XLA; on a GPU, with and without command buffers
+    (CUDA graphs).
+    """
     model = model.located()
     graphs: dict[str, Any] = {"default": {}}
     if model.device.platform == "gpu":
@@ -106,13 +100,13 @@ def time_steps(
 
     for context, width, kernels, buffers in itertools.product(contexts, widths, models, graphs):
         run = jax.jit(_passes, donate_argnums=1, compiler_options=graphs[buffers])
-        capacity, paging = bucket(context + _PASSES + width), model.paging
+        capacity, cache_layout = bucket(context + _PASSES + width), model.cache_layout
         carry = [_full_cache(model, context, capacity), jnp.ones((1, width), jnp.int32)]
 
-        def passes(run: Any = run, carry: list = carry, model: Transformer = models[kernels]) -> Any:
+        def passes(run: Any = run, carry: list = carry, model: PagedModel = models[kernels]) -> Any:
             carry[:] = run(model, *carry)
             return carry
 
-        floor = (bytes_per_pass(model) + paging.size(paging.held(context))) / bandwidth
+        floor = (bytes_per_pass(model) + cache_layout.size(cache_layout.held(context))) / bandwidth
         settings = {"context": context, "width": width, "kernels": kernels, "command_buffers": buffers}
         yield {**settings, "milliseconds": 1e3 * best_seconds(passes, 3) / _PASSES, "floor_milliseconds": 1e3 * floor}

@@ -82,7 +82,7 @@ def _find_hosts(mesh: str | None) -> tuple[int, int] | tuple[None, None]:
     import jax
     from jax.extend.backend import clear_backends
 
-    from pdecode.models.sharding import mesh_sizes
+    from pdecode.sharding import mesh_sizes
 
     size = 1 if mesh is None else math.prod(mesh_sizes(mesh).values())
     try:

@@ -83,26 +83,24 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
     heads |= {} if head_arguments is None else {", certified": flags.certified(lm, head_arguments)}
     entrants = {a + b: Entrant(lm, method=m, head=h, **options) for a, m in methods.items() for b, h in heads.items()}
     rows = compare(entrants, prompts)
-    return [
-        {"name": name.replace("auto", f"auto: {row['method']}") if name.split(",")[0] == "auto" else name, **row}
-        for name, row in rows.items()
-    ]
+    labels = (x.replace("auto", f"auto: {rows[x]['method']}") if x.split(",")[0] == "auto" else x for x in rows)
+    return [{"name": name, **row} for name, row in zip(labels, rows.values())]
 
 
 def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> dict[str, list[dict]]:
     from pdecode.bench.kernels import time_kernels
     from pdecode.bench.steps import SHAPES, bandwidth_probe, shape_config, time_steps
     from pdecode.checks import check_choice
-    from pdecode.loading.storage import check_room, choose_storage, for_checkpoint
-    from pdecode.models.blueprint import blueprint, random_model
-    from pdecode.models.sharding import make_mesh
+    from pdecode.loading.placement import check_room, choose_placement, for_checkpoint
+    from pdecode.models import abstract_model, random_model
+    from pdecode.sharding import make_mesh
 
     check_choice("--shape", shape, SHAPES)
     if given["draft"] is not None:
         raise pdecode.SettingError("--shape times passes on random weights, and so takes no --draft.")
-    storage = choose_storage(given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]))
-    storage = for_checkpoint(storage, "bfloat16")
-    check_room(blueprint(shape_config(shape), storage))
+    placement = choose_placement(given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]))
+    placement = for_checkpoint(placement, "bfloat16")
+    check_room(abstract_model(shape_config(shape), placement))
     config, sizes = shape_config(shape), (widths, contexts, bandwidth_probe()())
-    rows = list(time_steps(random_model(config, storage), *sizes))
-    return {"rows": rows, "kernel_rows": list(time_kernels(config, storage.dtype, *sizes))}
+    rows = list(time_steps(random_model(config, placement), *sizes))
+    return {"rows": rows, "kernel_rows": list(time_kernels(config, placement.dtype, *sizes))}

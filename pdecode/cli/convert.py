@@ -21,10 +21,10 @@ def convert(
     """Convert a model to Orbax, with its config and tokenizer; or back to Hugging Face, with a LoRA merged."""
     from pdecode.checks import check_choice
     from pdecode.cli.display import note
-    from pdecode.loading.folders import kind_of
-    from pdecode.loading.hub import find_folder, pinned
+    from pdecode.loading.checkpoint.hub import find_folder, pinned
     from pdecode.loading.load import stored_type
-    from pdecode.loading.places import folder_at
+    from pdecode.loading.storage import folder_at
+    from pdecode.loading.stored.folders import kind_of
 
     check_choice("--to", to, ("orbax", "hf"))
     folder_at(folder).check_free()

@@ -78,7 +78,7 @@ def parse_method(text: str) -> Any:
 
 
 def parse_head(text: str) -> dict[str, Any] | None:
-    """The arguments of `certified_head`, or None for another head."""
+    """Returns the arguments of `certified_head`, or None for another head."""
     name, settings = _named(text)
     if text in ("auto", "dense"):
         return None
@@ -136,7 +136,7 @@ def _tools(given: str) -> Any:
 
 
 def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str, Any]]:
-    """The model and the options of `generate`. Whatever can be checked without the model is checked first."""
+    """Returns the model and the options of `generate`. Whatever can be checked without the model is checked first."""
     makers = {
         "json_schema": lambda schema: pdecode.JsonSchema(schema, flags["strict"]),
         "choice": pdecode.Choice,

@@ -41,33 +41,33 @@ def info(
     from pdecode import native
     from pdecode.cli.display import show
     from pdecode.devices import Device
-    from pdecode.loading.hub import find_folder, pinned
+    from pdecode.loading.checkpoint.hub import find_folder, pinned
     from pdecode.loading.load import memory_needed
-    from pdecode.loading.storage import choose_storage
+    from pdecode.loading.placement import choose_placement
     from pdecode.models.memory import amount
-    from pdecode.models.sharding import abstract_mesh
+    from pdecode.sharding import abstract_mesh
 
     target = Device.default() if device is None else Device.named(device)
     target = target if device_memory is None else dataclasses.replace(target, memory=_parse_bytes(device_memory))
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "transformers", "llguidance")}
     cpu_kernels = native.status().detail if target.platform == "cpu" else "the device is not a CPU"
-    storage = choose_storage(dtype, weights, kernels, abstract_mesh(mesh), target)
+    placement = choose_placement(dtype, weights, kernels, abstract_mesh(mesh), target)
     needs = None
     if model is not None:
-        needs = memory_needed(find_folder(pinned(model, revision), weights=False), batch_size, context, storage)
+        needs = memory_needed(find_folder(pinned(model, revision), weights=False), batch_size, context, placement)
     elif revision is not None:
         raise SettingError("--revision needs a --model.")
     facts: dict[str, Any] = {
         "versions": {"pdecode": pdecode.__version__, "python": platform.python_version(), **libraries},
         "devices": dict(Counter(present.device_kind for present in jax.devices())),
         "target": {"name": target.name, "platform": target.platform},
-        "kernels": {**_kernels(storage, needs and needs.config), "native": cpu_kernels},
+        "kernels": {**_kernels(placement, needs and needs.config), "native": cpu_kernels},
         "memory": {"available": target.memory},
     }
     largest = {}
     if needs is not None:
         largest["largest_batch"], total = needs.largest_batch, sum(needs.parts.values())
-        facts["target"]["dtype"] = storage.dtype
+        facts["target"]["dtype"] = placement.dtype
         facts["memory"] |= {**needs.parts, "total": total, "fits": total <= (target.memory or total)}
     if as_json:
         print(json.dumps({**facts, "memory": facts["memory"] | largest, **largest}, indent=2))
@@ -82,14 +82,14 @@ def info(
         show(f"largest batch at {context} tokens: {largest['largest_batch']}", end="\n")
 
 
-def _kernels(storage: Any, config: Any) -> dict[str, str]:
-    from pdecode.models import attention_kernels
-    from pdecode.models.backends import Backend
+def _kernels(placement: Any, config: Any) -> dict[str, str]:
+    from pdecode.ops import Backend, attention
 
-    backend = Backend(storage.kernels, storage.device)
-    scoring = attention_kernels.Scoring(*(config.sinks, config.attention_cap) if config else ())
-    needs = attention_kernels.needs(config.head_size if config else _USUAL_HEAD_SIZE, storage.dtype, backend, scoring)
-    head = backend.summary({"mosaic": None if backend.chip.multiplies(storage.dtype) else "bfloat16"})["head"]
+    backend = Backend(placement.kernels, placement.device)
+    scoring = attention.Scoring(None, *(config.attention.sinks, config.attention.logit_cap) if config else ())
+    head_dim = config.attention.head_dim if config else _USUAL_HEAD_SIZE
+    needs = attention.needs(head_dim, placement.dtype, backend, scoring)
+    head = backend.summary({"mosaic": None if backend.chip.multiplies(placement.dtype) else "bfloat16"})["head"]
     return backend.summary(needs) | {"head": head} | backend.reasons(needs)
 
 

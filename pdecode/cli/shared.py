@@ -29,7 +29,7 @@ def model_options(
     long_context: flags.LongContext = False,
     revision: flags.Revision = None,
 ) -> None:
-    """Which model, and how it is loaded."""
+    """Declares the flags that say which model is loaded, and how."""
 
 
 def decoding_options(
@@ -51,11 +51,11 @@ def decoding_options(
     tools: flags.Tools = None,
     skeleton: flags.Skeleton = None,
 ) -> None:
-    """Those that `flags.prepare` turns into objects."""
+    """Declares the flags that `flags.prepare` turns into objects."""
 
 
 def plain_options() -> None:
-    """Those that are passed on as they are, with the signature that `Options` declares for them."""
+    """Declares the flags that are passed on as they are, with the signature that `Options` gives them."""
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 import pdecode
 from pdecode.cli import flags
+from pdecode.training.settings import Training
 
 
 def train(
@@ -18,37 +19,37 @@ def train(
     dtype: flags.Dtype = "auto",
     weights: flags.Weights = "auto",
     mesh: flags.Mesh = None,
-    steps: Annotated[int | None, Option(help="Optimiser steps.  [default: 1000]")] = None,
-    batch_size: Annotated[int | None, Option(help="Examples in each forward pass.  [default: 1]")] = None,
-    accumulate: Annotated[int | None, Option(help="Passes in each step.  [default: 1]")] = None,
+    steps: Annotated[int, Option(help="Optimiser steps.")] = Training.steps,
+    batch_size: Annotated[int, Option(help="Examples in each forward pass.")] = Training.batch_size,
+    accumulate: Annotated[int, Option(help="Passes in each step.")] = Training.accumulate,
     learning_rate: Annotated[
         float | None, Option(help="The peak.  [default: 1e-3; 2e-5 with --rank 0; 0.01 with --drafter]")
     ] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     remat: Annotated[bool, Option("--remat", help="Recompute layers in the backward pass, to save memory.")] = False,
-    save_every: Annotated[int | None, Option(help="Steps between checkpoints.  [default: 200]")] = None,
-    max_length: Annotated[int | None, Option(help="Tokens in an example.  [default: 1024]")] = None,
-    answer_tokens: Annotated[int | None, Option(help="For the model's own answers.  [default: 128]")] = None,
-    validation: Annotated[float | None, Option(help="The share of examples held out.  [default: 0.02]")] = None,
-    rank: Annotated[int | None, Option(help="Of the LoRA; 0 trains every weight.  [default: 8]")] = None,
+    save_every: Annotated[int, Option(help="Steps between checkpoints.")] = Training.save_every,
+    max_length: Annotated[int, Option(help="Tokens in an example.")] = Training.max_length,
+    answer_tokens: Annotated[int, Option(help="For the model's own answers.")] = Training.answer_tokens,
+    validation: Annotated[float, Option(help="The share of examples held out.")] = Training.validation,
+    rank: Annotated[int, Option(help="Of the LoRA; 0 trains every weight.")] = Training.rank,
     gated: Annotated[
         bool | None,
         Option("--gated/--no-gated", help="Leave the causal model untouched. The default for bare prompts."),
     ] = None,
     block_size: Annotated[
-        int | None, Option(help="The block that set-block will use, or a draft and its root.  [default: 8]")
-    ] = None,
-    block_sizes: Annotated[tuple[int, int] | None, Option(help="The range trained on.  [default: 2 16]")] = None,
-    all_masked: Annotated[float | None, Option(help="The share of fully masked copies.  [default: 0]")] = None,
-    copies: Annotated[int | None, Option(help="Noised copies of each answer.  [default: 1]")] = None,
+        int, Option(help="The block that set-block will use, or a draft and its root.")
+    ] = Training.block_size,
+    block_sizes: Annotated[tuple[int, int], Option(help="The range trained on.")] = Training.block_sizes,
+    all_masked: Annotated[float, Option(help="The share of fully masked copies.")] = Training.all_masked,
+    copies: Annotated[int, Option(help="Noised copies of each answer.")] = Training.copies,
     mask_token: Annotated[int | None, Option(help="A token whose embedding the mask starts from.")] = None,
     anchored: Annotated[bool, Option("--anchored", help="Tell each mask about the text on its left.")] = False,
     hedged: Annotated[bool, Option("--hedged", help="Keep unverified blocks from guessing past a hard word.")] = False,
     drafter: Annotated[str | None, Option(help="eagle3 or dflash: train a drafter for --draft instead.")] = None,
-    draft_vocab: Annotated[int | None, Option(help="The tokens that it guesses among.  [default: 32000]")] = None,
+    draft_vocab: Annotated[int, Option(help="The tokens that it guesses among.")] = Training.draft_vocab,
     draft_layers: Annotated[int | None, Option(help="Of a DFlash.  [default: up to 5]")] = None,
     draft_window: Annotated[int | None, Option(help="The tokens that it looks back.  [default: all]")] = None,
-    anchors: Annotated[int | None, Option(help="Places in an answer that it drafts from.  [default: 128]")] = None,
+    anchors: Annotated[int, Option(help="Places in an answer that it drafts from.")] = Training.anchors,
 ) -> None:
     """Teach a model set block decoding, or train a drafter. The same command resumes a run that was killed."""
     given = dict(locals())
@@ -60,8 +61,8 @@ def train(
         parts = [f"{name} {described(entry[name])}" for name in ("training", "validation") if entry[name]]
         note(f"Step {entry['step']}: {'; '.join(parts)}")
 
-    settings = {name: given[name] for name in pdecode.Training.__dataclass_fields__ if given.get(name) is not None}
-    pdecode.Training(**settings)
+    settings = {name: given[name] for name in Training.__dataclass_fields__ if given.get(name) is not None}
+    Training(**settings)
     expand(data)
     pdecode.train(flags.load_model(given), data, out, report=report, encoding=encoding, **settings)
     note(f"Wrote {out}.")

@@ -6,15 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdecode.checks import check_type
+from pdecode.decoding.device_masks import FREE, DeviceMasks
 from pdecode.decoding.method import Drafter, Method
-from pdecode.decoding.steering import FREE, Steering
 from pdecode.errors import ConstraintError, SettingError, failures_named
 from pdecode.grammar import Constraint
 from pdecode.grammar.tables import Tables, Wanted, bases_of
-from pdecode.models import Model
+from pdecode.models import PagedModel
 
 
-def steering_for(method: Method, model: Model, given: Any, stop_tokens: Any, prompts: int, n: int) -> Steering | None:
+def device_masks_for(
+    method: Method, model: PagedModel, given: Any, stop_tokens: Any, prompts: int, n: int
+) -> DeviceMasks | None:
     constraints = list(given) if isinstance(given, list | tuple) else [given] * prompts
     if len(constraints) != prompts:
         raise SettingError(f"constraint must be one, or a list with one for each of the {prompts} prompts.")
@@ -24,12 +26,12 @@ def steering_for(method: Method, model: Model, given: Any, stop_tokens: Any, pro
         raise SettingError("A constraint needs a tokenizer, and this model has none.")
     with failures_named(SettingError, "With a constraint, stop_tokens cannot be traced"):
         stops = tuple(np.ravel(model.config.end_tokens if stop_tokens is None else stop_tokens).tolist())
-    if not (stops := tuple(token for token in stops if 0 <= token < model.config.vocab)):
+    if not (stops := tuple(token for token in stops if 0 <= token < model.config.vocab_size)):
         raise SettingError("With a constraint, decode needs an end token. Give stop_tokens.")
 
     def tables_of(constraint: Constraint) -> Tables:
         check_type("constraint", constraint, Constraint, "pdecode.Regex('[0-9]+')")
-        vocabulary = constraint.vocabulary(model.spelling.tokenizer, model.config.vocab)
+        vocabulary = constraint.vocabulary(model.spelling.tokenizer, model.config.vocab_size)
         if isinstance(tables := constraint.tables(Wanted(vocabulary, stops)), str):
             raise ConstraintError(f"decode has no tables for this {type(constraint).__name__}. {tables} Use generate.")
         return tables
@@ -38,6 +40,6 @@ def steering_for(method: Method, model: Model, given: Any, stop_tokens: Any, pro
     if not (distinct := list(dict.fromkeys(filter(None, rows)))):
         return None
     bases = bases_of(distinct)
-    columns = zip(*((bases[own], own.start, model.config.context) if own else (FREE, 0, 0) for own in rows))
+    columns = zip(*((bases[own], own.start, model.config.max_model_len) if own else (FREE, 0, 0) for own in rows))
     words = np.concatenate([own.words for own in distinct])
-    return Steering(jnp.asarray(words), *(jnp.array(column, jnp.int32) for column in columns))
+    return DeviceMasks(jnp.asarray(words), *(jnp.array(column, jnp.int32) for column in columns))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.launch import power_of_two, round_up
+from pdecode import sharding
 from pdecode.checks import check_type
 from pdecode.decoding.method import Drafter, Method
 from pdecode.decoding.methods.blocks import BlockMethod
@@ -19,7 +20,7 @@ from pdecode.decoding.state import Rows, State
 from pdecode.decoding.verifier import extend
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.head import CertifiedHead, DenseHead, GreedyHead, Head
-from pdecode.models import Cache, Model, Paging, sharding
+from pdecode.models import Cache, CacheLayout, PagedModel
 
 _SMALLEST_BUCKET = 128
 _LARGEST_STEP = 2048
@@ -37,7 +38,7 @@ class Shape(NamedTuple):
 
     @staticmethod
     def fitting(method: Method, prompt: int, limit: int) -> "Shape":
-        """The bucket for prompts of up to `prompt` tokens."""
+        """Returns the bucket for prompts of up to `prompt` tokens."""
         if not method.causal:  # every place on a canvas is paid for in every pass, so its buckets are fine
             return Shape(round_up(prompt + limit, _CANVAS_STEP), round_up(limit, _CANVAS_STEP))
         return Shape(bucket(prompt + limit), bucket(prompt + limit))
@@ -54,7 +55,7 @@ class Decoder:
     It is flattened once. Walking a model's hundreds of parts would add half a millisecond to every call.
     """
 
-    model: Model
+    model: PagedModel
     head: Head
     method: Method
 
@@ -74,7 +75,7 @@ class Decoder:
         return dataclasses.replace(self, **changes)
 
     @staticmethod
-    def assemble(model: Model, method: Any, head: Any, batch: int) -> "Decoder":
+    def assemble(model: PagedModel, method: Any, head: Any, batch: int) -> "Decoder":
         """Fills in the defaults, and refuses what cannot be combined."""
         check_type("method", method, Method, "pdecode.Lookahead()")
         if not isinstance(head, DenseHead | GreedyHead | None):
@@ -92,9 +93,9 @@ class Decoder:
         return Decoder(model if method.uses_draft else model.without_draft(), head or DenseHead(), method)
 
     @property
-    def paging(self) -> Paging:
-        paging = self.model.paging
-        return paging if self.method.uses_cache else Paging(paging.page_size)
+    def cache_layout(self) -> CacheLayout:
+        cache_layout = self.model.cache_layout
+        return cache_layout if self.method.uses_cache else CacheLayout(cache_layout.page_size)
 
     def without_layers(self) -> "Decoder":
         return self.replace(model=self.model.without_layers())
@@ -110,7 +111,7 @@ class Decoder:
         return self.method.follow_prompt(self.model, self.head, memory, chunk)
 
     def enter(self, rows: Rows, hidden: Array, allowed: Array | None = None) -> tuple[Rows, Any]:
-        """Starts rows whose prompts have been read and ended in `hidden` [B, E], and returns their scratch too.
+        """Starts rows whose prompts have been prefilled and ended in `hidden` [B, E], and returns their scratch too.
 
         That commits a first token, and counts as one pass. A row that resumes, or a canvas, goes on as it is.
         """
@@ -122,24 +123,24 @@ class Decoder:
         return rows, self.method.new_scratch(self.model, rows)
 
     def step(self, state: State, draft: Any = None, allowed: Array | None = None) -> State:
-        """One pass. A constraint on the host passes in the `draft` that it has edited, and its masks."""
+        """Runs one pass. A constraint on the host passes in the `draft` that it has edited, and its masks."""
         state = self.sharded(state)
-        if state.steering is not None:
-            return self.sharded(self._steered_step(state))
+        if state.device_masks is not None:
+            return self.sharded(self._constrained_step(state))
         if draft is None:
             state, draft = self.method.open_pass(self.model, state)
         return self.sharded(self.method.close_pass(self.model, self.head, state, draft, allowed))
 
-    def _steered_step(self, before: State) -> State:
+    def _constrained_step(self, before: State) -> State:
         assert isinstance(self.method, Drafter)
         state, draft = self.method.open_pass(self.model, before)
         draft = draft.widened(self.method.forced_nodes(self.model, *draft.tokens.shape))
-        with jax.named_scope("steer"):
-            draft, states = state.steering.steered(state.rows, draft)
-            allowed = state.steering.masks(states, self.model.config.vocab)
+        with jax.named_scope("constrain"):
+            draft, states = state.device_masks.apply(state.rows, draft)
+            allowed = state.device_masks.allowed(states, self.model.config.vocab_size)
         state = self.method.close_pass(self.model, self.head, state, draft, allowed)
-        steering, rows = before.steering.after(before.rows, state.rows)
-        return state.replace(rows=rows, steering=steering)
+        masks, rows = before.device_masks.after(before.rows, state.rows)
+        return state.replace(rows=rows, device_masks=masks)
 
     def run(self, state: State, passes: Array | int = 2**30, pauses: Array | None = None) -> State:
         """Steps on the device until every row has ended, or `passes` are spent.
@@ -150,17 +151,21 @@ class Decoder:
         return lax.while_loop(goes_on, lambda carry: (carry[0] + 1, self.step(carry[1])), (jnp.int32(0), state))[1]
 
     def run_blocks(self, state: State, passes: Array | int, pauses: Array) -> tuple[State, Any, Array]:
-        """`run`, for blocks under tables. It stops inside a pass that the host must review, and gives its draft."""
+        """Does what `run` does, for blocks under device masks.
+
+        It stops inside a pass that the host must review, and gives its draft.
+        """
         goes_on = _going_on(state.rows, passes, pauses)
 
         def step(carry: tuple[Array, State, Any, Array]) -> tuple[Array, State, Any, Array]:
             opened, draft = self.method.open_pass(self.model, self.sharded(carry[1]))
-            proposal, plain = opened.steering.reviewed(opened.rows, draft.proposal)
+            proposal, plain = opened.device_masks.reviewed(opened.rows, draft.proposal)
             closed = self.method.close_pass(self.model, self.head, opened, draft._replace(proposal=proposal), None)
-            steering, rows = opened.steering.after(opened.rows, closed.rows)
-            ways = (rows, closed.scratch, steering.states), (opened.rows, opened.scratch, opened.steering.states)
+            masks, rows = opened.device_masks.after(opened.rows, closed.rows)
+            if_plain = rows, closed.scratch, masks.states
+            ways = if_plain, (opened.rows, opened.scratch, opened.device_masks.states)
             rows, scratch, states = lax.cond(plain, lambda: ways[0], lambda: ways[1])
-            after = opened.replace(rows=rows, scratch=scratch, steering=steering._replace(states=states))
+            after = opened.replace(rows=rows, scratch=scratch, device_masks=masks._replace(states=states))
             return carry[0] + 1, self.sharded(after), draft, ~plain
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: self.method.open_pass(self.model, state)[1]))
@@ -169,13 +174,12 @@ class Decoder:
     def sharded(self, state: State) -> State:
         mesh = self.model.mesh
         rows, scratch = sharding.constrain_rows((state.rows, state.scratch), mesh)
-        return State(
-            state.cache.sharded(mesh), rows, scratch, *sharding.replicate((state.memory, state.steering), mesh)
-        )
+        memory, masks = sharding.replicate((state.memory, state.device_masks), mesh)
+        return State(state.cache.sharded(mesh), rows, scratch, memory, masks)
 
 
 def _going_on(first: Rows, passes: Array | int, pauses: Array | None) -> Callable[[tuple[Any, ...]], Array]:
-    """Of a loop that carries its count of passes, and then the state."""
+    """Returns the condition of a loop that carries its count of passes, and then the state."""
 
     def goes_on(carry: tuple[Any, ...]) -> Array:
         rows = carry[1].rows

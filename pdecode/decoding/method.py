@@ -14,13 +14,13 @@ from pdecode.decoding.tree import Tree, Verdict, run_tree
 from pdecode.decoding.verifier import verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Model
+from pdecode.models import PagedModel
 from pdecode.settings import Settings
 
 MAX_WIDTH = 1024  # tokens of one row in one pass
 
 
-def runnable_methods(model: Model) -> list[str]:
+def runnable_methods(model: PagedModel) -> list[str]:
     if not model.config.autoregressive:
         return ["CanvasDiffusion" if model.config.canvas else "MaskedDiffusion"]
     learned = {"Speculative": model.draft, "SetBlock": model.config.block_size}
@@ -33,7 +33,7 @@ class Method(Settings):
     Weights of its own are a field that `traced` names. Between the two halves, a constraint may edit the draft.
     """
 
-    causal: ClassVar[bool] = True  # whether prompts are read into the cache
+    causal: ClassVar[bool] = True  # whether prompts are prefilled into the cache
     autoregressive: ClassVar[bool] = True  # whether a prompt's last state gives the first token
     uses_draft: ClassVar[bool] = False  # otherwise it is given the model without
 
@@ -51,44 +51,46 @@ class Method(Settings):
         """The most tokens of a row that a pass gives logits for. Memory is foreseen by it."""
         return 1
 
-    def prepare(self, model: Model) -> "Method":
-        """The method as it runs on this model, with defaults filled in; or an error that says why it cannot."""
+    def prepare(self, model: PagedModel) -> "Method":
+        """Returns the method as it runs on this model, with its defaults filled in, or raises an error that says why it
+        cannot.
+        """
         if (model.config.causal, model.config.autoregressive) != (self.causal, self.autoregressive):
             usable = ", ".join(runnable_methods(model))
             raise SettingError(f"This model cannot run {type(self).__name__}. It can run: {usable}.")
         for layer in self.target_layers:
-            check_integer("Each of target_layers", layer, -model.config.layers, model.config.layers - 1)
+            check_integer("Each of target_layers", layer, -model.config.num_layers, model.config.num_layers - 1)
         return self
 
-    def new_memory(self, model: Model) -> Any:
-        """The `State.memory` of a method that has seen nothing yet."""
+    def new_memory(self, model: PagedModel) -> Any:
+        """Returns the `State.memory` of a method that has seen nothing yet."""
         return ()
 
     def recalled(self, memory: Any) -> Any:
-        """The `State.memory` that goes on from an earlier call's, or from primed tables."""
+        """Returns the `State.memory` that goes on from an earlier call's, or from primed tables."""
         return memory
 
-    def new_scratch(self, model: Model, rows: Rows) -> Any:
-        """The `State.scratch` for rows whose prompt has been read."""
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Any:
+        """Returns the `State.scratch` for rows whose prompt has been prefilled."""
         return ()
 
-    def follow_prompt(self, model: Model, head: Head, memory: Any, chunk: Chunk) -> Any:
-        """The memory after one chunk of the prompts. Tokens that were found in the cache are not shown."""
+    def follow_prompt(self, model: PagedModel, head: Head, memory: Any, chunk: Chunk) -> Any:
+        """Returns the memory after one chunk of the prompts. Tokens that were found in the cache are not shown."""
         return memory
 
     def longest_commit(self, state: State) -> int:
-        """The most tokens that a pass can add to a row."""
+        """Returns the most tokens that a pass can add to a row."""
         raise self._unfinished()
 
     def behind(self, state: State) -> Array:
-        """[B] the cached tokens that the model's draft has yet to follow. No other text may share those."""
+        """Returns [B], the cached tokens that the model's draft has yet to follow. No other text may share those."""
         return jnp.zeros_like(state.cache.lengths)
 
-    def open_pass(self, model: Model, state: State) -> tuple[State, Any]:
-        """The state, and a draft of what the pass may commit."""
+    def open_pass(self, model: PagedModel, state: State) -> tuple[State, Any]:
+        """Returns the state, and a draft of what the pass may commit."""
         raise self._unfinished()
 
-    def close_pass(self, model: Model, head: Head, state: State, draft: Any, allowed: Array | None) -> State:
+    def close_pass(self, model: PagedModel, head: Head, state: State, draft: Any, allowed: Array | None) -> State:
         """`allowed` [B, T, words] is a constraint's mask for each of the draft's places."""
         raise self._unfinished()
 
@@ -97,16 +99,30 @@ class Method(Settings):
 
 
 class Drafter(Method):
-    """A lossless method: it proposes a tree and observes the verdict."""
+    """The base of the lossless methods, which propose a tree of guesses and observe the verdict.
+
+    Derive a frozen dataclass from it, and define `propose`. Its methods are traced by JAX, so shapes must be fixed, and
+    every array has a row for each request. These members are optional:
+
+    | Member | Meaning |
+    |---|---|
+    | `observe(state, verdict)` | Learns from the pass. |
+    | `pass_width` | The width of its trees, so that their logits are counted when memory is checked. |
+    | `traced` | The names of the fields that are arrays, such as its own weights. |
+    | `target_layers` | The model's layers whose states it is shown, as `verdict.states` and `chunk.states`. |
+    | `new_memory(model)` | Returns state that all rows share. |
+    | `follow_prompt(model, head, memory, chunk)` | Returns that state after a prefill chunk, less cached tokens. |
+    | `new_scratch(model, rows)` | Returns state for each row. It is made anew when a request resumes. |
+    """
 
     sees_forced: ClassVar[bool] = False  # whether `observe` can take a tree that a constraint has widened
 
     def propose(self, state: State) -> Tree:
-        """A tree of a fixed width whose node 0 is each row's newest token. This one holds nothing else."""
+        """Returns a tree of a fixed width whose node 0 is each row's newest token. This one holds nothing else."""
         return Tree.chain(state.rows.newest())
 
     def observe(self, state: State, verdict: Verdict) -> State:
-        """Updates `state.scratch` or `state.memory` after the accepted tokens have been committed."""
+        """Returns the state with its `scratch` or `memory` updated, after the accepted tokens have been committed."""
         return state
 
     @property
@@ -114,12 +130,12 @@ class Drafter(Method):
         """Whether `open_pass` needs more of it than `without_layers` leaves."""
         return self.uses_draft
 
-    def compiled_widths(self, model: Model, batch: int) -> tuple[int, ...]:
-        """See `run_tree`."""
+    def compiled_widths(self, model: PagedModel, batch: int) -> tuple[int, ...]:
+        """Returns the widths at which `run_tree` compiles the pass."""
         return ()
 
-    def forced_nodes(self, model: Model, batch: int, width: int) -> int:
-        """That a constraint adds to a tree of this width, for the text that it forces."""
+    def forced_nodes(self, model: PagedModel, batch: int, width: int) -> int:
+        """Returns how many extra nodes a constraint may add to a tree of this width, for tokens that it forces."""
         if branches.are_split(model, width) and not self.sees_forced:  # taking them out again would move the logits
             return 0
         return widths.affordable(model, batch, width)
@@ -127,13 +143,13 @@ class Drafter(Method):
     def longest_commit(self, state: State) -> int:
         return jax.eval_shape(self._checked_draft, state).tokens.shape[1]
 
-    def open_pass(self, model: Model, state: State) -> tuple[State, Tree]:
+    def open_pass(self, model: PagedModel, state: State) -> tuple[State, Tree]:
         return state, self._checked_draft(state)
 
-    def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
+    def close_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
         batch, width = draft.tokens.shape
         own, compiled = width if allowed is None else self.longest_commit(state), self.compiled_widths(model, batch)
-        if own < width and not widths.skips_padding(model):
+        if own < width and not model.skips_padding:
             compiled = *(compiled or [own]), width
         elif own < width:
             compiled = ()

@@ -10,31 +10,44 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pdecode import sharding
 from pdecode.checks import check_integer, check_number, check_samples, check_type
-from pdecode.decoding.constrained import steering_for
+from pdecode.decoding.constrained import device_masks_for
+from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Method
 from pdecode.decoding.start import Layout, begin
 from pdecode.decoding.state import Prompts, State, Status
-from pdecode.decoding.steering import Steering
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.grammar import Constraint
 from pdecode.head import CertifiedHead, Head
-from pdecode.models import Model, model_of, sharding
+from pdecode.models import PagedModel, model_of
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.draw import Bias
 from pdecode.sampling.noise import row_keys
 
 
 class Decoded(NamedTuple):
-    tokens: Array  # [B, max_new_tokens] the new ids, the end token included; 0 past `lengths`
-    lengths: Array  # [B]
-    logprobs: Array  # [B, max_new_tokens]
-    status: Array  # [B] a `Status`
-    forward_passes: Array  # [B]
-    commits: Array  # [B, max_new_tokens] the pass that settled each token
-    memory: Any  # what the method has learned; pass it to the next call
+    """What `decode` returns.
+
+    Attributes:
+        tokens: [B, max_new_tokens] holds the new ids, the end token included, and 0 past `lengths`.
+        lengths: [B] counts them.
+        logprobs: [B, max_new_tokens] holds their log-probabilities.
+        status: [B] holds a `Status` for each row, since traced code cannot raise.
+        forward_passes: [B] counts each row's passes.
+        commits: [B, max_new_tokens] holds the pass that settled each token.
+        memory: What the method has learned. Pass it to the next call.
+    """
+
+    tokens: Array
+    lengths: Array
+    logprobs: Array
+    status: Array
+    forward_passes: Array
+    commits: Array
+    memory: Any
 
 
 class DecodeState(struct.PyTreeNode):
@@ -54,7 +67,7 @@ class DecodeState(struct.PyTreeNode):
 
 
 def init(
-    model: Model,
+    model: PagedModel,
     tokens: Any,
     lengths: Any,
     key: Any = 0,
@@ -71,17 +84,35 @@ def init(
     min_new_tokens: Any = 0,
     constraint: Constraint | Sequence[Constraint | None] | None = None,
 ) -> DecodeState:
-    """Reads right-padded prompts `tokens` [B, n] of `lengths` [B].
+    """Prefills the prompts, and returns the state that `step` takes. It works inside `jax.jit`.
 
-    `key` is a seed, a JAX key, or a key per row. `stop_tokens` defaults to the model's end tokens. `limits` gives rows
-    their own, traced, token limits under `max_new_tokens`, and `min_new_tokens` may likewise differ by row. `logprobs`
-    is "raw", "tempered", "warped" or False; it defaults to "raw", but to False with a certified head, which has to fall
-    back to give them.
+    Args:
+        model: What `load` returns, its `model`, or a `Model` of your own. Its types and shardings are followed.
+        tokens: [B, n] holds the prompts, padded on the right.
+        lengths: [B] holds their lengths.
+        key: A seed, a JAX key, or a key for each row.
+        method: As in `Options`.
+        max_new_tokens: The width of the output.
+        stop_tokens: Replaces the model's end tokens.
+        sampling: Its numbers may be traced, or differ by row.
+        head: What `certified_head` returns.
+        limits: Each row's own token limit under `max_new_tokens`, which may be traced.
+        logprobs: "raw", "tempered", "warped" or False. The default is "raw", but False with a certified head, which
+            would have to fall back to give them.
+        memory: The `memory` of an earlier result, or what `prime` returns.
+        n: Samples each prompt so often, in adjacent rows, and prefills it once. Keys, limits and sampling settings may
+            then be given for each prompt or for each row.
+        min_new_tokens: As in `Options`. It may be traced, or differ by row.
+        constraint: A `Regex`, a `Choice` or a `JsonSchema` without recursion, or a list with one or None for each
+            prompt.
 
-    `n` samples each prompt so often, in adjacent rows, and reads it once. Keys, limits and sampling settings may then
-    be given for each prompt or for each row.
+    Returns:
+        A pytree. Its `done` says whether all rows have ended, and its `result()` is a `Decoded`.
 
-    `constraint`, or a list with one or None for each prompt, becomes tables that are constants of the program.
+    Raises:
+        PromptError: The arrays have the wrong shape or type. Bad values give a row the status `BAD_PROMPT` instead.
+        SettingError: An option is out of range, or the run cannot fit in memory.
+        ConstraintError: The constraint cannot be made into tables.
     """
     model, (tokens, lengths) = model_of(model), check_tokens(tokens, lengths)
     max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1)
@@ -106,7 +137,7 @@ def init(
     with failures_named(SettingError, "stop_tokens must be a list of ids"):
         stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
     mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
-    sampling.check_ids(model.config.vocab)
+    sampling.check_ids(model.config.vocab_size)
     check_number("min_new_tokens", min_new_tokens, 0, max_new_tokens)
     bias = sampling.logit_bias or {}
     sampler = Sampler.greedy(batch).replace(
@@ -124,21 +155,45 @@ def init(
         sampler=sampler,
         bias=Bias(*(jnp.tile(jnp.array(list(x)), (batch, 1)) for x in (bias, bias.values()))) if bias else None,
     )
-    steering = (
-        None if constraint is None else steering_for(decoder.method, model, constraint, stop_tokens, len(tokens), n)
-    )
-    return DecodeState(decoder.method, decoder.head, _begin(decoder, prompts, memory, steering, layout), max_new_tokens)
+    method = decoder.method
+    masks = None if constraint is None else device_masks_for(method, model, constraint, stop_tokens, len(tokens), n)
+    return DecodeState(method, decoder.head, _begin(decoder, prompts, memory, masks, layout), max_new_tokens)
 
 
-def step(model: Model, state: DecodeState) -> DecodeState:
-    """One pass. Rows that have ended stay as they are. Jit it with the state donated, so that the cache is reused."""
+def step(model: PagedModel, state: DecodeState) -> DecodeState:
+    """Runs one pass. Rows that have ended stay as they are. Jit it with the state donated, so that the cache is reused.
+
+    Args:
+        model: The one that `init` was given.
+        state: What `init` or `step` returned.
+
+    Returns:
+        The next state.
+
+    Raises:
+        SettingError: `state` is anything else.
+    """
     if not isinstance(state, DecodeState):
         raise SettingError(f"step takes the state that pdecode.init returns, not {type(state).__name__}.")
     return state.replace(state=_step(Decoder(model_of(model).located(), state.head, state.method), state.state))
 
 
-def decode(model: Model, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
-    """Decodes to the end in one loop on the device. The options are those of `init`."""
+def decode(model: PagedModel, tokens: Any, lengths: Any, key: Any = 0, **options: Any) -> Decoded:
+    """Decodes to the end in one loop on the device. It is a pure function, and works inside `jax.jit`.
+
+    Args:
+        model: What `load` returns, its `model`, or a `Model` of your own.
+        tokens: [B, n] holds the prompts, padded on the right.
+        lengths: [B] holds their lengths.
+        key: A seed, a JAX key, or a key for each row.
+        **options: Those of `init`.
+
+    Returns:
+        The new tokens, with a status for each row.
+
+    Raises:
+        PdecodeError: As for `init`.
+    """
     if unknown := options.keys() - inspect.signature(init).parameters.keys():
         raise SettingError(f"decode has no option {min(unknown)!r}. Its options are those of pdecode.init.")
     started = init(model, tokens, lengths, key, **options)
@@ -160,7 +215,7 @@ def on_any_axes(function: Any) -> Any:
     """Lets a function of a model or a decoder follow explicit mesh axes as well."""
 
     @functools.wraps(function)
-    def wrapped(owner: Decoder | Model, *args: Any, **static: Any) -> Any:
+    def wrapped(owner: Decoder | PagedModel, *args: Any, **static: Any) -> Any:
         weight = jax.tree.leaves(owner)[0]
         return sharding.with_automatic_axes(functools.partial(function, **static), weight)(owner, *args)
 
@@ -168,17 +223,17 @@ def on_any_axes(function: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _begin(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, layout: Layout) -> State:
-    return _start(decoder, prompts, memory, steering, layout=layout)
+def _begin(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks | None, layout: Layout) -> State:
+    return _start(decoder, prompts, memory, masks, layout=layout)
 
 
 @on_any_axes
-def _start(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, *, layout: Layout) -> State:
+def _start(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks | None, *, layout: Layout) -> State:
     model, stale = decoder.model, ~decoder.head.fits(decoder.model)
     # A method that learns nothing hands on an empty memory, which is as good as none.
     memory = decoder.method.recalled(memory) if jax.tree.leaves(memory) else decoder.method.new_memory(model)
     prompts = prompts._replace(limits=jnp.where(stale, 0, prompts.limits))
-    state = begin(decoder, prompts, memory, steering, layout)
+    state = begin(decoder, prompts, memory, masks, layout)
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))
 
 

@@ -14,28 +14,43 @@ from pallas_kernels.launch import pad_to
 from pdecode.checks import check_number, check_type
 from pdecode.decoding.pure import Decoded, check_tokens, on_any_axes
 from pdecode.errors import PromptError, SettingError
-from pdecode.models import Feed, Model, model_of
-from pdecode.models.protocol import at_places
+from pdecode.models import ForwardBatch, PagedModel, at_places, model_of
 from pdecode.sampling.scores import log_probability
 
 _SCORED_AT_ONCE = 1024  # positions, of all rows together, whose logits exist at one time
 
 
-def score(model: Model, tokens: Any, lengths: Any, *, temperature: Any = 1.0, outputs: Decoded | None = None) -> Array:
-    """[B, n] the log-probability of each token given those before it; 0 for the first, and past `lengths`.
+def score(
+    model: PagedModel, tokens: Any, lengths: Any, *, temperature: Any = 1.0, outputs: Decoded | None = None
+) -> Array:
+    """Returns the log-probabilities of given text. It can be differentiated.
 
-    At a `temperature`, which may be traced or differ by row, they are those of `decode(logprobs="tempered")`.
+    It holds the logits of 1,024 positions at a time. Its gradient computes those and each layer a second time, rather
+    than keep them.
 
-    `outputs` is what `decode` made of these prompts, with any `n`. Then its tokens are scored in their place, and the
-    result lines up with `outputs.logprobs`.
+    Args:
+        model: What `load` returns, its `model`, or a `Model` of your own.
+        tokens: [B, n] holds the texts, padded on the right.
+        lengths: [B] holds their lengths.
+        temperature: It may be traced, or differ by row. The result agrees with `decode(logprobs="tempered")` at the
+            sampling temperature, with "warped" where there is no penalty or cut-off, and with "raw" at 1.
+        outputs: What `decode` made of these prompts, with any `n`. Then its tokens are scored instead, and the result
+            lines up with `outputs.logprobs`.
+
+    Returns:
+        [B, n] holds the log-probability of each token given those before it. It is 0 for the first, and past `lengths`.
+
+    Raises:
+        PromptError: The arrays have the wrong shape or type, or are longer than the model's context.
+        SettingError: The model is a diffusion model, or `temperature` or `outputs` does not fit the rows.
     """
     model = model_of(model)
     check_scorable(model, "score")
     tokens, lengths = check_tokens(tokens, lengths)
     check_number("temperature", temperature, 0, above=True)
     check_type("outputs", outputs, Decoded, "the result of pdecode.decode")
-    if tokens.shape[1] > model.config.context:
-        raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {model.config.context}.")
+    if tokens.shape[1] > (limit := model.config.max_model_len):
+        raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {limit}.")
     rows, temperature = len(tokens if outputs is None else outputs.tokens), jnp.asarray(temperature, jnp.float32)
     if rows % len(tokens):
         raise SettingError(f"outputs has {rows} rows, which is no multiple of the {len(tokens)} prompts.")
@@ -46,14 +61,16 @@ def score(model: Model, tokens: Any, lengths: Any, *, temperature: Any = 1.0, ou
     return _score(model.located(), tokens, lengths, temperature, outputs and (outputs.tokens, outputs.lengths))
 
 
-def check_scorable(model: Model, what: str) -> None:
+def check_scorable(model: PagedModel, what: str) -> None:
     if not model.config.autoregressive:
         raise SettingError(f"{what} needs a causal model: a diffusion model has no left-to-right probabilities.")
 
 
 @jax.jit
 @on_any_axes
-def _score(model: Model, text: Array, lengths: Array, temperature: Array, outputs: tuple[Array, Array] | None) -> Array:
+def _score(
+    model: PagedModel, text: Array, lengths: Array, temperature: Array, outputs: tuple[Array, Array] | None
+) -> Array:
     targets, starts = text, jnp.zeros_like(lengths)
     if outputs is not None:
         targets, counts = outputs
@@ -62,14 +79,14 @@ def _score(model: Model, text: Array, lengths: Array, temperature: Array, output
         text, lengths = place(jnp.pad(text, [(0, 0), (0, targets.shape[1])]), targets, starts), starts + counts
     text = jnp.where(jnp.arange(text.shape[1]) < lengths[:, None], text, 0)
     places = starts[:, None] + jnp.arange(targets.shape[1])
-    hidden = model.forward(None, Feed.chain(text, jnp.zeros_like(lengths)), remat=True).hidden
+    hidden = model.forward(None, ForwardBatch.chain(text, jnp.zeros_like(lengths)), remat=True).hidden
     before = at_places(hidden, jnp.maximum(places - 1, 0))
     scores = _in_chunks(model, before, targets, jnp.repeat(temperature, len(text) // temperature.size))
-    known = ((text >= 0) & (text < model.config.vocab)).all(1, keepdims=True)  # traced code cannot raise
+    known = ((text >= 0) & (text < model.config.vocab_size)).all(1, keepdims=True)  # traced code cannot raise
     return jnp.where((places > 0) & (places < lengths[:, None]), jnp.where(known, scores, jnp.nan), 0)
 
 
-def _in_chunks(model: Model, hidden: Array, targets: Array, temperature: Array) -> Array:
+def _in_chunks(model: PagedModel, hidden: Array, targets: Array, temperature: Array) -> Array:
     batch, width = targets.shape
     size = min(max(_SCORED_AT_ONCE // batch, 1), width)
 

@@ -1,4 +1,4 @@
-"""Starts a batch with no host: it deals out its own pages, and reads each prompt once for all its samples."""
+"""Starts a batch with no host: it deals out its own pages, and prefills each prompt once for all its samples."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pdecode import sharding
+from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.loop import Decoder, Shape, bucket
-from pdecode.decoding.prefill import Pieces, read_chunk
+from pdecode.decoding.prefill import Pieces, prefill_chunk
 from pdecode.decoding.state import Prompts, Rows, State
-from pdecode.decoding.steering import Steering
-from pdecode.models import Cache, sharding
+from pdecode.models import Cache
 
 
 class Layout(NamedTuple):
@@ -21,41 +22,40 @@ class Layout(NamedTuple):
 
     @staticmethod
     def fitting(decoder: Decoder, rows: int, samples: int, prompt: int, limit: int) -> "Layout":
-        shape, paging, mesh = Shape.fitting(decoder.method, prompt, limit), decoder.paging, decoder.model.mesh
-        # Pages are shared only within a shard, so a prompt whose samples span several is read on each.
+        shape = Shape.fitting(decoder.method, prompt, limit)
+        cache_layout, mesh = decoder.cache_layout, decoder.model.mesh
+        # Pages are shared only within a shard, so a prompt whose samples span several is prefilled on each.
         shards = sharding.row_shards(mesh, rows)
         samples = next(n for n in range(samples, 0, -1) if samples % n == 0 and rows // shards % n == 0)
         if samples == 1 or not decoder.method.causal:
-            return Layout(shape, 1, paging.held(shape.text), (0,) * len(paging.windows))
-        own = min(bucket(limit) + paging.page_size, shape.text)
-        return Layout(shape, samples, paging.held(bucket(prompt)), paging.held(own))
+            return Layout(shape, 1, cache_layout.held(shape.text), (0,) * len(cache_layout.pools))
+        own = min(bucket(limit) + cache_layout.page_size, shape.text)
+        return Layout(shape, samples, cache_layout.held(bucket(prompt)), cache_layout.held(own))
 
     def pages(self, decoder: Decoder, rows: int) -> tuple[int, ...]:
-        """Of each pool, on each shard."""
+        """Returns the number of pages that each pool has on each shard."""
         rows //= sharding.row_shards(decoder.model.mesh, rows)
         return tuple(rows // self.samples * a + rows * b for a, b in zip(self.prompt_pages, self.own_pages))
 
 
-def begin(decoder: Decoder, prompts: Prompts, memory: Any, steering: Steering | None, layout: Layout) -> State:
+def begin(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks | None, layout: Layout) -> State:
     model, samples, batch = decoder.model, layout.samples, len(prompts.text)
     cache = decoder.empty_cache(layout.pages(decoder, batch), sharding.row_shards(model.mesh, batch))
     cache = cache.with_own_pages(batch // samples, layout.shape.text, layout.prompt_pages).sharded(model.mesh)
     rows = sharding.constrain_rows(Rows.start(model, prompts, layout.shape.outputs), model.mesh)
-    hidden, memory = (
-        jnp.zeros((batch // samples, model.config.width), model.dtype),
-        sharding.replicate(memory, model.mesh),
-    )
+    hidden = jnp.zeros((batch // samples, model.config.hidden_size), model.dtype)
+    memory = sharding.replicate(memory, model.mesh)
     if decoder.method.causal:
         lengths = jnp.where(rows.running, rows.lengths, 0).reshape(-1, samples).max(1)
         with jax.named_scope("prefill"):
             cache, hidden, memory = _prefill(decoder, rows.text[::samples], lengths, (cache, hidden, memory))
     if samples > 1:
         cache = cache.forked(samples, layout.prompt_pages, layout.own_pages, model.mesh)
-    allowed = None if steering is None else steering.masks(steering.states[:, None], model.config.vocab)[:, 0]
+    allowed = None if masks is None else masks.allowed(masks.states[:, None], model.config.vocab_size)[:, 0]
     started, scratch = decoder.enter(rows, jnp.repeat(hidden, samples, 0), allowed)
-    if steering is not None:
-        steering, started = steering.after(rows, started)
-    return decoder.sharded(State(cache, started, scratch, memory, steering))
+    if masks is not None:
+        masks, started = masks.after(rows, started)
+    return decoder.sharded(State(cache, started, scratch, memory, masks))
 
 
 def _prefill(
@@ -67,7 +67,7 @@ def _prefill(
     def add_chunk(carry: tuple[Cache, Array, Any]) -> tuple[Cache, Array, Any]:
         cache, hidden, memory = carry
         pieces = Pieces(text, lengths, jnp.minimum(lengths - cache.lengths, size))
-        cache, chunk, last = read_chunk(model, cache, pieces, (batch, size, size), decoder.target_layers)
+        cache, chunk, last = prefill_chunk(model, cache, pieces, (batch, size, size), decoder.target_layers)
         return cache, jnp.where(pieces.counts[:, None] > 0, last, hidden), decoder.follow(memory, chunk)
 
     return lax.while_loop(lambda carry: (carry[0].lengths < lengths).any(), add_chunk, carry)

@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array
 
 from pdecode.head import Tally
-from pdecode.models import Cache, Model
-from pdecode.models.backends import Backend
+from pdecode.models import Cache, PagedModel
+from pdecode.ops import Backend
 from pdecode.sampling import Draw, Sampler
 from pdecode.sampling.draw import ENDS_TEXT, IN_PROMPT, Bias, counted
 from pdecode.sampling.scores import no_scores
@@ -19,12 +19,23 @@ NO_TEMPLATE = -2
 
 
 class Status(enum.IntEnum):
+    """How a row stands.
+
+    Attributes:
+        RUNNING: It has not ended.
+        STOP: It wrote an end token.
+        LENGTH: It met its token limit, or the model's context.
+        NON_FINITE: The logits held NaN or infinity.
+        BAD_PROMPT: Its prompt is empty, is past the context, or has an id outside the vocabulary.
+        STALE_HEAD: The certified head was built for other weights.
+    """
+
     RUNNING = 0
-    STOP = 1  # an end token
-    LENGTH = 2  # the token limit, or the model's context
-    NON_FINITE = 3  # the logits held NaN or infinity
-    BAD_PROMPT = 4  # empty, past the context, or with an id outside the vocabulary
-    STALE_HEAD = 5  # the certified head was built for other weights
+    STOP = 1
+    LENGTH = 2
+    NON_FINITE = 3
+    BAD_PROMPT = 4
+    STALE_HEAD = 5
 
 
 class Prompts(NamedTuple):
@@ -61,15 +72,17 @@ class Rows(struct.PyTreeNode):
     backend: Backend | None = struct.field(pytree_node=False, default=None)
 
     @staticmethod
-    def start(model: Model, prompts: Prompts, outputs: int, scored: int | None = None) -> "Rows":
+    def start(model: PagedModel, prompts: Prompts, outputs: int, scored: int | None = None) -> "Rows":
         config, (batch, capacity) = model.config, prompts.text.shape
         prompt_lengths, places = prompts.lengths - prompts.produced, jnp.arange(capacity)
         in_text, in_prompt = places < prompts.lengths[:, None], places < prompt_lengths[:, None]
         text = jnp.where(in_text, prompts.text, 0)
-        limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.context - prompt_lengths)
-        bad = ((text < 0) | (text >= config.vocab)).any(1) | (prompts.lengths < 1) | (prompts.lengths >= config.context)
-        seen = _set(jnp.zeros((batch, config.vocab), jnp.int32), jnp.where(in_prompt, text, config.vocab), IN_PROMPT)
-        seen += ENDS_TEXT * (jnp.arange(config.vocab) == prompts.stop_tokens[:, :, None]).any(1)
+        limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.max_model_len - prompt_lengths)
+        unknown_id = ((text < 0) | (text >= config.vocab_size)).any(1)
+        bad = unknown_id | (prompts.lengths < 1) | (prompts.lengths >= config.max_model_len)
+        prompt_ids = jnp.where(in_prompt, text, config.vocab_size)
+        seen = _set(jnp.zeros((batch, config.vocab_size), jnp.int32), prompt_ids, IN_PROMPT)
+        seen += ENDS_TEXT * (jnp.arange(config.vocab_size) == prompts.stop_tokens[:, :, None]).any(1)
         bias = jnp.zeros(seen.shape, jnp.float32)
         banned = jnp.full((batch, int(config.mask_token is not None)), config.mask_token or 0, jnp.int32)
         if prompts.template is not None:  # an end token in a gap would cut off the text after it
@@ -84,7 +97,7 @@ class Rows(struct.PyTreeNode):
             banned=banned,
             sampler=prompts.sampler,
             template=prompts.template,
-            seen=counted(seen, jnp.where(in_text & ~in_prompt, text, config.vocab)),
+            seen=counted(seen, jnp.where(in_text & ~in_prompt, text, config.vocab_size)),
             bias=bias if prompts.bias is None else _set(bias, *prompts.bias),
             status=_status((bad, Status.BAD_PROMPT), (limits < 1, Status.LENGTH)),
             passes=jnp.zeros(batch, jnp.int32) + prompts.passes,
@@ -104,7 +117,7 @@ class Rows(struct.PyTreeNode):
         return self.lengths - self.prompt_lengths
 
     def read(self, starts: Array, count: int) -> Array:
-        """[B, count] tokens of the text from `starts` [B]; -1 before its beginning."""
+        """Returns [B, count] tokens of the text from `starts` [B]; -1 before its beginning."""
         at = starts[:, None] + jnp.arange(count)
         return jnp.where(at < 0, -1, jnp.take_along_axis(self.text, jnp.maximum(at, 0), 1, mode="clip"))
 
@@ -146,11 +159,22 @@ class Rows(struct.PyTreeNode):
 
 
 class State(struct.PyTreeNode):
+    """What a `Drafter` is shown between passes.
+
+    Attributes:
+        cache: The paged KV cache.
+        rows: Each row's `text` and `lengths`. `newest(count)` gives its last tokens, and `read(starts, count)` any
+            others.
+        scratch: The method's own state for each row. Every array has a leading row axis.
+        memory: The method's own state for all rows, which is carried from prompt to prompt.
+        device_masks: The constraints' tables and states, where those are followed on the device.
+    """
+
     cache: Cache
     rows: Rows
-    scratch: Any = ()  # the method's own; every array has a leading row axis
-    memory: Any = ()  # the method's own; shared by all rows and carried from prompt to prompt
-    steering: Any = None  # where constraints are followed on the device
+    scratch: Any = ()
+    memory: Any = ()
+    device_masks: Any = None
 
 
 def _status(*cases: tuple[Array, Status]) -> Array:

@@ -17,24 +17,35 @@ from pdecode.decoding import branches
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Cache, Feed, Model
-from pdecode.models.protocol import at_places
+from pdecode.models import Cache, ForwardBatch, PagedModel, at_places
 from pdecode.sampling import Sampler
 
 
 class Tree(NamedTuple):
-    tokens: Array  # [B, T]
-    parents: Array  # [B, T] 0 for node 0
-    blocks: Array | None = None  # [B, T] above 0: a mask that sees all nodes with its number, and is never accepted
-    confidences: Array | None = None  # [B, T] the drafter's chance that the path to each node is accepted
+    """A draft: guesses at the next tokens, as a tree for each row.
+
+    Attributes:
+        tokens: [B, T]. Node 0 is the row's newest token, whatever you put there. A token of -1 marks a node as unused.
+        parents: [B, T] holds each node's parent, and 0 for node 0.
+        blocks: [B, T] is above 0 for a mask, which sees all the nodes with its number and is never accepted.
+        confidences: [B, T] holds the drafter's chance that the path to each node is accepted.
+    """
+
+    tokens: Array
+    parents: Array
+    blocks: Array | None = None
+    confidences: Array | None = None
 
     @staticmethod
     def chain(tokens: Array) -> "Tree":
+        """Returns the tree in which each of the `tokens` [B, T] is the child of the one before it."""
         parents = jnp.maximum(jnp.arange(tokens.shape[1], dtype=jnp.int32) - 1, 0)
         return Tree(tokens, jnp.broadcast_to(parents, tokens.shape))
 
     def rooted(self, newest: Array) -> "Tree":
-        """With `newest` [B, 1] as node 0 and every parent in the tree, so that no mistake can change the output."""
+        """Returns the tree with `newest` [B, 1] as node 0 and every parent in range, so that no mistake can change the
+        output.
+        """
         shapes = {jnp.shape(x) for x in self if x is not None}
         if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or shape[0] != len(newest) or not shape[1]:
             raise SettingError(
@@ -46,12 +57,15 @@ class Tree(NamedTuple):
         return Tree(jnp.where(root, newest, self.tokens), parents, blocks, self.confidences)
 
     def widened(self, extra: int, pad: Callable[..., Any] = jnp.pad) -> "Tree":
-        """With so many more nodes, which hold nothing."""
+        """Returns the tree with so many more nodes, which hold nothing."""
         padded = jax.tree.map(lambda x: pad(x, [(0, 0), (0, extra)]), self)
         return padded._replace(tokens=pad(self.tokens, [(0, 0), (0, extra)], constant_values=-1))
 
     def by_branch(self) -> "Tree":
-        """Depth first, so that a run of nodes has few ancestors outside it. Siblings keep their order."""
+        """Orders the nodes depth first, so that a run of them has few ancestors outside it.
+
+        Siblings keep their order.
+        """
         lineage, nodes = self.lineage(), jnp.arange(self.tokens.shape[1])
         after_parent = (nodes > 0) + jnp.where(self.elders(), lineage.sum(1)[:, None], 0).sum(2)
         places = jnp.where(lineage, after_parent[:, None], 0).sum(2, dtype=jnp.int32)
@@ -79,22 +93,31 @@ class Pass(NamedTuple):
     lineage: Array  # [B, T, T]
     hidden: Array  # [B, T, E]
     estimates: Array  # [B, T, V] of the logits after each node; at a mask, of the token in its place
-    fresh: Any
+    new_kv: Any
     states: Array  # [B, T, n, E]
 
 
 class Verdict(NamedTuple):
-    """What a drafter learns from a pass."""
+    """What a drafter learns from a pass.
+
+    Attributes:
+        tree: The tree that was verified.
+        estimates: [B, T, V] holds the logits after each node, or a certified head's estimates of them.
+        hidden: [B, T, E] holds the final states.
+        last: [B] holds the deepest accepted node. The row's newest token follows it.
+        before: The rows as they were when the tree was proposed.
+        states: [B, T, n, E] holds the residual stream after each of the drafter's `target_layers`.
+    """
 
     tree: Tree
-    estimates: Array  # [B, T, V]
-    hidden: Array  # [B, T, E]
-    last: Array  # [B] the deepest accepted node; the row's newest token follows it
-    before: Rows  # as they were when the tree was proposed
-    states: Array  # [B, T, n, E] after each of the drafter's `target_layers`
+    estimates: Array
+    hidden: Array
+    last: Array
+    before: Rows
+    states: Array
 
     def within(self, width: int, lineage: Array) -> "Verdict":
-        """As if the tree had only its first nodes."""
+        """Returns the verdict as if the tree had only its first `width` nodes."""
         path = path_to(self.last, lineage)
         places = jnp.arange(path.shape[1])
         own = (jnp.cumsum(path >= width, 1) == 0) & (places < at_places(lineage, self.last).sum(1, keepdims=True))
@@ -105,15 +128,15 @@ class Verdict(NamedTuple):
 
 
 def path_to(last: Array, lineage: Array) -> Array:
-    """[B, T] the node at each depth on the way to `last` [B], and 0 after it."""
+    """Returns [B, T], the node at each depth on the way to `last` [B], and 0 after it."""
     depths = lineage.sum(-1, dtype=jnp.int32) - 1
     return (at_places(lineage, last)[:, None] & (depths[:, None] == jnp.arange(depths.shape[1])[:, None])).argmax(-1)
 
 
 def run_tree(
-    model: Model, head: Head, state: State, tree: Tree, layers: Sequence[int], widths: Sequence[int] = ()
+    model: PagedModel, head: Head, state: State, tree: Tree, layers: Sequence[int], widths: Sequence[int] = ()
 ) -> Pass:
-    """Rows that have ended, and nodes that hold no token, are padding.
+    """Runs a tree through the model. Rows that have ended, and nodes that hold no token, are padding.
 
     Given several `widths` in rising order, it runs the first that leaves out only padding.
     """
@@ -124,26 +147,28 @@ def run_tree(
         slots = tree.blocks > 0
         real |= slots
         mask |= slots[:, :, None] & (tree.blocks[:, :, None] == tree.blocks[:, None, :])
-    tokens = jnp.clip(tree.tokens, 0, model.config.vocab - 1)
-    feed = Feed(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])
+    tokens = jnp.clip(tree.tokens, 0, model.config.vocab_size - 1)
+    batch = ForwardBatch(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])
 
-    def look(model: Model, head: Head, cache: Cache, sampler: Sampler, feed: Feed) -> tuple[Array, Array, Any, Array]:
-        hidden, fresh, states = model.forward(cache, feed, layers)
-        return hidden, head.scan(model, hidden, sampler), fresh, states
+    def look(
+        model: PagedModel, head: Head, cache: Cache, sampler: Sampler, batch: ForwardBatch
+    ) -> tuple[Array, Array, Any, Array]:
+        hidden, new_kv, states = model.forward(cache, batch, layers)
+        return hidden, head.scan(model, hidden, sampler), new_kv, states
 
     def run(width: int) -> tuple[Array, Array, Any, Array]:
-        narrow = jax.tree.map(lambda x: x[:, :width], feed)
+        narrow = jax.tree.map(lambda x: x[:, :width], batch)
         narrow = narrow._replace(mask=narrow.mask[..., :width])
-        hidden, estimates, fresh, states = look(model, head, state.cache, state.rows.sampler, narrow)
+        hidden, estimates, new_kv, states = look(model, head, state.cache, state.rows.sampler, narrow)
         if width == mask.shape[1]:
-            return hidden, estimates, fresh, states
+            return hidden, estimates, new_kv, states
         hidden, estimates, states = (pad_to(x, 1, mask.shape[1]) for x in (hidden, estimates, states))
-        return hidden, estimates, jax.tree.map(lambda x: pad_to(x, 2, mask.shape[1]), fresh), states
+        return hidden, estimates, jax.tree.map(lambda x: pad_to(x, 2, mask.shape[1]), new_kv), states
 
     if branches.are_split(model, mask.shape[1]):
-        return Pass(tree, lineage, *branches.run_split(look, model, head, state, feed))
+        return Pass(tree, lineage, *branches.run_split(look, model, head, state, batch))
     if len(widths) < 2:
         return Pass(tree, lineage, *run(mask.shape[1]))
-    needed = jnp.where(feed.mask.any(2), jnp.arange(mask.shape[1]) + 1, 0).max()
+    needed = jnp.where(batch.mask.any(2), jnp.arange(mask.shape[1]) + 1, 0).max()
     choice = (needed > jnp.array(widths[:-1])).sum()
     return Pass(tree, lineage, *lax.switch(choice, [functools.partial(run, width) for width in widths]))

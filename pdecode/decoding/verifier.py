@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pdecode import sharding
 from pdecode.decoding import branches
 from pdecode.decoding.state import Rows, State, Status
 from pdecode.decoding.tree import Pass, Tree, Verdict, path_to
 from pdecode.head import Head, Tally
-from pdecode.models import Model, sharding
-from pdecode.models.protocol import at_places
+from pdecode.models import PagedModel, at_places
 from pdecode.sampling import Draw, Pick
 
 
-def verify(model: Model, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
+def verify(model: PagedModel, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
     """Commits the longest path that the model agrees with. `allowed` [B, T, words] is a constraint's mask per node."""
     before, width = state.rows, seen.tree.tokens.shape[1]
     split = branches.are_split(model, width)
@@ -29,16 +29,16 @@ def verify(model: Model, head: Head, state: State, seen: Pass, allowed: Array | 
         rows, last = walk(model, head, before.count_pass(), seen, allowed)
     counts = rows.lengths - before.lengths
     if split:
-        fresh, offsets = branches.along_path(model, seen.fresh, path_to(last, seen.lineage), counts), None
+        new_kv, offsets = branches.along_path(model, seen.new_kv, path_to(last, seen.lineage), counts), None
     else:
-        fresh, offsets = seen.fresh, jnp.where(at_places(seen.lineage, last), _depths(seen), width)
-    cache = model.commit(state.cache, fresh, counts, offsets)
+        new_kv, offsets = seen.new_kv, jnp.where(at_places(seen.lineage, last), _depths(seen), width)
+    cache = model.commit(state.cache, new_kv, counts, offsets)
     verdict = Verdict(seen.tree, seen.estimates, seen.hidden, last, before, seen.states)
     return state.replace(cache=cache, rows=rows), verdict
 
 
 def extend(
-    model: Model, head: Head, rows: Rows, hidden: Array, estimates: Array, allowed: Array | None, live: Array
+    model: PagedModel, head: Head, rows: Rows, hidden: Array, estimates: Array, allowed: Array | None, live: Array
 ) -> tuple[Rows, Array]:
     """Commits the model's token after one node [B, ...] of each `live` row, and returns it."""
     pick, tally = head.pick(model, hidden, estimates, rows.draw(allowed), lambda _: live)
@@ -46,7 +46,7 @@ def extend(
     return rows.commit(pick.token[:, None], 1 * live, pick.scores[:, None], rows.passes[:, None]), pick.token
 
 
-def _walk_in_turn(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
+def _walk_in_turn(model: PagedModel, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
     batch, width = seen.tree.tokens.shape
 
     def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
@@ -62,14 +62,14 @@ def _walk_in_turn(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
     return rows, last
 
 
-def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
+def _walk_at_once(model: PagedModel, head: Head, rows: Rows, seen: Pass, allowed: Array | None) -> tuple[Rows, Array]:
     tree, depths = seen.tree, _depths(seen)
     batch, width = tree.tokens.shape
     nodes = jnp.arange(width)
     drafts = seen.lineage & (nodes > 0)  # [B, T, T] those on the way to each node
 
     def deepest(tokens: Array) -> Array:
-        """[B] the last accepted node, given the model's token after every node."""
+        """Returns [B], the last accepted node, given the model's token after every node."""
         right = _holds(tree, jnp.take_along_axis(tokens.reshape(batch, width), tree.parents, 1, mode="clip"))
         accepted = seen.lineage[:, :, 0] & ~(drafts & ~right[:, None]).any(-1) & rows.running[:, None]
         return jnp.where(accepted, depths, 0).argmax(1).astype(jnp.int32)
@@ -77,7 +77,7 @@ def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
     def used(tokens: Array) -> Array:
         return (at_places(seen.lineage, deepest(tokens)) & rows.running[:, None]).ravel()
 
-    earlier = jnp.where(drafts, tree.tokens[:, None], model.config.vocab)
+    earlier = jnp.where(drafts, tree.tokens[:, None], model.config.vocab_size)
     if branches.are_split(model, width):
         wanted = (tree.tokens >= 0) & rows.running[:, None]  # a device cannot tell which of its nodes are reached
         depths, allowed, earlier, wanted = sharding.constrain_rows((depths, allowed, earlier, wanted), model.mesh)
@@ -100,8 +100,8 @@ def _walk_at_once(model: Model, head: Head, rows: Rows, seen: Pass, allowed: Arr
     return after.fail(sound < length, Status.NON_FINITE), last
 
 
-def _picks(model: Model, head: Head, draw: Draw, by_node: tuple[Any, ...], used: Callable) -> tuple[Pick, Tally]:
-    """[B, T, ...] the model's token after each node."""
+def _picks(model: PagedModel, head: Head, draw: Draw, by_node: tuple[Any, ...], used: Callable) -> tuple[Pick, Tally]:
+    """Returns [B, T, ...], the model's token after each node."""
     hidden, estimates, depths, allowed, earlier = by_node
     hidden, estimates = (lax.collapse(x, 0, 2) for x in (hidden, estimates))
     picked = head.pick(model, hidden, estimates, draw.ahead(depths, allowed, earlier), used)

@@ -9,60 +9,62 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pdecode import sharding
 from pdecode.decoding import branches
 from pdecode.decoding.tree import Tree
-from pdecode.models import Model, sharding
+from pdecode.models import PagedModel
 
 _WORTH_COMPILING = 1.1  # a narrower pass, beside one that costs so many plain ones
-_NEARLY_PLAIN = 1.03
+_FREE_SLOWDOWN = 1.03
 _MOST_COMPILED = 3
 MOST_FORCED, _FORCED_SLOWDOWN = 16, 1.5
 _FORCED_IN_ALL, _FEWEST_FORCED = 32, 3
 
 
-def skips_padding(model: Model) -> bool:
-    return "native" in model.backend.candidates and model.dtype == "float32"
-
-
-def slowdown(model: Model, batch: int, width: float) -> float:
-    """The time of a pass with so many tokens in each row, over that of a plain one."""
+def slowdown(model: PagedModel, batch: int, width: float) -> float:
+    """Returns the time of a pass with so many tokens in each row, over that of a plain one."""
     rows = _rows_per_shard(model, batch)
     return _cost(model, rows, width) / model.pass_cost(rows)
 
 
-def compiled_widths(model: Model, batch: int, width: int) -> tuple[int, ...]:
-    """In rising order. The last is `width`, and the first costs next to nothing over a plain pass."""
+def compiled_widths(model: PagedModel, batch: int, width: int) -> tuple[int, ...]:
+    """Returns the widths at which a pass is compiled, in rising order.
+
+    The last is `width`, and the first costs next to nothing over a plain pass.
+    """
     widths = [width]
-    while not skips_padding(model) and slowdown(model, batch, widths[0]) > _WORTH_COMPILING:
+    while not model.skips_padding and slowdown(model, batch, widths[0]) > _WORTH_COMPILING:
         if len(widths) < _MOST_COMPILED - 1 and slowdown(model, batch, width // 2) > _WORTH_COMPILING:
             widths.insert(0, width // 2)
         else:
-            widths.insert(0, max(w for w in range(1, widths[0]) if slowdown(model, batch, w) <= _NEARLY_PLAIN))
+            widths.insert(0, max(w for w in range(1, widths[0]) if slowdown(model, batch, w) <= _FREE_SLOWDOWN))
     return tuple(widths)
 
 
-def affordable(model: Model, batch: int, width: int) -> int:
-    """The nodes to add for forced text. All rows pay for one's, so they must not slow a pass much."""
-    if skips_padding(model):  # an empty node still has a row of logits to clear
+def affordable(model: PagedModel, batch: int, width: int) -> int:
+    """Returns the nodes to add for forced text. All rows pay for one's, so they must not slow a pass much."""
+    if model.skips_padding:  # an empty node still has a row of logits to clear
         return min(max(_FORCED_IN_ALL // _rows_per_shard(model, batch), _FEWEST_FORCED), MOST_FORCED)
     most = _FORCED_SLOWDOWN * slowdown(model, batch, width)
     return max(n for n in range(MOST_FORCED + 1) if slowdown(model, batch, width + n) <= most)
 
 
-def prices(model: Model, running: Array, width: int, rate: float) -> Array:
-    """[width] the tokens that each place must bring, where a plain pass's time usually brings `rate` of them."""
+def prices(model: PagedModel, running: Array, width: int, rate: float) -> Array:
+    """Returns [width], the tokens that each place must bring, where a plain pass's time usually brings
+    `rate` of them.
+    """
     most = _rows_per_shard(model, len(running))
-    counts = range(1, most + 1) if skips_padding(model) else [most]
+    counts = range(1, most + 1) if model.skips_padding else [most]
     costs = np.array([[_cost(model, rows, tokens) for tokens in range(1, width + 1)] for rows in counts])
     table = jnp.asarray(rate * np.diff(costs, prepend=costs[:, :1]) / costs[:, :1], jnp.float32)
     return table[0] if len(table) == 1 else table[jnp.maximum(running.sum() * most // len(running) - 1, 0)]
 
 
-def narrowed(model: Model, tree: Tree, running: Array, prices: Array) -> Tree:
-    """Without the drafts that do not pay. The nodes must stand in the order of their confidences."""
+def narrowed(model: PagedModel, tree: Tree, running: Array, prices: Array) -> Tree:
+    """Returns the tree without the drafts that do not pay. The nodes must stand in the order of their confidences."""
     assert tree.confidences is not None
     profits, places = tree.confidences - prices, jnp.arange(len(prices))
-    if skips_padding(model):
+    if model.skips_padding:
         kept = places < jnp.where(profits < 0, places, len(places)).min(1, keepdims=True)
     else:
         widths = np.array(compiled_widths(model, *profits.shape))
@@ -71,9 +73,9 @@ def narrowed(model: Model, tree: Tree, running: Array, prices: Array) -> Tree:
     return tree._replace(tokens=jnp.where(kept, tree.tokens, -1), confidences=jnp.where(kept, tree.confidences, 0))
 
 
-def _cost(model: Model, rows: int, width: float) -> float:
+def _cost(model: PagedModel, rows: int, width: float) -> float:
     return model.pass_cost(round(rows * min(width, branches.widths_on_a_device(model, math.ceil(width))[0])))
 
 
-def _rows_per_shard(model: Model, batch: int) -> int:
+def _rows_per_shard(model: PagedModel, batch: int) -> int:
     return -(-batch // sharding.axis_size(model.mesh, "data"))

@@ -2,5 +2,3 @@
 
 from pdecode.devices.device import KERNEL_PLATFORMS, Device
 from pdecode.devices.probe import tracing
-
-__all__ = ["KERNEL_PLATFORMS", "Device", "tracing"]

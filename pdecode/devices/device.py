@@ -44,7 +44,7 @@ class Device:
 
     @staticmethod
     def named(name: str) -> "Device":
-        """A device that need not be here: "cpu", or one of `cards.CARDS`."""
+        """Returns a device that need not be here: "cpu", or one of `cards.CARDS`."""
         name = cards.ALIASES.get(name.lower(), name.lower())
         check_choice("device", name, ("cpu", *cards.CARDS))
         if name == "cpu":
@@ -59,20 +59,20 @@ class Device:
 
     @staticmethod
     def default() -> "Device":
-        """Where JAX puts arrays that are not told where to go."""
+        """Returns where JAX puts arrays that are not told where to go."""
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
         device = jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
         return _describe(device.platform, device.device_kind)
 
     @staticmethod
     def of_mesh(mesh: Mesh | AbstractMesh | None) -> "Device":
-        """The default device, where there is no mesh or it names none."""
+        """Returns the default device, where there is no mesh or it names none."""
         named = None if mesh is None else mesh.abstract_mesh.abstract_device
         return Device.default() if named is None else _describe(named.platform, named.device_kind)
 
     @staticmethod
     def holding(array: Any) -> "Device":
-        """The device of an array, be it real, traced or a `jax.ShapeDtypeStruct`.
+        """Returns the device of an array, be it real, traced or a `jax.ShapeDtypeStruct`.
 
         A traced array names its device only through a mesh. Without one, JAX's default device is the best guess.
         """
@@ -88,7 +88,7 @@ class Device:
         return device if certain else dataclasses.replace(device, certain=False)
 
     def lacks(self, kernels: str) -> str | None:
-        """What one of `KERNEL_PLATFORMS` needs and does not find here."""
+        """Returns what one of `KERNEL_PLATFORMS` needs and does not find here."""
         platform = KERNEL_PLATFORMS[kernels]
         # A program that may yet go to some GPU can hold Triton's kernels. The others must know the card.
         if platform != self.platform and (self.certain or kernels not in ("tpu", "triton")):
@@ -133,22 +133,30 @@ class Device:
         return {"cpu": 32, "gpu": 64, "tpu": 128}.get(self.platform, 64)
 
     def chunk_size(self, batch: int) -> int:
-        """Of prefill: just wide enough to be bound by arithmetic, since the last chunk's padding is paid for."""
+        """Returns a prefill chunk's size: just enough to be bound by arithmetic, since the last chunk's padding is paid
+        for.
+        """
         return max(32 // batch, 8) if self.platform == "cpu" else max(512 // batch, 64)
 
     def largest_chunk(self, kernel: bool) -> int:
-        """For much text, where nobody waits for single tokens. The CPU's own `kernel` pays little for padding."""
+        """Returns a prefill chunk's size for much text, where nobody waits for single tokens.
+
+        The CPU's own `kernel` pays little for padding.
+        """
         return 128 if kernel else self.chunk_size(1)
 
     def run_size(self, kernel: bool) -> int:
-        """In a chunk that packs several prompts, each takes a multiple of this: the queries that read keys together.
+        """Returns how many queries read keys together. In a chunk that packs prompts, each takes a multiple of this.
 
         `kernel`: whether the CPU's own runs, which groups queries by itself.
         """
         return 1 if kernel else {"cpu": 8, "gpu": 32, "tpu": 64}.get(self.platform, 32)
 
     def pass_cost(self, tokens: float, weights: str, dtype: str, kernel: bool) -> float:
-        """In units of reading the weights: about the larger of that and the arithmetic. `kernel`: the CPU's own."""
+        """Returns a pass's time in readings of the weights, which is about the larger of that and the arithmetic.
+
+        `kernel` says whether the CPU's own kernels run.
+        """
         ridge = probe.cpu_ridge(weights, dtype, kernel) if self.ridge is None else None
         if ridge is None:
             slowdown = _FLOAT32_SLOWDOWN if dtype == "float32" and self.platform != "cpu" else 1

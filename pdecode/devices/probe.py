@@ -14,7 +14,9 @@ from jax import Array, lax
 
 from pallas_kernels.launch import dot_transposed
 from pdecode import native
-from pdecode.paths import cache_folder
+from pdecode.disk_cache import cache_folder
+from pdecode.filesystem import replacing
+from pdecode.native import calls
 
 _PROBE_ROWS = 32
 _known: dict[str, float] = {}  # so that a read-only cache folder costs one measurement per process
@@ -30,7 +32,10 @@ def tracing() -> bool:
 
 
 def cpu_ridge(weights: str, dtype: str, kernel: bool) -> float | None:
-    """Measured once and stored. While a caller traces, it is only looked up, and None if it is not there."""
+    """Returns the ridge of this CPU's roofline, which is measured once and stored.
+
+    While a caller traces, it is only looked up, and None if it is not there.
+    """
     matmul = "native" if kernel else "xla"
     name = f"ridge-{platform.node()}-{os.cpu_count()}-{native.status().build}-{weights}-{dtype}-{matmul}.json"
     path = cache_folder() / name
@@ -39,26 +44,22 @@ def cpu_ridge(weights: str, dtype: str, kernel: bool) -> float | None:
             _known[name] = float(json.loads(path.read_text()))
     if name not in _known and not tracing():
         _known[name] = _time_ridge(weights, dtype, kernel)
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(_known[name]))
+        with contextlib.suppress(OSError), replacing(path) as partial:
+            partial.write_text(json.dumps(_known[name]))
     return _known.get(name)
 
 
 def _time_ridge(weights: str, dtype: str, kernel: bool) -> float:
     """Times products with 1 and with many rows, over more weights than a processor's cache holds."""
-    cpu, group = jax.local_devices(backend="cpu")[0], native.GROUPS.get(weights) if kernel else None
-    values = (
-        np.ones((2048, 1024), np.uint8) if group and weights == "int4" else np.ones((2048, 2048), jnp.dtype(weights))
-    )
-    arrays = values, np.ones((2048, 2048 // group), jnp.bfloat16) if group else None
-    matrices = [
-        native.Weights(*jax.device_put(jax.tree.map(np.copy, arrays), cpu)) for _ in range(2**28 // values.nbytes)
-    ]
+    cpu, group = jax.local_devices(backend="cpu")[0], calls.GROUPS.get(weights) if kernel else None
+    packed = group and weights == "int4"
+    values = np.ones((2048, 1024), np.uint8) if packed else np.ones((2048, 2048), jnp.dtype(weights))
+    arrays = values, np.ones((2048, 2048 // group), jnp.bfloat16) if group else None, None, None
+    matrices = [jax.device_put(jax.tree.map(np.copy, arrays), cpu) for _ in range(2**28 // values.nbytes)]
 
     @jax.jit
-    def product(x: Array, matrices: list[native.Weights]) -> list[Array]:
-        return native.matmul(x, matrices) if kernel else [dot_transposed(x, w.values.astype(x.dtype)) for w in matrices]
+    def product(x: Array, matrices: list[calls.Weights]) -> list[Array]:
+        return calls.matmul(x, matrices) if kernel else [dot_transposed(x, w[0].astype(x.dtype)) for w in matrices]
 
     best = {1: math.inf, _PROBE_ROWS: math.inf}
     for _ in range(4):

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from pdecode.clock import preparing
-from pdecode.decoding import widths
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.methods.recycling import Recycling
@@ -21,16 +20,20 @@ _LEAST_SHARE = 0.04  # of all the weights
 
 
 def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: int) -> Decoder:
-    """The sketch halves the bytes of the head but not its arithmetic, so it pays while a pass waits for memory.
+    """Adds the certified head where it pays.
+
+    The sketch halves the bytes of the head but not its arithmetic, so it pays while a pass waits for memory.
 
     It is not built again for each update of the weights. It stays in the program, and is passed over while it is stale.
     """
-    model, matrix = decoder.model, decoder.model.output
+    if (model := decoder.model).has_own_head:
+        return decoder
+    matrix = model.output
     free = options.method is None and options.head is None and isinstance(decoder.method, Drafter)
     large = matrix.weight.nbytes >= max(_SMALLEST_HEAD, _LEAST_SHARE * lm.weight_bytes)
     if not (free and large and matrix.scale is None and matrix.lora is None and model.mesh is None):
         return decoder
-    if not widths.skips_padding(model) or model.pass_cost(2 * rows) > 1.2 * model.pass_cost(1):
+    if not model.skips_padding or model.pass_cost(2 * rows) > 1.2 * model.pass_cost(1):
         return decoder
     if lm.lineage.head is None and not lm.updated:
         with preparing():

@@ -4,7 +4,7 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -12,12 +12,11 @@ from pdecode.checks import check_integer
 from pdecode.decoding.method import Method
 from pdecode.engine.core import Core
 from pdecode.engine.requests import Request
-from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import DecodingError, PdecodeError, SettingError, failures_named
 from pdecode.head import Head
 from pdecode.loading.language_model import LanguageModel, check_loaded
-from pdecode.models import Transformer
 from pdecode.options import Options, with_trait
+from pdecode.reuse import DraftMemory
 from pdecode.text.prompts import Prompt
 
 Task = Callable[[Core], None]
@@ -26,10 +25,21 @@ _MOST_ROWS = 2**16  # an engine sets up all its rows at once
 
 
 class Engine:
-    """Decodes up to `batch_size` requests at a time, which join and leave as they please.
+    """Serves requests that come and go, with continuous batching, chunked prefill and prefix caching.
 
-    `cache_tokens` is the size of the cache that they share. By default it grows as they need. Close the engine when
-    you are done, or use it in a `with` block.
+    Close it when you are done, or use it in a `with` block.
+
+    Args:
+        lm: What `load` returns. It must lie on one host.
+        batch_size: The requests that are decoded at a time, up to 65,536. Others wait, in order of arrival.
+        cache_tokens: The size of the KV cache that they share, rounded up to whole pages. By default it grows as
+            needed.
+        method: As in `Options`, for all requests. The automatic one is chosen for a full batch.
+        head: Likewise.
+        memory: Likewise.
+
+    Raises:
+        SettingError: An argument is out of range, or the model spans several hosts.
     """
 
     def __init__(
@@ -46,7 +56,7 @@ class Engine:
         check_integer("batch_size", batch_size, 1, _MOST_ROWS)
         if cache_tokens is not None:
             cache_tokens = check_integer("cache_tokens", cache_tokens, 1)
-        if not lm.model.embedding.weight.is_fully_addressable:
+        if not lm.model.anchor.is_fully_addressable:
             raise SettingError(
                 "An Engine needs a model on one host: several would each see requests arrive at other times. "
                 "Use generate_batch or run_batch."
@@ -59,7 +69,15 @@ class Engine:
         self._stop = weakref.finalize(self, _stop, self._inbox, self._thread)  # also when Python exits
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
-        """Takes the prompt and options of `generate`, and returns at once. Bad input is refused here."""
+        """Starts a request, from any thread, and returns at once.
+
+        Args:
+            prompt: What `generate` takes.
+            **options: The fields of `Options`, but for those that the engine has for all its requests.
+
+        Raises:
+            PdecodeError: The input is bad, the request could not fit even alone, or the engine is closed.
+        """
         given = Options.of(**options)
         for name in with_trait("shared"):
             value, own = getattr(given, name), getattr(self._core.options, name)
@@ -71,7 +89,18 @@ class Engine:
         return request
 
     def warm_up(self, context: int = 4096) -> None:
-        """Compiles now all that requests of up to `context` tokens, prompt and output together, would need later."""
+        """Makes room for a full batch, as far as `cache_tokens` and the memory allow, and compiles now.
+
+        After it, these still compile: a longer text; eight or more `stop_tokens`; more than 1,024 ids that are biased
+        or banned; a `PromptCache` from an engine of another size; and log-probabilities of an ending that closes in
+        time.
+
+        Args:
+            context: The tokens of each request, prompt and output together.
+
+        Raises:
+            SettingError: Not even one such request fits.
+        """
         context = check_integer("context", context, 2)
         done = Future[None]()
 
@@ -88,10 +117,16 @@ class Engine:
         self._require(task)
         done.result()
 
-    def update_weights(self, weights: Mapping[str, Any] | Transformer) -> None:
-        """Takes what `lm.with_weights` takes, drops every cached prefix, and returns at once.
+    def update_weights(self, weights: Any) -> None:
+        """Replaces weights, drops every cached prefix, and returns at once.
 
-        Requests that are running go on with the new weights, and say so in their notes.
+        Running requests prefill their text again, go on with the new weights, and say so in their notes.
+
+        Args:
+            weights: What `LanguageModel.with_weights` takes.
+
+        Raises:
+            PdecodeError: As for `with_weights`, or the engine's certified head was built for the old weights.
         """
         with self._updating:
             lm = self._lm.with_weights(weights)
@@ -123,10 +158,13 @@ class Engine:
 
 
 def _serve(core: Core, inbox: "queue.SimpleQueue[Task | None]") -> None:
-    """Between two turns, it carries out the tasks that have come. None is the last."""
+    """Runs the engine's thread.
+
+    Between two steps it carries out the tasks that have come, of which None is the last.
+    """
     while all(_carry_out(core, inbox.get()) for _ in range(inbox.qsize() or not core.busy)):
         if core.busy:
-            _carry_out(core, Core.turn)
+            _carry_out(core, Core.step)
     while core.busy:
         _carry_out(core, Core.cancel)
     core.fail(None)

@@ -4,22 +4,22 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pdecode.models.paging import Paging
+from pdecode.models.cache.layout import CacheLayout
 
 AHEAD = 64  # tokens that a row may decode before it comes back for pages
 KEPT_STATES = 3  # of a text, in a `PromptCache`
 
 
 class Limits(NamedTuple):
-    paging: Paging
+    cache_layout: CacheLayout
     pages: tuple[int, ...]  # of each pool, on each shard
     rows: int
     shards: int  # a row can use only its own shard's pages
-    chunk: int  # the tokens of prompts that a shard reads at once
+    chunk: int  # the tokens of prompts that a shard prefills at once
     pieces: int  # the most prompts among them
     run: int  # each takes a multiple of this
     reach: int  # the most tokens that a pass commits
-    causal: bool = True  # otherwise no prompt is read, and no page is shared
+    causal: bool = True  # otherwise no prompt is prefilled, and no page is shared
 
     @property
     def ahead(self) -> int:
@@ -59,7 +59,7 @@ class Copy(NamedTuple):
     target: int
 
 
-class Piece(NamedTuple):
+class PrefillChunk(NamedTuple):
     """A sequence's part in a chunk."""
 
     sequence: Sequence
@@ -68,4 +68,4 @@ class Piece(NamedTuple):
     copies: Items[Copy] = ()  # to make first
 
 
-Chunks = list[list[Piece]]  # for each shard
+Chunks = list[list[PrefillChunk]]  # for each shard

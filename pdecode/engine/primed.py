@@ -9,18 +9,15 @@ from typing import Any
 
 import jax
 
-from pdecode import kept
+from pdecode import disk_cache
 from pdecode.checks import check_choice, check_integer
 from pdecode.clock import preparing
-from pdecode.decoding.footprint import Footprint
-from pdecode.decoding.loop import Decoder, Shape
-from pdecode.decoding.methods import priming
-from pdecode.decoding.methods.autoregressive import Autoregressive
-from pdecode.decoding.methods.successors import Successors
+from pdecode.decoding.drafting import priming
+from pdecode.decoding.drafting.successors import Successors
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
-from pdecode.models.experts import read_by_a_token
-from pdecode.models.quantized import full_shape
+from pdecode.models.layers.moe import read_by_a_token
+from pdecode.ops import full_shape
 from pdecode.options import Options
 from pdecode.progress import track
 from pdecode.text.chat.template import QUESTION, template_of
@@ -28,33 +25,46 @@ from pdecode.tokenizer import frozen
 
 _LAYOUT = 1  # of the tables; a new one makes them anew
 _WORK = 2**38  # weights times tokens that a first call spends on a CPU: a few seconds of two cores
-_FEWEST, _MOST = 512, 4096
+_FEWEST, _MOST = 512, 4096  # These bound the tokens that priming writes.
 _TOY = 10**7  # weights
 
 _known: dict[Path, tuple[int, Successors]] = {}  # so that a read-only cache folder costs one build per process
 
 
 def prime(lm: LanguageModel, tokens: int = 32768) -> Successors:
-    """Fills recycling's tables from so many tokens of the model's own text, unless larger ones are cached already.
+    """Fills recycling's tables from text that the model writes itself, unless larger ones are cached already.
 
-    Later calls and processes start from them. They are also returned, as a `memory` for `decode`.
+    Later calls and processes start from them.
+
+    Args:
+        lm: What `load` returns.
+        tokens: How much text to write.
+
+    Returns:
+        The tables, as a `memory` for `decode`.
+
+    Raises:
+        SettingError: The model is a diffusion model or spans several hosts, or the texts do not fit in memory.
     """
     check_loaded(lm)
     tokens = check_integer("tokens", tokens, 1, 2**22)
     if not lm.model.config.autoregressive or jax.process_count() > 1:
         raise SettingError("prime needs a causal model on one host.")
-    path = kept.path_of("tables", _LAYOUT, lm.source.sample_hash)
-    if path not in _known and (stored := kept.read(path)):
+    path = disk_cache.path_of("tables", _LAYOUT, lm.source.sample_hash)
+    if path not in _known and (stored := disk_cache.read(path)):
         _known[path] = int(stored.pop("tokens")), Successors(**stored)
     if path not in _known or _known[path][0] < tokens:
         with preparing():
             _known[path] = tokens, _build(lm, tokens)
-            kept.write(path, {"tokens": tokens, **vars(_known[path][1])})
+            disk_cache.write(path, {"tokens": tokens, **vars(_known[path][1])})
     return _known[path][1]
 
 
 def first_tables(lm: LanguageModel) -> Successors | None:
-    """What recycling starts from when it is given no memory. Hosts could not agree on cached ones, and get none."""
+    """Returns what recycling starts from when it is given no memory.
+
+    Hosts could not agree on cached ones, and get none.
+    """
     wanted = os.environ.get("PDECODE_PRIME", "auto")
     check_choice("PDECODE_PRIME", wanted, ("auto", "off"))
     if wanted == "off" or (weights := _weights(lm)) < _TOY:
@@ -65,22 +75,19 @@ def first_tables(lm: LanguageModel) -> Successors | None:
 
 
 def _build(lm: LanguageModel, tokens: int) -> Successors:
-    model, opening = lm.model.located().without_draft(), _opening(lm)
-    rows, length = priming.plan(model, opening, tokens)
-    Footprint.of(Decoder.assemble(model, Autoregressive(), None, rows)).check(rows, Shape(length, length))
     progress = functools.partial(track, description="Priming the drafter")
-    return priming.tabulate(priming.write(model, opening, tokens, progress))
+    return priming.tabulate(priming.write(lm.model, _opening(lm), tokens, progress))
 
 
 def _weights(lm: LanguageModel) -> int:
     def count(tree: Any) -> int:
         return sum(math.prod(full_shape(x)) for x in jax.tree.leaves(tree))
 
-    return int(read_by_a_token(lm.model.layers, count)) + lm.model.output.weight.size
+    return int(read_by_a_token(lm.model.active_weights, count))
 
 
 def _opening(lm: LanguageModel) -> list[int]:
-    """What stands between a question and its answer, or else begins a text."""
+    """Returns what stands between a question and its answer, or else begins a text."""
     ids: list[int] = []
     with contextlib.suppress(Exception):  # a template is the model's own code, and a base model has none
         text = template_of(lm.tokenizer, Options()).probe([QUESTION])

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pdecode import sharding
 from pdecode.checks import MOST_LISTED
+from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.loop import Decoder, Shape
-from pdecode.decoding.methods.blocks import Draft, Proposal
-from pdecode.decoding.prefill import Chunk, Pieces, read_chunk
+from pdecode.decoding.methods.blocks import OpenBlock, Proposal
+from pdecode.decoding.prefill import Chunk, Pieces, prefill_chunk
 from pdecode.decoding.state import Prompts, Rows, State, Status
-from pdecode.decoding.steering import Steering
 from pdecode.head import Tally
-from pdecode.models import Cache, Model, sharding
-from pdecode.models.protocol import at_places
+from pdecode.models import Cache, PagedModel, at_places
 from pdecode.sampling import Sampler
 from pdecode.sampling.scores import scores_of
 
@@ -48,9 +48,9 @@ class Report(NamedTuple):
     tally: Tally
 
 
-def listed(model: Model) -> int:
+def listed(model: PagedModel) -> int:
     """Every row has room for the most `top_logprobs`, so that asking for them compiles nothing."""
-    return min(MOST_LISTED, model.config.vocab)
+    return min(MOST_LISTED, model.config.vocab_size)
 
 
 def _report(decoder: Decoder, before: Rows, rows: Rows, cached: tuple[Array, Array], most: int) -> Report:
@@ -67,7 +67,7 @@ def _reported(decoder: Decoder, before: State, after: State, most: int) -> tuple
 
 
 def _vacant(decoder: Decoder, sizes: Sizes, scored: int = 1) -> State:
-    """Rows that have all ended."""
+    """Returns rows that have all ended."""
     model, batch, shape = decoder.model, sizes.rows, sizes.shape
 
     def zeros(*size: int) -> Array:
@@ -78,7 +78,7 @@ def _vacant(decoder: Decoder, sizes: Sizes, scored: int = 1) -> State:
     prompts = Prompts(zeros(shape.text), zeros(), zeros(), zeros(sizes.stop_tokens), sampler, template)
     rows = Rows.start(model, prompts, shape.outputs, scored)
     cache = decoder.empty_cache(sizes.pages, sharding.row_shards(model.mesh, batch))
-    cache = cache.with_rows([zeros(decoder.paging.pages(shape.text))] * len(cache.pools), zeros())
+    cache = cache.with_rows([zeros(decoder.cache_layout.pages(shape.text))] * len(cache.pools), zeros())
     return State(cache, rows, decoder.method.new_scratch(model, rows), decoder.method.new_memory(model))
 
 
@@ -97,8 +97,11 @@ def _as_long_as_a_commit(decoder: Decoder, sizes: Sizes) -> Array:
 
 
 def longest_commit(decoder: Decoder, rows: int, shape: Shape) -> int:
-    """Found by tracing. A call is the cheapest way to have `jax.jit` remember that."""
-    return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.paging.windows))))
+    """Returns the most tokens that a pass can commit, which it finds by tracing.
+
+    A call is the cheapest way to have `jax.jit` remember that.
+    """
+    return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.cache_layout.pools))))
 
 
 _new_memory = jax.jit(lambda decoder: decoder.method.new_memory(decoder.model))
@@ -111,17 +114,20 @@ def memory_form(decoder: Decoder) -> Hashable:
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
-def read(
-    model: Model, cache: Cache, pieces: Pieces, shape: tuple[int, int, int], layers: tuple[int, ...]
+def prefill(
+    model: PagedModel, cache: Cache, pieces: Pieces, shape: tuple[int, int, int], layers: tuple[int, ...]
 ) -> tuple[Cache, Chunk, Array]:
-    cache, chunk, last = read_chunk(model, cache.sharded(model.mesh), pieces, shape, layers)
+    cache, chunk, last = prefill_chunk(model, cache.sharded(model.mesh), pieces, shape, layers)
     chunk, last = sharding.constrain_rows((chunk, last), model.mesh)
     return cache.sharded(model.mesh), chunk, last
 
 
 @jax.jit
-def score(model: Model, hidden: Array, places: Array, targets: Array, lists: bool) -> Array:
-    """The scores of `targets` [B, n] after the `places` of a chunk's `hidden` [B, T, E]. A place of -1 is none."""
+def score(model: PagedModel, hidden: Array, places: Array, targets: Array, lists: bool) -> Array:
+    """Returns the scores of `targets` [B, n] after the `places` of a chunk's `hidden` [B, T, E].
+
+    A place of -1 is none.
+    """
     hidden = jnp.where(places[..., None] < 0, 0, at_places(hidden, places))  # the CPU's kernel skips rows of zeros
     return sharding.replicate(scores_of(model.logits(hidden), targets, listed(model), jnp.bool_(lists)), model.mesh)
 
@@ -144,27 +150,33 @@ def enter(
 
 
 def _only(state: State, active: Array) -> State:
-    """The host ends rows too: at a stop string, or to cancel them or set them back."""
+    """Returns the state with only the `active` rows running.
+
+    The host ends rows at a stop string, to cancel them or to preempt them.
+    """
     return state.replace(rows=state.rows.fail(~active, Status.STOP))
 
 
 @functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
 def run(
-    decoder: Decoder, state: State, passes: int, pauses: Array, steering: Steering | None, most: int
+    decoder: Decoder, state: State, passes: int, pauses: Array, device_masks: DeviceMasks | None, most: int
 ) -> tuple[State, Report]:
-    """A row whose pause is 0 does not run. None gains more than `most` tokens before its pause."""
-    after = decoder.run(decoder.sharded(_only(state, pauses > 0).replace(steering=steering)), passes, pauses)
-    return _reported(decoder, state, decoder.sharded(after.replace(steering=None)), most)
+    """Decodes until a row ends or reaches its pause.
+
+    A row whose pause is 0 does not run. None gains more than `most` tokens before its pause.
+    """
+    after = decoder.run(decoder.sharded(_only(state, pauses > 0).replace(device_masks=device_masks)), passes, pauses)
+    return _reported(decoder, state, decoder.sharded(after.replace(device_masks=None)), most)
 
 
 @functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
 def run_blocks(
-    decoder: Decoder, state: State, passes: int, pauses: Array, steering: Steering, most: int
+    decoder: Decoder, state: State, passes: int, pauses: Array, device_masks: DeviceMasks, most: int
 ) -> tuple[State, Report, tuple[Array, Proposal], Array]:
     """Also whether the last pass is still open, with its proposal; and its logits."""
-    started = decoder.sharded(_only(state, pauses > 0).replace(steering=steering))
+    started = decoder.sharded(_only(state, pauses > 0).replace(device_masks=device_masks))
     after, draft, is_open = decoder.run_blocks(started, passes, pauses)
-    reported = _reported(decoder, state, decoder.sharded(after.replace(steering=None)), most)
+    reported = _reported(decoder, state, decoder.sharded(after.replace(device_masks=None)), most)
     return *reported, sharding.replicate((is_open, draft.proposal), decoder.model.mesh), draft.logits
 
 
@@ -172,7 +184,7 @@ def run_blocks(
 def open_pass(decoder: Decoder, state: State, active: Array) -> tuple[State, Any, Any]:
     """Returns the draft in two parts: one for the host to edit, and a block's logits."""
     state, draft = decoder.method.open_pass(decoder.model, decoder.sharded(_only(state, active)))
-    edited, logits = (draft.proposal, draft.logits) if isinstance(draft, Draft) else (draft, None)
+    edited, logits = (draft.proposal, draft.logits) if isinstance(draft, OpenBlock) else (draft, None)
     return decoder.sharded(state), sharding.replicate(edited, decoder.model.mesh), logits
 
 

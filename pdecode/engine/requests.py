@@ -11,7 +11,7 @@ from pdecode.text.results import Event, Piece, Result
 
 
 def _promise() -> Future[Any]:
-    """One that a cancelled coroutine cannot take down with it."""
+    """Returns a future that a cancelled coroutine cannot take down with it."""
     future = Future[Any]()
     future.set_running_or_notify_cancel()
     return future
@@ -65,7 +65,10 @@ class Stream:
         self._closed = True
 
     def _step(self) -> Piece | Future[None] | None:
-        """The next piece, what to wait for, or None at the end. It reads the log in the reverse of writing order."""
+        """Returns the next piece, what to wait for, or None at the end.
+
+        It reads the log in the reverse of writing order.
+        """
         changed, ended = self._log.changed, self._log.outcome.done()
         if self._closed:
             return None
@@ -77,25 +80,40 @@ class Stream:
 
 
 class Request:
+    """What `Engine.submit` returns. A coroutine may `await` it for its result, or follow it with `async for`.
+
+    Cancelling that coroutine cancels the request. If you leave a stream, reach a timeout or press Ctrl-C, you only stop
+    waiting, and the request goes on.
+    """
+
     def __init__(self, send: Callable[[Callable[[Core], None]], None]) -> None:
         self._send, self._log = send, _Log()
         self.ticket = Ticket(self._log.add)
 
     @property
     def done(self) -> bool:
+        """Whether it has ended."""
         return self._log.outcome.done()
 
     def result(self, timeout: float | None = None) -> Result:
-        """Waits for the result, or raises the request's error. After `timeout` seconds, it raises `TimeoutError`."""
+        """Waits for the request to end, and returns its result.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            TimeoutError: It has not ended by then.
+            PdecodeError: The request failed.
+        """
         return self._log.outcome.result(timeout)
 
     def stream(self) -> Stream:
-        """The last piece carries the result."""
+        """Returns its pieces, from the first on. The last one carries the result."""
         self.ticket.streams = True
         return Stream(self._log)
 
     def cancel(self) -> None:
-        """Ends it soon, with the text so far and the `finish_reason` "cancelled", unless it has ended by then."""
+        """Ends it within a few passes, with the text so far and the `finish_reason` "cancelled"."""
         if not self.done:
             self._send(functools.partial(Core.cancel, ticket=self.ticket))
 

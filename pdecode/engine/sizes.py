@@ -7,16 +7,14 @@ import math
 from collections.abc import Sequence
 
 from pallas_kernels.launch import power_of_two, round_up
+from pdecode import sharding
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
-from pdecode.decoding.widths import skips_padding
-from pdecode.engine.pages import common_length
 from pdecode.engine.plans import AHEAD, KEPT_STATES, Limits
 from pdecode.engine.programs import Sizes, longest_commit
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel
-from pdecode.models import sharding
-from pdecode.models.paging import STATE, with_snapshots
+from pdecode.models.cache.layout import common_length, with_snapshots
 from pdecode.options import Options
 from pdecode.text.query import Query
 
@@ -28,20 +26,20 @@ _FAMILY = 128  # tokens in common, for which prompts are worth running one after
 
 
 def ladder(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, ..., so that few sizes are compiled and little is wasted."""
+    """Returns the next of 1, 2, 3, 4, 6, 8, 12, ..., so that few sizes are compiled and little is wasted."""
     power = power_of_two(size)
     return power * 3 // 4 if power >= 4 and size <= power * 3 // 4 else power
 
 
 def _with_shared(queries: Sequence[Query]) -> list[tuple[int, int]]:
-    """The queries' indices in the order of their tokens, each with what it shares with the one before."""
+    """Returns the queries' indices in the order of their tokens, each with what it shares with the one before."""
     order = sorted(range(len(queries)), key=lambda index: queries[index].tokens)
     shared = (common_length(queries[a].tokens, queries[b].tokens) for a, b in itertools.pairwise(order))
     return list(zip(order, [0, *shared]))
 
 
 def best_order(queries: Sequence[Query]) -> list[int]:
-    """Long answers first, so that no row is left to finish alone; and prompts that share pages together."""
+    """Orders long answers first, so that no row is left to finish alone, and prompts that share pages together."""
     families: list[list[int]] = []
     for index, shared in _with_shared(queries):
         if shared < _FAMILY:
@@ -56,16 +54,16 @@ def best_order(queries: Sequence[Query]) -> list[int]:
 
 
 def _pools(limits: Limits, text: int, whole: int, windows_whole: bool) -> tuple[int, ...]:
-    """The pages of each pool, where one with no window has `whole`. A `PromptCache` wants all of a text's pages.
+    """Returns the pages of each pool, where one with no window has `whole`.
 
-    Beside its rows, a window's pool has room for one that reads a chunk. A shared text's last pages survive there.
+    A `PromptCache` wants all of a text's pages.
+
+    Beside its rows, a window's pool has room for one that prefills a chunk. A shared text's last pages survive there.
     """
-    paging, rows = limits.paging, limits.rows // limits.shards
-    sizes = zip(paging.windows, paging.held(text, limits.reach + AHEAD), paging.held(text, limits.ahead + AHEAD))
-    states = with_snapshots(rows)
-    return tuple(
-        states if w == STATE else whole if w is None or windows_whole else min(whole, rows * a + b) for w, a, b in sizes
-    )
+    layout, rows = limits.cache_layout, limits.rows // limits.shards
+    sizes = zip(layout.pools, layout.held(text, limits.reach + AHEAD), layout.held(text, limits.ahead + AHEAD))
+    paged = (whole if x.window is None or windows_whole else min(whole, rows * a + b) for x, a, b in sizes)
+    return tuple(with_snapshots(rows) if pool.recurrent else pages for pool, pages in zip(layout.pools, paged))
 
 
 class Sizer:
@@ -88,29 +86,29 @@ class Sizer:
         return self._limits(sizes.rows, sizes.shape)._replace(pages=sizes.pages)
 
     def _find_limits(self, rows: int, shape: Shape) -> Limits:
-        """All but the pages."""
+        """Returns all the limits but the number of pages."""
         decoder, shards = self.decoder(rows), sharding.row_shards(self._model.mesh, rows)
         model, own, reach = decoder.model, rows // shards, longest_commit(decoder, rows, shape)
-        device, kernel = model.device, skips_padding(model)
+        device, kernel = model.device, model.skips_padding
         room, chunk = power_of_two(shape.text * own), device.chunk_size(1)
         if not self._open_ended:
             chunk = max(chunk, min(device.largest_chunk(kernel), max(room // 8, _WHOLE_QUESTION)))
         chunk = min(chunk, room)
         run = chunk if own == 1 else device.run_size(kernel)
         pieces = min(own, chunk // run, _MOST_PIECES)
-        return Limits(decoder.paging, (), rows, shards, chunk, pieces, run, reach, decoder.method.causal)
+        return Limits(decoder.cache_layout, (), rows, shards, chunk, pieces, run, reach, decoder.method.causal)
 
     def check(self, query: Query, sizes: Sizes | None) -> None:
         """Refuses a query that would not fit even alone. A cache of a fixed size comes with its `sizes`."""
         if self._cache_tokens is None or sizes is None:
             return self._footprint(1).check(1, self.shape(query))
         limits, tokens = self._limits(sizes.rows, sizes.shape), len(query.tokens) + query.limit
-        paging, room = limits.paging, self._room(limits)
-        if (needed := max(paging.held(tokens, limits.ahead), default=0)) > room:
+        layout, room = limits.cache_layout, self._room(limits)
+        if (needed := max(layout.held(tokens, limits.ahead), default=0)) > room:
             shared = f", of which each of {limits.shards} shards has a part" if limits.shards > 1 else ""
             raise SettingError(
                 f"This request can never fit: its {len(query.tokens)} prompt tokens and {query.limit} new ones need a "
-                f"cache of {needed * paging.page_size} tokens, and the engine has cache_tokens={self._cache_tokens}"
+                f"cache of {needed * layout.page_size} tokens, and the engine has cache_tokens={self._cache_tokens}"
                 f"{shared}. Raise cache_tokens, or lower max_new_tokens."
             )
         if not self.holds(sizes, query):
@@ -123,19 +121,25 @@ class Sizer:
         return all(own >= wanted for own, wanted in zip(sizes.shape, self.shape(query)))
 
     def for_context(self, rows: int, context: int | None = None, least: Sizes | None = None) -> Sizes:
-        """For rows that each hold `context` tokens. By default a modest start, since growing means compiling."""
+        """Returns sizes for rows that each hold `context` tokens.
+
+        The default is a modest start, since growing means compiling.
+        """
         decoder, alone = self.decoder(rows), self._footprint(1)
         text, each = (context, context) if context else _FIRST_SIZES if decoder.method.causal else (1, 1)
-        text, each = (min(tokens, self._model.config.context) for tokens in (text, each))
+        text, each = (min(tokens, self._model.config.max_model_len) for tokens in (text, each))
         shape = Shape.fitting(decoder.method, 0, text)
         alone.check(1, shape, None if self._cache_tokens is None else ())
-        pages = decoder.paging.pages(each) * (rows // sharding.row_shards(self._model.mesh, rows))
+        pages = decoder.cache_layout.pages(each) * (rows // sharding.row_shards(self._model.mesh, rows))
         if least is not None:
             shape, pages = Shape(*map(max, shape, least.shape)), max([pages, *least.pages])
         return self.fit([], rows, Sizes(rows, shape, least.stop_tokens if least else 0, (pages,)))
 
     def fit(self, queries: Sequence[Query], rows: int, least: Sizes | None = None) -> Sizes:
-        """For up to `rows` of the queries at a time. Nothing becomes smaller than `least`, unless memory is short."""
+        """Returns sizes for up to `rows` of the queries at a time.
+
+        Nothing becomes smaller than `least`, unless memory is short.
+        """
         shapes = [*map(self.shape, queries), *([least.shape] if least else [])]
         shape = Shape(*map(max, zip(*shapes)))
         stops = max((len(query.stop_tokens) for query in queries), default=0) // _STOP_TOKENS * _STOP_TOKENS
@@ -146,22 +150,20 @@ class Sizer:
         windows_whole = bool(kept) and not self._open_ended
         while True:
             limits, footprint = self._limits(rows, shape), self._footprint(rows)
-            paging, own = limits.paging, rows // limits.shards
+            layout, own = limits.cache_layout, rows // limits.shards
             pools = functools.partial(_pools, limits, shape.text, windows_whole=windows_whole)
             if self._cache_tokens is not None:
                 footprint.check(rows, shape, pools(self._room(limits)))
                 return Sizes(rows, shape, stops, pools(self._room(limits)))
-            wanted = paging.pages(min(self._demand(queries, own), own * shape.text))
-            wanted = max(wanted, *(least.pages if least else ()), paging.pages(shape.text))
+            wanted = layout.pages(min(self._demand(queries, own), own * shape.text))
+            wanted = max(wanted, *(least.pages if least else ()), layout.pages(shape.text))
             device = footprint.model.device
             memory = device.memory or math.inf
             room = memory - sum(footprint.parts(rows, shape, ()).values())
-            room -= kept * paging.size(
-                [KEPT_STATES if w == STATE else paging.pages(shape.text) for w in paging.windows]
-            )
-            room = min(room, device.cache_allowance + paging.size(pools(0)))  # states cannot be fewer
-            needed = max(paging.held(longest, limits.ahead), default=0)
-            whole = bisect.bisect(range(1, wanted + 1), room, key=lambda whole: paging.size(pools(whole)))
+            room -= kept * layout.size([KEPT_STATES if x.recurrent else layout.pages(shape.text) for x in layout.pools])
+            room = min(room, device.cache_allowance + layout.size(pools(0)))  # states cannot be fewer
+            needed = max(layout.held(longest, limits.ahead), default=0)
+            whole = bisect.bisect(range(1, wanted + 1), room, key=lambda whole: layout.size(pools(whole)))
             sizes = Sizes(rows, shape, stops, pools(max(whole, needed)))
             if rows == 1 or sum(footprint.parts(rows, shape, sizes.pages).values()) <= memory:
                 return sizes
@@ -169,10 +171,10 @@ class Sizer:
 
     def _room(self, limits: Limits) -> int:
         assert self._cache_tokens is not None
-        return limits.paging.pages(-(-self._cache_tokens // limits.shards))
+        return limits.cache_layout.pages(-(-self._cache_tokens // limits.shards))
 
     def _demand(self, queries: Sequence[Query], rows: int) -> int:
-        """About the most tokens that so many of the queries hold at once. What they share counts once."""
+        """Returns about the most tokens that so many of the queries hold at once. What they share counts once."""
         shares = self.decoder(1).method.causal
         own = (len(queries[i].tokens) - shares * shared + queries[i].limit for i, shared in _with_shared(queries))
         return ladder(sum(sorted([*map(bucket, own), *[bucket(1)] * rows])[-rows:]))

@@ -5,10 +5,10 @@ A state cannot be cut back, so it serves only texts that begin with all that it 
 
 from collections.abc import Sequence
 
-from pdecode.engine.pages import Pages
+from pdecode.engine.block_manager import BlockManager
 
 
-class Snapshots(Pages):
+class Snapshots(BlockManager):
     """A page is either one sequence's, which changes it, or unused, and then it may be known by its text."""
 
     def __init__(self, count: int, size: int) -> None:
@@ -33,7 +33,7 @@ class Snapshots(Pages):
         self.release([page])
 
     def within(self, tokens: Sequence[int]) -> dict[int, int]:
-        """The page for each length at which a beginning of `tokens` is known."""
+        """Returns the page for each length at which a beginning of `tokens` is known."""
         return {len(text): page for page, text in self._texts.items() if text == tokens[: len(text)]}
 
     def _known(self, page: int) -> bool:

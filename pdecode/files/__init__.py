@@ -2,5 +2,3 @@
 
 from pdecode.files.rows import Reader, Row
 from pdecode.files.text import expand
-
-__all__ = ["Reader", "Row", "expand"]

@@ -8,16 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from pdecode.errors import DataError
+from pdecode.errors import DataError, failures_named
 from pdecode.files.header import TITLE_LINES, Accepts, Header, column_key, find_header
-from pdecode.files.text import MAX_ROW_CHARACTERS, REMEDY, TOO_LONG, garbled, open_bytes, open_text, read_lines
+from pdecode.files.text import MAX_ROW_CHARACTERS, REMEDY, TOO_LONG, bad_byte, open_bytes, open_text, read_lines
 
 FORMATS = ("jsonl", "json", "csv", "parquet", "lines")
 _SUFFIXES = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "json", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
 _SPACES = " \t\xa0\x1a"
 _BLANK = _SPACES + "\r\n"
 _LONGEST_SALVAGED = 100_000  # characters of a cell
-_GAP, _END = re.compile(r"\s*(,\s*)?"), re.compile(r"\s*\]\s*\Z")
 
 
 class Row(NamedTuple):
@@ -53,7 +52,7 @@ class Reader:
     excel_mark: ClassVar[bytes] = b"\xff\xfe"  # with which its "Unicode Text" starts, be it of one column
 
     def rows(self, file: str) -> Iterator[Row]:
-        """A row that cannot be read comes with its `problem`."""
+        """Yields a file's rows. A row that cannot be read comes with its `problem`."""
         if self.file_format not in (None, *FORMATS):
             raise DataError(f"The format must be one of {', '.join(FORMATS)} or openai, not {self.file_format!r}.")
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -62,7 +61,7 @@ class Reader:
 
     def lines(self, file: str) -> Iterator[str | None]:
         for number, line in enumerate(read_lines(file, self.encoding), 1):
-            if problem := line and garbled(line):
+            if problem := line and bad_byte(line):
                 raise DataError(f"{file}, line {number}: {problem}. {REMEDY}")
             yield line
 
@@ -83,7 +82,7 @@ class Reader:
         return quoted
 
     def cells(self, cells: list[str], header: Header) -> list[str] | None:
-        """None for a header that comes again, as in files that were joined."""
+        """Returns a row's cells, or None for a header that comes again, as in files that were joined."""
         return None if header.names[1:] and cells == header.names else [x.replace(header.newline, "\n") for x in cells]
 
     def _guess(self, file: str, suffix: str) -> str:
@@ -107,20 +106,11 @@ class Reader:
 
     def _json_rows(self, file: str) -> Iterator[Row]:
         with open_text(file, self.encoding) as text:
-            held = text.read(2 * MAX_ROW_CHARACTERS).lstrip("\ufeff" + _BLANK)
-            if not held.startswith("["):
-                yield from self._jsonl_rows(file)
-                return
-            at, number = 1, 0
-            while not _END.match(held, at):
-                start, number = _GAP.match(held, at).end(), number + 1  # type: ignore[union-attr]
-                try:
-                    at = json.JSONDecoder().raw_decode(held, start)[1]
-                except (ValueError, RecursionError):
-                    raise DataError(f"{file}: item {number} of its array is not one object, or {TOO_LONG}.") from None
-                yield _parse(file, number, held[start:at])
-                if at > MAX_ROW_CHARACTERS:
-                    held, at = held[at:] + text.read(at), 0
+            if not (start := text.read(MAX_ROW_CHARACTERS).lstrip("\ufeff" + _BLANK)).startswith("["):
+                return self._jsonl_rows(file)
+            with failures_named(DataError, f"{file} is neither one JSON array nor one object on each line"):
+                items = enumerate(json.loads(start + text.read()), 1)
+        return (_parse(file, number, json.dumps(item, ensure_ascii=False)) for number, item in items)
 
     def _records(self, file: str, header: Header, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
         reader = csv.reader(itertools.islice(self.lines(file), header.end, None), strict=True, **dialect)  # type: ignore[arg-type]
@@ -168,7 +158,7 @@ def _salvaged(cells: list[str], header: Header) -> dict[str, str]:
 
 
 def _parse(file: str, number: int, text: str | None) -> Row:
-    if text is None or (problem := garbled(text)):
+    if text is None or (problem := bad_byte(text)):
         return Row(file, number, {}, TOO_LONG if text is None else f"{problem}. {REMEDY[:-1]}")
     try:
         value = json.loads(text)

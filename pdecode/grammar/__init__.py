@@ -7,5 +7,3 @@ from pdecode.grammar.constraints import Choice, Constraint, Grammar, Regex
 from pdecode.grammar.guide import Guide
 from pdecode.grammar.schemas.constraint import JsonSchema
 from pdecode.grammar.thought import Thought
-
-__all__ = ["Choice", "Constraint", "Grammar", "Guide", "JsonSchema", "Regex", "Thought"]

@@ -9,20 +9,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from pdecode.errors import ConstraintError
-from pdecode.grammar.patterns import (
-    ENTRY,
-    EVERYTHING,
-    EXIT,
-    Both,
-    Chars,
-    Concat,
-    Either,
-    Graph,
-    Pattern,
-    Repeat,
-    intersect,
-    subtract,
-)
+from pdecode.grammar import patterns
+from pdecode.grammar.patterns import ENTRY, EXIT, Both, Chars, Concat, Either, Graph, Pattern, Repeat
 
 DEAD = 0
 MAX_STATES = 100_000
@@ -75,17 +63,17 @@ class Automaton:
         return moves[byte]
 
     def cuts(self, state: int) -> set[int]:
-        """The bytes at which the next state may differ from that for the byte before; and 256."""
+        """Returns the bytes at which the next state may differ from that for the byte before; and 256."""
         return {0, 256, *(cut for node in self._sets[state] for a, b, _ in self._edges[node] for cut in (a, b + 1))}
 
     def after_hole(self, state: int) -> int:
-        """The state after any text at all, the empty one included."""
+        """Returns the state after any text at all, the empty one included."""
         if state not in self._after_hole:
             self._after_hole[state] = self._state(self._sets[state], through_bytes=True)
         return self._after_hole[state]
 
     def ending(self, state: int) -> bytes:
-        """A shortest text that leads from a live state to a match."""
+        """Returns a shortest text that leads from a live state to a match."""
         if state not in self._ending:
             node, text = min(self._sets[state], key=lambda node: self._endings[node][0]), bytearray()
             while node != EXIT:
@@ -116,11 +104,11 @@ class Automaton:
         return len(self._edges) - 1
 
     def _connect(self, pattern: Pattern, start: int, end: int) -> None:
-        """Thompson's construction."""
+        """Connects two nodes by Thompson's construction."""
         match pattern:
             case Chars(ranges):
                 if len(ranges) > _MOST_RANGES and not self._exact:
-                    ranges = intersect(ranges, _ASCII) + subtract(EVERYTHING, _ASCII)
+                    ranges = patterns.intersect(ranges, _ASCII) + patterns.subtract(patterns.EVERYTHING, _ASCII)
                 for *leading, last in (sequence for pair in ranges for sequence in _utf8_sequences(*pair)):
                     node = start
                     for low, high in leading:
@@ -152,7 +140,7 @@ class Automaton:
                 self._combine([Automaton(part, self._exact, self._most) for part in (but, *parts)], start, end)
 
     def _combine(self, automata: list["Automaton"], start: int, end: int) -> None:
-        """The product construction. The first automaton must not accept, and the others must."""
+        """Connects two nodes by the product construction. The first automaton must not accept, and the others must."""
         todo = [tuple(automaton.start for automaton in automata)]
         nodes = {todo[0]: self._node()}
         self._jumps[start].append(nodes[todo[0]])
@@ -170,7 +158,7 @@ class Automaton:
                     self._edges[nodes[states]].append((low, high - 1, nodes[moved]))
 
     def _shortest_endings(self) -> dict[int, tuple[int, bytes, int]]:
-        """For each node that can reach a match: the distance, and the first byte and node on the way."""
+        """Returns, for each node that can reach a match, the distance, and the first byte and node on the way."""
         sources: list[list[tuple[bytes, int]]] = [[] for _ in self._edges]
         for node, (edges, jumps) in enumerate(zip(self._edges, self._jumps)):
             for target in jumps:

@@ -64,7 +64,7 @@ class Bans:
         return state
 
     def allows(self, tokens: Iterable[int]) -> bool:
-        """Of a whole text."""
+        """Returns whether a whole text is free of the banned strings."""
         state = b""
         for token in tokens:
             if not has_bit(self.mask(state), token):
@@ -91,7 +91,7 @@ class Bans:
                 yield end
 
     def _mask(self, state: bytes) -> np.ndarray:
-        """A bit for each token that may come next."""
+        """Returns a bit for each token that may come next."""
         allowed = self._allowed.copy()
         for begun in self._begun(state):
             for text in self._strings[_beginning_with(self._strings, begun)]:

@@ -91,7 +91,7 @@ class Builder:
         return Cfg(self)
 
     def written_out(self, start: int) -> Pattern:
-        """One pattern for a grammar with nothing ignored, whose only recursion is that of `repeat`."""
+        """Returns one pattern for a grammar with nothing ignored, whose only recursion is that of `repeat`."""
         terminals, edges = list(self.patterns), list[tuple[int, Pattern, int]]()
         entries, todo = dict[tuple[int, int], int](), list[tuple[int, int, int, frozenset[int]]]()
 
@@ -150,14 +150,17 @@ class Cfg:
         self._rests: dict[int, bytes] = {}
 
     def rest(self, position: int) -> bytes:
-        """A shortest text for what follows a position in its alternative."""
+        """Returns a shortest text for what follows a position in its alternative."""
         if position not in self._rests:
             symbols = self.symbol[position : self.symbol.index(None, position)]
             self._rests[position] = b"".join(self._shortest[symbol] for symbol in symbols if symbol is not None)
         return self._rests[position]
 
     def _shortest_texts(self) -> dict[int, bytes]:
-        """Knuth's generalisation of Dijkstra's algorithm. Symbols that derive no text are absent."""
+        """Finds each symbol's shortest text, by Knuth's generalisation of Dijkstra's algorithm.
+
+        Symbols that derive no text are absent.
+        """
         ready = [
             (len(t.ending(t.start)), ~i, t.ending(t.start)) for i, t in enumerate(self.terminals) if t.start != DEAD
         ]
@@ -186,7 +189,7 @@ class Cfg:
         return shortest
 
     def to_llguidance(self) -> str:
-        """The same language in llguidance's dialect of Lark."""
+        """Returns the same language in llguidance's dialect of Lark."""
 
         def alternative(position: int) -> str:
             symbols = self.symbol[position : self.symbol.index(None, position)]

@@ -6,18 +6,20 @@ lexer, the search follows it as far as it is right, takes the most promising oth
 
 from collections import Counter
 
-from pdecode.grammar import earley
 from pdecode.grammar.automata import BYTE_ORDER
 from pdecode.grammar.cfg import Cfg
 from pdecode.grammar.cursor import Cursor
-from pdecode.grammar.earley import Chart
+from pdecode.grammar.holes import earley
+from pdecode.grammar.holes.earley import Chart
 from pdecode.grammar.vocabulary import Speller
 
-_DETOURS = 400
+_MAX_DETOURS = 400
 
 
 def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, speller: Speller, room: int) -> list[int] | None:
-    """The tokens of an ending for the text at the cursor, whose chart is given, if one is found within `room`."""
+    """Returns the tokens of an ending for the text at the cursor, whose chart is given, if one is found
+    within `room`.
+    """
     start, by_byte = len(cursor.tokens), cursor.vocabulary.byte_tokens
 
     def review(ending: bytes) -> tuple[int, bool]:
@@ -27,7 +29,7 @@ def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, speller: Speller, room: 
 
     text, used = b"", Counter[int]()
     try:
-        for _ in range(_DETOURS):
+        for _ in range(_MAX_DETOURS):
             ending = earley.cheapest_ending(cfg, chart)
             if speller.count(text + ending) > room:
                 return None
@@ -43,9 +45,8 @@ def find_ending(cfg: Cfg, chart: Chart, cursor: Cursor, speller: Speller, room: 
                 if cursor.allows_text(by_byte[byte]) and (after := earley.advance(cfg, chart, bytes([byte]))):
                     rest = bytes([byte]) + earley.cheapest_ending(cfg, after)
                     count, whole = review(rest)
-                    options.append(
-                        ((not whole, len(rest) - count, len(rest), byte in b" \t\r\n", used[byte], rank), byte, after)
-                    )
+                    cost = not whole, len(rest) - count, len(rest), byte in b" \t\r\n", used[byte], rank
+                    options.append((cost, byte, after))
                     if whole and len(rest) <= len(ending) - right + 1:
                         break  # little is left to gain from the other bytes
             if not options:

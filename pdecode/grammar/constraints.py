@@ -15,7 +15,7 @@ from pdecode.grammar.automata import Automaton
 from pdecode.grammar.cfg import Builder, Cfg
 from pdecode.grammar.cursor import Cursor
 from pdecode.grammar.guide import Guide
-from pdecode.grammar.holes import HoleChecker
+from pdecode.grammar.holes.checker import HoleChecker
 from pdecode.grammar.lark_reader import Unread, read_lark
 from pdecode.grammar.patterns import EVERYTHING, Chars, Either, Pattern, Repeat
 from pdecode.grammar.tables import Tables, Wanted, explore, tabulate
@@ -48,7 +48,7 @@ class Constraint:
         return HoleChecker(self.cfg)
 
     def accepts(self, text: str) -> bool:
-        """Whether decoding could finish with this text, and call it valid."""
+        """Returns whether decoding could finish with this text, and call it valid."""
         if not isinstance(text, str):
             raise ConstraintError(f"accepts takes text, not {type(text).__name__}.")
         matcher, given = self._matcher(single_bytes()), text.encode(errors="surrogatepass")
@@ -57,7 +57,7 @@ class Constraint:
         return whole and self.fault(given) is None
 
     def fault(self, text: bytes) -> str | None:
-        """What is wrong with a text that the grammar has accepted."""
+        """Returns what is wrong with a text that the grammar has accepted."""
         return None
 
     def vocabulary(self, tokenizer: Any, width: int) -> Vocabulary:
@@ -70,7 +70,7 @@ class Constraint:
         return Guide(cursor, self)
 
     def check_room(self, guide: Guide, limit: int) -> None:
-        """Of a guide that has not moved."""
+        """Raises an error if no valid output fits the limit. The guide must not have moved."""
         if (key := (guide.cursor.vocabulary, tuple(guide.cursor.stops), guide.cursor.thought)) not in self._shortest:
             self._shortest[key] = guide.ending()
         if len(shortest := self._shortest[key] or ()) > limit:
@@ -94,7 +94,7 @@ class Constraint:
             return str(error)
 
     def pattern(self, wanted: Wanted) -> Pattern:
-        """Its language as one pattern."""
+        """Returns its language as one pattern."""
         raise ConstraintError("Only a pattern, a choice or a schema has tables.")
 
     def _matcher(self, tokenizer: Any) -> Any:
@@ -113,7 +113,21 @@ class Constraint:
 
 
 class Grammar(Constraint):
-    """Takes a grammar in Lark's syntax, or the path of one."""
+    """The output follows a context-free grammar.
+
+    The lexer is greedy, so `/a+/ "ab"` refuses `aab`. Ignored text may stand between terminals, but not at either end.
+    A grammar in llguidance's own dialect, with `%json` for example, is handed to it as it is. pdecode cannot derive the
+    shortest ending of such a grammar, so its output may not be closed in time.
+
+    Args:
+        grammar: A grammar in Lark's syntax, or the path of one. It may use `%ignore` and import from `common` and
+            `unicode`, but not templates or lazy repeats. It may have 200,000 characters, and 50,000 symbols when
+            written out.
+        start: The rule that the whole output matches.
+
+    Raises:
+        ConstraintError: It is broken, unsupported or too large.
+    """
 
     def __init__(self, grammar: str | os.PathLike[str], start: str = "start") -> None:
         is_path = isinstance(grammar, os.PathLike) or (isinstance(grammar, str) and os.path.isfile(grammar))
@@ -131,7 +145,15 @@ class Grammar(Constraint):
 
 
 class Regex(Constraint):
-    """Takes a pattern in Python's syntax, which the whole output must match."""
+    """The whole output matches a pattern.
+
+    Args:
+        pattern: It has the syntax and meaning of Python's `re`, without lookaround, backreferences or word boundaries.
+            It may have 200,000 characters, and 100,000 states.
+
+    Raises:
+        ConstraintError: It is broken, unsupported or too large.
+    """
 
     def __init__(self, pattern: str) -> None:
         self._match(pattern, patterns.parse(checked(pattern)))
@@ -145,7 +167,14 @@ class Regex(Constraint):
 
 
 class Choice(Regex):
-    """The output is one of these texts."""
+    """The output is one of some texts.
+
+    Args:
+        choices: The texts.
+
+    Raises:
+        ConstraintError: There are none, or one is not text.
+    """
 
     def __init__(self, choices: Iterable[str]) -> None:
         texts = list(choices) if isinstance(choices, Iterable) and not isinstance(choices, str) else []
@@ -161,7 +190,9 @@ class Choice(Regex):
 
 @functools.lru_cache(maxsize=4)
 def _recent_tables(constraint: str, wanted: Wanted) -> list[Tables | str]:
-    """A place for them, since a caller may make the same constraint anew for each call."""
+    """Returns a shared slot for a constraint's tables, since a caller may make the same constraint anew
+    for each call.
+    """
     return []
 
 
@@ -207,6 +238,5 @@ def _limits() -> Any:
 
 
 def _first_line(message: str) -> str:
-    return re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", message.strip().partition("\n")[0])[
-        :300
-    ]
+    first_line = message.strip().partition("\n")[0]
+    return re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", first_line)[:300]

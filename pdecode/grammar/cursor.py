@@ -117,7 +117,7 @@ class Cursor:
         return self.thought.way_out(self.phase, self._steps[-1].held, bool(self.tokens))
 
     def forced(self) -> list[int]:
-        """The tokens that leave no choice, up to an end token."""
+        """Returns the tokens that leave no choice, up to an end token."""
         start = len(self.tokens)
         while len(self.tokens) - start < LOOKAHEAD and (token := only_token(self.mask())) is not None:
             if not self.push(token) or self.phase is Phase.ENDED:
@@ -127,7 +127,7 @@ class Cursor:
         return tokens
 
     def mask(self) -> np.ndarray:
-        """A bit for each token that may come next."""
+        """Returns a bit for each token that may come next."""
         thought, (phase, held, _) = self.thought, self._steps[-1]
         mask = np.zeros(self.vocabulary.words, np.uint32)
         if thought and (forced := thought.forced_after(held)) is not None:

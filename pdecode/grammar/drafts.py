@@ -1,6 +1,6 @@
 """A constraint's part in a draft tree, on the host: it prunes the drafts, adds forced text, and masks every node.
 
-`decoding/steering.py` does the same on the device, from tables.
+`decoding/device_masks.py` does the same on the device, from tables.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from pdecode.grammar.cursor import Cursor, has_bit, only_token
 _PRUNED = -1
 
 
-def steer(
+def constrain_tree(
     cursor: Cursor, tokens: np.ndarray, parents: np.ndarray, slots: np.ndarray, masks: np.ndarray, room: int
 ) -> None:
     """Rewrites one row's tree in place. `slots` marks blocks of masks. No forced token stands deeper than `room`."""

@@ -6,12 +6,12 @@ import sys
 from typing import Protocol
 
 from pdecode.errors import ConstraintError
-from pdecode.grammar import earley
 from pdecode.grammar.cfg import Cfg
 from pdecode.grammar.closing import find_ending
 from pdecode.grammar.cursor import Cursor
-from pdecode.grammar.earley import Chart
-from pdecode.grammar.holes import HoleChecker
+from pdecode.grammar.holes import earley
+from pdecode.grammar.holes.checker import HoleChecker
+from pdecode.grammar.holes.earley import Chart
 from pdecode.grammar.vocabulary import Speller
 
 _DETOUR = 16  # tokens that an ending may need beyond the cheapest, as when a free key spells a name that is taken
@@ -50,7 +50,7 @@ class Guide:
         return self.cursor.matcher.get_error().partition("\n")[0] or "the text cannot be continued."
 
     def chart(self) -> Chart | None:
-        """That of the committed text. The cursor must not be ahead of it."""
+        """Returns the Earley chart of the committed text. The cursor must not be ahead of it."""
         cursor, charts = self.cursor, self._charts
         for at in range(len(charts) - 1, len(cursor.tokens)):
             charts.append(charts[-1] and earley.advance(self.parsers.cfg, charts[-1], cursor.text(at, at + 1)))
@@ -87,7 +87,7 @@ class Guide:
         return self._safe
 
     def close(self, limit: int) -> tuple[int, list[int]] | None:
-        """For an output that met the limit: the most tokens that can be kept, and the ending that then fits.
+        """Returns the most tokens that can be kept of an output that met the limit, and the ending that then fits.
 
         It depends on the tokens alone, so every lossless method closes alike, and it costs nothing until it is needed.
         """

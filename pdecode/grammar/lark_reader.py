@@ -36,7 +36,7 @@ def read_lark(text: str, start: str) -> Cfg:
 
 
 def _regular_common(base: Any, path: str) -> tuple[Any, str]:
-    """A loader for lark: its own library, with `_REGULAR` in it."""
+    """Loads imports for lark: its own library, with `_REGULAR` in it."""
     from lark import load_grammar
 
     name, text = load_grammar.stdlib_loader(base, path)

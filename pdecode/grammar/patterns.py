@@ -15,12 +15,8 @@ Ranges = tuple[tuple[int, int], ...]  # of code points, inclusive, sorted and di
 ENTRY, EXIT = 0, 1
 EVERYTHING: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))
 _CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
-_REFUSED = {
-    "ASSERT": "lookaround",
-    "ASSERT_NOT": "lookaround",
-    "GROUPREF": "a backreference",
-    "AT": r"\b or an inner anchor",
-}
+_REFUSED = {"GROUPREF": "a backreference", "AT": r"\b or an inner anchor"}
+_REFUSED |= dict.fromkeys(("ASSERT", "ASSERT_NOT"), "lookaround")
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,9 @@ def intersect(ranges: Ranges, other: Ranges) -> Ranges:
 
 @functools.lru_cache(maxsize=512)
 def parse(text: str, search: bool = False, lazy: bool = True) -> Pattern:
-    """With `search`, JSON Schema's reading: a match anywhere, and classes that hold in both ECMAScript and Python.
+    """Parses a pattern.
+
+    With `search` it reads as JSON Schema does: a match anywhere, with classes that hold in both ECMAScript and Python.
 
     Whether a repeat is lazy does not change which texts match as a whole, but in a lexer it does: refuse it there.
     """
@@ -110,10 +108,8 @@ class _Reader:
             items, first = items[1:], False
         if last and items and items[-1][0].name == "AT" and items[-1][1].name.startswith("AT_END"):
             items, last = items[:-1], False
-        parts = [
-            self.item(op.name, value, flags, first and at == 0, last and at == len(items) - 1)
-            for at, (op, value) in enumerate(items)
-        ]
+        places, end = enumerate(items), len(items) - 1
+        parts = [self.item(op.name, x, flags, first and at == 0, last and at == end) for at, (op, x) in places]
         return Concat(tuple(parts)) if parts else self.opened(Concat(()), first, last)
 
     def opened(self, pattern: Pattern, first: bool, last: bool) -> Pattern:
@@ -129,9 +125,8 @@ class _Reader:
             most = None if value[1] == _parser.MAXREPEAT else value[1]
             return self.opened(Repeat(self.sequence(list(value[2]), flags, False, False), value[0], most), first, last)
         if op not in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
-            raise ConstraintError(
-                "a lazy repeat" if op == "MIN_REPEAT" else _REFUSED.get(op, op.lower().replace("_", " "))
-            )
+            feature = "a lazy repeat" if op == "MIN_REPEAT" else _REFUSED.get(op, op.lower().replace("_", " "))
+            raise ConstraintError(feature)
         source, flags = _class_source(op, value), flags & (re.IGNORECASE | re.DOTALL | re.ASCII)
         if op == "LITERAL" and not flags & re.IGNORECASE:
             return self.opened(Chars(intersect(((value, value),), EVERYTHING)), first, last)
@@ -170,7 +165,7 @@ def _matching(source: str, flags: int) -> Ranges:
 
 
 def to_rust(pattern: Pattern) -> str:
-    """The same language in llguidance's syntax."""
+    """Returns the same language in llguidance's syntax."""
     match pattern:
         case Chars(()):
             return r"[^\s\S]"

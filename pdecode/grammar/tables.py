@@ -41,14 +41,17 @@ class Tables:
     start: int
 
     def after(self, state: int, tokens: Iterable[int]) -> int:
-        """-1 after a token that they do not allow. A block may spell forced text otherwise than they would."""
+        """Returns the state after `tokens`, or -1 after one that the tables do not allow.
+
+        A block may spell forced text otherwise than they would.
+        """
         for token in tokens:
             state = -1 if state < 0 else int(self.words[state + MOVES + self.words[token]])
         return state
 
 
 def bases_of(tables: Sequence[Tables]) -> dict[Tables, int]:
-    """Where each begins, when they stand one after another."""
+    """Returns where each begins, when they stand one after another."""
     return dict(zip(tables, itertools.accumulate((len(own.words) for own in tables), initial=0)))
 
 
@@ -116,7 +119,7 @@ class _Trie:
         self.tokens = np.array([token for *_, token in nodes], np.int32)
 
     def walk(self, moves: np.ndarray, origins: np.ndarray) -> Iterable[np.ndarray]:
-        """For each length of token: [3, n] a state, a token that it allows, and the next state."""
+        """Yields [3, n] for each length of token: a state, a token that it allows, and the next state."""
         nodes, states = np.zeros_like(origins), origins
         while len(nodes):
             counts = self.counts[nodes]
@@ -131,7 +134,7 @@ _trie_of = functools.lru_cache(maxsize=2)(_Trie)
 
 
 def tabulate(automaton: Bytes, wanted: Wanted) -> Tables:
-    """The same masks as a `Cursor` gives. State 0 is the one after an end token."""
+    """Returns the same masks as a `Cursor` gives. State 0 is the one after an end token."""
     vocabulary, stops, thought, most, _ = wanted
     count, width, ends = len(automaton.moves), vocabulary.width, np.array(list(stops), np.int32)
     moves, start = _by_token(automaton, vocabulary, most), 1
@@ -168,7 +171,7 @@ def _moves(states: Any, tokens: Any, targets: Any) -> np.ndarray:
 
 
 def _by_token(automaton: Bytes, vocabulary: Vocabulary, most: int) -> np.ndarray:
-    """With the rule of `Cursor` for forced text."""
+    """Returns the moves by token, under the rule of `Cursor` for forced text."""
     count, found, total = len(automaton.moves), [], 0
     longest, counts = np.zeros(count, int), np.count_nonzero(automaton.moves, 1)
     narrow, wide = np.flatnonzero(counts <= _AT_ONCE), np.flatnonzero(counts > _AT_ONCE)

@@ -26,15 +26,15 @@ class Vocabulary:
         self.with_marks = functools.lru_cache(maxsize=4)(self._with_marks)
 
     def _first_token(self, text: bytes) -> int | None:
-        """That with which the tokenizer would begin a text, or else the longest that does."""
-        usual = (
-            token for token in self._usual.tokenize_bytes(text)[:1] if text.startswith(self.texts.get(token, b"\xff"))
-        )
+        """Returns the token with which the tokenizer would begin a text, or else the longest that does."""
+        usual = (x for x in self._usual.tokenize_bytes(text)[:1] if text.startswith(self.texts.get(x, b"\xff")))
         longest = (self.tokens[text[:size]] for size in range(len(text), 0, -1) if text[:size] in self.tokens)
         return next(usual, next(longest, None))
 
     def _with_marks(self, marks: tuple[int, ...]) -> "Vocabulary":
-        """In which these tokens are the only ones to spell the `STAND_INS`, so that a grammar of text can name them."""
+        """Returns a vocabulary in which only these tokens spell the `STAND_INS`, so that a grammar of text can name
+        them.
+        """
         from llguidance import LLTokenizer, TokenizerWrapper
 
         texts = {token: text for token, text in self.texts.items() if text == text.translate(None, STAND_INS)}
@@ -74,7 +74,7 @@ def _vocabulary_of(tokenizer: FrozenTokenizer, width: int) -> Vocabulary:
 
 @functools.cache
 def single_bytes() -> Any:
-    """llguidance's tokenizer whose ids are the bytes."""
+    """Returns llguidance's tokenizer whose ids are the bytes."""
     from llguidance import LLTokenizer
 
     return LLTokenizer("byte")
@@ -89,7 +89,7 @@ class Speller:
         self._best: list[tuple[float, int]] = [(0, 0)]
 
     def count(self, text: bytes) -> float:
-        """Infinite if the vocabulary cannot spell the text."""
+        """Returns the fewest tokens that spell a text, which is infinite if the vocabulary cannot."""
         best, size, before = self._best, len(text), self._text
         del best[bisect.bisect(range(size + 1), False, key=lambda last: not before.endswith(text[size - last :])) :]
         for last in range(len(best), size + 1):

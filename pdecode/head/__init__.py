@@ -5,5 +5,3 @@ from pdecode.head.dense import DenseHead, Tally
 from pdecode.head.greedy import GreedyHead
 
 Head = DenseHead | CertifiedHead | GreedyHead
-
-__all__ = ["CertifiedHead", "DenseHead", "GreedyHead", "Head", "Tally"]

@@ -6,9 +6,8 @@ from jax import Array
 
 from pallas_kernels.head.reference import around
 from pallas_kernels.launch import dot_transposed
-from pdecode import native
-from pdecode.head.products import sketch_bounds, sketch_product
-from pdecode.models.backends import Backend
+from pdecode.ops import Backend
+from pdecode.ops.sparse_head import sketch_bounds, sketch_product
 
 _UNDERFLOW = 1e-30  # more than all the products of a row can lose by being flushed to zero
 
@@ -19,7 +18,7 @@ def rounding(width: int) -> float:
 
 
 def length(x: Array) -> Array:
-    """At least the Euclidean length along the last axis, however small or large the entries."""
+    """Returns at least the Euclidean length along the last axis, however small or large the entries."""
     x = x.astype(jnp.float32)
     peak = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), _UNDERFLOW)
     return (peak * jnp.linalg.norm(x / peak, axis=-1, keepdims=True))[..., 0] * (1 + rounding(x.shape[-1]))
@@ -44,19 +43,15 @@ class Sketch(struct.PyTreeNode):
         return sketch_product(self._evened(hidden), self.codes, self.scales, backend)
 
     def interval(self, hidden: Array, centres: Array | None, backend: Backend) -> tuple[Array, Array]:
-        """[B, V] twice: the bounds around the `centres`, for callers that have them."""
+        """Returns the two bounds [B, V] around the `centres`, for callers that have them."""
         if centres is None:
-            return sketch_bounds(self._evened(hidden), self.codes, self.scales, self._margins(hidden), backend)
-        return around(centres, *self._margins(hidden))
-
-    def contenders(self, hidden: Array, centres: Array, slots: int) -> tuple[Array, Array]:
-        """By the CPU kernel, which makes each token's bounds in registers and keeps none."""
-        return native.contenders(centres, *self._margins(hidden), slots)
+            return sketch_bounds(self._evened(hidden), self.codes, self.scales, self.margins(hidden), backend)
+        return around(centres, *self.margins(hidden))
 
     def _evened(self, hidden: Array) -> Array:
         return (hidden * self.columns).astype(hidden.dtype)
 
-    def _margins(self, hidden: Array) -> tuple[Array, Array, Array]:
+    def margins(self, hidden: Array) -> tuple[Array, Array, Array]:
         offset, lengths = (hidden * self.mean).sum(-1), (length(hidden * self.columns), length(hidden))
         return jnp.stack([offset, *lengths, jnp.full(len(hidden), _UNDERFLOW)], 1), self.radii, self.slack
 

@@ -5,7 +5,8 @@ other token could have changed the outcome. Where the check fails, run the dense
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,8 @@ from pallas_kernels.launch import pad_to
 from pdecode.head.bounds import Bound, Sketch
 from pdecode.head.dense import Tally, Used
 from pdecode.head.index import fingerprint
-from pdecode.head.products import exact_logits
-from pdecode.models import Model
-from pdecode.models.backends import dispatch
+from pdecode.models import PagedModel
+from pdecode.ops.sparse_head import CONTENDERS, exact_logits
 from pdecode.sampling import Draw, Logprobs, Pick, Sampler, ranking
 from pdecode.sampling.scores import no_scores
 
@@ -40,30 +40,29 @@ class CertifiedHead(struct.PyTreeNode):
     epsilon: Array  # [] the total variation that sampling may lose; 0 is exact
     budget: int = struct.field(pytree_node=False)  # the most rows to score before falling back
 
-    def fits(self, model: Model) -> Array:
+    def fits(self, model: PagedModel) -> Array:
         return (fingerprint(model) == self.fingerprint).all()
 
-    def scan(self, model: Model, hidden: Array, sampler: Sampler | None = None) -> Array:
+    def scan(self, model: PagedModel, hidden: Array, sampler: Sampler | None = None) -> Array:
         with jax.named_scope("head_bounds"):
             return model.by_token(self.bound.centres(hidden, model.backend))
 
-    def bounds(self, model: Model, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
-        """[B, V] twice: values that each logit of `hidden` [B, E] lies between."""
+    def bounds(self, model: PagedModel, hidden: Array, centres: Array | None = None) -> tuple[Array, Array]:
+        """Returns two arrays [B, V], between which each logit of `hidden` [B, E] lies."""
         bias, cap = model.output.bias, model.config.logit_cap
         bounds = map(model.by_token, self.bound.interval(hidden, centres, model.backend))
         low, high = (model.cap(x if bias is None else x + bias) for x in bounds)
         return (low, high) if cap is None else (low - cap * _CAP_ROUNDING, high + cap * _CAP_ROUNDING)
 
-    def top_k(self, model: Model, hidden: Array, k: int) -> Shortlist:
-        """The k largest logits. Where `certified`, every other token's is lower or equal."""
+    def top_k(self, model: PagedModel, hidden: Array, k: int) -> Shortlist:
+        """Returns the k largest logits. Where `certified`, every other token's is lower or equal."""
         low, high = self.bounds(model, hidden)
-        shortlist = self._score(
-            model, hidden, high, high >= self._kth_floor(low, jnp.full(len(hidden), k), model.device.wide)
-        )
+        floor = self._kth_floor(low, jnp.full(len(hidden), k), model.device.wide)
+        shortlist = self._score(model, hidden, high, high >= floor)
         logits, at = lax.top_k(shortlist.logits, k)
         return shortlist._replace(ids=jnp.take_along_axis(shortlist.ids, at, 1), logits=logits)
 
-    def softmax(self, model: Model, hidden: Array, temperature: float = 1.0) -> Shortlist:
+    def softmax(self, model: PagedModel, hidden: Array, temperature: float = 1.0) -> Shortlist:
         """Where `certified`, a softmax over the shortlist is within epsilon of the true one in total variation."""
         low, high = self.bounds(model, hidden)
         peak = low.max(-1, keepdims=True)  # against the highest upper bound, the spare mass could round to nothing
@@ -78,40 +77,38 @@ class CertifiedHead(struct.PyTreeNode):
         small = jax.nn.sigmoid(outside - inside) * _MASS_ROUNDING <= self.epsilon
         return shortlist._replace(certified=shortlist.certified & small)
 
-    def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
+    def pick(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         ways = (functools.partial(way, model, hidden, estimates, draw) for way in (self._sample, self.greedy))
         return or_dense(model, hidden, draw, used, *lax.cond(draw.sampler.random.any(), *ways))
 
-    def greedy(self, model: Model, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
-        """The best token's slot in a shortlist."""
+    def greedy(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
+        """Returns the best token's slot in a shortlist."""
 
         def plain(hidden: Array, estimates: Array) -> tuple[Array, Array]:
             low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
             ids, counts = ranking.compact((high >= low.max(-1, keepdims=True)) & (high > -jnp.inf), self.budget)
             return ids, counts * jnp.isfinite(estimates.sum(-1))
 
-        def on_cpu(hidden: Array, estimates: Array) -> tuple[Array, Array]:
-            assert isinstance(self.bound, Sketch)
-            return lax.cond(
-                draw.neutral, functools.partial(self.bound.contenders, slots=self.budget), plain, hidden, estimates
-            )
+        def where_nothing_is_adjusted(kernel: Callable) -> Callable:
+            margins = cast(Sketch, self.bound).margins
+            return functools.partial(lax.cond, draw.neutral, lambda x, centres: kernel(centres, *margins(x)), plain)
 
-        bare = model.output.bias is None and model.config.logit_cap is None and model.mesh is None
-        fuses = bare and isinstance(self.bound, Sketch) and draw.neutral is not False
-        find = dispatch(model.backend, plain, native=on_cpu) if fuses else plain
+        find, bare = plain, model.output.bias is None and model.config.logit_cap is None and model.mesh is None
+        if bare and isinstance(self.bound, Sketch) and draw.neutral is not False:
+            find = CONTENDERS.select(model.backend, None, plain, where_nothing_is_adjusted, slots=self.budget)
         shortlist = self._listed(model, hidden, *find(hidden, estimates))
         return draw.adjust(shortlist.logits, shortlist.ids).argmax(-1), shortlist
 
-    def _score(self, model: Model, hidden: Array, high: Array, wanted: Array) -> Shortlist:
-        """Exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
+    def _score(self, model: PagedModel, hidden: Array, high: Array, wanted: Array) -> Shortlist:
+        """Returns exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
         return self._listed(model, hidden, *ranking.compact(wanted & (high > -jnp.inf), self.budget))
 
-    def _listed(self, model: Model, hidden: Array, ids: Array, counts: Array) -> Shortlist:
+    def _listed(self, model: PagedModel, hidden: Array, ids: Array, counts: Array) -> Shortlist:
         fits = (counts > 0) & (counts <= self.budget)
         logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.backend))
         return Shortlist(ids, jnp.where(jnp.arange(self.budget) < counts[:, None], logits, -jnp.inf), fits, counts)
 
-    def _sample(self, model: Model, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
+    def _sample(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
         sampler, noise = draw.sampler, draw.noise(draw.every_id())
         low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
 
@@ -128,9 +125,8 @@ class CertifiedHead(struct.PyTreeNode):
         exact = draw.adjust(shortlist.logits, shortlist.ids)
         peak = exact.max(-1, keepdims=True)
         scaled = (exact - peak) / sampler.divisor
-        rest_low, rest_high = (
-            jnp.where(wanted | closed[:, None], -jnp.inf, (x - peak) / sampler.divisor) for x in (low, high)
-        )
+        counted = wanted | closed[:, None]
+        rest_low, rest_high = (jnp.where(counted, -jnp.inf, (x - peak) / sampler.divisor) for x in (low, high))
         least, most = jnp.exp(rest_low).sum(-1) / _MASS_ROUNDING, jnp.exp(rest_high).sum(-1) * _MASS_ROUNDING
 
         floor = draw.floor(scaled, most)  # below this, a token is dropped whatever the rest weigh
@@ -145,7 +141,9 @@ class CertifiedHead(struct.PyTreeNode):
         return slot, shortlist._replace(certified=certified)
 
     def _kth_floor(self, values: Array, k: Array, wide: bool) -> Array:
-        """[B, 1] a level that at least k of each row's values reach: the k-th largest of the maxima of groups."""
+        """Returns [B, 1], a level that at least k of each row's values reach: the k-th largest of the
+        maxima of groups.
+        """
         size = min(max(values.shape[1] // (2 * self.budget), 1), _LARGEST_GROUP)
 
         def of_groups(part: Array) -> Array:  # which are strided, since likely tokens have neighbouring ids
@@ -158,9 +156,9 @@ class CertifiedHead(struct.PyTreeNode):
 
 
 def or_dense(
-    model: Model, hidden: Array, draw: Draw, used: Used, slot: Array, shortlist: Shortlist
+    model: PagedModel, hidden: Array, draw: Draw, used: Used, slot: Array, shortlist: Shortlist
 ) -> tuple[Pick, Tally]:
-    """The token in each row's `slot` where that is proved, and the dense head's elsewhere."""
+    """Returns the token in each row's `slot` where that is proved, and the dense head's elsewhere."""
     # A log-probability needs every logit.
     proved = shortlist.certified & (draw.sampler.logprobs == Logprobs.NONE)
     proved &= jnp.isfinite(shortlist.logits.max(-1))
@@ -172,4 +170,4 @@ def or_dense(
 
     # The first unproved node on the true path is on the path that these tokens give too.
     pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)
-    return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab)
+    return pick, Tally(1.0 * proved, 1.0 * ~proved, proved * shortlist.scored / model.config.vocab_size)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pdecode.models import Model
+from pdecode.models import PagedModel
 from pdecode.sampling import Draw, Pick, Sampler
 
 Used = Callable[[Array], Array]  # given a token for each row [B], the rows [B] whose answers will be used
@@ -26,17 +26,19 @@ class Tally(NamedTuple):
 
 
 class DenseHead(struct.PyTreeNode):
-    def scan(self, model: Model, hidden: Array, sampler: Sampler | None = None) -> Array:
-        """[B, T, V] estimates of the logits, up to a constant for each token of the pass. This head's are exact.
+    def scan(self, model: PagedModel, hidden: Array, sampler: Sampler | None = None) -> Array:
+        """Returns [B, T, V] estimates of the logits, up to a constant for each token of the pass.
+
+        This head's are exact.
 
         Those that `pick` is to take need the `sampler` that it will draw with.
         """
         return model.logits(hidden)
 
-    def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
-        """The token after each of B nodes."""
+    def pick(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
+        """Returns the token after each of B nodes."""
         return draw.pick(estimates), Tally.zeros(len(hidden))
 
-    def fits(self, model: Model) -> Array:
-        """Whether the head was made for these weights."""
+    def fits(self, model: PagedModel) -> Array:
+        """Returns whether the head was made for these weights."""
         return jnp.array(True)

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from pdecode.head.certified import CertifiedHead, or_dense
 from pdecode.head.dense import Tally, Used
-from pdecode.models import Model
+from pdecode.models import PagedModel
 from pdecode.sampling import Draw, Logprobs, Pick, Sampler
 
 
@@ -14,15 +14,13 @@ class GreedyHead(struct.PyTreeNode):
     certified: CertifiedHead
     stale: Array | bool = False  # whether the weights have changed since its index was built
 
-    def fits(self, model: Model) -> Array:
+    def fits(self, model: PagedModel) -> Array:
         return self.stale | self.certified.fits(model)
 
-    def scan(self, model: Model, hidden: Array, sampler: Sampler) -> Array:
-        return lax.cond(
-            self._needs_all(sampler), model.logits, lambda hidden: self.certified.scan(model, hidden), hidden
-        )
+    def scan(self, model: PagedModel, hidden: Array, sampler: Sampler) -> Array:
+        return lax.cond(self._needs_all(sampler), model.logits, lambda x: self.certified.scan(model, x), hidden)
 
-    def pick(self, model: Model, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
+    def pick(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         def certified() -> tuple[Pick, Tally]:
             slot, shortlist = self.certified.greedy(model, hidden, estimates, draw)
             return or_dense(model, hidden, draw, used, slot, shortlist)

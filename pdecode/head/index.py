@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.launch import dot_transposed
+from pdecode import sharding
 from pdecode.head.bounds import Bound, Clusters, Sketch, length, rounding
-from pdecode.models import Matrix, Model, Transformer, sharding
+from pdecode.models import PagedModel
+from pdecode.ops import Linear
 from pdecode.sampling.noise import hashed
 
 Progress = Callable[[Sequence], Iterable]
@@ -21,8 +23,8 @@ _LLOYD_ROUNDS = 5
 _INT4_CLIPS = (1.0, 0.85, 0.7, 0.55)  # with 15 levels, clipping a row's largest weights lowers its error
 
 
-def _chunks(model: Transformer, progress: Progress = iter) -> Iterator[Array]:
-    """The head's rows, an equal part of each shard at a time, so that no row leaves its device. See `_join`."""
+def _chunks(model: PagedModel, progress: Progress = iter) -> Iterator[Array]:
+    """Yields the head's rows, an equal part of each shard at a time, so that no row leaves its device. See `_join`."""
     model, (vocab, width) = model.located(), model.output.weight.shape
     shards = sharding.axis_size(model.mesh, "model") if _split(model) else 1
     size, held = max(_CHUNK_WEIGHTS // width, 1), vocab // shards
@@ -31,44 +33,44 @@ def _chunks(model: Transformer, progress: Progress = iter) -> Iterator[Array]:
         yield jax.block_until_ready(_chunk(model.without_layers(), start, min(size, held - start)))
 
 
-def _join(model: Model, parts: Sequence[Array]) -> Array:
-    """What was computed for each row of `_chunks`, in the order of the tokens."""
+def _join(model: PagedModel, parts: Sequence[Array]) -> Array:
+    """Returns what was computed for each row of `_chunks`, in the order of the tokens."""
     mesh, split = _split(model), sharding.P("model")
     return sharding.per_shard(jnp.concatenate, mesh, (split,), split)(list(parts))
 
 
-def _split(model: Model) -> sharding.AnyMesh | None:
-    """The mesh, if the head's rows are split over it."""
+def _split(model: PagedModel) -> sharding.AnyMesh | None:
+    """Returns the mesh, if the head's rows are split over it."""
     mesh = model.mesh
-    return mesh if sharding.axis_for(mesh, "model", model.config.vocab) and not sharding.is_foreign(mesh) else None
+    return mesh if sharding.axis_for(mesh, "model", model.config.vocab_size) and not sharding.is_foreign(mesh) else None
 
 
-def _on_shards(function: Callable[[Matrix], Array], model: Model, out_spec: sharding.P) -> Array:
+def _on_shards(function: Callable[[Linear], Array], model: PagedModel, out_spec: sharding.P) -> Array:
     matrix = model.output.replace(bias=None, lora=None)
     return sharding.per_shard(function, _split(model), (sharding.P("model"),), out_spec)(matrix)
 
 
-def _rows(model: Model, matrix: Matrix, ids: Array) -> Array:
-    """Rows as the dense head multiplies them: wide weights are rounded to the arithmetic's type."""
+def _rows(model: PagedModel, matrix: Linear, ids: Array) -> Array:
+    """Returns rows as the dense head multiplies them: wide weights are rounded to the arithmetic's type."""
     rows = matrix.rows(ids, model.backend)
     return lax.reduce_precision(rows, 8, 7) if model.dtype == "bfloat16" and matrix.scale is None else rows
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _chunk(model: Model, start: int, count: int) -> Array:
+def _chunk(model: PagedModel, start: int, count: int) -> Array:
     return _on_shards(lambda matrix: _rows(model, matrix, start + jnp.arange(count)), model, sharding.P("model"))
 
 
-def fingerprint(model: Model) -> Array:
-    """[2] uint32: a hash of the head's values, whatever their type or sharding. It can be traced."""
+def fingerprint(model: PagedModel) -> Array:
+    """Returns [2] uint32: a hash of the head's values, whatever their type or sharding. It can be traced."""
     return _fingerprint(model.located().without_layers())
 
 
 @jax.jit
-def _fingerprint(model: Model) -> Array:
-    def of_shard(matrix: Matrix) -> Array:
+def _fingerprint(model: PagedModel) -> Array:
+    def of_shard(matrix: Linear) -> Array:
         held, width = matrix.weight.shape
-        first = lax.axis_index("model") * held if held < model.config.vocab else 0
+        first = lax.axis_index("model") * held if held < model.config.vocab_size else 0
         size = min(max(_CHUNK_WEIGHTS // width, 1), held)
 
         def add(index: Array, total: Array) -> Array:
@@ -80,13 +82,13 @@ def _fingerprint(model: Model) -> Array:
             return total + jnp.stack([mixed.sum(), (mixed * (2 * places + 1) ^ mixed >> 15).sum()])
 
         total = lax.fori_loop(0, -(-held // size), add, jnp.zeros(2, jnp.uint32))
-        return lax.psum(total, "model") if held < model.config.vocab else total
+        return lax.psum(total, "model") if held < model.config.vocab_size else total
 
     return _on_shards(of_shard, model, sharding.P())
 
 
-def build_sketch(model: Transformer, bits: int, progress: Progress) -> Sketch:
-    vocab = model.config.vocab
+def build_sketch(model: PagedModel, bits: int, progress: Progress) -> Sketch:
+    vocab = model.config.vocab_size
     mean = functools.reduce(jnp.add, (rows.sum(0) for rows in _chunks(model))) / vocab
     spread = jnp.sqrt(functools.reduce(jnp.add, (jnp.square(rows - mean).sum(0) for rows in _chunks(model))) / vocab)
     exponents = jnp.round(jnp.log2(jnp.maximum(spread, 1e-20) / jnp.maximum(jnp.median(spread), 1e-20)))
@@ -119,8 +121,8 @@ def _sketch_rows(rows: Array, mean: Array, columns: Array, bits: int) -> tuple[A
     return codes, scales, wrong + unit * (length(even) + wrong), unit * (length(rows) + length(mean))
 
 
-def build_clusters(model: Transformer, progress: Progress) -> Clusters:
-    """Lloyd's k-means, started from evenly spaced rows."""
+def build_clusters(model: PagedModel, progress: Progress) -> Clusters:
+    """Clusters the head's rows by Lloyd's k-means, started from evenly spaced rows."""
     matrix = model.output
     vocab, width = matrix.weight.shape
     count = max(round(_CLUSTER_SHARE * vocab), 1)
@@ -146,12 +148,12 @@ def _nearest(rows: Array, means: Array) -> Array:
     return (jnp.square(means).sum(1) - 2 * dot_transposed(rows, means)).argmin(1).astype(jnp.int32)
 
 
-def shard_bound(bound: Bound, model: Transformer) -> Bound:
+def shard_bound(bound: Bound, model: PagedModel) -> Bound:
     """Splits what has a row for each token over the `model` axis."""
-    mesh, vocab = model.mesh, model.config.vocab
+    mesh, vocab = model.mesh, model.config.vocab_size
 
     def constrain(bound: Any, _: Array) -> Any:
         by_token = sharding.P(sharding.axis_for(mesh, "model", vocab))
         return jax.tree.map(lambda x: sharding.constrain(x, mesh, by_token if len(x) == vocab else sharding.P()), bound)
 
-    return bound if mesh is None else jax.jit(constrain, keep_unused=True)(bound, model.final_norm.weight)
+    return bound if mesh is None else jax.jit(constrain, keep_unused=True)(bound, model.anchor)

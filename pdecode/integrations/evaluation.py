@@ -28,7 +28,7 @@ class Evaluation:
             raise SettingError(f"There is no task {unknown[0]!r}. `lm-eval ls tasks` lists them.")
 
     def __call__(self, model: PdecodeLM, **settings: Any) -> dict[str, Any]:
-        """The harness's record, as plain data."""
+        """Returns the harness's record, as plain data."""
         with failures_named(DataError, "The evaluation failed"):
             record = simple_evaluate(model, tasks=self._tasks, task_manager=self._manager, **settings)
         return json.loads(json.dumps(record, default=handle_non_serializable))

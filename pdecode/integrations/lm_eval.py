@@ -16,12 +16,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from pdecode.api import generate_batch
 from pdecode.checks import check_choice, check_integer
 from pdecode.decoding.method import Method
-from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import PromptError, SettingError
 from pdecode.likelihood import loglikelihood, opening_token
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.load import load
 from pdecode.options import Options
+from pdecode.reuse import DraftMemory
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import row_seed
 from pdecode.text.chat.controls import controls_of
@@ -68,7 +68,7 @@ class PdecodeLM(TemplateLM):
         self.lm = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
         if self.lm.tokenizer is None:
             raise SettingError("An evaluation needs a tokenizer, and this checkpoint has none.")
-        automatic, context = str(batch_size).startswith("auto"), self.lm.model.config.context
+        automatic, context = str(batch_size).startswith("auto"), self.lm.model.config.max_model_len
         self.batch_size = min(_BATCH_SIZE, max_batch_size or _BATCH_SIZE) if automatic else int(batch_size)
         self.tokenizer, self.max_length = self.lm.tokenizer, context if max_length is None else max_length
         check_integer("max_length", self.max_length, 2, context)
@@ -154,7 +154,7 @@ class PdecodeLM(TemplateLM):
 
 
 def _options(asked: dict[str, Any]) -> dict[str, Any]:
-    """Those of `generate`, for a task's `generation_kwargs`."""
+    """Returns the options of `generate` for a task's `generation_kwargs`."""
     given = dict(normalize_gen_kwargs(asked))
     samples = given.pop("do_sample")
     options = {"stop": [text for text in given.pop("until") if text], "max_new_tokens": given.pop("max_gen_toks")}

@@ -16,19 +16,18 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 from pdecode.api import encode, generate_batch
 from pdecode.decoding.method import Method
 from pdecode.decoding.scoring import score
-from pdecode.engine.reuse import DraftMemory
 from pdecode.errors import SettingError
 from pdecode.integrations.tunix_weights import arrays_of, config_of
 from pdecode.loading.families import read_config
-from pdecode.loading.identity import Source, sample_hash_of
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.storage import choose_storage, for_checkpoint
-from pdecode.models import Transformer
+from pdecode.loading.placement import choose_placement, for_checkpoint
+from pdecode.loading.stored.identity import Source, sample_hash_of
+from pdecode.models import Transformer, abstract_model
 from pdecode.models.adapter import with_additions
-from pdecode.models.blueprint import blueprint
-from pdecode.models.sharding import make_mesh, move
+from pdecode.reuse import DraftMemory
 from pdecode.sampling import Sampling
 from pdecode.sampling.noise import row_keys, row_seed, seed_of
+from pdecode.sharding import make_mesh, move
 from pdecode.text.results import Result, Stats
 
 _REFUSED = "beam_size", "return_logits", "return_routed_experts", "store_routed_experts"
@@ -60,13 +59,13 @@ class PdecodeRollout(BaseRollout):
         hf, params = config_of(rollout_actor), nnx.state(rollout_actor, nnx.Param)
         stored = rollout_actor.embedder.input_embedding.dtype.name  # type: ignore[attr-defined]
         dtype = _arithmetic(rollout_actor, stored, rollout_config, devices[0])
-        storage = for_checkpoint(choose_storage(dtype, "auto", kernels, _own_mesh(mesh, len(devices))), stored)
+        placement = for_checkpoint(choose_placement(dtype, "auto", kernels, _own_mesh(mesh, len(devices))), stored)
         with jax.set_mesh(None):
             self._final_norm = nnx.clone(rollout_actor.final_norm)  # type: ignore[attr-defined]
             self._copy_final_norm(params)
             loras = dict(arrays_of(nnx.state(rollout_actor, nnx.LoRAParam), rollout_actor))
             layout = {name: {"shape": x.shape, "dtype": dtype} for name, x in loras.items()}
-            model = self._filled(with_additions(blueprint(read_config(hf, {}), storage), layout), params)
+            model = self._filled(with_additions(abstract_model(read_config(hf, {}), placement), layout), params)
             source = Source(sample_hash_of(model.arrays()))
             self.lm = LanguageModel(model, None, type(rollout_actor).__name__, hf, {}, source)
 
@@ -119,7 +118,10 @@ class PdecodeRollout(BaseRollout):
         return self._tokenizer.eos_id()
 
     def model(self) -> nnx.Module:
-        """A view of the actor. Its last norm is a copy: Tunix sends no updates to a model that shares every array."""
+        """Returns a view of the actor.
+
+        Its last norm is a copy: Tunix sends no updates to a model that shares every array.
+        """
         view: Any = nnx.clone(self._actor)
         view.final_norm = nnx.clone(self._final_norm)
         return view
@@ -179,7 +181,7 @@ def _own_mesh(mesh: Mesh | None, devices: int) -> Mesh | None:
 
 
 def _arithmetic(actor: Any, stored: str, config: RolloutConfig | None, device: Any) -> str:
-    """That which is asked for, or else the actor's. A CPU is faster in float32."""
+    """Returns the type that is asked for, or else the actor's. A CPU is faster in float32."""
     if (dtype := getattr(config, "data_type", None)) is None:
         dtype = "float32" if device.platform == "cpu" else getattr(actor.config, "dtype", stored)
     return jnp.dtype(dtype).name

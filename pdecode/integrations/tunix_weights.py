@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from tunix.models.llama3 import model as llama3
 
+from pdecode import sharding
 from pdecode.errors import CheckpointError
-from pdecode.models import sharding
 
 _CONTEXT = 2**20  # Tunix's models name none, and their positions are not stretched to one
 # Tunix's name: the arrays that it holds side by side, and for a matrix the axes of its inputs.
@@ -43,7 +43,10 @@ _NOT_TEXT = ("vision_encoder.", "embedder.mm_")
 
 
 def config_of(actor: Any) -> dict[str, Any]:
-    """As a `config.json`. It follows what Tunix computes, even where that departs from the published model."""
+    """Returns the actor's configuration as a `config.json`.
+
+    It follows what Tunix computes, even where that departs from the published model.
+    """
     modules = [kind.__module__.split(".") for kind in type(actor).__mro__]
     family = next((path[2] for path in modules if path[:2] == ["tunix", "models"]), type(actor).__name__)
     if family not in ("llama3", "qwen2", "qwen3", "gemma3"):

@@ -12,18 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.launch import round_up
-from pdecode import kept
+from pdecode import disk_cache
 from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.devices import tracing
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.head import CertifiedHead, DenseHead, Head
 from pdecode.head.bounds import Bound, Clusters, Sketch
 from pdecode.head.index import build_clusters, build_sketch, fingerprint, shard_bound
-from pdecode.loading import folders
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.places import MANIFEST, Folder, Location, folder_at
-from pdecode.models import Feed, Transformer, model_of
-from pdecode.models.matrix import named_arrays
+from pdecode.loading.storage import MANIFEST, Folder, Location, folder_at
+from pdecode.loading.stored import folders
+from pdecode.models import ForwardBatch, PagedModel, Placement, model_of, named_arrays
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler
 
@@ -33,7 +32,7 @@ _SKETCH_LAYOUT = 2  # of those in the cache folder; a new one makes them anew
 
 
 def certified_head(
-    lm: LanguageModel | Transformer,
+    lm: LanguageModel | PagedModel,
     bound: str = "int8",
     epsilon: float = 0.0,
     *,
@@ -41,23 +40,36 @@ def certified_head(
     index: Location | None = None,
     measure: bool = True,
 ) -> CertifiedHead:
-    """An output head that scores few rows, and proves that its token is the dense head's.
+    """Builds an output head that scores few rows, and proves that its token is the dense head's (arXiv 2511.21702).
 
-    `bound` is the "int8" or "int4" sketch, or the paper's "clusters". With `epsilon` above 0, sampling may lose that
-    much total variation to fall back less often. `index` is a folder: the index is read from it if it exists, and
-    stored there if not. `measure` times this head against the dense one, and warns if it is not faster.
+    The head's `top_k(model, hidden, k)` and `softmax(model, hidden, temperature)` give its two certificates directly.
 
-    Given `lm.model` with traced weights, it builds the index inside the caller's program.
+    Args:
+        lm: What `load` returns, or its `model`. Given traced weights, the index is built inside the caller's program.
+        bound: "int8" or "int4" bounds each row by a low-precision copy of it. "clusters" uses the paper's k-means
+            centroids and radii.
+        epsilon: 0 is exact. Above 0, a sampled step may also pass when the unscored tokens hold at most this much
+            probability, which is then the most total variation lost before any cut-off.
+        budget: The most rows to score. The default is 1/64 of the vocabulary for "int8", and otherwise 1/16.
+        index: A folder. The index is read from it if it exists, and stored there if not.
+        measure: Times this head against the dense one, and warns if it is not faster here.
+
+    Returns:
+        A pytree to pass as `head=`.
+
+    Raises:
+        SettingError: An argument is out of range, or the model is your own.
+        CheckpointError: The stored index is damaged, or was built for other weights or another bound.
     """
     model = model_of(lm)
     check_choice("bound", bound, _BUDGET_SHARE)
     check_number("epsilon", epsilon, 0, 1)
     if np.ndim(epsilon):
         raise SettingError("epsilon must be one number.")
-    vocab = model.config.vocab
+    vocab = model.config.vocab_size
     budget = _usual_budget(vocab, bound) if budget is None else budget
     budget = check_integer("budget", budget, 1)
-    if bound == "int4" and model.config.width % 2:
+    if bound == "int4" and model.config.hidden_size % 2:
         raise SettingError("The int4 sketch packs pairs of weights, so it needs a model of even width.")
     traced = isinstance(model.output.weight, jax.core.Tracer)
     if traced and index is not None:
@@ -89,13 +101,13 @@ def certified_head(
 
 
 def kept_head(lm: LanguageModel) -> CertifiedHead:
-    """The default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
-    path, stamp = kept.path_of("sketch", _SKETCH_LAYOUT, lm.source.sample_hash), lm.head_fingerprint
-    stored = kept.read(path)
+    """Returns the default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
+    path, stamp = disk_cache.path_of("sketch", _SKETCH_LAYOUT, lm.source.sample_hash), lm.head_fingerprint
+    stored = disk_cache.read(path)
     if stored is None or not np.array_equal(stored.pop("fingerprint"), stamp):
         stored = jax.device_get(vars(certified_head(lm, measure=False).bound))
-        kept.write(path, {"fingerprint": stamp, **stored})
-    vocab = lm.model.config.vocab
+        disk_cache.write(path, {"fingerprint": stamp, **stored})
+    vocab = lm.model.config.vocab_size
     head = CertifiedHead(Sketch(**stored), jnp.asarray(stamp), jnp.float32(0), min(_usual_budget(vocab, "int8"), vocab))
     return jax.device_put(head, lm.model.output.weight.sharding)
 
@@ -116,22 +128,22 @@ def _store(folder: Folder, bound: str, built: Bound, stamp: np.ndarray) -> None:
             raise
 
 
-def _restore(folder: Path, bound: str, model: Transformer, stamp: np.ndarray) -> Bound:
+def _restore(folder: Path, bound: str, model: PagedModel, stamp: np.ndarray) -> Bound:
     folders.verify(folder, "head index")
     with folders.reading(folder, "head index") as manifest:
         if manifest["fingerprint"] != stamp.tolist():
             raise CheckpointError(f"The index in {folder} is stale: it was built for other weights. Build a new one.")
         if manifest["bound"] != bound:
             raise CheckpointError(f"The index in {folder} holds the {manifest['bound']} bound, not the {bound} one.")
-        everywhere = model.final_norm.weight.sharding
+        everywhere = Placement.of(model, "float32").array(()).sharding or model.anchor.sharding
         targets = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in manifest["arrays"].items()}
         return (Clusters if bound == "clusters" else Sketch)(**folders.read_arrays(folder, targets))
 
 
 @jax.jit
-def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Array:
-    """The head alone, one token at a time, on hidden states [n, E]."""
-    nothing, banned = jnp.zeros((1, model.config.vocab), jnp.int32), jnp.zeros((1, 0), jnp.int32)
+def greedy_tokens(model: PagedModel, head: Head, hidden: jax.Array) -> jax.Array:
+    """Runs the head alone, one token at a time, on hidden states [n, E]."""
+    nothing, banned = jnp.zeros((1, model.config.vocab_size), jnp.int32), jnp.zeros((1, 0), jnp.int32)
     draw = Draw(Sampler.greedy(1), nothing[:, 0], nothing, 0.0 * nothing, banned, wide=model.device.wide)
 
     def token(h: jax.Array) -> jax.Array:
@@ -141,10 +153,11 @@ def greedy_tokens(model: Transformer, head: Head, hidden: jax.Array) -> jax.Arra
     return jax.lax.map(token, hidden[:, None])
 
 
-def _speed_ratio(model: Transformer, head: CertifiedHead) -> float:
+def _speed_ratio(model: PagedModel, head: CertifiedHead) -> float:
     model = model.located()
-    tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab
-    hidden = jax.jit(lambda model: model.forward(None, Feed.chain(tokens, jnp.zeros(1, jnp.int32)))[0][0])(model)
+    tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab_size
+    batch = ForwardBatch.chain(tokens, jnp.zeros(1, jnp.int32))
+    hidden = jax.jit(lambda model: model.forward(None, batch)[0][0])(model)
     best = [math.inf, math.inf]
     for _ in range(4):
         for which, candidate in enumerate((DenseHead(), head)):

@@ -10,19 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdecode.checks import check_choice, check_type
+from pdecode.checks import check_choice
 from pdecode.errors import SettingError
 from pdecode.head import CertifiedHead
 from pdecode.head.index import fingerprint
 from pdecode.loading.families import is_multimodal
-from pdecode.loading.identity import Source, base_arrays, identity_of, sample_hash_of
-from pdecode.loading.quantised_files import scheme_of
-from pdecode.loading.tokenizer import on_the_tokenizers_library
+from pdecode.loading.quantization.schemes import scheme_of
+from pdecode.loading.stored.identity import Source, base_arrays, identity_of, sample_hash_of
+from pdecode.loading.tokenizer import on_the_tokenizers_library, with_its_end_token
 from pdecode.loading.updates import updated
-from pdecode.models import Transformer
+from pdecode.models import PagedModel, bytes_per_device, is_quantised, model_of, named_arrays, with_arrays
 from pdecode.models.adapter import adapter_arrays
-from pdecode.models.blueprint import bytes_per_device
-from pdecode.models.matrix import named_arrays, with_arrays
+from pdecode.models.custom import with_automatic_axes
 from pdecode.models.spelling import Spelling
 
 
@@ -35,32 +34,56 @@ class Lineage:
 
 @dataclass(frozen=True, eq=False)
 class LanguageModel:
-    model: Transformer = field(repr=False)  # an ordinary pytree
-    tokenizer: Any = field(repr=False)  # of transformers; None where the checkpoint has none
-    name: str
-    config: Mapping[str, Any] = field(repr=False)  # the checkpoint's config.json
-    generation: Mapping[str, Any] = field(repr=False)  # its generation_config.json
-    source: Source = field(repr=False)
+    """A model with its tokenizer. `load` returns one, and `LanguageModel(model, tokenizer)` wraps a model of your own.
+
+    Attributes:
+        model: The weights, as an ordinary pytree. Given a `Model`, it holds that model's arrays as they are now.
+        tokenizer: A tokenizer of transformers, or None. Without one, prompts are token ids.
+        name: What it was loaded from.
+        config: The checkpoint's config.json.
+        generation: The checkpoint's generation_config.json.
+
+    Raises:
+        SettingError: The model is neither one that pdecode loaded nor a `Model`.
+    """
+
+    model: Any = field(repr=False)
+    tokenizer: Any = field(default=None, repr=False)
+    name: str = "model"
+    config: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    generation: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    source: Source = field(default=Source(""), repr=False)
     lineage: Lineage = field(default_factory=Lineage, init=False, repr=False)
-    updated: bool = field(default=False, init=False, repr=False)  # whether it came from `with_weights`
+    updated: bool = field(default=False, init=False, repr=False)  # Whether it came from `with_weights`.
 
     def __post_init__(self) -> None:
-        check_type("model", self.model, Transformer, "lm.model")
-        object.__setattr__(self, "tokenizer", on_the_tokenizers_library(self.tokenizer))
-        if self.tokenizer is not self.model.spelling.tokenizer:
-            object.__setattr__(self, "model", self.model.replace(spelling=Spelling(self.tokenizer)))
+        model, tokenizer, source = model_of(self.model), on_the_tokenizers_library(self.tokenizer), self.source
+        if model.has_own_head and model is not self.model:
+            model = with_automatic_axes(model).replace(config=with_its_end_token(model.config, tokenizer))
+            source = source if source.sample_hash else Source(sample_hash_of(base_arrays(model)))
+        if tokenizer is not model.spelling.tokenizer:
+            model = model.replace(spelling=Spelling(tokenizer))
+        vars(self).update(model=model, tokenizer=tokenizer, source=source)
 
     def replace(self, **changes: Any) -> "LanguageModel":
-        """A copy with, say, `model=` weights that you trained."""
+        """Returns a copy with some attributes changed, such as `model=` for weights that you trained."""
         for name in changes:
             check_choice("What is replaced", name, [part.name for part in dataclasses.fields(self) if part.init])
         return dataclasses.replace(self, **changes)
 
-    def with_weights(self, weights: Mapping[str, Any] | Transformer) -> "LanguageModel":
-        """A copy with some or all of its arrays replaced, under Hugging Face's names or the model's own.
+    def with_weights(self, weights: Any) -> "LanguageModel":
+        """Returns a copy with some or all of its arrays replaced.
 
         They stay on the devices, and take the type and the sharding of those that they replace, so that nothing is
-        compiled again. It also takes a whole `lm.model` that you have trained.
+        compiled again.
+
+        Args:
+            weights: A mapping from Hugging Face's names, or the model's own, to arrays. Or a whole model that you
+                have trained, which is the only form for a `Model` of your own.
+
+        Raises:
+            SettingError: A value is no array of floats, or the model has other settings.
+            CheckpointError: A name or a shape does not fit, or the array belongs to a quantised base.
         """
         lm = self.replace(model=updated(self.model, self.config, weights))
         vars(lm).update(lineage=self.lineage, updated=True)
@@ -73,10 +96,10 @@ class LanguageModel:
         notes = [f"{self.name} is multimodal, and only its text model is loaded."] * is_multimodal(self.config)
         if scheme and scheme.activations:
             notes.append(f"Only the weights of {self.name} are kept quantised; activations keep their precision.")
-        if config.context < config.long_context:
+        if config.max_model_len < config.long_context:
             notes.append(
-                f"The context of {self.name} ends at {config.context} tokens, after which it encodes all positions "
-                f"anew. With long_context=True it does so from the start, and has {config.long_context}."
+                f"The context of {self.name} ends at {config.max_model_len} tokens, after which it encodes all "
+                f"positions anew. With long_context=True it does so from the start, and has {config.long_context}."
             )
         return notes
 
@@ -95,7 +118,7 @@ class LanguageModel:
     @functools.cached_property
     def sample_hash(self) -> str:
         """A hash of a few base weights, which stands for the identity in what format versions 1 and 2 stored."""
-        return self.source.sample_hash if self.model.is_quantised else sample_hash_of(base_arrays(self.model))
+        return self.source.sample_hash if is_quantised(self.model) else sample_hash_of(base_arrays(self.model))
 
     @property
     def adapter_identity(self) -> str:
@@ -104,10 +127,10 @@ class LanguageModel:
         return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays)).hexdigest()[:32]
 
     @functools.cached_property
-    def pinned(self) -> Transformer:
+    def pinned(self) -> PagedModel:
         """The model, with every array committed to its device. JAX would compile again where only that differs."""
         loose = {name: x for name, x in named_arrays(self.model).items() if not getattr(x, "committed", True)}
-        home = self.model.embedding.weight.sharding
+        home = self.model.anchor.sharding
         return with_arrays(self.model, jax.device_put(loose, home)) if self.model.mesh is None else self.model
 
     @functools.cached_property

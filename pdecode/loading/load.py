@@ -16,26 +16,28 @@ from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.loading import draft_formats, drafts, folders, own_drafts, peft
-from pdecode.loading.description import is_base_of, matrix_type, restored_plan, restored_source
+from pdecode.loading import peft
+from pdecode.loading.checkpoint.files import ADAPTER_FILES, read_json, read_model_config
+from pdecode.loading.checkpoint.hub import find_folder, pinned
+from pdecode.loading.checkpoint.judging import Judged, expected_plan, judge_draft, judge_model
+from pdecode.loading.checkpoint.tensors import FLOAT_TYPES, Tensor, list_tensors
+from pdecode.loading.checkpoint.weights import fill, match_model
+from pdecode.loading.drafters import bundled, formats, reading
 from pdecode.loading.families import family_of, read_config
-from pdecode.loading.files import ADAPTER_FILES, read_json, read_model_config
-from pdecode.loading.hub import find_folder, pinned
-from pdecode.loading.identity import Source, hash_array, hash_samples, identity_of, joined, sample
-from pdecode.loading.judging import Judged, expected_plan, judge_draft, judge_model
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.places import Location, folder_at, is_url
-from pdecode.loading.quantised_files import Codes, scheme_of
-from pdecode.loading.storage import check_room, choose_storage, for_checkpoint
-from pdecode.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
+from pdecode.loading.placement import check_room, choose_placement, for_checkpoint
+from pdecode.loading.quantization.readers import Codes
+from pdecode.loading.quantization.schemes import scheme_of
+from pdecode.loading.storage import Location, folder_at, is_url
+from pdecode.loading.stored import folders
+from pdecode.loading.stored.description import is_base_of, matrix_type, restored_plan, restored_source
+from pdecode.loading.stored.identity import Source, hash_array, hash_samples, identity_of, joined, sample
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
-from pdecode.loading.weights import fill, match_model
-from pdecode.models import Config, Draft, Transformer
+from pdecode.models import Draft, ModelConfig, Placement, Transformer, abstract_model, unquantized_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
-from pdecode.models.blueprint import Storage, blueprint, unquantized_arrays
-from pdecode.models.matrix import named_arrays, with_arrays
-from pdecode.models.quantized import GROUPS
-from pdecode.models.sharding import axis_size, make_mesh
+from pdecode.models.names import named_arrays, with_arrays
+from pdecode.ops import GROUPS
+from pdecode.sharding import axis_size, make_mesh
 
 
 def load(
@@ -53,23 +55,37 @@ def load(
     subfolder: str | None = None,
     token: str | None = None,
 ) -> LanguageModel:
-    """Loads a model. Code that comes with it is never run.
+    """Loads a model and its tokenizer. Code that comes with a model is never run.
 
-    `dtype` is the arithmetic's: "float32", "bfloat16", or "auto" for bfloat16 on TPUs and recent GPUs. `weights` is
-    "int8" or "int4" for a smaller, lossy model, or "float32" for one to train. `kernels` names one implementation,
-    which then runs or fails.
+    Args:
+        name: A hub name, or the path or URL of a Hugging Face folder or a pdecode folder.
+        dtype: The type of the arithmetic: "float32", "bfloat16", or "auto", which is bfloat16 on TPUs and on GPUs from
+            Ampere. Logits are always float32.
+        mesh: A `jax.sharding.Mesh`, or a string such as "data=2,model=4". The axes are `data`, `model` and `tree`.
+        adapter: A folder from `train`, or a LoRA that PEFT wrote.
+        weights: "int8" or "int4" quantises the matrices as they are read. "float32" keeps them wide, for training. With
+            "auto" and the CPU kernels, bfloat16 weights stay so under float32 arithmetic, which loses nothing.
+        kernels: "auto", or one back end, which then runs or fails: "xla", "native", "tpu", "mosaic", "triton", "cudnn",
+            or "gpu" for the first of Mosaic and Triton that fits. "tpu-interpret", "gpu-interpret" (Triton's kernels)
+            and "mosaic-interpret" run the kernels slowly on any device.
+        draft: A smaller model with the same tokens, a drafter that was trained for this one, or "native" for the
+            model's own multi-token prediction (MTP) head. It cannot change the output.
+        draft_weights: The draft's own `weights`.
+        long_context: Makes a model with LongRoPE encode every text as it does long ones, and lifts its context.
+        revision: The hub's, as in transformers. Like the next two, it applies to `name` alone.
+        subfolder: A folder inside the repository.
+        token: The hub's access token.
 
-    `adapter` is a folder from `pdecode.train`, or a LoRA that PEFT wrote.
+    Returns:
+        The model with its tokenizer.
 
-    `draft` names a smaller model with the same tokens, or a drafter that was trained for this one, or is "native" for
-    a model's own. It makes decoding faster and cannot change the output, not even with `draft_weights="int8"`.
-
-    `long_context` makes a model with LongRoPE encode every text as it does long ones, and lifts its context.
-
-    `revision`, `subfolder` and `token` are the hub's, and apply to `name` alone.
+    Raises:
+        CheckpointError: Something cannot be found, is damaged or is not supported. That is told from the configuration
+            and the index, before weights are fetched, wherever it can be.
+        SettingError: An argument is out of range, or the weights cannot fit in memory.
     """
     name = pinned(name, revision, subfolder, token)
-    storage = choose_storage(dtype, weights, kernels, make_mesh(mesh))
+    placement = choose_placement(dtype, weights, kernels, make_mesh(mesh))
     check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
     check_choice("long_context", long_context, (True, False))
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
@@ -82,14 +98,12 @@ def load(
     if draft is None and draft_weights != "auto":
         raise SettingError("draft_weights needs a draft.")
     adapter_folder = None if adapter is None else _find_adapter(adapter)
-    target, draft_storage = (
-        judge_model(name, storage, long_context),
-        choose_storage(storage.dtype, draft_weights, kernels, storage.mesh),
-    )
+    target = judge_model(name, placement, long_context)
+    draft_storage = choose_placement(placement.dtype, draft_weights, kernels, placement.mesh)
     if draft is not None:
         with _serving(draft, name):
             judge_draft(draft, target, draft_storage)
-    lm = _read(target, storage)
+    lm = _read(target, placement)
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
     if draft is not None:
         with _serving(draft, lm.name):
@@ -108,60 +122,65 @@ def _serving(draft: Location, target: Location) -> Iterator[None]:
         raise CheckpointError(f"The draft {draft} cannot serve {target}. {error}") from None
 
 
-def _read(judged: Judged, storage: Storage) -> LanguageModel:
+def _read(judged: Judged, placement: Placement) -> LanguageModel:
     (name, folder, hf, generation, _), config = judged, judged.plan.config
     if own := folders.kind_of(folder):
         folders.verify(folder := find_folder(name), "model")
     tokenizer = load_tokenizer(folder, family_of(hf).tokenizer)
     config = with_its_end_token(config, tokenizer)
     if own:
-        model, source = _from_pdecode(folder, config, storage)
+        model, source = _from_pdecode(folder, config, placement)
     else:
         config, checkpoint = match_model(family_of(hf), config, list_tensors(find_folder(name)), scheme_of(hf))
-        storage = for_checkpoint(storage, checkpoint.matrix_type)
-        model, source = _fill(storage.with_forms(blueprint(config, storage), checkpoint.forms), checkpoint.read)
+        placement = for_checkpoint(placement, checkpoint.matrix_type)
+        plan = placement.with_quantization(abstract_model(config, placement), checkpoint.quantization)
+        model, source = _fill(plan, checkpoint.read)
     label = str(folder_at(name)) if is_url(name) or Path(name).expanduser().is_dir() else cast(str, name)
     return LanguageModel(model, tokenizer, label, hf, generation, source)
 
 
-def _read_draft(lm: LanguageModel, name: Location, target: Judged, storage: Storage) -> Draft:
-    if name == own_drafts.NATIVE:
+def _read_draft(lm: LanguageModel, name: Location, target: Judged, placement: Placement) -> Draft:
+    if name == bundled.NATIVE:
         tensors = {} if folders.kind_of(folder := find_folder(target.name)) else list_tensors(folder)
-        return own_drafts.native_head(lm, tensors, for_checkpoint(storage, matrix_type(lm.model.without_layers())))
+        return bundled.native_head(lm, tensors, for_checkpoint(placement, matrix_type(lm.model.without_layers())))
     if folders.kind_of(folder := find_folder(name, weights=False)) == "drafter":
-        return drafts.read_trained(find_folder(name), lm, for_checkpoint(storage, "bfloat16"))
-    read = draft_formats.reader_of(hf := read_model_config(folder))
-    if read is None and not own_drafts.is_assistant(hf):
-        return drafts.small_model(lm, _read(judge_model(name, storage), storage))
+        return reading.read_trained(find_folder(name), lm, for_checkpoint(placement, "bfloat16"))
+    read = formats.reader_of(hf := read_model_config(folder))
+    if read is None and not bundled.is_assistant(hf):
+        return reading.small_model(lm, _read(judge_model(name, placement), placement))
     tensors = list_tensors(find_folder(name))
-    storage = for_checkpoint(storage, _type_of_matrices(tensors))
+    placement = for_checkpoint(placement, _type_of_matrices(tensors))
     if read is None:
-        return own_drafts.assistant(lm, hf, tensors, storage)
+        return bundled.assistant(lm, hf, tensors, placement)
     tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-    return drafts.read_published(draft_formats.Published(hf, tensors, lm.model, storage), read)
+    return reading.read_published(formats.Published(hf, tensors, lm.model, placement), read)
 
 
 class Needs(NamedTuple):
-    config: Config
+    config: ModelConfig
     parts: dict[str, int]  # bytes on each device
     largest_batch: int | None
 
 
-def memory_needed(folder: Path, rows: int, context: int, storage: Storage) -> Needs:
-    """For `generate_batch`, whose automatic method has tables and narrows as rows are added. No weights are read."""
+def memory_needed(folder: Path, rows: int, context: int, placement: Placement) -> Needs:
+    """Works out the memory for `generate_batch`, whose automatic method has tables and narrows as rows are added.
+
+    No weights are read.
+    """
     hf = read_model_config(folder)
     config = read_config(hf, {})
-    if context > config.context:
-        raise SettingError(f"The context of {context} tokens is past the model's, {config.context}.")
-    plan = _stored_plan(folder, config, storage)[0] if folders.kind_of(folder) else expected_plan(hf, config, storage)
+    if context > config.max_model_len:
+        raise SettingError(f"The context of {context} tokens is past the model's, {config.max_model_len}.")
+    stored = folders.kind_of(folder)
+    plan = _stored_plan(folder, config, placement)[0] if stored else expected_plan(hf, config, placement)
     decoder = Decoder.assemble(plan, Recycling(1) if config.autoregressive else None, None, rows)
     footprint, shape = Footprint.of(decoder), Shape.fitting(decoder.method, 1, context - 1)
-    rows = rows if rows == 1 else round_up(rows, axis_size(storage.mesh, "data"))
+    rows = rows if rows == 1 else round_up(rows, axis_size(placement.mesh, "data"))
     return Needs(config, footprint.parts(rows, shape), footprint.largest_batch(shape))
 
 
 def stored_type(name: Location) -> str:
-    """The narrowest arithmetic type that holds a checkpoint's matrices exactly."""
+    """Returns the narrowest arithmetic type that holds a checkpoint's matrices exactly."""
     folder = find_folder(name, weights=False)
     if folders.kind_of(folder):
         return "bfloat16" if read_json(folder / folders.MANIFEST).get("weights") == "bfloat16" else "float32"
@@ -191,20 +210,20 @@ def _fill(plan: Transformer, read: Callable[[str], Any]) -> tuple[Transformer, S
     return model, Source(hash_samples(samples), *identities)
 
 
-def _stored_plan(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, str, Source]:
-    """Of a pdecode folder: the model without its values, the type of the stored matrices, and their source."""
+def _stored_plan(folder: Path, config: ModelConfig, placement: Placement) -> tuple[Transformer, str, Source]:
+    """Returns a pdecode folder's model without its values, the type of its stored matrices, and their source."""
     with folders.reading(folder, "model") as manifest:
         stored = manifest["weights"]
         if stored in GROUPS:
-            if storage.weights in GROUPS.keys() - {stored} or storage.wide:
-                raise SettingError(f"{folder} holds {stored} weights. For {storage.weights}, load the full ones.")
-            storage = dataclasses.replace(storage, weights=stored, grouped=manifest.get("grouped", False))
-        return restored_plan(manifest, config, for_checkpoint(storage, stored)), stored, restored_source(manifest)
+            if placement.weights in GROUPS.keys() - {stored} or placement.wide:
+                raise SettingError(f"{folder} holds {stored} weights. For {placement.weights}, load the full ones.")
+            placement = dataclasses.replace(placement, weights=stored, grouped=manifest.get("grouped", False))
+        return restored_plan(manifest, config, for_checkpoint(placement, stored)), stored, restored_source(manifest)
 
 
-def _from_pdecode(folder: Path, config: Config, storage: Storage) -> tuple[Transformer, Source]:
-    plan, stored, source = _stored_plan(folder, config, storage)
-    if storage.weights in GROUPS and stored not in GROUPS:
+def _from_pdecode(folder: Path, config: ModelConfig, placement: Placement) -> tuple[Transformer, Source]:
+    plan, stored, source = _stored_plan(folder, config, placement)
+    if placement.weights in GROUPS and stored not in GROUPS:
         targets = unquantized_arrays(plan)
         return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])
     check_room(plan)

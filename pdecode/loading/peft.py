@@ -3,7 +3,6 @@
 A LoRA on a layer's matrix stays beside it, so narrow weights stay narrow. Whatever else the adapter changes is merged.
 """
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,20 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdecode.errors import CheckpointError, failures_named
+from pdecode.loading.checkpoint.files import ADAPTER_FILES, read_json
+from pdecode.loading.checkpoint.tensors import Tensor, check_tensor, list_tensors
+from pdecode.loading.checkpoint.weights import check_no_surplus, fill
 from pdecode.loading.families import family_of
 from pdecode.loading.families.family import Family, Source
 from pdecode.loading.families.keys import Json
-from pdecode.loading.files import ADAPTER_FILES, read_json
-from pdecode.loading.identity import hash_samples, sample
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.tensors import Tensor, check_tensor, list_tensors
+from pdecode.loading.stored.identity import hash_samples, sample
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
-from pdecode.loading.weights import check_no_surplus, fill
-from pdecode.models import Lora, Matrix, Transformer, quantized
+from pdecode.models import Placement, Transformer, abstract_model
 from pdecode.models.adapter import has_lora
-from pdecode.models.blueprint import Storage, blueprint
-from pdecode.models.matrix import gathered, named_arrays, named_matrices, with_arrays, with_matrices
-from pdecode.models.sharding import place
+from pdecode.models.names import named_arrays, named_linears, with_arrays, with_linears
+from pdecode.ops import Linear, Lora, gathered, quantization
+from pdecode.sharding import place
 
 CONFIG = "adapter_config.json"
 _REFUSED = (
@@ -99,9 +98,8 @@ class _Adapter:
                 up = source.own(self._read(f"{module}.lora_B.weight", outs, len(down)))
                 lora = Lora(down, np.float32(up) * self._scale(name, len(down)))  # type: ignore[arg-type]
                 if self._settings.get("use_dora"):
-                    lengths = source.own(self._read(f"{module}.lora_magnitude_vector", outs)).astype(np.float32)[
-                        :, None
-                    ]
+                    magnitudes = self._read(f"{module}.lora_magnitude_vector", outs)
+                    lengths = source.own(magnitudes).astype(np.float32)[:, None]
             elif (name := f"{module}.lora_embedding_A") in self.tensors:
                 up = self._read(name, *self.tensors[name].shape[:1], outs).T
                 down = self._read(f"{module}.lora_embedding_B", width, up.shape[1]).T
@@ -144,22 +142,22 @@ def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:
 
 
 def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[str, Tensor]) -> Transformer:
-    """With the size that the adapter's embeddings have, and untied if it changes either of them."""
+    """Returns the model with the size of the adapter's embeddings, and untied if the adapter changes either of them."""
     names = family.vocabulary_tensors
-    sizes = {tensors[name].shape[:1] for name in names if name in tensors} - {(model.config.vocab,), ()}
+    sizes = {tensors[name].shape[:1] for name in names if name in tensors} - {(model.config.vocab_size,), ()}
     if sizes and not all(name in tensors for name in names):
         raise CheckpointError("It changes the vocabulary's size, and so must hold both the embedding and the head.")
     touching = [name for name in tensors if name.startswith(tuple(x.removesuffix("weight") for x in names))]
     tied = model.head is None and not touching
-    config = dataclasses.replace(model.config, vocab=max(sizes, default=[model.config.vocab])[0], tied=tied)
+    config = model.config.replace(vocab_size=max(sizes, default=[model.config.vocab_size])[0], tied=tied)
     return model.replace(config=config, head=None if tied else model.output)
 
 
 def _changed(model: Transformer, family: Family, adapter: _Adapter) -> tuple[Transformer, dict[str, np.ndarray]]:
-    """Also returns a sample of each array into which something was merged."""
-    matrices, arrays, everywhere = named_matrices(model), named_arrays(model), model.final_norm.weight.sharding
-    new_matrices, new_arrays, merged = dict[str, Matrix](), dict[str, Any](), {}
-    for name, source in family.sources(blueprint(model.config, Storage())).items():
+    """Applies the adapter. It also returns a sample of each array into which something was merged."""
+    matrices, arrays, everywhere = named_linears(model), named_arrays(model), model.final_norm.weight.sharding
+    new_matrices, new_arrays, merged = dict[str, Linear](), dict[str, Any](), {}
+    for name, source in family.sources(abstract_model(model.config, Placement())).items():
         changes = [adapter.change(source, tensor) for tensor in source.tensors]
         if all(part is None for change in changes for part in change):
             continue
@@ -176,11 +174,12 @@ def _changed(model: Transformer, family: Family, adapter: _Adapter) -> tuple[Tra
             new_matrices[module] = _refilled(model, module, matrices[module], new)
         else:
             new_arrays[name] = place(new.astype(np.float32), arrays[name].sharding)
-    return with_arrays(with_matrices(model, new_matrices), new_arrays), merged
+    return with_arrays(with_linears(model, new_matrices), new_arrays), merged
 
 
-def _refilled(model: Transformer, name: str, old: Matrix, new: np.ndarray) -> Matrix:
-    if old.form is not None and model.embedding.scale is None:
+def _refilled(model: Transformer, name: str, old: Linear, new: np.ndarray) -> Linear:
+    if old.quantization is not None and model.embedding.scale is None:
         raise CheckpointError(f"It would have to be merged into {name}, which the checkpoint has quantised.")
-    storage = Storage.of(model, quantized.kind_of(new) if new.dtype == old.weight.dtype else model.dtype)
-    return fill(storage.in_form(old.axes, new.shape, False, old.form), lambda _: new).replace(bias=old.bias)
+    placement = Placement.of(model, quantization.kind_of(new) if new.dtype == old.weight.dtype else model.dtype)
+    plan = placement.quantized_linear(old.axes, new.shape, False, old.quantization)
+    return fill(plan, lambda _: new).replace(bias=old.bias)

@@ -15,26 +15,42 @@ from safetensors.numpy import save_file
 
 from pdecode.checks import check_choice
 from pdecode.errors import CheckpointError
-from pdecode.loading import folders
-from pdecode.loading.description import changed_settings, describe, describe_base, forms, matrix_type
+from pdecode.loading.checkpoint.hub import code_files
 from pdecode.loading.families import family_of, text_part
-from pdecode.loading.hub import code_files
 from pdecode.loading.language_model import LanguageModel, check_loaded
-from pdecode.loading.places import Location, folder_at
+from pdecode.loading.storage import Location, folder_at
+from pdecode.loading.stored import folders
+from pdecode.loading.stored.description import (
+    changed_settings,
+    describe,
+    describe_base,
+    matrix_type,
+    quantization_configs,
+)
+from pdecode.models import Placement, abstract_model, named_arrays, named_linears, transformer_of
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
-from pdecode.models.blueprint import Storage, blueprint
-from pdecode.models.matrix import gathered, named_arrays, named_matrices
+from pdecode.ops import gathered
 
 _SHARD_BYTES = 2 * 10**9
 
 
 def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: bool = False) -> None:
-    """Stores a model with its config and tokenizer, in a folder or at a URL.
+    """Stores a model with its configuration, its tokenizer and its LoRAs. The draft is left out, with a warning.
 
-    `overwrite` replaces a local folder, and only if pdecode wrote it. `to="hf"` writes what transformers loads: a LoRA
-    is merged, and the masks' embeddings are left out.
+    Args:
+        lm: What `load` or `with_weights` returns.
+        folder: A path, or an fsspec URL.
+        to: "orbax" restores on any mesh. "hf" writes what transformers loads: a LoRA is merged, quantised weights are
+            widened to float32, and the masks' embeddings and all of a multimodal model that is not text are left out.
+        overwrite: Replaces a local folder, and only if pdecode wrote it.
+
+    Raises:
+        CheckpointError: The folder exists or cannot be written, or the model has a change that cannot be stored. With
+            "hf", that includes a gated adapter, and a model that needs its own code where the checkpoint has none.
+        SettingError: The model is your own.
     """
     check_loaded(lm)
+    transformer_of(lm, "save")
     check_choice("to", to, ("orbax", "hf"))
     if lm.model.draft is not None:
         warnings.warn("The draft is not stored with the model. Name it again with load(draft=...).", stacklevel=2)
@@ -95,9 +111,9 @@ def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
         _copy_code(lm, staging)
     config = {key: x for key, x in text_part(lm.config).items() if key not in ("torch_dtype", "quantization_config")}
     config |= {"architectures": [family.architecture]} if family.architecture else {}
-    config |= {"vocab_size": lm.model.config.vocab} if "vocab" in changed_settings(lm) else {}
+    config |= {"vocab_size": lm.model.config.vocab_size} if "vocab" in changed_settings(lm) else {}
     # Rounding would change merged or dequantised weights.
-    narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model) and not forms(lm.model)
+    narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model) and not quantization_configs(lm.model)
     dtype = "bfloat16" if narrow else "float32"
     _write_description(lm, {**config, "dtype": dtype, "tie_word_embeddings": lm.model.head is None}, staging)
 
@@ -114,9 +130,9 @@ def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
 
 
 def _hugging_face_tensors(lm: LanguageModel, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-    nodes = named_arrays(lm.model) | {f"{name}.weight": matrix for name, matrix in named_matrices(lm.model).items()}
-    config = dataclasses.replace(lm.model.config, tied=lm.model.head is None)
-    sources = family_of(lm.config).sources(blueprint(config, Storage()))
+    nodes = named_arrays(lm.model) | {f"{name}.weight": matrix for name, matrix in named_linears(lm.model).items()}
+    config = lm.model.config.replace(tied=lm.model.head is None)
+    sources = family_of(lm.config).sources(abstract_model(config, Placement()))
     for _, group in itertools.groupby(sources, lambda name: sources[name].tensors):
         parts = {name: np.asarray(gathered(nodes[name])).astype(dtype) for name in group}
         yield from sources[next(iter(parts))].written(list(parts.values())).items()

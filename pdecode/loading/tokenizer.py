@@ -1,20 +1,19 @@
 """Loads a tokenizer in the one form that the rest relies on: transformers' wrapper of the tokenizers library."""
 
-import dataclasses
 import importlib.util
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from pdecode.errors import CheckpointError, failures_named
-from pdecode.loading.files import read_json
-from pdecode.models import Config
+from pdecode.loading.checkpoint.files import read_json
+from pdecode.models import ModelConfig
 
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 def load_tokenizer(folder: Path, kind: str) -> Any:
-    """`kind` names a class of transformers. None where the folder has no tokenizer."""
+    """Loads the folder's tokenizer, or returns None if it has none. `kind` names a class of transformers."""
     files = (*_FILES, "tekken.json") if importlib.util.find_spec("mistral_common") else _FILES
     if not any((folder / name).exists() for name in files):
         return None
@@ -49,7 +48,9 @@ def _with_a_template(tokenizer: Any, folder: Path) -> Any:
 
 
 def _departs(tokenizer: Any, folder: Path) -> bool:
-    """Whether transformers took another library, or built Llama 2's spelling of spaces over a byte-level vocabulary."""
+    """Returns whether transformers took another library, or built Llama 2's spelling of spaces over a byte-level
+    vocabulary.
+    """
     if not hasattr(tokenizer, "backend_tokenizer"):
         return True
     if "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder):
@@ -75,10 +76,10 @@ def on_the_tokenizers_library(tokenizer: Any) -> Any:
         return transformers.PreTrainedTokenizerFast.from_pretrained(copy, add_bos_token=starts)
 
 
-def with_its_end_token(config: Config, tokenizer: Any) -> Config:
+def with_its_end_token(config: ModelConfig, tokenizer: Any) -> ModelConfig:
     """A tuned model often ends its turns with a token that only its tokenizer was told of."""
     ends: list[Any] = [*config.end_tokens, getattr(tokenizer, "eos_token_id", None)]
     added = tokenizer.get_added_vocab() if hasattr(tokenizer, "backend_tokenizer") else {}
     if {"<|channel|>", "<|return|>"} <= added.keys():  # Harmony, whose turn goes on after a message's end
         ends = [end for end in (*ends, added["<|return|>"], added.get("<|call|>")) if end != added.get("<|end|>")]
-    return dataclasses.replace(config, end_tokens=tuple(x for x in dict.fromkeys(ends) if x in range(config.vocab)))
+    return config.replace(end_tokens=tuple(x for x in dict.fromkeys(ends) if x in range(config.vocab_size)))

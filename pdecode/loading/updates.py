@@ -1,6 +1,5 @@
 """Puts a trainer's arrays into a model, without a visit to the host."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdecode.errors import CheckpointError, SettingError
+from pdecode.loading.checkpoint.weights import check_no_surplus
 from pdecode.loading.families import family_of
 from pdecode.loading.families.family import Family, Source
 from pdecode.loading.families.keys import Json
-from pdecode.loading.weights import check_no_surplus
-from pdecode.models import Transformer
+from pdecode.models import Model, PagedModel, Placement, Transformer, abstract_model, is_quantised, named_arrays
 from pdecode.models.adapter import adapter_arrays
-from pdecode.models.blueprint import Storage, blueprint
-from pdecode.models.matrix import named_arrays
-from pdecode.models.sharding import move
+from pdecode.models.custom import CustomModel
+from pdecode.sharding import move
 
 
-def updated(model: Transformer, hf: Json, given: Mapping[str, Any] | Transformer) -> Transformer:
+def updated(model: PagedModel, hf: Json, given: Any) -> PagedModel:
+    if model.has_own_head:
+        if not isinstance(given, Model) or (own := CustomModel.of(given)).structure != vars(model)["structure"]:
+            raise SettingError("A model of your own takes its new weights as a whole model of the same structure.")
+        pairs = zip(model.arrays().items(), own.leaves)
+        return model.with_arrays({name: jax.device_put(x.astype(old.dtype), old.sharding) for (name, old), x in pairs})
     if isinstance(given, Transformer):
         if any(getattr(given, name) != getattr(model, name) for name in ("config", "dtype", "mesh")):
             raise SettingError("That is a model of other settings, type or mesh. Use lm.replace(model=...).")
@@ -35,7 +38,7 @@ def updated(model: Transformer, hf: Json, given: Mapping[str, Any] | Transformer
     new = {name: array for name, array in given.items() if name in old}
     if theirs := {name: array for name, array in given.items() if name not in old}:
         new |= _by_own_names(model, family_of(hf).as_stored_in(theirs), theirs)
-    if model.is_quantised and (base := sorted(new.keys() - adapter_arrays(model).keys())):
+    if is_quantised(model) and (base := sorted(new.keys() - adapter_arrays(model).keys())):
         raise CheckpointError(
             f"{base[0]} belongs to a quantised model, of which only a LoRA can be replaced. Load it with "
             "weights='auto' or 'float32'."
@@ -43,9 +46,9 @@ def updated(model: Transformer, hf: Json, given: Mapping[str, Any] | Transformer
     return model.with_arrays({name: _in_place_of(old[name], array, model.dtype) for name, array in new.items()})
 
 
-def _by_own_names(model: Transformer, family: Family, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    config = dataclasses.replace(model.config, tied=model.head is None)
-    sources = family.sources(blueprint(config, Storage()))
+def _by_own_names(model: Any, family: Family, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    config = model.config.replace(tied=model.head is None)
+    sources = family.sources(abstract_model(config, Placement()))
     embedding, head = family.vocabulary_tensors
     if config.tied and head in tensors and not (embedding in tensors and _same(tensors[head], tensors[embedding])):
         raise CheckpointError(f"This model's head is tied, so {head} must be left out, or equal {embedding}.")

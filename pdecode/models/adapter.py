@@ -1,6 +1,5 @@
 """What training adds to a model: LoRAs, on all of its layers' matrices but the experts', and the masks' embeddings."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,10 @@ import jax.numpy as jnp
 
 from pdecode.checks import check_choice, check_integer
 from pdecode.errors import SettingError, failures_named
-from pdecode.models.matrix import Lora, Matrix, named_matrices, with_matrices
-from pdecode.models.quantized import full_shape
-from pdecode.models.transformer import Transformer, model_of
+from pdecode.models.base import PagedModel
+from pdecode.models.names import named_linears, with_linears
+from pdecode.models.transformer import Transformer, transformer_of
+from pdecode.ops import Linear, Lora, full_shape
 
 _OFFSETS = 16  # anchored masks that are further than this from the known text share the last offset
 
@@ -30,35 +30,45 @@ class Adaptation:
     def of(model: Transformer) -> "Adaptation | None":
         if model.mask_embedding is None or model.config.block_size is None:
             return None
-        lora, anchored = model.layers[0].query.lora, model.mask_offsets is not None
+        lora, anchored = next(iter(_adaptable(model).values())).lora, model.mask_offsets is not None
         if lora is None:
             return Adaptation(model.config.block_size, anchored=anchored)
         return Adaptation(model.config.block_size, len(lora.down), model.gated, lora.down.dtype.name, anchored)
 
     def attach(self, model: Transformer) -> Transformer:
-        """The model with a `jax.ShapeDtypeStruct` for each new array."""
-        width, layout = model.config.width, dict[str, Any]()
+        """Returns the model with a `jax.ShapeDtypeStruct` for each new array."""
+        width, layout = model.config.hidden_size, dict[str, Any]()
         for name, matrix in _adaptable(model).items() if self.rank else ():
             outs, ins = full_shape(matrix.weight)
             shapes = {f"{name}.lora.down": (self.rank, ins), f"{name}.lora.up": (outs, self.rank)}
             layout |= {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
         layout["mask_embedding"] = {"shape": (width,), "dtype": "float32"}
         layout |= {"mask_offsets": {"shape": (_OFFSETS, width), "dtype": "float32"}} if self.anchored else {}
-        config = dataclasses.replace(model.config, block_size=self.block_size)
+        config = model.config.replace(block_size=self.block_size)
         return with_additions(model, layout).replace(config=config, gated=self.gated)
 
 
-def _adaptable(model: Transformer) -> dict[str, Matrix]:
-    return {name: x for name, x in named_matrices({"layers": model.layers}).items() if ".experts." not in name}
+def _adaptable(model: Transformer) -> dict[str, Linear]:
+    return {name: x for name, x in named_linears({"layers": model.layers}).items() if ".experts." not in name}
 
 
 def add_lora(model: Transformer, rank: int = 8, key: Any = 0, *, targets: Sequence[str] | None = None) -> Transformer:
-    """The model with a float32 LoRA, which changes nothing until it is trained. `model.arrays("lora")` are its arrays.
+    """Adds a float32 LoRA, which changes nothing until it is trained. `model.arrays("lora")` are its arrays.
 
-    `key` is a seed or a JAX key. `targets` names the matrices of each layer that get one, as in `["query", "value"]`.
+    Args:
+        model: What `load` returns, or its `model`.
+        rank: The rank of each addition.
+        key: A seed or a JAX key, for the random half of the LoRA.
+        targets: The linear layers that get one, as in `["query", "value"]`. The default is all but the experts'.
+
+    Returns:
+        The model with the LoRA.
+
+    Raises:
+        SettingError: The model has a LoRA already, or a target is unknown.
     """
-    model = model_of(model)
-    rank = check_integer("rank", rank, 1, model.config.width)
+    model = transformer_of(model, "add_lora")
+    rank = check_integer("rank", rank, 1, model.config.hidden_size)
     if has_lora(model):
         raise SettingError("This model already has a LoRA. Train that one, or merge it with save(to='hf').")
     kinds = {name: name.split(".", 2)[2] for name in _adaptable(model)}
@@ -73,7 +83,7 @@ def add_lora(model: Transformer, rank: int = 8, key: Any = 0, *, targets: Sequen
             outs, ins = full_shape(matrix.weight)
             lora = Lora(jax.random.normal(own, (rank, ins)) / math.sqrt(ins), jnp.zeros((outs, rank), jnp.float32))
             adapted[name] = matrix.replace(lora=_beside(model.final_norm.weight, lora))
-    return with_matrices(model, adapted)
+    return with_linears(model, adapted)
 
 
 def _beside(replicated: Any, tree: Any) -> Any:
@@ -87,16 +97,16 @@ def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) 
     arrays: Any = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in layout.items()}
     adapted = {
         name: matrix.replace(lora=Lora(arrays[f"{name}.lora.down"], arrays[f"{name}.lora.up"]))
-        for name, matrix in named_matrices(model).items()
+        for name, matrix in named_linears(model).items()
         if f"{name}.lora.up" in arrays
     }
-    model = with_matrices(model, adapted)
+    model = with_linears(model, adapted)
     return model.replace(mask_embedding=arrays.get("mask_embedding"), mask_offsets=arrays.get("mask_offsets"))
 
 
-def has_lora(model: Transformer) -> bool:
+def has_lora(model: PagedModel) -> bool:
     return any(".lora." in name for name in adapter_arrays(model))
 
 
-def adapter_arrays(model: Transformer) -> dict[str, Any]:
+def adapter_arrays(model: PagedModel) -> dict[str, Any]:
     return {name: x for name, x in model.arrays().items() if name.startswith("mask_") or ".lora." in name}

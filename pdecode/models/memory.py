@@ -6,13 +6,12 @@ import jax
 
 from pdecode.devices import Device
 from pdecode.errors import SettingError
-from pdecode.models.blueprint import bytes_per_device
-from pdecode.models.matrix import total_bytes
-from pdecode.models.protocol import Model
-from pdecode.models.sharding import tree_shards
+from pdecode.models.base import PagedModel
+from pdecode.models.placement import bytes_per_device, total_bytes
+from pdecode.sharding import tree_shards
 
 
-def weight_bytes(model: Model) -> int:
+def weight_bytes(model: PagedModel) -> int:
     """Traced arrays do not show how they are split, so they count as spread as far as can be."""
     leaves = jax.tree.leaves(model)
     if not any(isinstance(x, jax.core.Tracer) for x in leaves):

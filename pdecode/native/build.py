@@ -4,6 +4,7 @@ They are compiled against the installed jaxlib's headers, for the vector instruc
 running, and cached. So the wheel is pure Python and no library meets headers of another version.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -22,30 +23,19 @@ import jaxlib
 from numpy._core._multiarray_umath import __cpu_features__
 
 from pdecode.checks import check_choice
+from pdecode.disk_cache import cache_folder
 from pdecode.errors import SettingError
-from pdecode.paths import cache_folder
+from pdecode.filesystem import replacing
 from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
-_TARGETS = (
-    "matmul",
-    "chosen_rows",
-    "take_rows",
-    "top_k",
-    "contenders",
-    "attention",
-    "mix",
-    "feed_forward",
-    "experts",
-    "delta_rule",
-    "delta_commit",
-)
+_TARGETS = "matmul chosen_rows take_rows top_k contenders attention mix feed_forward experts delta_rule delta_commit"
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
 _UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2", "delta.cc": "-O3"}
 _INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first
 
 
-class Status(NamedTuple):
+class BuildStatus(NamedTuple):
     available: bool
     detail: str  # the instruction set in use, or why there is none
     build: str = "none"  # tells one build of the kernels from another
@@ -60,23 +50,23 @@ def available() -> bool:
 
 
 @functools.cache
-def status() -> Status:
+def status() -> BuildStatus:
     """Loads the kernels, once. `PDECODE_CPU_KERNEL` is `auto`, `off`, or an instruction set that then must work."""
     wanted = os.environ.get("PDECODE_CPU_KERNEL", "auto")
     check_choice("PDECODE_CPU_KERNEL", wanted, ("auto", "off", *_INSTRUCTIONS))
     if wanted == "off":
-        return Status(False, "PDECODE_CPU_KERNEL is off")
+        return BuildStatus(False, "PDECODE_CPU_KERNEL is off")
     try:
         instructions = _instructions(wanted)
         library = _library(instructions)
     except (_UnavailableError, OSError) as error:
         if wanted != "auto":
             raise SettingError(f"PDECODE_CPU_KERNEL={wanted} cannot be used: {error}.") from None
-        return Status(False, str(error))
+        return BuildStatus(False, str(error))
     jax.devices()  # a handler registered before the back end exists can take all of JAX down with it
-    for target in (f"pdecode_{name}" for name in _TARGETS):
+    for target in (f"pdecode_{name}" for name in _TARGETS.split()):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
-    return Status(True, instructions, _build_name(instructions))
+    return BuildStatus(True, instructions, _build_name(instructions))
 
 
 def _instructions(wanted: str) -> str:
@@ -103,11 +93,8 @@ def _library(instructions: str) -> ctypes.CDLL:
         built = Path(scratch) / path.name
         with working("Building the CPU kernels"):
             _compile(instructions, built)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            built = Path(shutil.copy(built, f"{path}.{os.getpid()}")).replace(path)
-        except OSError:
-            pass  # a read-only home costs a build per process
+        with contextlib.suppress(OSError), replacing(path) as partial:  # A read-only home costs a build per process.
+            shutil.copy(built, partial)
         return ctypes.CDLL(str(built))
 
 

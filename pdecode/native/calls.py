@@ -1,6 +1,5 @@
 """The CPU kernels as JAX functions. Their operands stand in the order in which handlers.cc reads them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,56 +11,9 @@ from jax import Array
 from pallas_kernels.attention import Inputs
 
 GROUPS = {"int8": 64, "int4": 32}  # the columns that share a scale, as in formats.h
-PACKED = {"uint8": 2, "uint16": 4}  # the weights in one element
-_LEAST_GROUP = 32
 _NO_WINDOW = 2**30
 
-
-class Weights(NamedTuple):
-    values: Array  # [out, in] float32 or bfloat16, or codes as `pdecode.models.quantized` describes
-    scale: Array | None = None  # [out] float32, or [out, groups]
-    bias: Array | None = None
-    zero: Array | None = None  # [out, groups] int8
-
-    @property
-    def group(self) -> int:
-        """The columns that share a scale."""
-        groups = self.scale.shape[1] if self.scale is not None and self.scale.ndim == 2 else 1
-        return self.values.shape[1] * PACKED.get(self.values.dtype.name, 1) // groups
-
-    @property
-    def kind(self) -> tuple[Any, ...]:
-        """Matrices of one kind can share a call."""
-        grouped = self.scale is not None and self.scale.ndim == 2 and (self.scale.dtype, self.group, self.zero is None)
-        return self.values.dtype, grouped
-
-    def suits(self, arithmetic: Any) -> bool:
-        """Whether the kernels can read it, and widening it to the arithmetic's type would round nothing."""
-        if self.kind[1] or self.values.dtype == jnp.float8_e4m3fn:
-            return self.group % _LEAST_GROUP == 0
-        return self.values.dtype.name in ("bfloat16", "int8", "uint8", jnp.dtype(arithmetic).name)
-
-
-class Gating(NamedTuple):
-    """g sigmoid(slope g + cubic g^3) (u + offset), where the gate g stays under the limit, and u within it."""
-
-    slope: float = 1.0
-    cubic: float = 0.0
-    limit: float = math.inf
-    offset: float = 0.0
-
-    @staticmethod
-    def of(activation: str, clamp: tuple[float, float] | None) -> "Gating":
-        if clamp is not None:
-            return Gating(clamp[0], limit=clamp[1], offset=1.0)
-        slope = math.sqrt(8 / math.pi)  # tanh(x) is 2 sigmoid(2x) - 1
-        return {"silu": Gating(), "gelu_tanh": Gating(slope, 0.044715 * slope)}[activation]
-
-    def apply(self, gate: Array, up: Array) -> Array:
-        if self.limit < math.inf:
-            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
-        slope = self.slope + self.cubic * gate**2 if self.cubic else self.slope
-        return gate * jax.nn.sigmoid(slope * gate) * (up + self.offset)
+Weights = tuple[Any, Any, Any, Any]  # These are the values, scale, bias and zero points of `ops.quantization.Weights`.
 
 
 class Stream(NamedTuple):
@@ -101,29 +53,29 @@ def _checked(weights: Weights) -> tuple[Array | None, ...]:
 
 
 def matmul(x: Array, matrices: Sequence[Weights]) -> list[Array]:
-    """`x @ w.T` in float32 for each of the matrices, which are of one kind. A row of zeros costs nothing."""
-    shapes = [(*x.shape[:-1], len(matrix.values)) for matrix in matrices]
+    """Returns `x @ w.T` in float32 for each of the matrices, which are of one kind. A row of zeros costs nothing."""
+    shapes = [(*x.shape[:-1], len(matrix[0])) for matrix in matrices]
     return _call("matmul", shapes, _floats(x), *map(_checked, matrices))
 
 
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
-    return _call("chosen_rows", [ids.shape], _floats(x), Weights(weight), ids, counts)[0]
+    return _call("chosen_rows", [ids.shape], _floats(x), (weight, None, None, None), ids, counts)[0]
 
 
 def take_rows(weight: Array, ids: Array) -> Array:
-    """Rows of a bfloat16 matrix, in float32. An id outside the matrix gives zeros."""
+    """Returns rows of a bfloat16 matrix, in float32. An id outside the matrix gives zeros."""
     return _call("take_rows", [(*ids.shape, weight.shape[1])], weight, ids.astype(jnp.int32))[0]
 
 
 def top_k(values: Array, k: int, wanted: Array | None = None) -> tuple[Array, Array]:
-    """As `lax.top_k`, for a small k. NaN counts as -inf. Rows that are not `wanted` [...] are not searched."""
+    """Computes `lax.top_k` for a small k. NaN counts as -inf. Rows that are not `wanted` [...] are not searched."""
     shape = (*values.shape[:-1], k)
     best, ids = _call("top_k", [shape, jax.ShapeDtypeStruct(shape, jnp.int32)], _floats(values), wanted)
     return best, ids
 
 
 def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots: int) -> tuple[Array, Array]:
-    """The ids [B, slots] and the number [B] of the tokens that may have the largest logit. See kernels.h."""
+    """Returns the ids [B, slots] and the number [B] of the tokens that may have the largest logit. See kernels.h."""
     shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((len(centres), slots), (len(centres),))]
     ids, counts = _call("contenders", shapes, _floats(centres, factors, radii, slack))
     return ids, counts
@@ -144,7 +96,9 @@ def mix(
     query_scale: float,
     cap: float | None,
 ) -> list[Array]:
-    """The stream after attention, and the new keys and values. Of those and the queries, `inputs` holds only shapes.
+    """Returns the stream after attention, and the new keys and values.
+
+    Of those and the queries, `inputs` holds only shapes.
 
     The matrices are the queries', keys', values' and output's.
     """
@@ -157,13 +111,13 @@ def mix(
 
 
 def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
-    """The stream after the gate, up and down matrices, with SiLU."""
+    """Returns the stream after the gate, up and down matrices, with SiLU."""
     operands, attributes = _half(stream, matrices)
     return _call("feed_forward", [stream.x.shape], operands, **attributes)[0]
 
 
-def experts(x: Array, ids: Array, shares: Array, matrices: Sequence[Weights], gating: Gating) -> Array:
-    """[N, E] for x [N, E], through the experts `ids` [N, chosen] of the stacked gate, up and down matrices."""
+def experts(x: Array, ids: Array, shares: Array, matrices: Sequence[Weights], gating: Any) -> Array:
+    """Runs x [N, E] through the experts `ids` [N, chosen] of the stacked gate, up and down matrices."""
     operands = _floats(x, shares), ids.astype(jnp.int32), *map(_checked, matrices)
     return _call("experts", [x.shape], operands, **{name: np.float32(x) for name, x in gating._asdict().items()})[0]
 
@@ -171,7 +125,7 @@ def experts(x: Array, ids: Array, shares: Array, matrices: Sequence[Weights], ga
 def delta_rule(
     matrices: Array, texts: Sequence[Array], layer: Array, tokens: Sequence[Array], mask: Array
 ) -> list[Array]:
-    """The results and the updates, from a pool's `matrices`. `texts` are the last three of delta::Layout."""
+    """Returns the results and the updates, from a pool's `matrices`. `texts` are the last three of delta::Layout."""
     return _call("delta_rule", [tokens[2].shape] * 2, matrices, _integers(*texts, layer), _floats(*tokens), mask)
 
 
@@ -183,7 +137,7 @@ def delta_commit(
 
 
 def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, Any]]:
-    loras = (stream.adapted, [Weights(x) for lora in stream.loras for x in lora]) if stream.loras else ()
+    loras = (stream.adapted, [(x, None, None, None) for lora in stream.loras for x in lora]) if stream.loras else ()
     operands = _floats(stream.x), stream.real, _floats(stream.norm), loras, *map(_checked, matrices)
     attributes = {name: np.float32(getattr(stream, name)) for name in ("epsilon", "offset", "scale")}
     return operands, attributes | {"loras": np.int32(len(stream.loras))}

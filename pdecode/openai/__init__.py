@@ -5,5 +5,3 @@ It knows nothing of where a body comes from.
 
 from pdecode.openai.requests import Request, read_request
 from pdecode.openai.responses import error_code, response_body
-
-__all__ = ["Request", "error_code", "read_request", "response_body"]

@@ -43,12 +43,8 @@ def response_body(lm: LanguageModel, request: Request, results: Sequence[Result]
         choice |= {"valid": False} if result.valid is False else {}
         choice |= {"notes": result.notes} if result.notes else {}
     model = body.model if isinstance(body.model, str) else lm.name
-    return heading | {
-        "created": int(time.time()),
-        "model": model,
-        "choices": choices,
-        "usage": _usage(results, request.n),
-    }
+    usage = _usage(results, request.n)
+    return heading | {"created": int(time.time()), "model": model, "choices": choices, "usage": usage}
 
 
 def error_code(cause: Exception) -> str:
@@ -141,5 +137,5 @@ def _scored(tokens: list[int], logprobs: list[float] | None, tops: Any) -> list[
 def _speller(lm: LanguageModel) -> Any:
     """Returns a function from a token to its bytes."""
     tokenizer = frozen(lm.tokenizer)
-    texts = vocabulary_of(tokenizer, lm.model.config.vocab).texts
+    texts = vocabulary_of(tokenizer, lm.model.config.vocab_size).texts
     return lambda token: texts.get(token) or (tokenizer.backend.id_to_token(token) or "").encode()

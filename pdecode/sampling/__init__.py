@@ -3,5 +3,3 @@
 from pdecode.sampling.draw import Draw, Pick, Sampler
 from pdecode.sampling.scores import Logprobs, Score
 from pdecode.sampling.settings import Sampling
-
-__all__ = ["Draw", "Logprobs", "Pick", "Sampler", "Sampling", "Score"]

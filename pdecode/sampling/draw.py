@@ -82,7 +82,7 @@ class Draw(struct.PyTreeNode):
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
 
     def ahead(self, offsets: Array, allowed: Array | None, drafts: Array | None = None) -> "Draw":
-        """A draw [B * n] for each of the `offsets` [B, n] from this one, with its own `allowed` [B, n, words].
+        """Returns a draw [B * n] for each of the `offsets` [B, n] from this one, with its own `allowed` [B, n, words].
 
         `drafts` [B, n, m] are the tokens that each follows and `seen` lacks; an id past the vocabulary is none.
         """
@@ -108,16 +108,13 @@ class Draw(struct.PyTreeNode):
 
     def adjust(self, logits: Array, ids: Array | None = None) -> Array:
         """Biases, penalties and bans, on the vocabulary or on `ids`. It never swaps two values of a token's logit."""
-        sampler, (seen, bias) = (
-            self.sampler,
-            (x if ids is None else ranking.take(x, ids) for x in (self.seen, self.bias)),
-        )
+        sampler = self.sampler
+        seen, bias = (x if ids is None else ranking.take(x, ids) for x in (self.seen, self.bias))
         whole, ids = ids is None, self.every_id() if ids is None else ids
         logits, times, penalty = logits + bias, seen // IN_OUTPUT, sampler.repetition_penalty[:, None]
         logits = jnp.where(occurs(seen), jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-        logits -= jnp.where(
-            times > 0, sampler.presence_penalty[:, None] + times * sampler.frequency_penalty[:, None], 0
-        )
+        repeated = sampler.presence_penalty[:, None] + times * sampler.frequency_penalty[:, None]
+        logits -= jnp.where(times > 0, repeated, 0)
         too_early = (seen & ENDS_TEXT > 0) & (self.position < sampler.min_new_tokens)[:, None]
         logits = jnp.where(too_early, jnp.minimum(logits, _LAST_RESORT), logits)
         for banned in self.banned.T:
@@ -134,7 +131,7 @@ class Draw(struct.PyTreeNode):
         return jnp.where(self.sampler.random[:, None], noise.gumbel(self.sampler.keys, self.position, ids), 0)
 
     def floor(self, scaled: Array, outside: Array | float = 0.0) -> Array:
-        """[B, 1] the level under which the cut-offs drop `scaled` logits, whose largest is 0.
+        """Returns [B, 1], the level under which the cut-offs drop `scaled` logits, whose largest is 0.
 
         `outside` is the weight of tokens that `scaled` leaves out.
         """
@@ -180,5 +177,5 @@ def occurs(seen: Array) -> Array:
 
 
 def counted(seen: Array, tokens: Array) -> Array:
-    """With `tokens` [B, n] added to each row's output. An id past the vocabulary is none."""
+    """Returns the counts with `tokens` [B, n] added to each row's output. An id past the vocabulary is none."""
     return jax.vmap(lambda row, ids: row.at[ids].add(IN_OUTPUT, mode="drop"))(seen, tokens)

@@ -19,14 +19,14 @@ _SEED_BITS = 53  # drawn and derived seeds survive JSON readers that use doubles
 
 
 def mix(x: Any) -> Any:
-    """MurmurHash3's finaliser: a bijection on uint32 that maps 0 to 0."""
+    """Applies MurmurHash3's finaliser, a bijection on uint32 that maps 0 to 0."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def hashed(keys: Array, positions: Array, ids: Array) -> Array:
-    """uint32 for keys [..., 2], positions [...] and ids [..., n]."""
+    """Returns uint32 for keys [..., 2], positions [...] and ids [..., n]."""
     first = mix(keys[..., 1] + np.uint32(0x9E3779B9))
     second = mix(keys[..., 0] ^ mix(first ^ mix(positions.astype(jnp.uint32) + np.uint32(0x7F4A7C15))))
     first = mix(first + second)
@@ -55,7 +55,7 @@ def seed_of(words: Any) -> int:
 
 
 def row_seed(seed: int, row: int) -> int:
-    """The seed of a job's row. Row 0 has the job's own."""
+    """Returns the seed of a job's row. Row 0 has the job's own."""
     return seed_of(seed_words(seed) ^ _row_offsets(np.array([row % 2**32], np.uint32))[0])
 
 
@@ -64,7 +64,7 @@ def _row_offsets(rows: np.ndarray) -> np.ndarray:
 
 
 def row_keys(key: Any, batch: int, samples: int = 1) -> Any:
-    """[B, 2] words from a seed, a JAX key, a key per row, or a key for every `samples` rows."""
+    """Returns [B, 2] words from a seed, a JAX key, a key per row, or a key for every `samples` rows."""
     if isinstance(key, int | np.integer):
         key = seed_words(resolve_seed(int(key)))
     elif isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):

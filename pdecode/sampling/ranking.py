@@ -11,12 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.launch import pad_to
-from pdecode import native
-from pdecode.models import sharding
-from pdecode.models.backends import Backend, dispatch
+from pdecode import sharding
+from pdecode.ops import Backend, topk
 
-_BLOCK = 128
 _INFINITY = 0x7F800000  # as the bits of a float32
 _WIDE_DIGIT = 4  # bits of a cut-off that one wide step settles
 
@@ -40,7 +37,10 @@ def on_shards(function: Callable, values: Array, *others: Array, stays_split: bo
 
 
 def take(values: Array, ids: Array) -> Array:
-    """[B, ..., n] the `values` [B, ..., V] at `ids`. To fetch one from another device, XLA would gather them all."""
+    """Returns [B, ..., n], the `values` [B, ..., V] at `ids`.
+
+    To fetch one from another device, XLA would gather them all.
+    """
 
     def from_its_shard(part: Array, ids: Array) -> Array:
         ids -= lax.axis_index("model") * part.shape[-1]
@@ -52,14 +52,8 @@ def take(values: Array, ids: Array) -> Array:
     return on_shards(from_its_shard, values, ids)
 
 
-def _in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:
-    """[..., n] as [..., blocks, size]."""
-    padded = pad_to(values, -1, size, constant_values=fill)
-    return padded.reshape(*values.shape[:-1], padded.shape[-1] // size, size)  # spelled out, for arrays that are empty
-
-
 def argmax(values: Array) -> Array:
-    """Along the last axis of [B, ..., V]; of equal values, the first."""
+    """Returns the argmax along the last axis of [B, ..., V]. Of equal values it takes the first."""
     if _is_a_split_tree(values):
         return sharding.on_own_nodes(lambda own, *_: _argmax(own), sharding.mesh_of(values), values)
     if shards_of(values) == 1:
@@ -69,17 +63,12 @@ def argmax(values: Array) -> Array:
 
 
 def top_k(values: Array, k: int, backend: Backend | None = None, wanted: Array | None = None) -> tuple[Array, Array]:
-    """The k largest values along the last axis of [B, ..., V], and their indices. Any, where not `wanted`."""
+    """Returns the k largest values along the last axis of [B, ..., V], and their indices. Any, where not `wanted`."""
     if _is_a_split_tree(values):
-        return sharding.on_own_nodes(lambda own, *_: tuple(_top_k(own, k)), sharding.mesh_of(values), values)
+        return sharding.on_own_nodes(lambda own, *_: topk.top_k(own, k), sharding.mesh_of(values), values)
     if shards_of(values) == 1:
-        if backend is None or sharding.mesh_of(values) is not None:
-            return _top_k(values, k)
-        search = dispatch(
-            backend, lambda x, _: tuple(_top_k(x, k)), native=lambda x, wanted: native.top_k(x, k, wanted)
-        )
-        return search(values.astype(jnp.float32), wanted)
-    best, ids = _of_all_shards(lambda part: _top_k(part, min(k, part.shape[-1])), values)
+        return topk.top_k(values, k, backend, wanted)
+    best, ids = _of_all_shards(lambda part: topk.top_k(part, min(k, part.shape[-1])), values)
     top, at = lax.top_k(best, k)
     return top, jnp.take_along_axis(ids, at, -1, mode="clip")
 
@@ -89,7 +78,10 @@ def _is_a_split_tree(values: Array) -> bool:
 
 
 def _of_all_shards(search: Callable[[Array], tuple[Array, Array]], values: Array) -> tuple[Array, Array]:
-    """The values and indices [..., n] that `search` finds in each shard, side by side. They travel as one message."""
+    """Returns the values and indices [..., n] that `search` finds in each shard, side by side.
+
+    They travel as one message.
+    """
 
     def exchange(part: Array) -> tuple[Array, Array]:
         best, at = search(part)
@@ -101,25 +93,16 @@ def _of_all_shards(search: Callable[[Array], tuple[Array, Array]], values: Array
 
 
 def _argmax(values: Array) -> Array:
-    if values.shape[-1] <= 4 * _BLOCK:
+    if values.shape[-1] <= 4 * topk.BLOCK:
         return values.argmax(-1).astype(jnp.int32)
-    blocks = _in_blocks(values, _BLOCK)
+    blocks = topk.in_blocks(values, topk.BLOCK)
     best = blocks.max(-1).argmax(-1)
     inside = jnp.take_along_axis(blocks, best[..., None, None], -2, mode="clip")[..., 0, :].argmax(-1)
-    return (best * _BLOCK + inside).astype(jnp.int32)
-
-
-def _top_k(values: Array, k: int) -> tuple[Array, Array]:
-    if values.shape[-1] <= 2 * k * _BLOCK:
-        return lax.top_k(values, k)
-    blocks = _in_blocks(values, _BLOCK)
-    best = lax.top_k(blocks.max(-1), k)[1]
-    top, at = lax.top_k(lax.collapse(jnp.take_along_axis(blocks, best[..., None], -2, mode="clip"), best.ndim - 1), k)
-    return top, jnp.take_along_axis(best, at // _BLOCK, -1, mode="clip") * _BLOCK + at % _BLOCK
+    return (best * topk.BLOCK + inside).astype(jnp.int32)
 
 
 def cutoff(values: Array, weights: Array | float, target: Array, wanted: Array, wide: bool) -> Array:
-    """[B, 1] the highest level such that the `values` [B, n] at or above it weigh at least `target` [B].
+    """Returns [B, 1], the highest level such that the `values` [B, n] at or above it weigh at least `target` [B].
 
     Values are at most 0. The level is -inf where they weigh too little, and for rows that are not `wanted`. The bits
     of the float are settled from the top: one in each step or, if `wide`, four. It costs nothing if no row is wanted.
@@ -144,7 +127,9 @@ def cutoff(values: Array, weights: Array | float, target: Array, wanted: Array, 
 
 
 def compact(chosen: Array, slots: int) -> tuple[Array, Array]:
-    """The first `slots` indices [B, slots] where `chosen` [B, n] holds, in order, and how many there are in all."""
+    """Returns the first `slots` indices [B, slots] where `chosen` [B, n] holds, in order, and how many there are in
+    all.
+    """
 
     def after_earlier_shards(part: Array) -> tuple[Array, Array]:
         shard, counts = lax.axis_index("model"), lax.all_gather(part.sum(-1, keepdims=True, dtype=jnp.int32), "model")
@@ -160,7 +145,7 @@ def compact(chosen: Array, slots: int) -> tuple[Array, Array]:
 def _locate(chosen: Array, rank: Array) -> tuple[Array, Array]:
     """The index of the chosen entry with each `rank` [B, slots], and how many are chosen."""
     bits = jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32)
-    words = jnp.where(_in_blocks(chosen, 32, False), bits, 0).sum(-1)
+    words = jnp.where(topk.in_blocks(chosen, 32, False), bits, 0).sum(-1)
     sizes = lax.population_count(words).astype(jnp.int32)
     ends = jnp.cumsum(sizes, -1)
 

@@ -24,11 +24,8 @@ class Logprobs(enum.IntEnum):
 
     @staticmethod
     def parse(value: Any) -> "Logprobs":
-        names: dict[Any, Logprobs] = {
-            False: Logprobs.NONE,
-            True: Logprobs.RAW,
-            **{x.name.lower(): x for x in Logprobs if x},
-        }
+        names: dict[Any, Logprobs] = {False: Logprobs.NONE, True: Logprobs.RAW}
+        names |= {x.name.lower(): x for x in Logprobs if x}
         if not isinstance(value, bool | str) or value not in names:
             raise SettingError(f"logprobs must be True, False, 'raw', 'tempered' or 'warped', not {value!r}.")
         return names[value]
@@ -42,7 +39,10 @@ class Score(NamedTuple):
 
     @staticmethod
     def unpacked(scores: np.ndarray, count: int) -> list["Score"]:
-        """With up to `count` of the likeliest. Tokens that could not occur are left out."""
+        """Returns the scores, each with up to `count` of the likeliest tokens.
+
+        Tokens that could not occur are left out.
+        """
         ids, values = (part[:, :count].tolist() for part in np.split(scores[:, 1:], 2, 1))
         tops = ([(int(token), x) for token, x in zip(*pair) if x > -np.inf] for pair in zip(ids, values))
         return list(map(Score, scores[:, 0].tolist(), tops))
@@ -57,7 +57,7 @@ def no_scores(shape: tuple[int, ...], room: int) -> Array:
 
 
 def scores_of(logits: Array, tokens: Array, room: int, listed: Array) -> Array:
-    """[B, ..., 1 + 2 * room]. The likeliest are searched for only if `listed` holds."""
+    """Returns the packed scores [B, ..., 1 + 2 * room]. The likeliest are searched for only if `listed` holds."""
     total = jax.nn.logsumexp(logits, -1, keepdims=True)
     own = ranking.take(logits, tokens[..., None]) - total
     if not room:

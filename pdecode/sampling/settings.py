@@ -16,19 +16,32 @@ from pdecode.settings import Settings
 
 @dataclass(frozen=True)
 class Sampling(Settings):
-    """Applied in this order: the bias, penalties, temperature, top-k, top-p, min-p.
+    """How the next token is drawn. The bias applies first, then the penalties, the temperature, top-k, top-p and min-p.
 
-    Under `decode`, each number may also be a traced value or an array with one entry per row.
+    Under `decode`, each number may also be a traced value, or an array with one entry for each row.
+
+    Attributes:
+        temperature: 0 is greedy. Left out, it is 1 if a cut-off is set, and otherwise 0.
+        top_k: Keeps so many of the likeliest tokens. 0, -1 and None keep all.
+        top_p: Keeps the likeliest tokens that together have this probability.
+        min_p: Keeps the tokens that are at least this share as likely as the best.
+        repetition_penalty: Shrinks the logits of tokens in the prompt or the output.
+        presence_penalty: Is subtracted from the logits of tokens in the output.
+        frequency_penalty: Is subtracted likewise, once for each time that a token is there.
+        logit_bias: Maps ids to what is added to their logits. `-math.inf` bans one.
+
+    Raises:
+        SettingError: A value is out of range.
     """
 
-    temperature: Any = None  # 0 is greedy. Left out, it is 1 if a cut-off is set, and otherwise 0.
-    top_k: Any = 0  # 0, -1 or None keeps every token
+    temperature: Any = None
+    top_k: Any = 0
     top_p: Any = 1.0
     min_p: Any = 0.0
-    repetition_penalty: Any = 1.0  # shrinks the logits of tokens in the prompt or the output
-    presence_penalty: Any = 0.0  # is subtracted from the logits of tokens in the output
-    frequency_penalty: Any = 0.0  # likewise, once for each time that a token is there
-    logit_bias: Mapping[int, float] | None = None  # is added to the logits of these ids; -inf bans one
+    repetition_penalty: Any = 1.0
+    presence_penalty: Any = 0.0
+    frequency_penalty: Any = 0.0
+    logit_bias: Mapping[int, float] | None = None
 
     numbers = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
     traced = (*numbers, "logit_bias")
@@ -58,7 +71,9 @@ class Sampling(Settings):
         check_number("temperature", self.temperature, 0)
 
     def updated(self, **changes: Any) -> "Sampling":
-        """As if the changes had been given from the start: a temperature that was left out follows the cut-offs."""
+        """Applies the changes as if they had been given from the start, so a temperature that was left out follows the
+        cut-offs.
+        """
         return replace(self, **{"temperature": None if self.implied else self.temperature, **changes})
 
     def for_one_request(self) -> "Sampling":
@@ -79,7 +94,10 @@ class Sampling(Settings):
 
     @staticmethod
     def from_model(lm: Any) -> "Sampling":
-        """The settings that the checkpoint's `generation_config.json` recommends."""
+        """Returns the settings that a checkpoint recommends.
+
+        Where those name no `top_k`, it uses none and warns, since transformers would use 50.
+        """
         if not hasattr(lm, "generation"):
             raise SettingError(f"from_model takes what pdecode.load returns, not {type(lm).__name__}.")
         named = {name: lm.generation[name] for name in Sampling.numbers if lm.generation.get(name) is not None}

@@ -2,5 +2,3 @@
 
 from pdecode.skeleton.answer import Answer
 from pdecode.skeleton.settings import Skeleton
-
-__all__ = ["Answer", "Skeleton"]

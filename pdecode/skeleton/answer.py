@@ -81,7 +81,7 @@ class Answer:
         self._tell(event)
 
     def _ask_for(self, query: Query, go_on: Callable[[Result], None]) -> None:
-        """For a text that the answer must wait for."""
+        """Requests a text that the answer must wait for."""
 
         def listen(event: Event) -> None:
             if isinstance(event, Result) and event.finish_reason == "cancelled":

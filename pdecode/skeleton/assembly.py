@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pdecode.loading.language_model import LanguageModel
+from pdecode.models.cache.layout import common_length
 from pdecode.skeleton.outline import Heading
 from pdecode.skeleton.sentences import unrepeated, whole_sentences
 from pdecode.text.prompts import encode_plain
@@ -25,7 +26,7 @@ def _line_start(number: int, title: str) -> str:
 
 
 def _waves(plan: list[Heading]) -> list[list[int]]:
-    """The points that can be expanded together, each in the first wave after all that it depends on."""
+    """Returns the points that can be expanded together, each in the first wave after all that it depends on."""
     levels: list[int] = []
     for heading in plan:
         levels.append(max((levels[number - 1] + 1 for number in heading.after), default=0))
@@ -56,7 +57,7 @@ class Assembly:
         return len(self._results) == len(self.plan)
 
     def lines_before(self, point: int) -> str:
-        """The points that it depends on, as they were written."""
+        """Returns the points that it depends on, as they were written."""
         after = self.plan[point].after
         return "".join(opening(n, self.plan[n - 1].title) + self._results[n - 1].text + _SEPARATOR for n in after)
 
@@ -85,7 +86,7 @@ class Assembly:
             start += len(text)
 
     def _texts_in_order(self) -> list[str]:
-        """As far as the first point that is not finished."""
+        """Returns the points' texts, as far as the first that is not finished."""
         while (point := len(self._kept)) in self._results:
             self._kept.append(unrepeated(self._written[point], " ".join(self._kept), finished=True))
         begun = unrepeated(self._written.get(point, ""), " ".join(self._kept), finished=False)
@@ -97,7 +98,10 @@ class Assembly:
         ]
 
     def _numbers(self) -> dict[int, int]:
-        """In the answer, of the points that are finished. One that did nothing but repeat is left out."""
+        """Returns the number that each finished point has in the answer.
+
+        One that did nothing but repeat is left out.
+        """
         staying = [point for point, kept in enumerate(self._kept) if kept or not self._written[point]]
         return {point: number for number, point in enumerate(staying, 1)}
 
@@ -110,10 +114,7 @@ class Assembly:
         for at, number in numbers.items():
             (title, after), expansion = self.plan[at], dataclasses.replace(expansions[at], text=self._kept[at])
             heading, body = encode_plain(self._lm, _line_start(number, title)), self._body(expansion)
-            own = next(
-                (n for n, (a, b) in enumerate(zip(body, expansion.tokens)) if a != b),
-                min(len(body), len(expansion.tokens)),
-            )
+            own = common_length(body, expansion.tokens)
             tokens += heading + body
             logprobs += [0.0] * len(heading) + (expansion.logprobs or [])[:own] + [0.0] * (len(body) - own)
             listed = (expansion.top_logprobs or [])[:own]
@@ -150,7 +151,7 @@ class Assembly:
         )
 
     def _body(self, expansion: Result) -> list[int]:
-        """The tokens that spell an expansion's text: without the end token, or the line break that ended it."""
+        """Returns the tokens that spell an expansion's text: without the end token, or the line break that ended it."""
         count, length = 0, 0
         while length < len(expansion.text) and length + len(expansion.spellings[count]) <= len(expansion.text):
             count, length = count + 1, length + len(expansion.spellings[count])

@@ -54,5 +54,5 @@ def kinds() -> Choice:
 
 
 def is_suited(begun: str) -> bool:
-    """Of the first token of a kind."""
+    """Returns whether the kind that begins with this token suits a skeleton."""
     return any(kind[0] == begun.strip()[:1] for kind in _SUITED)

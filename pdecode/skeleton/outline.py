@@ -21,7 +21,7 @@ _NOT_A_MARKER = re.compile(r"\b(in|on|of|by|to|at|than|is|was|age|chapter|step|p
 
 @functools.cache
 def outline_format(most: int) -> Regex:
-    """What follows the opening: titles numbered in order, one to a line."""
+    """Returns what follows the opening: titles numbered in order, one to a line."""
     pattern = ""
     for number in range(most, 1, -1):
         pattern = rf"(?:\n{number}\.{_TITLE}{pattern})" + ("?" if number > FEWEST else "")
@@ -34,7 +34,10 @@ class Heading(NamedTuple):
 
 
 def parse_outline(text: str, most: int) -> list[Heading]:
-    """The first `most` distinct titles, in order. Numbers may repeat or skip; blank and nested points are dropped."""
+    """Returns the first `most` distinct titles, in order.
+
+    Numbers may repeat or skip; blank and nested points are dropped.
+    """
     items = [(match, line[match.end() :]) for line in text.splitlines() if (match := _ITEM.match(line))]
     if len(items) > 1 and not items[0][1].strip() and not items[1][0][2]:  # a list of bullets after the opening
         items = items[1:]
@@ -58,7 +61,7 @@ def parse_outline(text: str, most: int) -> list[Heading]:
 
 
 def _named(title: str) -> list[int]:
-    """The numbers in its "(after 1, 3-5)"."""
+    """Returns the numbers in its "(after 1, 3-5)"."""
     spans = re.findall(r"(\d{1,2})(?: ?(?:-|to) ?(\d{1,2}))?", " ".join(_AFTER.findall(title)))
     return [number for first, last in spans for number in range(int(first), int(last or first) + 1)]
 

@@ -9,13 +9,16 @@ _REPEATED = 0.6  # the share of a sentence that stands in earlier text
 
 
 def whole_sentences(text: str, finished: bool) -> str:
-    """Without an unfinished last sentence, unless that is the only one. A growing "3." may yet become "3.5"."""
+    """Returns the text without an unfinished last sentence, unless that is the only one.
+
+    A growing "3." may yet become "3.5".
+    """
     ends = _SENTENCE_END.finditer(text + " " * finished)
     return text[: max((match.end() for match in ends), default=len(text))]
 
 
 def unrepeated(text: str, earlier: str, finished: bool) -> str:
-    """The sentences before the first that `earlier` has said. A growing text's last is held back."""
+    """Returns the sentences before the first that `earlier` has said. A growing text's last is held back."""
     if not earlier:
         return text if finished else whole_sentences(text, finished=False)
     known, start = _grams(earlier), 0

@@ -12,15 +12,29 @@ from pdecode.skeleton.router import suits_skeleton
 
 @dataclass(frozen=True)
 class Skeleton:
-    """A prompt is a string, or a conversation of (role, text) pairs that ends with the user's.
+    """Skeleton-of-Thought (arXiv 2307.15337): the model writes an outline, and expands its points side by side.
 
-    Both name {question}, and may name {points}, the most that are wanted. `point_prompt` may also name {outline},
-    {number} and {point}; what differs between points should come last, since the rest is stored once.
+    Attributes:
+        router: Which questions get a skeleton. "always" takes all. "model" asks the model what kind of request it is,
+            in any language, in one pass over the question's first and last 500 characters. "auto" uses a few regular
+            expressions, for English only. A function is your own test of the question.
+        max_points: The most points. The outline is asked for one for every 80 of `max_new_tokens`, and for at least
+            five.
+        point_tokens: The most tokens of one point. `max_new_tokens` bounds the whole answer, and is shared equally.
+        constrain_outline: Holds the outline to a numbered list of titles without colons, long dashes or lone hyphens,
+            which end at a full stop, and to at least five if `max_points` allows. The parser also reads free-form ones.
+        outline_prompt: A string, or a conversation of (role, text) pairs that ends with the user's. It names
+            {question}, and may name {points}, the most that are wanted.
+        point_prompt: Likewise, and it may also name {outline}, {number} and {point}. What differs between points should
+            come last, since the rest is stored once.
+
+    Raises:
+        SettingError: A value is out of range, or a prompt does not name {question}.
     """
 
-    router: str | Callable[[str], bool] = "always"  # "always", "auto", "model", or your own test of a question
+    router: str | Callable[[str], bool] = "always"
     max_points: int = 10
-    point_tokens: int = 96  # the most for one point
+    point_tokens: int = 96
     constrain_outline: bool = True
     outline_prompt: str | Conversation = field(default=OUTLINE_PROMPT, repr=False)
     point_prompt: str | Conversation = field(default=POINT_PROMPT, repr=False)
@@ -48,7 +62,7 @@ class Skeleton:
 
 
 def fill(prompt: str | Conversation, **values: object) -> list[dict[str, str]]:
-    """Messages. Names are replaced in one sweep, so braces in a question stay text."""
+    """Returns the prompt's messages. Names are replaced in one sweep, so braces in a question stay text."""
     assert not isinstance(prompt, str)
 
     def replace(match: re.Match[str]) -> str:

@@ -64,7 +64,7 @@ def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[i
 
 def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> EncodedPrompt:
     """Checks a prompt and encodes it."""
-    context, spelled = lm.model.config.context, []
+    context, spelled = lm.model.config.max_model_len, []
     if (messages := as_messages(lm, prompt, options)) is not None:
         if messages[-1].calls:
             raise PromptError(f"The last message, {messages[-1].number}, has tool calls. Add their results after it.")
@@ -88,7 +88,7 @@ def token_ids(lm: LanguageModel, given: Any) -> list[int]:
     kinds = set(map(type, ids)) if isinstance(ids, list | tuple | range) else {bool}
     if not all(issubclass(kind, Integral) and kind is not bool for kind in kinds):
         raise PromptError(f"A prompt is a string, a list of chat messages or a list of ids, not {given!r:.60}.")
-    vocab = lm.model.config.vocab
+    vocab = lm.model.config.vocab_size
     if outside := [token for token in ids if not 0 <= token < vocab]:
         raise PromptError(f"The token id {outside[0]} is outside the vocabulary of {vocab}.")
     return list(map(int, ids))
@@ -114,7 +114,10 @@ def encode_plain(lm: LanguageModel, text: str) -> list[int]:
 
 
 def encode_infill(lm: LanguageModel, template: str) -> list[int]:
-    """The answer's tokens, with -1 for each gap. Spaces before a gap are left to its token, as in running text."""
+    """Returns the answer's tokens, with -1 for each gap.
+
+    Spaces before a gap are left to its token, as in running text.
+    """
     if lm.model.config.causal:
         raise SettingError("infill needs a masked diffusion model, such as LLaDA or Dream.")
     if _GAP not in template:
@@ -130,10 +133,8 @@ def _flatten(lists: Iterable[list[int]]) -> list[int]:
 def _check_text(lm: LanguageModel, text: str) -> None:
     if lm.tokenizer is None:
         raise PromptError("This checkpoint has no tokenizer, so prompts must be token ids.")
-    if len(text) > _CHARACTERS_PER_TOKEN * lm.model.config.context:
-        raise PromptError(
-            f"The prompt has {len(text)} characters, far past the context of {lm.model.config.context} tokens."
-        )
+    if len(text) > _CHARACTERS_PER_TOKEN * (limit := lm.model.config.max_model_len):
+        raise PromptError(f"The prompt has {len(text)} characters, far past the context of {limit} tokens.")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -65,13 +65,13 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     if options.prompt_logprobs:
         check_scorable(lm.model, "prompt_logprobs")
     stop_tokens = tuple(config.end_tokens if options.stop_tokens is None else options.stop_tokens)
-    if any(token >= config.vocab for token in stop_tokens):
-        raise SettingError(f"stop_tokens must be ids below the vocabulary's size of {config.vocab}.")
+    if any(token >= config.vocab_size for token in stop_tokens):
+        raise SettingError(f"stop_tokens must be ids below the vocabulary's size of {config.vocab_size}.")
     if tokenizer is None and (options.stop or options.constraint is not None or str in map(type, options.banned)):
         raise SettingError(
             "Stop strings, banned strings and constraints need a tokenizer, and this checkpoint has none."
         )
-    limit = min(options.max_new_tokens, config.context - len(tokens))
+    limit = min(options.max_new_tokens, config.max_model_len - len(tokens))
     template = None if options.infill is None else encode_infill(lm, options.infill)
     if template is not None and len(template) > limit:
         raise SettingError(f"infill is {len(template)} tokens long, but max_new_tokens and the context allow {limit}.")
@@ -81,7 +81,7 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     if calls and thought:
         thought = calls.ending_a_thought(thought)
     if calls and options.stop_tokens is None:
-        stop_tokens = tuple(dict.fromkeys((*stop_tokens, *(x for x in calls.end_tokens if x < config.vocab))))
+        stop_tokens = tuple(dict.fromkeys((*stop_tokens, *(x for x in calls.end_tokens if x < config.vocab_size))))
     notes = []
     if unused := unused_variables(lm.tokenizer, options):
         where = ", in template_args" if options.template_args and options.template_args.keys() >= set(unused) else ""
@@ -102,7 +102,7 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
         tokenizer=tokenizer,
         template=template,
         notes=(*notes, *getattr(calls or options.constraint, "notes", ())),
-        bias=_bias(options, tokenizer, config.vocab),
+        bias=_bias(options, tokenizer, config.vocab_size),
         scored_from=1 if options.prompt_logprobs else None,
         calls=calls,
     )

@@ -14,14 +14,31 @@ ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_cal
 
 @dataclass(frozen=True)
 class Stats:
-    forward_passes: int  # sequential passes of the model, the prompt counting as one
+    """What a result cost.
+
+    The three times do not overlap. In a batch, each row counts all of every pass that it was in.
+
+    Attributes:
+        forward_passes: The sequential passes of the model, with the prompt counting as one.
+        new_tokens: The length of the output.
+        prompt_tokens: The length of the prompt.
+        cached_tokens: The prompt's tokens that were not computed for this result.
+        prefill_seconds: The time until the first token.
+        decode_seconds: The time after it.
+        compile_seconds: The time spent on building and compiling.
+        head_rows_share: The mean share of the vocabulary that a certified head scored exactly.
+        head_fallback_rate: The share of steps at which it ran the dense head.
+        method: The method that ran.
+    """
+
+    forward_passes: int
     new_tokens: int
     prompt_tokens: int
-    cached_tokens: int = 0  # of the prompt, which were not computed for this result
-    prefill_seconds: float = 0.0  # until the first token
-    decode_seconds: float = 0.0  # in a batch, the rows share this time
+    cached_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
     compile_seconds: float = 0.0
-    head_rows_share: float | None = None  # a certified head's mean share of the vocabulary scored exactly
+    head_rows_share: float | None = None
     head_fallback_rate: float | None = None
     method: str = ""
 
@@ -32,42 +49,84 @@ class Stats:
 
 @dataclass(frozen=True)
 class Point:
-    """One point of a skeleton."""
+    """One point of a skeleton.
+
+    Attributes:
+        title: Its line in the outline.
+        text: The point as it stands in the answer, without its number.
+        tokens: All that was decoded for it. They equal those of its full prompt decoded alone.
+        finish_reason: As for a `Result`.
+        after: The numbers of the earlier points whose text it saw.
+    """
 
     title: str
-    text: str  # as it stands in the answer, without its number
-    tokens: list[int]  # of the expansion
+    text: str
+    tokens: list[int]
     finish_reason: str
-    after: tuple[int, ...] = ()  # the numbers of the earlier points whose text it saw
+    after: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model asks your program to make.
+
+    Attributes:
+        name: The tool's name.
+        arguments: Its arguments, which fit its schema.
+        id: What to give as the `tool_call_id` of its result.
+    """
+
     name: str
     arguments: dict[str, Any]
-    id: str = ""  # for the `tool_call_id` of its result
+    id: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The answer to one prompt. In a notebook it shows its text coloured by the pass that committed each token.
+
+    Attributes:
+        text: The answer alone, with no special tokens, and cut before a stop string. Bytes that make no character
+            become U+FFFD, and never change the text before them.
+        reasoning: The thought, or None.
+        tool_calls: With tools, the calls that are whole and fit their schemas. Otherwise it is None.
+        points: A skeleton's points.
+        tokens: The new ids, the end token included.
+        finish_reason: "stop"; "length" where the limit shaped the output; "invalid" where a text failed its check at
+            the end; or "cancelled".
+        valid: Under a constraint or with tools, whether it is a whole text of the language. Otherwise it is None.
+        closing_text: With `close_in_time`, the end of `text` that the grammar wrote. Otherwise it is None.
+        notes: Whatever did not go as asked.
+        logprobs: The log-probability of each of `tokens`, if asked for.
+        top_logprobs: Pairs of a token and its log-probability in each place, the likeliest first. The list is empty for
+            a token that was not drawn.
+        prompt_logprobs: The log-probability of each of the prompt's tokens. The first has 0.
+        prompt_top_logprobs: The prompt's `top_logprobs`, if both options were given. The first has an empty list.
+        seed: Repeats this result.
+        stats: Counts and times.
+        commits: The pass that settled each token, or 0 for none.
+        spellings: The text that each token adds.
+        answer_start: How many of the tokens belong to the thought.
+    """
+
     text: str
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None  # if there were tools; only whole calls that fit their schemas
+    tool_calls: list[ToolCall] | None = None
     points: list[Point] = field(default_factory=list)
     tokens: list[int]
-    finish_reason: str  # "stop"; "length" where the limit shaped the output; "invalid"; or "cancelled"
+    finish_reason: str
     valid: bool | None = None
-    closing_text: str | None = None  # with `close_in_time`, the end of `text` that the grammar wrote
-    notes: list[str] = field(default_factory=list)  # whatever did not go as asked
+    closing_text: str | None = None
+    notes: list[str] = field(default_factory=list)
     logprobs: list[float] | None = None
-    top_logprobs: list[list[tuple[int, float]]] | None = None  # (token, logprob) in each place, the likeliest first
-    prompt_logprobs: list[float] | None = None  # of each of the prompt's tokens; 0 for the first
-    prompt_top_logprobs: list[list[tuple[int, float]]] | None = None  # if both of those were asked for
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+    prompt_logprobs: list[float] | None = None
+    prompt_top_logprobs: list[list[tuple[int, float]]] | None = None
     seed: int
     stats: Stats
-    commits: list[int] = field(default_factory=list, repr=False)  # the pass that settled each token; 0 for none
-    spellings: list[str] = field(default_factory=list, repr=False)  # the text that each token adds
-    answer_start: int = field(default=0, repr=False)  # how many of the tokens belong to the thought
+    commits: list[int] = field(default_factory=list, repr=False)
+    spellings: list[str] = field(default_factory=list, repr=False)
+    answer_start: int = field(default=0, repr=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -80,13 +139,13 @@ class Result:
         return {"role": "assistant", "content": self.text, **{key: x for key, x in optional.items() if x}}
 
     def to_dict(self) -> dict[str, Any]:
-        """The record that the command line prints."""
+        """Returns the record that the command line prints."""
         unasked = (name for name in ON_REQUEST if getattr(self, name) is None)
         left_out = {"commits", "spellings", "answer_start", *unasked}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in left_out}
 
     def trace_html(self) -> str:
-        """The output, coloured by the pass that committed each token."""
+        """Returns the output, coloured by the pass that committed each token."""
         return trace.html(self.spellings, self.commits, self.stats.forward_passes)
 
     def _repr_html_(self) -> str:
@@ -95,13 +154,22 @@ class Result:
 
 @dataclass(frozen=True)
 class Piece:
-    """A step of a stream. The pieces' `text` joins to the result's."""
+    """A step of a stream.
+
+    Attributes:
+        text: More of the answer. The pieces' texts join to the result's.
+        reasoning: More of the thought.
+        point: With a skeleton, the index in the outline of the point that this belongs to.
+        preview: With a skeleton, more of that point as soon as it exists, with whatever may later be cut. `text`
+            repeats it in its turn, mostly a sentence at a time.
+        result: The whole result, on the last piece.
+    """
 
     text: str = ""
-    reasoning: str = ""  # more of a thinking model's thought
-    point: int | None = None  # with a skeleton, the index of the point that this belongs to
-    preview: str = ""  # with a skeleton, more of that point as soon as it exists; `text` repeats it in its turn
-    result: Result | None = None  # on the last piece
+    reasoning: str = ""
+    point: int | None = None
+    preview: str = ""
+    result: Result | None = None
 
 
 Event = Piece | Result | PdecodeError  # a request is told pieces, and then one of the others

@@ -11,7 +11,7 @@ class Stops:
         self._seen: list[bool] = []  # for each of its characters, whether it is shown
 
     def add(self, text: str, visible: bool = True, may_end: bool = True) -> str:
-        """What can be shown now. Text that is not `visible`, such as a special token's, can only be matched.
+        """Returns what can be shown now. Text that is not `visible`, such as a special token's, can only be matched.
 
         Unless it `may_end` the text, a stop string that it completes is passed over.
         """
@@ -24,11 +24,8 @@ class Stops:
         if starts and may_end:
             self.found = True
             return self._release(min(starts))
-        begun = (
-            at
-            for at in range(max(len(held) - self._longest, 0), len(held))
-            if any(string.startswith(held[at:]) for string in self._strings)
-        )
+        tail = range(max(len(held) - self._longest, 0), len(held))
+        begun = (at for at in tail if any(string.startswith(held[at:]) for string in self._strings))
         return self._release(next(begun, len(held)))
 
     def flush(self) -> str:

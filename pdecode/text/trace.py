@@ -20,11 +20,8 @@ def harmless(text: str) -> str:
 
 def _runs(spellings: Sequence[str], commits: Sequence[int]) -> Iterator[tuple[str, int, str]]:
     for commit, run in itertools.groupby(zip(spellings, commits), key=lambda pair: pair[1]):
-        yield (
-            harmless("".join(text for text, _ in run)),
-            commit,
-            _COLOURS[commit % len(_COLOURS)] if commit else _NO_PASS,
-        )
+        colour = _COLOURS[commit % len(_COLOURS)] if commit else _NO_PASS
+        yield harmless("".join(text for text, _ in run)), commit, colour
 
 
 def html(spellings: Sequence[str], commits: Sequence[int], passes: int) -> str:

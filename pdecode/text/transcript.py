@@ -35,9 +35,7 @@ class Transcript:
 
         channels = self._marks and self._marks.pause
         self._gate = BeforeCalls(query.calls) if query.calls and not channels else None
-        self._trimming = self._gate is not None and isinstance(
-            query.answer, JsonSchema
-        )  # the space that may come first
+        self._trimming = self._gate is not None and isinstance(query.answer, JsonSchema)  # A space may come first.
         self._calling = False  # with channels: whether a message is addressed to a tool
         self._header: list[int] | None = [] if self._marks and self._marks.header else None
         if self._marks and self._marks.opened and self._header is None:
@@ -83,7 +81,7 @@ class Transcript:
         self._answer.append(self._stops.flush())
 
     def news(self) -> Piece:
-        """What has become certain since the last call."""
+        """Returns what has become certain since the last call."""
         thought, (answered, thought_out) = self._thought or [], self._shown
         self._shown = len(self._answer), len(thought)
         return Piece("".join(self._answer[answered:]), "".join(thought[thought_out:]))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.launch import round_up
-from pdecode.models import Feed, Transformer
+from pdecode.models import ForwardBatch, Transformer
 from pdecode.sampling.scores import log_probability
 from pdecode.training import hedging
 from pdecode.training.data import Example
@@ -30,16 +30,16 @@ class Batch(NamedTuple):
     weights: Any  # [B, n, 2] in the next-token and the masked-token loss
     smoothing: Any  # [B, n] of hedged masks' labels; None where none is hedged
 
-    def feed(self) -> Feed:
+    def forward_batch(self) -> ForwardBatch:
         clean, ours, theirs = (self.blocks == 0)[:, None, :], self.blocks[:, :, None], self.blocks[:, None, :]
         horizon = jnp.where(self.blocks > 0, self.starts, self.positions + 1)
         mask = (clean & (self.positions[:, None, :] < horizon[:, :, None])) | ((ours > 0) & (ours == theirs))
-        return Feed(self.tokens, self.positions, mask, self.blocks > 0, self.masked)
+        return ForwardBatch(self.tokens, self.positions, mask, self.blocks > 0, self.masked)
 
 
 def losses(model: Transformer, batch: Batch, remat: bool = False) -> Array:
-    """The next-token loss, the masked-token loss and, for hedged masks, what shapes their entropy."""
-    hidden = model.forward(None, batch.feed(), remat=remat).hidden
+    """Returns the next-token loss, the masked-token loss and, for hedged masks, what shapes their entropy."""
+    hidden = model.forward(None, batch.forward_batch(), remat=remat).hidden
     logits = model.logits(jnp.take_along_axis(hidden, batch.scored[:, :, None], 1, mode="clip"))
     logprobs = log_probability(logits, batch.labels)
     both = -(logprobs[..., None] * batch.weights).sum((0, 1))
@@ -67,7 +67,7 @@ class Noiser:
         self._hard = hedging.HardTokens(examples, tokenizer) if settings.hedged else None
 
     def _needs(self, example: Example) -> tuple[int, int]:
-        """Tokens in all, and tokens scored."""
+        """Returns how many tokens an example has in all, and how many are scored."""
         answer, settings = len(example.answer or ()), self._settings
         noised = settings.copies * answer + settings.block_sizes[1] - 1
         return len(example.prompt) + answer + noised, noised + (0 if settings.gated else answer)
@@ -75,9 +75,8 @@ class Noiser:
     def batch(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """Each of the two losses is a mean over the batch's tokens, and 0 if it has none."""
         needed = np.max([self._needs(example) for example in examples], 0)
-        share = next(
-            (share for share in (4, 2) if self._largest[0] > 256 and (needed * share <= self._largest).all()), 1
-        )
+        shares = (4, 2) if self._largest[0] > 256 else ()
+        share = next((share for share in shares if (needed * share <= self._largest).all()), 1)
         width, scored = (round_up(-(-int(size) // share), 8) for size in self._largest)
         size = int(rng.integers(*self._settings.block_sizes, endpoint=True))
         batch = Batch(*map(np.stack, zip(*(self._row(example, size, width, scored, rng) for example in examples))))
@@ -116,10 +115,11 @@ class Noiser:
 
         # Spare copies fill what would be padding. Hedging leaves out some blocks, and so needs more.
         hard_ones, spares = (np.flatnonzero(self._hard.of(example)), 3) if self._hard else (None, 1)
-        blocks, spare = (
-            [block for _ in range(copies) for block in self._noised_copy(example, hard_ones, size, rng)]
-            for copies in (self._settings.copies, spares)
-        )
+
+        def noised(copies: int) -> list:
+            return [block for _ in range(copies) for block in self._noised_copy(example, hard_ones, size, rng)]
+
+        blocks, spare = noised(self._settings.copies), noised(spares)
         at = len(clean)
         for number, block in enumerate(blocks + [spare[i] for i in rng.permutation(len(spare))], 1):
             span, masks = slice(at, at + len(block.tokens)), slice(count, count + block.masked.sum())

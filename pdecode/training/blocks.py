@@ -12,13 +12,13 @@ import numpy as np
 import optax
 from jax import Array
 
+from pdecode import sharding
 from pdecode.checks import check_integer
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.save import write_adapter, write_model
-from pdecode.models import Transformer, sharding
+from pdecode.models import Transformer, is_quantised, named_arrays, with_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
-from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.training.block_objective import Batch, Noiser, losses
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
@@ -40,17 +40,17 @@ class BlockCourse:
 
     @staticmethod
     def check(model: Transformer, settings: Training) -> None:
-        if model.config.recurrent_layers:
+        if model.config.recurrence.layers:
             raise SettingError(
                 "Set blocks need tokens that see each other both ways, which this model's recurrent layers cannot. "
                 "Train a drafter instead."
             )
         if has_lora(model):
             _check_continued(Adaptation.of(model), settings)
-        if model.is_quantised and not settings.rank:
+        if is_quantised(model) and not settings.rank:
             raise SettingError("Quantised weights cannot be trained. Use a LoRA, or load the full weights.")
         if settings.mask_token is not None:
-            check_integer("mask_token", settings.mask_token, 0, model.config.vocab - 1)
+            check_integer("mask_token", settings.mask_token, 0, model.config.vocab_size - 1)
 
     def start(self) -> tuple[Transformer, Arrays]:
         return split_model(self._lm.model, self._settings)
@@ -65,7 +65,8 @@ class BlockCourse:
 
     def finished(self, trained: Arrays, history: list[Record]) -> Transformer:
         """LoRAs are kept in bfloat16, which halves what is stored and what each pass reads."""
-        plan = self._settings.adaptation().attach(self._lm.model)
+        own = self._settings
+        plan = Adaptation(own.block_size, own.rank, bool(own.gated), anchored=own.anchored).attach(self._lm.model)
         return with_arrays(plan, {n: x.astype(jnp.bfloat16) if ".lora." in n else x for n, x in trained.items()})
 
     def write(self, lm: LanguageModel, staging: Path, **facts: Any) -> None:
@@ -86,8 +87,9 @@ def _check_continued(own: Adaptation | None, settings: Training) -> None:
 
 
 def split_model(model: Transformer, settings: Training) -> tuple[Transformer, Arrays]:
-    """The frozen model, with an empty array in place of each trained one, and those arrays' first values."""
-    plan = settings.adaptation().attach(model)
+    """Returns the frozen model, with an empty array in place of each trained one, and those arrays' first values."""
+    adaptation = Adaptation(settings.block_size, settings.rank, bool(settings.gated), anchored=settings.anchored)
+    plan = adaptation.attach(model)
     rng = np.random.default_rng(settings.seed)
     trained = {}
     for name, target in adapter_arrays(plan).items():

@@ -1,6 +1,5 @@
 """Reads and checks the examples before any training starts."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,8 +9,8 @@ from pdecode.api import generate_batch
 from pdecode.errors import DataError, PdecodeError, PromptError, failures_named
 from pdecode.files import Reader, Row, expand
 from pdecode.loading.families import read_config
-from pdecode.loading.folders import FORMAT_VERSION
 from pdecode.loading.language_model import LanguageModel
+from pdecode.loading.stored.folders import FORMAT_VERSION
 from pdecode.options import Options
 from pdecode.progress import track
 from pdecode.text.chat.controls import Controls, controls_of
@@ -40,11 +39,11 @@ def read_examples(
     """A run that was begun in an earlier format `version` must find the examples that it had."""
     examples, reader, controls = [], Reader(_accepts, _KINDS, encoding=encoding), None
     if version == 1:
-        config = dataclasses.replace(lm.model.config, end_tokens=read_config(lm.config, lm.generation).end_tokens)
+        config = lm.model.config.replace(end_tokens=read_config(lm.config, lm.generation).end_tokens)
         lm, reader = lm.replace(model=lm.model.replace(config=config)), Version1Reader(_accepts, _KINDS)
     if version <= 2 and getattr(lm.tokenizer, "chat_template", None):
         controls = Controls(frozen(lm.tokenizer), only_special=version == 1)
-    longest = min(settings.max_length, lm.model.config.context)
+    longest = min(settings.max_length, lm.model.config.max_model_len)
     for row in _rows(data, reader):
         try:
             if row.problem:
@@ -132,14 +131,14 @@ def _rendered_answer(lm: LanguageModel, messages: list[Message], options: Option
 
 
 def _end_of_turn(lm: LanguageModel) -> list[int]:
-    """Of several end tokens, the one that the chat template uses."""
+    """Returns the end token that the chat template uses, where there are several."""
     ends, template = lm.model.config.end_tokens, str(getattr(lm.tokenizer, "chat_template", None) or "")
     used = [end for end in ends if template and lm.tokenizer.convert_ids_to_tokens(end) in template]
     return list(used[-1:] or ends[:1])
 
 
 def own_answers(lm: LanguageModel, examples: list[Example], settings: Training) -> list[list[int]]:
-    """The greedy answers to the examples that have none."""
+    """Returns the greedy answers to the examples that have none."""
     prompts = [example.prompt for example in examples if example.answer is None]
     answers = []
     for start in track(range(0, len(prompts), _ANSWERED_AT_ONCE), "Answering the prompts"):

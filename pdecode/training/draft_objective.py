@@ -6,7 +6,6 @@ tokens, which its paper calls training-time test. A DFlash fills one block at ea
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -15,19 +14,15 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.launch import power_of_two, round_up
-from pdecode.models import Feed, Transformer, rope
-from pdecode.models.arithmetic import Arithmetic
-from pdecode.models.attention import Attention
+from pdecode.models import ForwardBatch, Transformer, at_places
+from pdecode.models.cache.kv import NewKV
 from pdecode.models.drafts.dflash import DFlash
 from pdecode.models.drafts.eagle import Eagle
-from pdecode.models.layer import Layer
-from pdecode.models.pool import KeysValues
-from pdecode.models.protocol import at_places
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
 
 _DECAY = 0.8  # of the weight from one depth to the next: EAGLE-3's, and about DFlash's
-_SHORTEST = 64
+_MIN_TOKENS = 64
 
 
 class Batch(NamedTuple):
@@ -47,9 +42,8 @@ class Anchorer:
 
     def batch(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         lengths = np.array([len(e.prompt) + len(e.answer or ()) for e in examples], np.int32)
-        tokens = np.zeros(
-            (len(examples), min(max(power_of_two(int(lengths.max())), _SHORTEST), self._longest)), np.int32
-        )
+        width = min(max(power_of_two(int(lengths.max())), _MIN_TOKENS), self._longest)
+        tokens = np.zeros((len(examples), width), np.int32)
         anchors = np.full((len(examples), self._anchors), tokens.shape[1], np.int32)
         for row, (prompt, answer) in enumerate(examples):
             tokens[row, : lengths[row]] = prompt + (answer or [])
@@ -65,7 +59,7 @@ def loss(model: Transformer, batch: Batch, remat: bool) -> tuple[Array, Array]:
     draft: Any = model.draft
     places = batch.anchors[..., None] + jnp.arange(batch.weights.shape[2])
     hidden, logits = guesses(model, batch, remat)
-    head = Arithmetic.of(model, draft.config, _text(batch)).through(hidden, draft.head or model.output)[0]
+    head = model.context(_text(batch)).project(hidden, draft.head or model.output)[0]
     expected = at_places(jax.nn.softmax(model.cap(head)), places)
     total = -((expected * jax.nn.log_softmax(logits)).sum(-1) * batch.weights).sum()
 
@@ -76,7 +70,9 @@ def loss(model: Transformer, batch: Batch, remat: bool) -> tuple[Array, Array]:
 
 
 def guesses(model: Transformer, batch: Batch, remat: bool = False) -> tuple[Array, Array]:
-    """The target's last states [B, T, E], and the draft's logits [B, A, depth, V'] for the tokens after each anchor."""
+    """Returns the target's last states [B, T, E], and the draft's logits [B, A, depth, V'] for the tokens after each
+    anchor.
+    """
     draft: Any = model.draft
     target = model.without_draft().located()
     hidden, _, states = target.forward(None, _text(batch), draft.target_layers)
@@ -85,39 +81,29 @@ def guesses(model: Transformer, batch: Batch, remat: bool = False) -> tuple[Arra
 
 
 class _Earlier(NamedTuple):
-    rotation: rope.Rotation
-    seen: KeysValues  # [B, n, K, D] of tokens that are not in this pass
-    mask: Array  # [B, T, n + T] over those and then this pass's
+    """Stands in for `AttentionMetadata`. Its earlier keys and values are plain arrays, through which gradients flow."""
 
+    rotation: Any
+    seen: NewKV  # [B, n, K, D] belongs to tokens that are not in this pass.
+    mask: Array  # [B, T, n + T] spans those, and then this pass's.
 
-@dataclass(frozen=True)
-class _Recalling(Attention):
-    """Attention whose earlier keys are plain arrays, through which gradients flow."""
-
-    def fused(self, arithmetic: Arithmetic, layer: Layer) -> None:
-        return None
-
-    def attend(
-        self, arithmetic: Arithmetic, query: Array, fresh: KeysValues, prepared: _Earlier, index: Array, sinks: None
-    ) -> tuple[Array, KeysValues]:
-        seen = KeysValues(*(jnp.concatenate(pair, 1) for pair in zip(prepared.seen, fresh)))
-        return jax.nn.dot_product_attention(query, *seen, mask=prepared.mask[:, None], scale=1.0), seen
+    def attend(self, context: Any, query: Array, new_kv: NewKV, index: Array, sinks: None) -> tuple[Array, NewKV]:
+        seen = NewKV(*(jnp.concatenate(pair, 1) for pair in zip(self.seen, new_kv)))
+        return jax.nn.dot_product_attention(query, *seen, mask=self.mask[:, None], scale=1.0), seen
 
 
 def _unrolled(draft: Eagle, target: Transformer, batch: Batch, states: Array) -> Array:
-    text, anchors, config = _text(batch), batch.anchors, draft.config
-    of_text, mixer = Arithmetic.of(target, config, text), _Recalling(config.windows[0], config.ropes[0])
+    text, anchors = _text(batch), batch.anchors
+    of_text, mixer = target.context(text), draft.layers[0].mixer
     before = jnp.roll(draft.fuse(of_text, states), 1, 1)
     seen, before, logits = draft.entries(target, of_text, text, before), at_places(before, anchors), []
     itself = jnp.broadcast_to(jnp.eye(anchors.shape[1], dtype=bool), (*anchors.shape, anchors.shape[1]))
     for depth in range(batch.weights.shape[2]):
         places = anchors + depth
         visible = _sees_text(text, anchors, places, mixer.window) & (text.positions[:, None] > 0)
-        earlier = _Earlier(
-            _rotation(mixer, draft, places - 1), seen, jnp.concatenate([visible, *[itself] * (depth + 1)], 2)
-        )
+        earlier = _Earlier(mixer.rotation(places - 1), seen, jnp.concatenate([visible, *[itself] * (depth + 1)], 2))
         tokens = at_places(batch.tokens, places)
-        guess, seen = draft.step(target, of_text.replace(real=None), mixer, earlier, tokens, before)
+        guess, seen = draft.step(target, of_text.replace(token_mask=None), earlier, tokens, before)
         assert guess.carried is not None
         before = guess.carried
         logits.append(guess.logits)
@@ -129,29 +115,25 @@ def _blocks(draft: DFlash, target: Transformer, batch: Batch, states: Array) -> 
     numbers, offsets = jnp.divmod(jnp.arange(count * draft.slots), draft.slots)
     anchors = batch.anchors[:, numbers]
     together = jnp.broadcast_to(numbers[:, None] == numbers, (rows, len(numbers), len(numbers)))
-    blocks = Feed(at_places(batch.tokens, anchors), anchors + offsets, together, masked=anchors + offsets > anchors)
+    positions = anchors + offsets
+    blocks = ForwardBatch(at_places(batch.tokens, anchors), positions, together, masked=positions > anchors)
     entries = draft.entries(target, text, states)
 
-    def attention(layer: int) -> tuple[Attention, _Earlier, int]:
-        mixer = _Recalling(draft.config.windows[layer], draft.config.ropes[layer])
+    def attention(layer: int) -> tuple[_Earlier, int]:
+        mixer = draft.layers[layer].mixer
         mask = jnp.concatenate([_sees_text(text, anchors, blocks.positions, mixer.window), together], 2)
-        return mixer, _Earlier(_rotation(mixer, draft, blocks.positions), entries[layer], mask), 0
+        return _Earlier(mixer.rotation(blocks.positions), entries[layer], mask), 0
 
     hidden = draft.fill(target, blocks, attention).reshape(rows, count, draft.slots, -1)[:, :, 1:]
-    return draft.logits(target, Arithmetic.of(target, draft.config, blocks), hidden)
+    return draft.logits(target, target.context(blocks), hidden)
 
 
-def _text(batch: Batch) -> Feed:
-    text = Feed.chain(batch.tokens, jnp.zeros_like(batch.lengths))
+def _text(batch: Batch) -> ForwardBatch:
+    text = ForwardBatch.chain(batch.tokens, jnp.zeros_like(batch.lengths))
     return text.only(text.positions < batch.lengths[:, None])
 
 
-def _sees_text(text: Feed, anchors: Array, places: Array, window: int | None) -> Array:
-    """[B, n, T] for queries at `places` [B, n], which see the text before their `anchors`."""
+def _sees_text(text: ForwardBatch, anchors: Array, places: Array, window: int | None) -> Array:
+    """Returns the mask [B, n, T] of queries at `places` [B, n], which see the text before their `anchors`."""
     at = text.positions[:, None]
     return (at < anchors[..., None]) & (True if window is None else places[..., None] - at < window)
-
-
-def _rotation(mixer: Attention, draft: Eagle | DFlash, places: Array) -> rope.Rotation:
-    assert mixer.rope is not None
-    return rope.rotation(mixer.rope, draft.config.head_size, places)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from pdecode.loading.drafts import write_trained
+from pdecode import sharding
+from pdecode.loading.drafters.reading import write_trained
 from pdecode.loading.language_model import LanguageModel
-from pdecode.models import Config, Rope, Transformer, sharding
-from pdecode.models.blueprint import Storage
+from pdecode.models import Placement, Transformer, named_arrays, with_arrays
+from pdecode.models.config import AttentionConfig, MLPConfig, ModelConfig, Rope
 from pdecode.models.drafts.plans import Design, with_the_targets_head
-from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.training import draft_objective
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
@@ -37,16 +37,16 @@ class DrafterCourse:
         self.batch = draft_objective.Anchorer(examples, settings).batch
         answers = np.fromiter(itertools.chain.from_iterable(example.answer or () for example in examples), int)
         # Among tokens that are equally common, a tokenizer's earlier ones are the likelier in other text.
-        order = np.argsort(-np.bincount(answers, minlength=lm.model.config.vocab), kind="stable")
+        order = np.argsort(-np.bincount(answers, minlength=lm.model.config.vocab_size), kind="stable")
         self._vocabulary = np.sort(order[: self._design.vocab]).astype(np.int32)
 
     def start(self) -> tuple[Transformer, Arrays]:
         model, rng = self._model, np.random.default_rng(self._seed)
-        plan = self._design.plan(model.config, Storage.of(model, "float32"))
+        plan = self._design.plan(model.config, Placement.of(model, "float32"))
 
         def first(name: str, shape: tuple[int, ...]) -> Any:
             if name == "final_norm.weight":  # so that the target's head gives logits of its usual size
-                return (np.asarray(model.final_norm.weight) + model.config.norm_offset) * model.config.logit_scale
+                return (np.asarray(model.final_norm.weight) + model.config.norm.offset) * model.config.logit_scale
             if name == "mask_embedding":
                 return rng.normal(0, 0.1, shape)
             return rng.normal(0, 1 / math.sqrt(shape[1]), shape) if len(shape) == 2 else np.ones(shape)
@@ -59,13 +59,13 @@ class DrafterCourse:
         return self._attached(plan, dict.fromkeys(trained, np.zeros(0, np.float32))), trained
 
     def optimiser(self, schedule: optax.Schedule) -> optax.GradientTransformation:
-        """Muon for the matrices, which start from random values; Adam for the rest."""
+        """Returns Muon for the matrices, which start from random values; Adam for the rest."""
         return optax.contrib.muon(schedule)
 
     def finished(self, trained: Arrays, history: list[Record]) -> Transformer:
         """The matrices are kept in bfloat16, which halves what is stored and what each pass reads."""
         figures = history[-1]["validation"] or history[-1]["training"]
-        plan = self._design.plan(self._model.config, Storage.of(self._model, "bfloat16"))
+        plan = self._design.plan(self._model.config, Placement.of(self._model, "bfloat16"))
         narrow = {name: x.astype(jnp.bfloat16) if x.ndim == 2 else x for name, x in trained.items()}
         return self._attached(plan.replace(agreement=round(figures["agreement"], 2)), narrow)
 
@@ -78,22 +78,16 @@ class DrafterCourse:
         return with_arrays(self._model.replace(draft=with_the_targets_head(plan, self._model)), arrays)
 
 
-def _design(target: Config, settings: Training) -> Design:
+def _design(target: ModelConfig, settings: Training) -> Design:
     """Its layers have the target's sizes. It reads states from the first layers to the last."""
     assert settings.drafter is not None
     eagle = settings.drafter == "eagle3"
-    usual = min(-(-target.layers // _LAYERS_PER_BLOCK_LAYER), _MOST_BLOCK_LAYERS)
+    usual = min(-(-target.num_layers // _LAYERS_PER_BLOCK_LAYER), _MOST_BLOCK_LAYERS)
     layers = 1 if eagle else settings.draft_layers or usual
-    sizes = {name: getattr(target, name) for name in ("vocab", "width", "heads", "key_heads", "head_size", "mlp_width")}
-    config = Config(
-        **sizes,
-        context=target.context,
-        windows=(settings.draft_window,) * layers,
-        ropes=(target.ropes[-1] or Rope(1e4),) * layers,
-        query_scale=target.head_size**-0.5,
-        norm_eps=1e-6,
-        head_norms=True,
-    )
-    states = np.linspace(min(1, target.layers - 1), target.layers - 1, 3 if eagle else 5).round().astype(int)
-    vocab = min(settings.draft_vocab, target.vocab)
+    own, ropes = target.attention, (target.ropes[-1] or Rope(1e4),) * layers
+    attention = AttentionConfig(own.num_heads, own.num_kv_heads, own.head_dim, own.head_dim**-0.5, qk_norm=True)
+    sizes, windows = (target.vocab_size, target.hidden_size, target.max_model_len), (settings.draft_window,) * layers
+    config = ModelConfig(*sizes, windows, ropes, attention, MLPConfig(target.mlp.intermediate_size))
+    states = np.linspace(min(1, target.num_layers - 1), target.num_layers - 1, 3 if eagle else 5).round().astype(int)
+    vocab = min(settings.draft_vocab, target.vocab_size)
     return Design(settings.drafter, config, tuple(sorted(set(states.tolist()))), vocab, settings.block_size)

@@ -38,7 +38,7 @@ class HardTokens:
         self._pieces = [] if tokenizer is None else [x for x in counts if tokenizer.decode([x])[:1].isalpha()]
 
     def of(self, example: Example) -> np.ndarray:
-        """A flag for each token of the answer."""
+        """Returns a flag for each token of the answer."""
         answer = np.array(example.answer)
         rare = ~np.isin(answer, self._common)
         unforeseen = rare & (np.isin(answer, self._pieces) | ~np.isin(answer, example.prompt))
@@ -46,7 +46,8 @@ class HardTokens:
 
 
 def masks(hard: np.ndarray, drawn: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """[k] a block's masks as decoding meets them: from some slot to its end, and at times an easy one left behind.
+    """Returns [k], a block's masks as decoding meets them: from some slot to its end, and at times an easy one left
+    behind.
 
     A few blocks keep those that were `drawn` at random. Most with no hard token get none, and so are left out.
     """
@@ -61,13 +62,15 @@ def masks(hard: np.ndarray, drawn: np.ndarray, rng: np.random.Generator) -> np.n
 
 
 def smoothing_and_weights(hard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each of a block's masks, in order."""
+    """Returns the label smoothing and the weight of each of a block's masks, in order."""
     kinds = np.where(np.cumsum(hard) > hard, 2, hard)
     return _SMOOTHING[kinds], _WEIGHTS[kinds]
 
 
 def shaping(logits: Array, labels: Array, logprobs: Array, smoothing: Array) -> Array:
-    """[B, n] what turns a label's cross-entropy into a smoothed one or, with no smoothing, asks for a margin."""
+    """Returns [B, n], what turns a label's cross-entropy into a smoothed one or, with no smoothing, asks
+    for a margin.
+    """
     lead = ranking.take(logits, labels[..., None])[..., 0] - logits.mean(-1)
     doubt = jnp.maximum(-jnp.expm1(logprobs), 0)
     return jnp.where(smoothing > 0, smoothing * lead, _MARGIN * jnp.log(doubt + _SURE))

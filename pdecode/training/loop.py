@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from pdecode import sharding
 from pdecode.errors import DecodingError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
-from pdecode.loading.places import Location, folder_at
-from pdecode.models import sharding
+from pdecode.loading.storage import Location, folder_at
+from pdecode.models import transformer_of
 from pdecode.models.adapter import has_lora
 from pdecode.progress import logged_progress_bar
 from pdecode.training.blocks import BlockCourse
@@ -20,7 +21,7 @@ from pdecode.training.data import Data, Example, own_answers, read_examples
 from pdecode.training.drafters import DrafterCourse
 from pdecode.training.resume import Checkpoints
 from pdecode.training.settings import Training
-from pdecode.training.update import Arrays, Course, Progress, Record, make_evaluation, make_optimiser, make_step
+from pdecode.training.update import Arrays, Course, Record, TrainState, make_evaluation, make_optimiser, make_step
 
 _MOST_HELD_OUT = 64
 _ORDER, _NOISE, _VALIDATION = range(3)  # streams of random numbers
@@ -28,8 +29,15 @@ _ORDER, _NOISE, _VALIDATION = range(3)  # streams of random numbers
 
 @dataclass(frozen=True)
 class TrainingResult:
-    lm: LanguageModel  # as `load` would return it from the folder
-    history: list[Record]  # at each checkpoint: the step, and the training and validation figures
+    """What `train` returns.
+
+    Attributes:
+        lm: The model, as `load` would return it from the folder.
+        history: For each checkpoint, the step with the training and validation figures.
+    """
+
+    lm: LanguageModel
+    history: list[Record]
 
 
 def train(
@@ -41,20 +49,33 @@ def train(
     encoding: str | None = None,
     **settings: Any,
 ) -> TrainingResult:
-    """Trains on a file of rows, or a list of dicts, and writes an adapter to `out`; with `rank=0`, a whole model.
+    """Teaches a model set block decoding, or trains a drafter for it. The same call resumes a run that was killed.
 
-    A model that was loaded with such an adapter is trained on from there.
+    A model that was loaded with an adapter from here is trained on from there. Give that adapter's `rank` and
+    `anchored`.
 
-    With `drafter="eagle3"` or `"dflash"` it leaves the model as it is, and writes a drafter for `load(draft=out)`.
+    Args:
+        lm: What `load` returns.
+        data: A file of rows, or a list of dicts. Each holds `text`; or `prompt`, with or without `completion`; or
+            `messages`, with any `tools`, of which the last assistant message is learned with its thought and calls.
+        out: A new folder for the adapter or the drafter, or with `rank=0` for the whole model.
+        report: Is called with each new entry of the history.
+        encoding: The file's, as for `run_batch`.
+        **settings: The fields of `Training`.
 
-    The settings are the fields of `Training`. The same call resumes a run that was killed. `report` is called with
-    each new entry of the history.
+    Returns:
+        The trained model, and its history.
+
+    Raises:
+        DataError: A row is bad. It is named by its line before training starts.
+        SettingError: A setting is unknown or out of range, or does not suit the model.
+        CheckpointError: `out` exists, or belongs to another run.
     """
     if unknown := settings.keys() - {field.name for field in dataclasses.fields(Training)}:
         raise SettingError(f"There is no training setting {min(unknown)!r}; see pdecode.Training.")
     chosen = Training(**settings)
     check_loaded(lm)
-    if not lm.model.config.autoregressive:
+    if not transformer_of(lm, "train").config.autoregressive:
         raise SettingError("Training needs a causal model; this one already decodes by diffusion.")
     if chosen.drafter is None:
         BlockCourse.check(lm.model, chosen)
@@ -103,7 +124,7 @@ def _optimise(
     rows = settings.batch_size * settings.accumulate
 
     frozen, trained = course.start()
-    progress = Progress(trained, make_optimiser(course, settings).init(trained))
+    progress = TrainState(trained, make_optimiser(course, settings).init(trained))
     everywhere = next(x.sharding for x in trained.values() if x.ndim == 1)
     progress = jax.tree.map(lambda x: x if x.committed else sharding.place(np.asarray(x), everywhere), progress)
     progress, history = checkpoints.restore(progress)
@@ -122,9 +143,8 @@ def _optimise(
             if number % settings.save_every == 0 or number == settings.steps:
                 batches = (course.batch([example], rng(_VALIDATION, at)) for at, example in enumerate(validation))
                 checked = [np.asarray(evaluate(frozen, progress.trained, batch)) for batch in batches]
-                history.append(
-                    {"step": number, "training": _named(course, recent), "validation": _named(course, checked)}
-                )
+                means = {"training": _named(course, recent), "validation": _named(course, checked)}
+                history.append({"step": number, **means})
                 recent = []
                 checkpoints.save(progress, history)
                 report(history[-1])

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from pdecode.errors import CheckpointError
-from pdecode.loading import folders
 from pdecode.loading.language_model import LanguageModel
-from pdecode.loading.places import Folder, folder_at
+from pdecode.loading.storage import Folder, folder_at
+from pdecode.loading.stored import folders
+from pdecode.models import named_arrays, with_arrays
 from pdecode.models.adapter import has_lora
-from pdecode.models.matrix import named_arrays, with_arrays
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
-from pdecode.training.update import Progress
+from pdecode.training.update import TrainState
 
 _KINDS = {"answers": "training answers", "step": "training checkpoint"}
 # A run's digest lists its settings in this order: the first always, and the others where they are set.
@@ -63,21 +63,19 @@ class Checkpoints:
 
     def _write(self, name: str, facts: dict[str, Any], arrays: dict[str, Any]) -> None:
         with self._at(name).writing() as staging:
-            folders.write(
-                staging, _kind(name), {"run": self._run, "begun in version": self.first_version, **facts}, arrays
-            )
+            manifest = {"run": self._run, "begun in version": self.first_version, **facts}
+            folders.write(staging, _kind(name), manifest, arrays)
 
-    def restore(self, progress: Progress) -> tuple[Progress, list[dict[str, Any]]]:
-        """The newest state and its history; or `progress` and none."""
+    def restore(self, progress: TrainState) -> tuple[TrainState, list[dict[str, Any]]]:
+        """Returns the newest state and its history; or `progress` and none."""
         if not (steps := self._names("step-")):
             return progress, []
         folder, manifest = self._read(steps[-1])
-        targets = {
-            n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in named_arrays(progress).items()
-        }
+        planned = named_arrays(progress)
+        targets = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in planned.items()}
         return with_arrays(progress, folders.read_arrays(folder, targets)), manifest["history"]
 
-    def save(self, progress: Progress, history: list[dict[str, Any]]) -> None:
+    def save(self, progress: TrainState, history: list[dict[str, Any]]) -> None:
         self._write(f"step-{history[-1]['step']:09}", {"history": history}, named_arrays(progress))
         for old in self._names("step-")[:-1]:
             self._at(old).remove()

@@ -11,8 +11,7 @@ import optax
 from jax import Array
 
 from pdecode.loading.language_model import LanguageModel
-from pdecode.models import Transformer
-from pdecode.models.matrix import with_arrays
+from pdecode.models import Transformer, with_arrays
 from pdecode.training.data import Example
 from pdecode.training.settings import Training
 
@@ -34,18 +33,20 @@ class Course(Protocol):
         """Lays out examples. The weights of their tokens add up to 1, so that the parts of a batch can be summed."""
 
     def start(self) -> tuple[Transformer, Arrays]:
-        """The frozen model, with an empty array in place of each trained one, and those arrays' first values."""
+        """Returns the frozen model, with an empty array in place of each trained one, and those arrays'
+        first values.
+        """
 
     def optimiser(self, schedule: optax.Schedule) -> optax.GradientTransformation: ...
 
     def loss(self, model: Transformer, batch: Any, remat: bool) -> tuple[Array, Array]:
-        """What is minimised, and the `figures`."""
+        """Returns what is minimised, and the `figures`."""
 
     def finished(self, trained: Arrays, history: list[Record]) -> Transformer: ...
     def write(self, lm: LanguageModel, staging: Path, **facts: Any) -> None: ...
 
 
-class Progress(NamedTuple):
+class TrainState(NamedTuple):
     trained: Arrays  # float32
     optimiser: Any
 
@@ -57,11 +58,11 @@ def make_optimiser(course: Course, settings: Training) -> optax.GradientTransfor
     return optax.chain(optax.clip_by_global_norm(1.0), course.optimiser(schedule))
 
 
-def make_step(course: Course, settings: Training) -> Callable[[Transformer, Progress, Any], tuple[Progress, Array]]:
+def make_step(course: Course, settings: Training) -> Callable[[Transformer, TrainState, Any], tuple[TrainState, Array]]:
     """The step takes `accumulate * batch_size` rows, and returns their figures."""
     optimiser = make_optimiser(course, settings)
 
-    def step(frozen: Transformer, progress: Progress, batch: Any) -> tuple[Progress, Array]:
+    def step(frozen: Transformer, progress: TrainState, batch: Any) -> tuple[TrainState, Array]:
         def total(trained: Arrays, part: Any) -> tuple[Array, Array]:
             return course.loss(with_arrays(frozen, trained).replace(training=True), part, settings.remat)
 
@@ -72,7 +73,7 @@ def make_step(course: Course, settings: Training) -> Callable[[Transformer, Prog
         zeros = (jax.tree.map(jnp.zeros_like, progress.trained), jnp.zeros(len(course.figures)))
         (gradients, figures), _ = jax.lax.scan(add, zeros, parts)
         updates, state = optimiser.update(gradients, progress.optimiser, progress.trained)
-        return Progress(optax.apply_updates(progress.trained, updates), state), figures  # type: ignore[arg-type]
+        return TrainState(optax.apply_updates(progress.trained, updates), state), figures  # type: ignore[arg-type]
 
     return jax.jit(step, donate_argnums=1)
 

@@ -11,14 +11,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import report
+from harness import ROOT as CHECKOUT
+from harness import Bench, benchmark, print_table
 from transformers import AutoTokenizer
 
 import pdecode
-from pdecode.grammar import earley
 from pdecode.grammar.cfg import ROOT, Cfg
-from pdecode.grammar.holes import Cell, HoleChecker, halving
-from pdecode.grammar.lexer import LexemeGraph, Lexer, Place
+from pdecode.grammar.holes import earley
+from pdecode.grammar.holes.checker import Cell, HoleChecker, halving
+from pdecode.grammar.holes.lexer import LexemeGraph, Lexer, Place
 
 BLOCK, PER_PASS, BLOCKS = 8, 4, 5
 TEXTS: dict[str, Callable[[int], str]] = {
@@ -98,15 +99,16 @@ def seconds(cfg: Cfg, tokens: list[bytes], first: int, blocks: int, parts: set[s
     return time.perf_counter() - began, kept
 
 
-def main() -> None:
-    report.print_machine()
-    tokenizer = AutoTokenizer.from_pretrained(report.SMALL)
+@benchmark
+def holes(bench: Bench) -> None:
+    """The hole checker and its three parts, against a baseline."""
+    tokenizer = AutoTokenizer.from_pretrained(bench.name())
     variants = {"baseline": set(), "memoised lexing": {"memo"}, "Earley": {"earley"}, "subset selection": {"subset"}}
     variants["all"] = {"memo", "earley", "subset"}
     rows = []
-    for name, make in TEXTS.items():
-        cfg = pdecode.Grammar(report.ROOT / "examples" / "grammars" / f"{name}.lark").checker.cfg
-        tokens = [tokenizer.decode([token]).encode() for token in tokenizer.encode(make(130))]
+    for name, make in bench.some(TEXTS).items():
+        cfg = pdecode.Grammar(CHECKOUT / "examples" / "grammars" / f"{name}.lark").checker.cfg
+        tokens = [tokenizer.decode([token]).encode() for token in tokenizer.encode(make(130), add_special_tokens=False)]
         seconds(cfg, tokens, 8, BLOCKS, variants["all"])  # builds the automata's states, for every variant alike
         times, counts = zip(*(seconds(cfg, tokens, 8, BLOCKS, parts) for parts in variants.values()))
         assert len(set(counts)) == 1, "the variants must agree"
@@ -114,8 +116,4 @@ def main() -> None:
         rows.append(
             (name, *(f"{1e3 * t / BLOCKS:.1f}" for t in times), f"{1 - times[-1] / times[0]:.1%}", f"{far / near:.2f}x")
         )
-    report.print_table(["ms per block", *variants, "cut", "at 2,000 tokens over 200"], rows)
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["ms per block", *variants, "cut", "at 2,000 tokens over 200"], rows)

@@ -1,21 +1,45 @@
-"""The host's own costs: turning a stream into text, checking a stored model, and hashing a model's weights."""
+"""The host's own costs: time outside the model, the wait for a first answer, and memory (on Linux)."""
 
-import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
+import jax
 import numpy as np
-import report
+from harness import LARGER, SMALL, Bench, benchmark, print_table
 
 import pdecode
-from pdecode.bench.steps import best_seconds
+from pdecode.bench.methods import peak_bytes, reset_peak
+from pdecode.bench.steps import best_seconds, shape_config
 from pdecode.decoding.state import Status
-from pdecode.engine.progress import Progress
-from pdecode.engine.runner import Gain
-from pdecode.loading import folders
-from pdecode.loading.identity import identity_of
+from pdecode.engine.request_state import RequestState
+from pdecode.engine.runner import Runner, StepOutput
+from pdecode.loading.stored import folders
+from pdecode.loading.stored.identity import identity_of
+from pdecode.models import Placement, abstract_model
+from pdecode.skeleton.outline import Heading
 from pdecode.text.query import make_query
 from pdecode.text.results import Event
+
+NEWCOMER = """
+import json, sys, time
+start, times = time.perf_counter(), []
+import pdecode
+pdecode.enable_compilation_cache()
+times.append(time.perf_counter() - start)
+lm = pdecode.load(sys.argv[1])
+times.append(time.perf_counter() - start)
+for piece in pdecode.stream(lm, "Why do cats purr?", max_new_tokens=8):
+    times.append(time.perf_counter() - start)
+print(json.dumps(times[:4]))
+"""
 
 
 def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
@@ -26,35 +50,123 @@ def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
 
     def stream() -> None:
         events: list[Event] = []
-        progress = Progress(lm, query, events.append, lambda: True)
+        progress = RequestState(lm, query, events.append, lambda: True)
         for passes, token in enumerate(tokens, 1):
             status = Status.LENGTH if passes == count else Status.RUNNING
-            progress.update(Gain(status, passes, 0, [token], np.zeros((1, 1)), [passes], np.zeros(3)))
+            progress.update(StepOutput(status, passes, 0, [token], np.zeros((1, 1)), [passes], np.zeros(3)))
         progress.conclude("", 0)
         assert isinstance(events[-1], pdecode.Result) and len(events[-1].tokens) == count
 
     return best_seconds(stream)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=report.SMALL)
-    report.print_machine()
-    lm = pdecode.load(parser.parse_args().model)
-    report.print_table(["tokens", "milliseconds"], [(n, 1e3 * stream_seconds(lm, n)) for n in (400, 4000)])
+@benchmark
+def host(bench: Bench) -> None:
+    """Turning a stream into text, checking a stored model, and hashing a model's weights."""
+    lm = bench.load(dtype="auto")
+    print_table(["tokens", "milliseconds"], [(n, 1e3 * stream_seconds(lm, n)) for n in bench.some((400, 4000))])
     with tempfile.TemporaryDirectory() as scratch:
         pdecode.save(lm, folder := Path(scratch, "model"))
         loading = best_seconds(lambda: pdecode.load(folder).model)
         checking = best_seconds(lambda: folders.verify(folder, "model"))
     added = f"{checking / (loading - checking):.1%}"
-    report.print_table(["loading, seconds", "of which checking", "added"], [(loading, checking, added)])
+    print_table(["loading, seconds", "of which checking", "added"], [(loading, checking, added)])
     quantising = best_seconds(lambda: pdecode.load(lm.name, weights="int8").model)
     small = pdecode.load(lm.name, weights="int8").model
     full, narrow = best_seconds(lambda: identity_of(lm.model)), best_seconds(lambda: identity_of(small))
-    report.print_table(
-        ["identity, seconds", "loading as int8", "of which hashing"], [(full, quantising, full + narrow)]
+    print_table(["identity, seconds", "loading as int8", "of which hashing"], [(full, quantising, full + narrow)])
+
+
+@benchmark
+def first_call(bench: Bench) -> None:
+    """The seconds from `import pdecode` to the first tokens, in new processes. The model must be downloaded already."""
+
+    def seconds() -> list[float]:
+        fresh = {"PDECODE_CACHE": str(bench.scratch / "cache"), "JAX_COMPILATION_CACHE_DIR": ""}
+        environment = {name: x for name, x in (os.environ | bench.size(fresh, {})).items() if x}
+        command = [sys.executable, "-c", NEWCOMER, bench.name()]
+        return json.loads(subprocess.check_output(command, env=environment | {"HF_HUB_OFFLINE": "1"}))
+
+    rows = [("empty", *seconds())]
+    rows += [] if bench.toy else [("warm", *map(statistics.median, zip(*(seconds() for _ in range(3)))))]
+    print_table(["cache", "imported", "loaded", "first piece", "second piece"], rows)
+
+
+def growth(run: Callable[[], Any]) -> float:
+    """Returns the megabytes by which the peak rises above what the process held before."""
+    reset_peak()
+    before = peak_bytes()
+    jax.block_until_ready(run())
+    return (peak_bytes() - before) / 1e6
+
+
+def loading(bench: Bench, name: str) -> str:
+    # The runtime's own memory: JAX, the kernels, transformers and a tokenizer.
+    from transformers import AutoTokenizer
+
+    runtime, loaded = [pdecode.load, pdecode.kernels(), AutoTokenizer.from_pretrained(name), jax.numpy.zeros(1)], []
+    grown = growth(lambda: loaded.append(pdecode.load(name)) or runtime.clear())
+    return f"{grown:.0f} MB, {grown * 1e6 / loaded[0].weight_bytes:.2f}x the weights"
+
+
+def prefill(bench: Bench, tokens: str) -> str:
+    lm = bench.load(dtype="auto")
+    options: dict[str, Any] = {"method": pdecode.Autoregressive(), "max_new_tokens": 1}
+    pdecode.generate(lm, [5], **options)  # the compiler's own memory
+    return (
+        f"{growth(lambda: pdecode.generate(lm, [5 + at % 200 for at in range(int(tokens))], **options).tokens):.0f} MB"
     )
 
 
-if __name__ == "__main__":
-    main()
+def index(bench: Bench, bound: str) -> str:
+    config = shape_config("qwen3-8b").replace(vocab_size=bench.size(150_000, 256), windows=(), ropes=(), tied=True)
+    rows = np.random.default_rng(0).standard_normal((1000, config.hidden_size), np.float32).astype(jax.numpy.bfloat16)
+    plan = abstract_model(config, Placement(weights="bfloat16"))
+    model = jax.block_until_ready(
+        jax.tree.map(lambda x: jax.device_put(np.resize(rows, x.shape).astype(x.dtype)), plan)
+    )
+    reset_peak()
+    jax.block_until_ready(pdecode.certified_head(model, bound, measure=False))
+    share = peak_bytes() / (4 * config.vocab_size * config.hidden_size)
+    return f"{peak_bytes() / 1e6:.0f} MB in all, {share:.2f}x the matrix in float32"
+
+
+def batch(bench: Bench, rows: str) -> str:
+    import tiny
+
+    with tempfile.TemporaryDirectory() as scratch:
+        lm, source = pdecode.load(tiny.write(Path(scratch, "model"), "llama")), Path(scratch, "in.jsonl")
+        with source.open("w") as file:
+            file.writelines(json.dumps({"prompt": f"row {row}"}) + "\n" for row in range(int(rows)))
+        pdecode.run_batch(lm, source, Path(scratch, "out.jsonl"), method=pdecode.Autoregressive(), max_new_tokens=2)
+    return f"{peak_bytes() / 1e6:.0f} MB in all"
+
+
+def skeleton(bench: Bench, points: str) -> str:
+    """The outline is dictated, so that it has this many points."""
+    lm, titles = bench.load(LARGER, dtype="auto"), [Heading(f"Habit number {n}") for n in range(int(points))]
+    with (
+        mock.patch("pdecode.skeleton.answer.parse_outline", return_value=titles),
+        mock.patch.object(Runner, "prefill", autospec=True, side_effect=Runner.prefill) as prefill,
+    ):
+        options: dict[str, Any] = {"skeleton": pdecode.Skeleton(), "max_new_tokens": bench.size(1100, 40)}
+        pdecode.generate(lm, "How can I sleep better?", method=pdecode.Autoregressive(), **options)
+    runner = prefill.call_args.args[0]
+    return f"{runner.decoder.cache_layout.size(runner.sizes.pages) / 1e6:.0f} MB of pages for {runner.sizes.rows} rows"
+
+
+@benchmark
+def memory(bench: Bench, case: str = "", size: str = "") -> None:
+    """Peak memory of loading, prefill, building an index and batch jobs, and a skeleton's cache.
+
+    Each case runs in a process of its own. `--case loading --size NAME` runs just that one.
+    """
+    cases = {loading: (SMALL, "openai-community/gpt2"), prefill: ("800", "8000"), index: ("int8",)}
+    cases |= {batch: ("10000", "100000"), skeleton: ("3", "10")}
+    for run, sizes in cases.items():
+        if case == run.__name__ or bench.toy:
+            own = size or {loading: bench.name(), index: "int8"}.get(run, "3")
+            print(run.__name__, own, run(bench, own), sep=" | ", flush=True)
+        for own in () if case or bench.toy else sizes:
+            command = [sys.executable, Path(__file__).parent, "memory", "--case", run.__name__, "--size", own]
+            subprocess.run(command, check=True)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pdecode
-from pdecode.models.matrix import named_arrays
+from pdecode.models import named_arrays
 
 DTYPES = ("float32", "bfloat16")  # which is faster in PyTorch depends on the processor
 _GGUF_NAMES = {
@@ -94,7 +94,7 @@ class LlamaCpp:
 
         self._llama.eval(tokens)
         logits = llama_cpp.llama_get_logits_ith(self._llama.ctx, -1)
-        return int(np.ctypeslib.as_array(logits, (self._config.vocab,)).argmax())
+        return int(np.ctypeslib.as_array(logits, (self._config.vocab_size,)).argmax())
 
     def logits(self, tokens: np.ndarray) -> np.ndarray:
         """After each token. It needs the option `logits_all`."""
@@ -152,17 +152,17 @@ def write_gguf(lm: pdecode.LanguageModel, path: Path) -> None:
     import gguf
 
     config, writer = lm.model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.key_heads)
+    writer.add_context_length(config.max_model_len)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_layers)
+    writer.add_feed_forward_length(config.mlp.intermediate_size)
+    writer.add_head_count(config.attention.num_heads)
+    writer.add_head_count_kv(config.attention.num_kv_heads)
     writer.add_rope_freq_base(lm.config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_layer_norm_rms_eps(config.norm.eps)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(lm.tokenizer.convert_ids_to_tokens(list(range(config.vocab))))
+    writer.add_token_list(lm.tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
     writer.add_bos_token_id(lm.tokenizer.bos_token_id)
     writer.add_eos_token_id(config.end_tokens[0])
     merges = json.loads(lm.tokenizer.backend_tokenizer.to_str())["model"]["merges"]
@@ -171,7 +171,11 @@ def write_gguf(lm: pdecode.LanguageModel, path: Path) -> None:
         *layer, module, _ = name.split(".")
         array = np.asarray(array, np.float32)
         if module in ("query", "key"):  # llama.cpp rotates neighbouring columns, not halves
-            array = array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
+            array = (
+                array.reshape(-1, 2, config.attention.head_dim // 2, config.hidden_size)
+                .swapaxes(1, 2)
+                .reshape(array.shape)
+            )
         theirs = f"{f'blk.{layer[1]}.' if layer else ''}{_GGUF_NAMES[module]}.weight"
         writer.add_tensor(theirs, array.astype(np.float16) if array.ndim == 2 else array)
     writer.write_header_to_file()

@@ -1,6 +1,5 @@
-"""The figures of docs/rollouts.md and docs/evaluation.md: the gradient's memory, Tunix's sampler, and the harness."""
+"""pdecode inside other programs: a gradient's memory, Tunix's sampler, and lm-evaluation-harness."""
 
-import argparse
 import functools
 import json
 import resource
@@ -12,14 +11,25 @@ from typing import Any
 
 import jax
 import numpy as np
-import report
+from harness import Bench, benchmark, print_table
 
 import pdecode
 
 
-def gradient(model: str, **_: Any) -> None:
-    lm, tokens = pdecode.load(model, weights="float32"), np.random.default_rng(0).integers(0, 40_000, (8, 1024))
-    arguments = lm.model, tokens, np.full(8, 1024)
+def problems(bench: Bench) -> list[dict[str, Any]]:
+    lines = bench.given("JSON lines with a `prompt` and a `completion`, such as GSM8K's").read_text().split("\n")
+    return [json.loads(line) for line in lines if line]
+
+
+@benchmark
+def gradient(bench: Bench) -> None:
+    """The memory of the gradient of `score`, with respect to every weight."""
+    lm, length = bench.load(weights="float32"), bench.size(1024, 8)
+    arguments = (
+        lm.model,
+        np.random.default_rng(0).integers(0, lm.model.config.vocab_size, (8, length)),
+        np.full(8, length),
+    )
     compiled = jax.jit(jax.grad(lambda *given: pdecode.score(*given).sum())).lower(*arguments).compile()
     start = time.perf_counter()
     jax.block_until_ready(compiled(*arguments))
@@ -27,7 +37,7 @@ def gradient(model: str, **_: Any) -> None:
         compiled.memory_analysis().temp_size_in_bytes,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
     )
-    report.print_table(
+    print_table(
         ["temporaries, GB", "the process's peak, GB", "seconds"],
         [(temporaries / 1e9, peak / 1e6, time.perf_counter() - start)],
     )
@@ -42,8 +52,16 @@ def tunix_llama(model: str) -> Any:
     own, arrays = lm.model.config, lm.model.arrays()
     theta = own.ropes[0].theta
     llama.apply_rope.__defaults__ = (theta,)
-    sizes = own.layers, own.vocab, own.width, own.mlp_width, own.heads, own.head_size, own.key_heads
-    actor = llama.Llama3(llama.ModelConfig(*sizes, theta, own.norm_eps, weight_tying=own.tied), rngs=nnx.Rngs(0))
+    sizes = (
+        own.num_layers,
+        own.vocab_size,
+        own.hidden_size,
+        own.mlp.intermediate_size,
+        own.attention.num_heads,
+        own.attention.head_dim,
+        own.attention.num_kv_heads,
+    )
+    actor = llama.Llama3(llama.ModelConfig(*sizes, theta, own.norm.eps, weight_tying=own.tied), rngs=nnx.Rngs(0))
     actor.embedder.input_embedding[...], actor.final_norm.w[...] = (
         arrays["embedding.weight"],
         arrays["final_norm.weight"],
@@ -57,16 +75,20 @@ def tunix_llama(model: str) -> Any:
     return actor, lm.tokenizer
 
 
-def tunix(model: str, rows: list[dict[str, Any]], steps: int, prompts: int, **_: Any) -> None:
-    """Each step has new prompts, and begins with an update of the weights. The first two are not counted."""
+@benchmark
+def tunix(bench: Bench, steps: int = 4, prompts: int = 2) -> None:
+    """The rollout engine against Tunix's own. It needs the `tunix` extra.
+
+    Each step begins with an update of the weights, and samples new prompts 8 times. The first two are not counted.
+    """
     from flax import nnx
     from tunix.rl.rollout.base_rollout import CacheConfig, RolloutConfig
     from tunix.rl.rollout.vanilla_rollout import VanillaRollout
 
     from pdecode.integrations.tunix import PdecodeRollout
 
-    actor, tokenizer = tunix_llama(model)
-    chats = ([{"role": "user", "content": row["prompt"]}] for row in rows)
+    actor, tokenizer = tunix_llama(bench.name())
+    chats = ([{"role": "user", "content": row["prompt"]}] for row in problems(bench))
     texts = [tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats]
     texts = [text for text in texts if len(tokenizer.encode(text)) < 128]
     config = RolloutConfig(max_tokens_to_generate=64, max_prompt_length=128, temperature=0.9, return_logprobs=True)
@@ -88,20 +110,25 @@ def tunix(model: str, rows: list[dict[str, Any]], steps: int, prompts: int, **_:
         (name, statistics.mean(seconds[name]), tokens[name], rates[name], rates[name] / rates["VanillaRollout"])
         for name in engines
     ]
-    report.print_table(["", "seconds a step", "tokens", "tokens/s", "ratio"], table)
+    print_table(["", "seconds a step", "tokens", "tokens/s", "ratio"], table)
     greedy = RolloutConfig(max_tokens_to_generate=64, max_prompt_length=128, top_p=None)
     outputs = [engine.generate(texts[-16:], greedy).text for engine in engines.values()]
     same = sum(one == other for one, other in zip(*outputs))
     print(f"pdecode: {statistics.mean(passes):.2f} tokens per pass; {same} of 16 greedy answers are the same")
 
 
-def harness(model: str, rows: list[dict[str, Any]], count: int, **_: Any) -> None:
-    """A task of four choices: with which of these lines does the answer to this prompt begin?"""
+@benchmark
+def lm_eval(bench: Bench, count: int = 100) -> None:
+    """lm-evaluation-harness on pdecode and on transformers.
+
+    The task has four choices: with which of these lines does the answer to this prompt begin?
+    """
     import lm_eval.tasks
 
     from pdecode.integrations.lm_eval import PdecodeLM
 
-    pairs = [(row["prompt"], row["completion"].partition("\n")[0]) for row in rows[:count]]
+    pairs = [(row["prompt"], row["completion"].partition("\n")[0]) for row in problems(bench)[:count]]
+    model = bench.name()
     rng = np.random.default_rng(0)
     questions = []
     for index, (first, _) in enumerate(pairs):
@@ -136,24 +163,4 @@ def harness(model: str, rows: list[dict[str, Any]], count: int, **_: Any) -> Non
     gaps = np.abs(found[-1] - found[1])
     print(f"pdecode against the second: {gaps.max():.1e} at most, and over 1e-3 in {(gaps > 1e-3).mean():.0%}")
     print(f"{len(questions)} questions")
-    report.print_table(["", "seconds", "once compiled", "acc", "acc_norm", "from the first"], table)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["gradient", "tunix", "harness"])
-    parser.add_argument(
-        "prompts_file", nargs="?", help="JSONL with `prompt` and `completion`, such as GSM8K's problems"
-    )
-    parser.add_argument("--model", default=report.SMALL)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--prompts", type=int, default=2, help="in a step, each sampled 8 times")
-    parser.add_argument("--count", type=int, default=200, help="of questions for the harness")
-    flags = parser.parse_args()
-    report.print_machine()
-    lines = Path(flags.prompts_file).read_text().split("\n") if flags.prompts_file else []
-    globals()[flags.part](**vars(flags), rows=[json.loads(line) for line in lines if line])
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["", "seconds", "once compiled", "acc", "acc_norm", "from the first"], table)

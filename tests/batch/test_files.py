@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from pdecode import DataError
-from pdecode.batch.inputs import InputOptions, Inputs
+from pdecode.batch.inputs import InputOptions, JobInputs
 from pdecode.batch.terms import Terms
 from pdecode.files import Reader, text
 from pdecode.options import Options
@@ -44,7 +44,7 @@ SAVED = {
 
 
 def read(path, template=None, keep=(), encoding=None, **shared):
-    inputs = Inputs(path, InputOptions(encoding=encoding, template=template, keep=keep), Terms.of(None))
+    inputs = JobInputs(path, InputOptions(encoding=encoding, template=template, keep=keep), Terms.of(None))
     inputs.survey()
     jobs = [
         (inputs.heading(i, row)["id"], *inputs.tasks(i, row, Options(seed=0, **shared))[0])
@@ -86,7 +86,7 @@ def test_plain_lines_globs_and_templates(tmp_path):
         ("a.tsv", b'id\tprompt\n1\t"two\nlines"\n2\t"cut sho', "line 4.*quote"),
         ("a.csv", b'prompt\n"a, b"\n"cut\nsho', "line 3.*quote"),
         ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', "orient='records'"),
-        ("a.json", b'[{"prompt": "a"}, {"prom', "item 2"),
+        ("a.json", b'[{"prompt": "a"}, {"prom', "line 1 column 20"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "a", "best_of": 2}', "line 2: 'best_of' cannot be set"),
         ("a.csv", b"prompt;max_new_tokens\na;1.000\n", "ambiguous"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": "b"},\n]', "one object"),
@@ -94,7 +94,7 @@ def test_plain_lines_globs_and_templates(tmp_path):
         ("a.jsonl", b"", "no rows"),
         # The bytes are in the test's id, on which parallel workers must agree.
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "cannot be read"),
-        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", "Save it as CSV"),
         ("a.parquet", b"PAR1 and no more", "Parquet"),
     ],
 )
@@ -106,7 +106,7 @@ def test_what_cannot_be_read_names_its_cause(tmp_path, name, content, cause):
 
 def test_a_row_past_the_limit_is_skipped_unread(tmp_path):
     (tmp_path / "a.txt").write_text("a\n" + "b" * 3 * text.MAX_ROW_CHARACTERS + "\nc\n")
-    rows = list(Inputs(tmp_path / "a.txt", InputOptions(), Terms.of(None)).rows())
+    rows = list(JobInputs(tmp_path / "a.txt", InputOptions(), Terms.of(None)).rows())
     assert [(row.line, row.values.get("prompt")) for row in rows] == [(1, "a"), (2, None), (3, "c")]
     assert "limit of 4,000,000" in rows[1].problem
 

@@ -27,7 +27,7 @@ def templated(lm, template):
 
 
 def configured(lm, **changes):
-    return lm.replace(model=lm.model.replace(config=dataclasses.replace(lm.model.config, **changes)))
+    return lm.replace(model=lm.model.replace(config=lm.model.config.replace(**changes)))
 
 
 def test_a_job_with_the_releases_skeleton_prompts_goes_on_with_todays():

@@ -13,7 +13,7 @@ import pytest
 import pdecode
 from pdecode import DataError, Sampling, read_records, run_batch
 from pdecode.batch import lease, parts_sink, tables, worker
-from pdecode.batch.inputs import InputOptions, Inputs
+from pdecode.batch.inputs import InputOptions, JobInputs
 from pdecode.batch.listed import Listed
 from pdecode.batch.terms import Terms
 
@@ -129,7 +129,7 @@ def test_parquet_has_a_place_for_every_field_of_a_result():
     result = pdecode.Result(text="a", tokens=[1], finish_reason="stop", seed=7, stats=stats, **more)
     record, file = json.loads(json.dumps({"id": 0, "row": 0, **result.to_dict()})), io.BytesIO()
     sink = types.SimpleNamespace(read_note=lambda _: None, write_note=lambda *_: None)
-    tables.Table(sink, Inputs(["a"], InputOptions(), Terms.of(None))).write([record], file)
+    tables.Table(sink, JobInputs(["a"], InputOptions(), Terms.of(None))).write([record], file)
     assert list(tables.read(file, "")) == [record]
 
 

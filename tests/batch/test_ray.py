@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 import pdecode
-from pdecode.paths import cache_folder
+from pdecode.disk_cache import cache_folder
 
 DRIVER = """
 import contextlib, os, runpy, signal, sys

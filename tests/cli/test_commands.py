@@ -219,7 +219,7 @@ def test_controls(run, lm):
 
 
 def test_info_plans_for_a_device_that_is_absent(run, tmp_path):
-    qwen = dict(zip(steps._SIZES, steps.SHAPES["qwen3-8b"])) | {"max_position_embeddings": 40_960}
+    qwen = dict(zip(steps._KEYS, steps.SHAPES["qwen3-8b"])) | {"max_position_embeddings": 40_960}
     (tmp_path / "config.json").write_text(json.dumps(qwen))
 
     def plan(*flags):

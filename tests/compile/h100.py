@@ -19,9 +19,8 @@ import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
+from pdecode.models import Placement, abstract_model
 from pdecode.models.adapter import Adaptation
-from pdecode.models.blueprint import Storage, blueprint
-from pdecode.models.paging import STATE
 from pdecode.models.spelling import Spelling
 
 CONFIG, CONTEXT = shape_config("qwen3-8b"), 4096
@@ -108,15 +107,17 @@ def mesh_of(data, model, generation=9, tree=1):
 def compiled(job):
     mesh = mesh_of(job.data, job.cards, tree=job.tree)
     config = shape_config(job.shape)
-    config = dataclasses.replace(config, windows=config.windows[: job.layers], ropes=config.ropes[: job.layers])
-    config = dataclasses.replace(config, recurrent_layers=tuple(x for x in config.recurrent_layers if x < job.layers))
-    model = blueprint(config, Storage("bfloat16", job.weights, job.kernels, mesh=mesh, grouped=job.weights == "int4"))
+    config = config.replace(windows=config.windows[: job.layers], ropes=config.ropes[: job.layers])
+    config = config.replace(recurrence={"layers": tuple(x for x in config.recurrence.layers if x < job.layers)})
+    model = abstract_model(
+        config, Placement("bfloat16", job.weights, job.kernels, mesh=mesh, grouped=job.weights == "int4")
+    )
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)
     if job.draft:
         model = model.replace(draft=drafts_at_size.plan(job.draft, model))
     if job.pattern:
-        config = dataclasses.replace(config, end_tokens=(tiny.END,))
+        config = config.replace(end_tokens=(tiny.END,))
         model = model.replace(config=config, spelling=Spelling(tiny.make_tokenizer()))
     if not job.wide:
         model = model.replace(target=dataclasses.replace(model.device, wide=False))
@@ -127,7 +128,7 @@ def compiled(job):
     head = None
     if job.certified:
         head = jax.eval_shape(pdecode.certified_head, model)
-        head = jax.tree.map(lambda x: array(x.shape, x.dtype, *["model"] * (x.shape[:1] == (config.vocab,))), head)
+        head = jax.tree.map(lambda x: array(x.shape, x.dtype, *["model"] * (x.shape[:1] == (config.vocab_size,))), head)
 
     def run(model, head, sampling, tokens, lengths):
         options = {"method": job.method, "head": head, "sampling": sampling, "max_new_tokens": CONTEXT // 2}
@@ -141,10 +142,10 @@ def compiled(job):
         )
     footprint = Footprint.of(Decoder.assemble(model, job.method, head, job.batch), together=True)
     foreseen = footprint.parts(job.batch, Shape(CONTEXT, CONTEXT))
-    pages = job.batch // job.data * footprint.paging.pages(CONTEXT)
+    pages = job.batch // job.data * footprint.layout.pages(CONTEXT)
     pools = [
-        (pages * size // 4, pool.size)
-        for size, pool in zip(footprint.paging.page_bytes, model.pools)
-        if pool.window != STATE
+        (pages * layout.page_bytes // 4, pool.spec.head_dim)
+        for layout, pool in zip(footprint.layout.pools, model.pools)
+        if not layout.recurrent
     ]
     return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools, built)

@@ -18,11 +18,12 @@ from jax import lax
 from pallas_kernels.attention import mosaic
 from pallas_kernels.mosaic import H100
 from pdecode import Jacobi, Lookahead, Recycling, SetBlock, Speculative
-from pdecode.models import matrix, pool
+from pdecode.models.cache import kv
+from pdecode.ops import linear
 from pdecode.sampling import ranking
 
 PER_LAYER, GATHERED = 19, 150_000
-WHOLE = {"layers": CONFIG.layers}
+WHOLE = {"layers": CONFIG.num_layers}
 PLAIN, FOUR = Job(), Job(cards=4)
 # The launches that a job may add to a plain greedy pass on as many cards: when greedy, and at the most.
 BUDGETS = {
@@ -127,7 +128,7 @@ def test_plain_jax(job):
     result = compiled(job)
     in_a_pass = [x for x in result.program.instructions if re.search(r"jit\(_finish\).*/attention/", x.rest)]
     largest = max(n for x in in_a_pass if x.operation == "fusion" for kind, n in x.arrays if kind == "bf16")
-    block = largest * job.cards // (CONFIG.key_heads * CONFIG.head_size)
+    block = largest * job.cards // (CONFIG.attention.num_kv_heads * CONFIG.attention.head_dim)
     assert block == (2048 if job.cards == 1 else CONTEXT)  # tokens of one layer, each key once and not for each head
     program = result.program.assuming(CONTEXT // block)
     launches = program.trip(program.loop("jit(_finish)"), min)
@@ -186,22 +187,22 @@ def test_a_tree_goes_through_recurrent_layers_at_once_and_their_states_stay_in_p
 def test_nothing_the_size_of_the_vocabulary_crosses(name):
     result = compiled(BUDGETS[name][0])
     assert 0 < largest_gather(result) <= GATHERED
-    assert result.program.largest_exchange() <= 512 * CONFIG.width  # the hidden states of a chunk of prefill
-    assert not result.program.exchanges_with_axis(CONFIG.vocab, CONFIG.vocab // BUDGETS[name][0].cards)
+    assert result.program.largest_exchange() <= 512 * CONFIG.hidden_size  # the hidden states of a chunk of prefill
+    assert not result.program.exchanges_with_axis(CONFIG.vocab_size, CONFIG.vocab_size // BUDGETS[name][0].cards)
 
 
 @FOUR_CARDS
 def test_a_constraint_stays_on_the_cards():
     result = compiled(Job(Recycling(8), cards=4, pattern="[0-9]+ or so"))
     assert within_memory(result) and not result.cache_copies() and largest_gather(result) <= GATHERED
-    assert not result.program.exchanges_with_axis(CONFIG.vocab, CONFIG.vocab // 4)
+    assert not result.program.exchanges_with_axis(CONFIG.vocab_size, CONFIG.vocab_size // 4)
 
 
 @FOUR_CARDS
 def test_a_tree_over_four_cards_exchanges_tokens_and_the_accepted_path():
     result = compiled(Job(Lookahead(15, 5, 15), tree=4))
     sizes = [n for x in result.program.instructions if x.operation.startswith(COLLECTIVES) for _, n in x.arrays]
-    state = 3 * CONFIG.key_heads * CONFIG.head_size  # one token's keys, or its values
+    state = 3 * CONFIG.attention.num_kv_heads * CONFIG.attention.head_dim  # one token's keys, or its values
     assert sum(size for size in sizes if size > 120) == 2 * state and sum(sizes) <= 2 * state + 10 * 120
     assert within_memory(result) and not result.cache_copies()
 
@@ -210,7 +211,7 @@ def test_a_tree_over_four_cards_exchanges_tokens_and_the_accepted_path():
 def test_the_whole_model():
     plain, recycling = compiled(Job(**WHOLE)), compiled(Job(Recycling(32), **WHOLE))
     print(f"plain: {plain.launches(min)}; recycling: {recycling.launches(min)}, at most {recycling.launches(max)}")
-    assert plain.launches(min) <= PER_LAYER * CONFIG.layers
+    assert plain.launches(min) <= PER_LAYER * CONFIG.num_layers
     assert recycling.launches(min) <= plain.launches(min) + 250 and recycling.launches(max) <= plain.launches(min) + 400
     assert within_memory(plain) and within_memory(recycling)
 
@@ -239,7 +240,7 @@ def test_a_merge_by_xla_would_fail():
         shares = jax.nn.softmax(log_totals[..., : results.shape[4], None], 0)
         return (shares * results).sum(0).astype(like.dtype).reshape(-1)[: like.size].reshape(like.shape)
 
-    assert faulty(Job(**WHOLE), mosaic, "_average", by_reductions).launches(min) > PER_LAYER * CONFIG.layers
+    assert faulty(Job(**WHOLE), mosaic, "_average", by_reductions).launches(min) > PER_LAYER * CONFIG.num_layers
 
 
 @pytest.mark.long
@@ -247,19 +248,19 @@ def test_a_merge_by_xla_would_fail():
 def test_a_search_of_the_whole_vocabulary_would_fail():
     result = faulty(Job(Recycling(32), cards=4), ranking, "shards_of", lambda _: 1)
     assert largest_gather(result) > GATHERED
-    assert result.program.exchanges_with_axis(CONFIG.vocab)
+    assert result.program.exchanges_with_axis(CONFIG.vocab_size)
 
 
 @pytest.mark.long
 @ONE_CARD
 def test_a_write_that_is_not_in_place_would_fail():
-    write = pool._write
+    write = kv._write
 
     def with_the_old_cache_read_afterwards(stored, new, *places):
         written, stored = lax.optimization_barrier((write(stored, new, *places), stored))
         return write(written, new + stored[:, :1, :, :1].swapaxes(2, 3), *places)
 
-    assert faulty(PLAIN, pool, "_write", with_the_old_cache_read_afterwards).cache_copies()
+    assert faulty(PLAIN, kv, "_write", with_the_old_cache_read_afterwards).cache_copies()
 
 
 @pytest.mark.long
@@ -268,4 +269,4 @@ def test_widened_weights_would_fail():
     def widening(x, weight):
         return x.astype(jnp.float32) @ lax.optimization_barrier(weight.astype(jnp.float32)).T
 
-    assert not within_memory(faulty(dataclasses.replace(PLAIN, weights="int8"), matrix, "dot_transposed", widening))
+    assert not within_memory(faulty(dataclasses.replace(PLAIN, weights="int8"), linear, "dot_transposed", widening))

@@ -18,8 +18,8 @@ from pallas_kernels.mosaic import H100
 from pallas_kernels.ragged import mosaic as mosaic_ragged
 from pallas_kernels.ragged import triton as triton_ragged
 from pdecode.devices import Device
-from pdecode.models.attention_kernels import _TRIED
-from pdecode.models.backends import Backend
+from pdecode.ops import Backend
+from pdecode.ops.attention import SELF_TEST_CASES
 
 array = jax.ShapeDtypeStruct
 B200 = Backend("mosaic", Device.named("b200")).chip
@@ -69,11 +69,14 @@ def test_mosaics_attention(chip, inputs):
 
 def test_what_mosaics_attention_is_first_tried_on():
     def each(inputs, chip):
-        return [mosaic.attend(x, window, chip=chip) for x, (_, window) in zip(inputs, _TRIED)]
+        return [mosaic.attend(x, window, chip=chip) for x, (_, window) in zip(inputs, SELF_TEST_CASES)]
 
-    inputs = [samples.attention(tokens, lengths, 8, 2, 128, 64, "bfloat16") for (tokens, _), lengths in _TRIED.items()]
+    inputs = [
+        samples.attention(tokens, lengths, 8, 2, 128, 64, "bfloat16")
+        for (tokens, _), lengths in SELF_TEST_CASES.items()
+    ]
     assert_clean(each, inputs)
-    cuts = [mosaic.tiling(x, window, H100) for x, (_, window) in zip(inputs, _TRIED)]
+    cuts = [mosaic.tiling(x, window, H100) for x, (_, window) in zip(inputs, SELF_TEST_CASES)]
     refills = [x.store.lengths.max() // 64 > cut.splits * cut.stages for x, cut in zip(inputs, cuts)]
     assert {cut.peers for cut, refilled in zip(cuts, refills) if refilled} >= {1, 8}
 

@@ -11,7 +11,7 @@ import tiny
 
 import pdecode
 from pdecode.decoding import widths
-from pdecode.decoding.methods.successors import SUCCESSORS
+from pdecode.decoding.drafting.successors import SUCCESSORS
 
 METHOD = pdecode.Recycling(8, adaptive=True)
 KERNELS = pytest.mark.parametrize("kernels", ["auto", "xla"])
@@ -19,7 +19,7 @@ KERNELS = pytest.mark.parametrize("kernels", ["auto", "xla"])
 
 @functools.cache
 def costly(folder, kernels, ridge=2.0):
-    """Arithmetic outweighs reading its weights from four tokens on."""
+    """ForwardContext outweighs reading its weights from four tokens on."""
     return tiny.on_device(pdecode.load(folder, kernels=kernels), ridge=ridge)
 
 
@@ -35,7 +35,7 @@ def test_a_doubtful_pass_is_plain_and_a_sure_one_is_deep(folder, kernels):
 
     assert kept(0.01) == 1 < kept(0.5) < kept(0.98) == 8
     assert kept(0.8, rows=8, running=8) == 1
-    assert (kept(0.8, rows=8) > 1) == widths.skips_padding(model)  # rows that have ended leave room
+    assert (kept(0.8, rows=8) > 1) == model.skips_padding  # rows that have ended leave room
 
 
 def test_few_widths_are_compiled_and_none_where_width_is_free(folder):

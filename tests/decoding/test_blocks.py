@@ -11,8 +11,7 @@ from marks import long, slow
 import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
 from pdecode.decoding.methods import masked_diffusion, reveal
-from pdecode.models import Feed
-from pdecode.models.matrix import with_arrays
+from pdecode.models import ForwardBatch, with_arrays
 from pdecode.sampling.scores import log_probability
 from pdecode.training.blocks import split_model
 
@@ -121,8 +120,8 @@ def test_a_method_that_the_model_cannot_run_is_refused(lm, diffusion_lm):
 
 @jax.jit
 def canvas_logits(model, tokens):
-    feed = Feed.chain(tokens, jnp.zeros(len(tokens), jnp.int32))
-    return model.logits(model.forward(None, feed._replace(mask=jnp.ones_like(feed.mask)))[0])
+    batch = ForwardBatch.chain(tokens, jnp.zeros(len(tokens), jnp.int32))
+    return model.logits(model.forward(None, batch._replace(mask=jnp.ones_like(batch.mask)))[0])
 
 
 @pytest.mark.parametrize("family", ["llada", "dream"])

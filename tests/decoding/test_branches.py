@@ -88,7 +88,7 @@ def test_only_tokens_and_one_nodes_state_at_a_time_cross(folder, method):
     shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", results)}
     layers, _, heads, _, size = state.cache.pools[0].keys.shape
     assert {shape for shape in shapes if len(shape) > 3} == {(layers, 1, heads, size)}
-    assert max(map(np.prod, shapes)) <= 32 * 8 < model.config.vocab  # the likeliest tokens after each node
+    assert max(map(np.prod, shapes)) <= 32 * 8 < model.config.vocab_size  # the likeliest tokens after each node
 
 
 def test_depth_first_order_against_a_recursion():

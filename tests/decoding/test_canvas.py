@@ -11,7 +11,7 @@ import tiny
 from reference_logits import COLUMNS, READ, transformers_class
 
 import pdecode
-from pdecode.models import Feed
+from pdecode.models import ForwardBatch
 from pdecode.sampling import noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is multimodal")
@@ -29,12 +29,12 @@ def test_transformers_logits_of_a_canvas_at_first_and_given_its_prediction(gemma
     def twice(model):
         cache, text = passes.empty_cache(model), jnp.array(tiny.PROBE[None])
         cache = model.commit(
-            cache, model.forward(cache, Feed.chain(text[:, :READ], cache.lengths)).fresh, jnp.array([READ])
+            cache, model.forward(cache, ForwardBatch.chain(text[:, :READ], cache.lengths)).new_kv, jnp.array([READ])
         )
-        feed = Feed.chain(text[:, READ : READ + 8], cache.lengths)._replace(mask=jnp.ones((1, 8, 8), bool))
+        batch = ForwardBatch.chain(text[:, READ : READ + 8], cache.lengths)._replace(mask=jnp.ones((1, 8, 8), bool))
 
         def denoise(expected, _):
-            logits = model.logits(model.forward(cache, feed._replace(expected=expected)).hidden)
+            logits = model.logits(model.forward(cache, batch._replace(expected=expected)).hidden)
             return model.blend(jax.nn.softmax(logits)), logits
 
         return jax.lax.scan(denoise, jnp.zeros((1, 8, 64)), length=2)[1].reshape(16, -1)

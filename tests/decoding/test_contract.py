@@ -16,7 +16,7 @@ import pdecode
 from pdecode import Sampling, generate, generate_batch
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
-from pdecode.models import Feed, Transformer
+from pdecode.models import ForwardBatch, Transformer
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ LIMIT = 20
 
 QUICK = ["autoregressive", "lookahead", "recycling", "verified blocks", "blocks", "diffusion"]
 QUICK += ["wide recycling"]  # CI takes only quick tests to the newest JAX
-LONG = [f"speculative: {draft}" for draft in ("eagle3", "int8 model", "PARD", "DeepSpec DSpark")]
+LONG = [f"speculative: {draft}" for draft in ("int8 model", "PARD", "DeepSpec DSpark")]
 LONG += ["verified branches", "wide verified branches", "wide a user's drafter"]
 FURTHER = [name for name in METHODS if name not in (*QUICK, *LONG, "speculative")]
-FURTHER += ["wide speculative: dflash"]
+FURTHER += ["speculative: eagle3", "wide speculative: dflash"]
 
 
 @pytest.fixture(scope="module", params=[*QUICK, *slow(*FURTHER), *long(*LONG)])
@@ -235,9 +235,9 @@ def test_the_cache_equals_a_fresh_prefill_and_is_never_copied(subject):
     final = compiled(*arguments)[0]
     cached = int(final.cache.lengths[0])
     assert prompt.shape[1] + LIMIT - 4 <= cached < prompt.shape[1] + LIMIT
-    fresh = jax.jit(Transformer.forward)(lm.model, None, Feed.chain(final.rows.text[:, :32], jnp.zeros(1, jnp.int32)))[
-        1
-    ]
+    fresh = jax.jit(Transformer.forward)(
+        lm.model, None, ForwardBatch.chain(final.rows.text[:, :32], jnp.zeros(1, jnp.int32))
+    )[1]
     pool = final.cache.pools[0]
     for ours, theirs in zip((pool.keys, pool.values), fresh[0]):
         np.testing.assert_allclose(

@@ -7,8 +7,8 @@ from scipy import stats
 
 import pdecode
 from pdecode import Sampling
-from pdecode.models.sharding import make_mesh
 from pdecode.sampling import noise, ranking
+from pdecode.sharding import make_mesh
 
 DRAWS = 1500
 SETTINGS = [

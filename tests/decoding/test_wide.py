@@ -13,8 +13,8 @@ from marks import slow
 
 import pdecode
 from pdecode import Sampling, Tree, generate, generate_batch
-from pdecode.decoding.methods import growth, successors
-from pdecode.decoding.methods.guesses import SUFFIX, match_lengths
+from pdecode.decoding.drafting import growth, successors
+from pdecode.decoding.drafting.guesses import SUFFIX, match_lengths
 
 SAMPLINGS = [
     Sampling(),

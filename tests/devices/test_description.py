@@ -16,8 +16,8 @@ from pdecode.devices import Device, device, probe
 from pdecode.engine import programs
 from pdecode.engine.sizes import Sizer
 from pdecode.loading import heads
-from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models import Placement, abstract_model
+from pdecode.ops import Backend
 from pdecode.text.query import make_query
 
 
@@ -36,7 +36,7 @@ from pdecode.text.query import make_query
 )
 def test_weights_on_an_absent_device_describe_it(platform, kind, name):
     model, traced = (
-        blueprint(shape_config("smollm2-135m"), Storage("bfloat16", "bfloat16", mesh=absent(platform, kind))),
+        abstract_model(shape_config("smollm2-135m"), Placement("bfloat16", "bfloat16", mesh=absent(platform, kind))),
         [],
     )
     jax.eval_shape(lambda model: traced.append((model.device, choose_method(model, 1))), model)
@@ -87,7 +87,7 @@ def test_a_job_that_cannot_fit_is_refused_with_figures_before_it_compiles(lm, mo
     with pytest.raises(pdecode.SettingError, match=figures):
         pdecode.generate(small, [5], method=pdecode.Autoregressive(), max_new_tokens=1000)
 
-    model = blueprint(shape_config("qwen3-8b"), Storage("bfloat16", "int8", mesh=absent("tpu", "TPU v5 lite")))
+    model = abstract_model(shape_config("qwen3-8b"), Placement("bfloat16", "int8", mesh=absent("tpu", "TPU v5 lite")))
     with pytest.raises(pdecode.SettingError, match=r"16 rows .* cache 9\.66 GB.* largest batch that fits is 1[23]\."):
         jax.eval_shape(
             lambda model: pdecode.decode(model, np.ones((16, 4000), int), [1] * 16, max_new_tokens=96), model
@@ -97,7 +97,7 @@ def test_a_job_that_cannot_fit_is_refused_with_figures_before_it_compiles(lm, mo
 @pytest.mark.parametrize("method", [pdecode.Jacobi(511), pdecode.Recycling(512), pdecode.Lookahead(64, 5, 64)])
 def test_a_pass_whose_logits_cannot_fit_is_refused(method):
     """Those of 16 rows of 512 tokens take 5 GB a copy, and 7 GB are free."""
-    model = blueprint(shape_config("qwen3-8b"), Storage("bfloat16", "int8", mesh=absent("tpu", "TPU v5 lite")))
+    model = abstract_model(shape_config("qwen3-8b"), Placement("bfloat16", "int8", mesh=absent("tpu", "TPU v5 lite")))
     with pytest.raises(pdecode.SettingError, match="largest batch that fits is 4"):
         jax.eval_shape(lambda x: pdecode.decode(x, [[5]] * 16, [1] * 16, method=method, max_new_tokens=8), model)
 

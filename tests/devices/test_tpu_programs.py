@@ -13,10 +13,11 @@ from kernel_checks import absent, lowered
 from marks import slow
 
 import pdecode
+from pallas_kernels.embedding import tpu as tpu_embedding
 from pdecode.bench.steps import shape_config
-from pdecode.decoding.methods import successors
-from pdecode.models import matrix, pool
-from pdecode.models.blueprint import Storage, blueprint
+from pdecode.decoding.drafting import successors
+from pdecode.models import Placement, abstract_model
+from pdecode.models.cache import kv
 
 LAYERS, CONTEXT = 3, 4096
 CONFIG = shape_config("qwen3-8b")
@@ -25,7 +26,7 @@ CONFIG = dataclasses.replace(CONFIG, windows=CONFIG.windows[:LAYERS], ropes=CONF
 
 def program(method, batch=1, chips=1, draft=None):
     mesh = absent("tpu", "TPU v5 lite", model=chips)
-    model = blueprint(CONFIG, Storage("bfloat16", "int8", mesh=mesh))
+    model = abstract_model(CONFIG, Placement("bfloat16", "int8", mesh=mesh))
     model = model.replace(draft=draft and drafts_at_size.plan(draft, model))
 
     def run(model, tokens, lengths):
@@ -64,17 +65,17 @@ def short_last_axes(text):
     ids=["plain", "recycling", "lookahead"],
 )
 def test_the_cache_and_the_embedding_stay_where_they_are(method, batch, chips):
-    text, slots = program(method, batch, chips), LAYERS * batch * CONFIG.key_heads // chips * CONTEXT
+    text, slots = program(method, batch, chips), LAYERS * batch * CONFIG.attention.num_kv_heads // chips * CONTEXT
     assert "block_masked_attention" in text and "take_rows" in text
     assert cache_writes(text, slots * 128) == {((slots, 128), "1")}
-    assert not moved(text, slots * 128) and not moved(text, CONFIG.vocab // chips * CONFIG.width)
+    assert not moved(text, slots * 128) and not moved(text, CONFIG.vocab_size // chips * CONFIG.hidden_size)
     assert not short_last_axes(text)
 
 
 @pytest.mark.parametrize("draft", ["EAGLE-3", *slow("DSpark")])
 def test_so_does_a_drafts_cache(draft):
     text, layers = program(pdecode.Speculative(16), 3, draft=draft), 1 if draft == "EAGLE-3" else drafts_at_size.LAYERS
-    slots = layers * 3 * CONFIG.key_heads * CONTEXT
+    slots = layers * 3 * CONFIG.attention.num_kv_heads * CONTEXT
     assert cache_writes(text, slots * 128) == {((slots, 128), "1")}
     assert not moved(text, slots * 128) and not short_last_axes(text)
 
@@ -92,8 +93,8 @@ def test_each_check_sees_its_fault(monkeypatch):
         def observe(self, state, verdict):
             return state.replace(memory=state.memory.at[state.rows.newest()].add(1))
 
-    monkeypatch.setattr(pool, "_write", windows_on_both_sides)
-    monkeypatch.setattr(matrix.tpu, "MAX_ROWS", 0)
-    text, shape = program(Narrow()), (LAYERS, CONTEXT // 128, CONFIG.key_heads, 128, 128)
+    monkeypatch.setattr(kv, "_write", windows_on_both_sides)
+    monkeypatch.setattr(tpu_embedding, "MAX_ROWS", 0)
+    text, shape = program(Narrow()), (LAYERS, CONTEXT // 128, CONFIG.attention.num_kv_heads, 128, 128)
     assert cache_writes(text, math.prod(shape)) == {(shape, "0, 3, 4")}
-    assert moved(text, CONFIG.vocab * CONFIG.width) and short_last_axes(text) == {(196_608, 8)}
+    assert moved(text, CONFIG.vocab_size * CONFIG.hidden_size) and short_last_axes(text) == {(196_608, 8)}

@@ -12,11 +12,11 @@ from tiny_drafts import FORMATS, TARGET
 
 import pdecode
 from pdecode import Speculative
+from pdecode.decoding.drafting.candidates import blended, ranked
 from pdecode.decoding.loop import Decoder
-from pdecode.decoding.methods.candidates import blended, ranked
 from pdecode.decoding.methods.speculative import catch_up
 from pdecode.engine.core import Core, Ticket
-from pdecode.models import Feed, Guess
+from pdecode.models import ForwardBatch, Guess
 from pdecode.training import draft_objective
 
 EAGLE, DSPARK = "speculators EAGLE-3", "speculators DSpark"
@@ -33,7 +33,7 @@ def along_the_path(model, state):
     tokens = jnp.hstack([state.rows.newest(), jnp.tile(jnp.array(PATH), (len(cache.lengths), 1))])
     for count in (2, 3) if guess.carried is not None else (3,) if draft.guess_cost else ():
         inherited = None if guess.carried is None else jnp.pad(guess.carried, [(0, 0), (1, 0), (0, 0)])
-        guess = draft.guess(model, cache, Feed.chain(tokens[:, :count], cache.lengths), inherited, context)
+        guess = draft.guess(model, cache, ForwardBatch.chain(tokens[:, :count], cache.lengths), inherited, context)
     return guess
 
 
@@ -115,7 +115,7 @@ def test_in_the_engine_whatever_pages_a_text_is_given(drafted, name):
                 core.accept(prompt, options), Ticket(lambda e: isinstance(e, pdecode.Result) and results.append(e))
             )
         while core.busy:
-            core.turn()
+            core.step()
             waits.extend(sequence for sequence in core.scheduler.waiting if sequence.reused is not None)
             if rows := [sequence for sequence in core.scheduler.running if sequence.decoding]:
                 check_guesses(name, lm.model, core.runner._state(rows), [sequence.row for sequence in rows])

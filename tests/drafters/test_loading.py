@@ -87,4 +87,4 @@ def test_a_draft_has_its_own_weight_type(drafted, name):
     for weights, draft_weights in (("int8", "auto"), ("auto", "int8")):
         model = drafted(name, weights=weights, draft_weights=draft_weights).model
         layers = model.layers, model.draft.weights_read(model)[0]
-        assert [own[0].up.weight.dtype == np.int8 for own in layers] == [weights == "int8", draft_weights == "int8"]
+        assert [own[0].mlp.up.weight.dtype == np.int8 for own in layers] == [weights == "int8", draft_weights == "int8"]

@@ -9,8 +9,8 @@ import tiny
 from reference_logits import READ
 
 import pdecode
-from pdecode.decoding.prefill import Pieces, read_chunk
-from pdecode.models import Feed
+from pdecode.decoding.prefill import Pieces, prefill_chunk
+from pdecode.models import ForwardBatch
 
 
 def load(kind, folder, family="qwen3_5", **how):
@@ -28,10 +28,10 @@ def guesses(model):
     draft, text, cache = model.draft, jnp.array(tiny.PROBE[None]), passes.empty_cache(model)
     pieces = Pieces(text, jnp.array([READ]), jnp.array([READ // 2]))
     cache = jax.lax.fori_loop(
-        0, 2, lambda _, cache: read_chunk(model, cache, pieces, (1, 12, 12), draft.target_layers)[0], cache
+        0, 2, lambda _, cache: prefill_chunk(model, cache, pieces, (1, 12, 12), draft.target_layers)[0], cache
     )
-    own, chain = cache.of_draft(len(draft.pools)), Feed.chain(text[:, READ : READ + 3], cache.lengths)
-    first, context = draft.open(model, own, Feed.chain(text[:, READ, None], cache.lengths), None)
+    own, chain = cache.of_draft(len(draft.pools)), ForwardBatch.chain(text[:, READ : READ + 3], cache.lengths)
+    first, context = draft.open(model, own, ForwardBatch.chain(text[:, READ, None], cache.lengths), None)
 
     def again(_, carry):
         guess = draft.guess(model, own, chain, jnp.roll(carry[1], 1, 1), context)
@@ -62,7 +62,9 @@ def test_they_change_no_token(kind, how, tmp_path):
     prompts = [[*tiny.words(0, 40), row] for row in range(5, 9)]
     results = pdecode.generate_batch(lm, prompts, method=pdecode.Speculative(4), batch_size=2, **options)
     texts = np.array([prompt + result.tokens for prompt, result in zip(prompts, results)])
-    logits = jax.jit(lambda model: model.logits(model.forward(None, Feed.chain(texts, np.zeros(4, int))).hidden))
+    logits = jax.jit(
+        lambda model: model.logits(model.forward(None, ForwardBatch.chain(texts, np.zeros(4, int))).hidden)
+    )
     np.testing.assert_array_equal(np.asarray(logits(lm.model)).argmax(-1)[:, 40:-1], texts[:, 41:])
     assert sum(result.stats.cached_tokens for result in results) > 0
 

@@ -1,6 +1,5 @@
 """How the tree is ranked and where it stops; and when a draft is used."""
 
-import dataclasses
 import warnings
 
 import numpy as np
@@ -10,10 +9,10 @@ import tiny
 import pdecode
 from pdecode import Recycling, Sampling, Speculative
 from pdecode.bench.steps import shape_config
+from pdecode.decoding.drafting.candidates import Candidates, blended
 from pdecode.decoding.loop import Decoder
-from pdecode.decoding.methods.candidates import Candidates, blended
 from pdecode.devices import Device
-from pdecode.models.blueprint import Storage, blueprint
+from pdecode.models import Placement, abstract_model
 from pdecode.models.drafts.small_model import SmallModel
 
 LIMIT = 90
@@ -66,13 +65,13 @@ def test_copies_share_the_tree_with_a_draft_that_knows_nothing(folder, tmp_path)
     [("h100", 1, 2, "Speculative"), ("h100", 1, 36, "Recycling"), ("h100", 1024, 2, "Autoregressive")],
 )
 def test_a_draft_is_used_where_it_pays(device, batch, layers, expected):
-    config, storage = shape_config("qwen3-8b"), Storage("bfloat16", "bfloat16", target=Device.named(device))
-    small = dataclasses.replace(config, windows=config.windows[:layers], ropes=config.ropes[:layers])
+    config, placement = shape_config("qwen3-8b"), Placement("bfloat16", "bfloat16", target=Device.named(device))
+    small = config.replace(windows=config.windows[:layers], ropes=config.ropes[:layers])
     decoder = Decoder.assemble(
-        blueprint(config, storage).replace(draft=SmallModel(blueprint(small, storage))), None, None, batch
+        abstract_model(config, placement).replace(draft=SmallModel(abstract_model(small, placement))), None, None, batch
     )
     assert type(decoder.method).__name__ == expected
-    assert len(decoder.paging.windows) == (2 if expected == "Speculative" else 1)
+    assert len(decoder.cache_layout.pools) == (2 if expected == "Speculative" else 1)
 
 
 def test_a_prompt_cache_serves_runs_with_the_draft_and_without(twins):

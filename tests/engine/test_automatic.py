@@ -13,7 +13,7 @@ from rich.console import Console
 import pdecode
 from pdecode import native, progress
 from pdecode.clock import timed
-from pdecode.decoding.methods import priming
+from pdecode.decoding.drafting import priming
 from pdecode.engine import automatic, primed
 
 
@@ -29,10 +29,10 @@ def cache(monkeypatch, tmp_path):
 @pytest.mark.parametrize("mesh", [None, "data=2,model=2"])
 def test_the_tables_hold_the_models_own_predictions(folder, mesh):
     seen = priming.write(pdecode.load(folder, mesh=mesh).model.located(), [5, 6], 72, iter)
-    texts = np.column_stack([np.full(12, 5), seen.contexts[:, 0].reshape(6, 12).T])
+    texts = np.column_stack([np.tile([5, 6], (12, 1)), seen.contexts[:, 0].reshape(12, 6)])
     assert len({*map(tuple, texts)}) > 6
-    expected = np.argsort(-np.array([oracle.logits(text)[1:] for text in texts]), -1)[..., :3]
-    np.testing.assert_array_equal(seen.tokens.reshape(6, 12, -1).swapaxes(0, 1)[..., :3], expected)
+    expected = np.argsort(-np.array([oracle.logits(text)[2:] for text in texts]), -1)[..., :3]
+    np.testing.assert_array_equal(seen.tokens.reshape(12, 6, -1)[..., :3], expected)
 
     totals = collections.defaultdict(collections.Counter)
     for context, chances, tokens in zip(*seen):

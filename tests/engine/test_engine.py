@@ -160,12 +160,12 @@ def test_cancelling(lm, engine, held):
 @pytest.mark.full
 def test_a_long_prompt_does_not_stall_the_rows_that_decode(engine, monkeypatch, held):
     calls = []
-    for name, method in (("read", Runner.read), ("run", Runner.run)):
+    for name, method in (("prefill", Runner.prefill), ("run", Runner.run)):
         monkeypatch.setattr(Runner, name, lambda *args, n=name, m=method: (calls.append(n), m(*args))[1])
     next(engine.submit([5], **ENDLESS).stream())
     held.release(50)
     engine.submit(words(0, 900), max_new_tokens=1).result()
-    assert calls.count("read") > 8 and ("read", "read") not in itertools.pairwise(calls)
+    assert calls.count("prefill") > 8 and ("prefill", "prefill") not in itertools.pairwise(calls)
 
 
 def test_ctrl_c_and_an_abandoned_stream_leave_it_usable(lm, engine, held):
@@ -250,13 +250,13 @@ def test_a_failure_of_the_device_spares_the_requests_that_wait(lm, engine, monke
 
 def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
     """Six requests, each of which may need half the cache, and the same ones alone."""
-    set_back = counting(monkeypatch, Scheduler, "set_back")
+    preempt = counting(monkeypatch, Scheduler, "preempt")
     cases = [(words(n // 2, 10 + 4 * n), {"seed": n, "max_new_tokens": 90, **FREE, **options}) for n in range(6)]
     with Engine(lm, ROWS, cache_tokens=cache_tokens, method=method) as engine:
         with paused(engine):
             requests = [engine.submit(prompt, **own) for prompt, own in cases]
         results = [request.result() for request in requests]
-        assert set_back and all_pages_are_free(engine)
+        assert preempt and all_pages_are_free(engine)
     return results, [pdecode.generate(lm, prompt, method=method, **own) for prompt, own in cases]
 
 
@@ -272,7 +272,7 @@ def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
-def test_requests_that_are_set_back_resume_with_the_same_tokens(request, monkeypatch, model, method, options):
+def test_requests_that_are_preempted_resume_with_the_same_tokens(request, monkeypatch, model, method, options):
     for result, alone in zip(*squeezed(request.getfixturevalue(model), monkeypatch, method, **options)):
         assert result.tokens == alone.tokens
         np.testing.assert_allclose(result.logprobs or [], alone.logprobs or [], atol=1e-3)

@@ -6,12 +6,15 @@ import zlib
 import pytest
 from marks import long
 
-from pdecode.engine.pages import NO_PAGE, Pages
+from pdecode.engine.block_manager import NO_PAGE, BlockManager
 from pdecode.engine.plans import Limits, Sequence
 from pdecode.engine.scheduler import Scheduler
-from pdecode.models.paging import STATE, Paging
+from pdecode.models import CacheLayout
+from pdecode.models.cache.layout import PoolLayout
 
 SIZE, LONGEST = 4, 70
+STATE, WHOLE = PoolLayout(recurrent=True), PoolLayout()
+NARROW, WIDE = PoolLayout(window=6), PoolLayout(window=9)
 
 
 def key(text, position):
@@ -19,8 +22,8 @@ def key(text, position):
     return zlib.crc32(bytes(text[: position + 1]))
 
 
-def sight(window, position):
-    window = 2 if window == STATE else window  # a state is the key of its last token
+def sight(pool, position):
+    window = 2 if pool.recurrent else pool.window  # a state is the key of its last token
     return range(0 if window is None else max(position + 1 - window, 0), position)
 
 
@@ -28,10 +31,10 @@ def choose(seen, newest):
     return zlib.crc32(repr((seen, newest)).encode()) % 3
 
 
-def solo(prompt, end, windows):
+def solo(prompt, end, kinds):
     text = list(prompt)
     while len(text) < end:
-        text.append(choose([[key(text, at) for at in sight(w, len(text) - 1)] for w in windows], text[-1]))
+        text.append(choose([[key(text, at) for at in sight(w, len(text) - 1)] for w in kinds], text[-1]))
     return text
 
 
@@ -43,17 +46,17 @@ class Machine:
         self.computed = 0
 
     def place(self, sequence, pool, position):
-        position *= self.limits.paging.windows[pool] != STATE
+        position *= self.limits.cache_layout.pools[pool] != STATE
         page = sequence.pages[pool][position // SIZE]
         assert 0 <= page < self.limits.pages[pool]
         return self.scheduler.shard_of(sequence), pool, page, position % SIZE
 
     def feed(self, sequence, text, position):
         """Caches a token, and returns the one that would follow."""
-        windows = list(enumerate(self.limits.paging.windows))
-        seen = [[self.slots.get(self.place(sequence, pool, at)) for at in sight(w, position)] for pool, w in windows]
-        assert seen == [[key(text, at) for at in sight(w, position)] for _, w in windows]
-        self.slots |= {self.place(sequence, pool, position): key(text, position) for pool, _ in windows}
+        kinds = list(enumerate(self.limits.cache_layout.pools))
+        seen = [[self.slots.get(self.place(sequence, pool, at)) for at in sight(w, position)] for pool, w in kinds]
+        assert seen == [[key(text, at) for at in sight(w, position)] for _, w in kinds]
+        self.slots |= {self.place(sequence, pool, position): key(text, position) for pool, _ in kinds}
         return choose(seen, text[position])
 
     def copy(self, shard, copies):
@@ -71,7 +74,7 @@ class Machine:
                 self.computed += size
                 if last and len(sequence.tokens) == sequence.prompt_length:
                     firsts[sequence] = tokens[-1:]
-        for shard, copies in enumerate(self.scheduler.chunks_read(chunks)):
+        for shard, copies in enumerate(self.scheduler.chunks_prefilled(chunks)):
             self.copy(shard, copies)
         for sequence, tokens in firsts.items():
             self.gain(sequence, tokens)
@@ -100,14 +103,26 @@ class Machine:
 
 
 def make_limits(rng):
-    paging, shards = (
-        Paging(SIZE, rng.choice([(None,), (None,), (None, 6), (9,), (STATE, None), (STATE, 6, STATE), (STATE,)])),
+    cache_layout, shards = (
+        CacheLayout(
+            SIZE,
+            rng.choice(
+                [(WHOLE,), (WHOLE,), (WHOLE, NARROW), (WIDE,), (STATE, WHOLE), (STATE, NARROW, STATE), (STATE,)]
+            ),
+        ),
         rng.choice([1, 1, 2]),
     )
     limits = Limits(
-        paging, (), shards * rng.randint(1, 5), shards, 8, rng.randint(1, 4), rng.choice([1, 2]), rng.randint(1, 5)
+        cache_layout,
+        (),
+        shards * rng.randint(1, 5),
+        shards,
+        8,
+        rng.randint(1, 4),
+        rng.choice([1, 2]),
+        rng.randint(1, 5),
     )
-    return limits._replace(pages=tuple(n + rng.choice([0, 0, 3, 40]) for n in paging.held(LONGEST, limits.ahead)))
+    return limits._replace(pages=tuple(n + rng.choice([0, 0, 3, 40]) for n in cache_layout.held(LONGEST, limits.ahead)))
 
 
 def submit(scheduler, prompt, end):
@@ -117,14 +132,14 @@ def submit(scheduler, prompt, end):
 
 @pytest.mark.parametrize("seeds", [range(80), *long(range(80, 160), range(160, 240), range(240, 320))], ids=str)
 def test_any_order_of_submits_cancels_and_shortages_gives_solo_tokens_and_frees_every_page(seeds, monkeypatch):
-    set_back, shortages = Scheduler.set_back, []
-    monkeypatch.setattr(Scheduler, "set_back", lambda *args: (shortages.append(1), set_back(*args)))
-    monkeypatch.setattr("pdecode.engine.prefixes.WORTH_A_SNAPSHOT", 3)
+    preempt, shortages = Scheduler.preempt, []
+    monkeypatch.setattr(Scheduler, "preempt", lambda *args: (shortages.append(1), preempt(*args)))
+    monkeypatch.setattr("pdecode.engine.prefix_cache.WORTH_A_SNAPSHOT", 3)
     for seed in seeds:
         rng = random.Random(seed)
         scheduler = Scheduler(make_limits(rng))
         machine, all_of_them, cancelled = Machine(scheduler, rng), [], set()
-        for action in rng.choices(["submit", "read", "decode", "cancel", "set back"], [4, 8, 6, 1, 1], k=120):
+        for action in rng.choices(["submit", "read", "decode", "cancel", "preempt"], [4, 8, 6, 1, 1], k=120):
             live = [*scheduler.running, *scheduler.waiting]
             if action == "submit":
                 begun = rng.choice(all_of_them).tokens[: rng.randint(0, 50)] if all_of_them else []
@@ -133,21 +148,23 @@ def test_any_order_of_submits_cancels_and_shortages_gives_solo_tokens_and_frees_
             elif action == "cancel" and live:
                 cancelled.add(victim := rng.choice(live))
                 scheduler.remove(victim)
-            elif action == "set back" and scheduler.running:
-                set_back(scheduler, rng.choice(scheduler.running))
+            elif action == "preempt" and scheduler.running:
+                preempt(scheduler, rng.choice(scheduler.running))
             elif action in ("read", "decode"):
                 getattr(machine, action)()
             assert len({sequence.row for sequence in scheduler.running}) == len(scheduler.running)
         machine.drain()
         for sequence in all_of_them:
-            expected = solo(sequence.tokens[: sequence.prompt_length], sequence.end, scheduler.limits.paging.windows)
+            expected = solo(
+                sequence.tokens[: sequence.prompt_length], sequence.end, scheduler.limits.cache_layout.pools
+            )
             assert sequence.tokens == (expected[: len(sequence.tokens)] if sequence in cancelled else expected), seed
         assert all(tuple(pool.free for pool in pools) == scheduler.limits.pages for pools in scheduler.pools), seed
     assert len(shortages) > 20
 
 
-def roomy(windows=(None,), pages=200):
-    scheduler = Scheduler(Limits(Paging(SIZE, windows), (pages,) * len(windows), 8, 1, 8, 8, 1, 1))
+def roomy(kinds=(WHOLE,), pages=200):
+    scheduler = Scheduler(Limits(CacheLayout(SIZE, kinds), (pages,) * len(kinds), 8, 1, 8, 8, 1, 1))
     return scheduler, Machine(scheduler, random.Random(0))
 
 
@@ -160,7 +177,7 @@ def test_samples_read_their_prompt_once():
 
 
 def test_a_state_is_kept_where_prompts_part_and_where_they_were_seen_to():
-    (scheduler, machine), system = roomy((STATE, None)), random.Random(1).choices(range(3), k=43)
+    (scheduler, machine), system = roomy((STATE, WHOLE)), random.Random(1).choices(range(3), k=43)
     later = []
     for first in range(3, 6):
         later.append(submit(scheduler, system + [first] * 40, 90))
@@ -178,14 +195,14 @@ def test_short_prompts_share_a_chunk():
 
 
 def test_a_window_holds_only_its_own_pages():
-    scheduler, machine = roomy((6,), pages=5)
+    scheduler, machine = roomy((NARROW,), pages=5)
     sequence = submit(scheduler, [1] * 100, 200)
     machine.drain()
-    assert sequence.tokens == solo([1] * 100, 200, (6,)) and machine.computed == 100
+    assert sequence.tokens == solo([1] * 100, 200, (NARROW,)) and machine.computed == 100
 
 
 def test_the_page_unused_for_longest_is_taken_first_and_a_text_loses_its_end_first():
-    pages = Pages(4, 2)
+    pages = BlockManager(4, 2)
     for text in ([1, 2, 3, 4], [5, 6, 7, 8]):
         own = [pages.take(), pages.take()]
         pages.publish(text, own)

@@ -14,7 +14,7 @@ import pdecode
 from pdecode import Sampling
 from pdecode.engine import programs
 from pdecode.engine.runner import Runner
-from pdecode.models import Feed, Transformer
+from pdecode.models import ForwardBatch, Transformer
 
 PLAIN, HOT = pdecode.Autoregressive(), {"sampling": Sampling(1.0), "stop_tokens": []}
 
@@ -57,7 +57,7 @@ def test_one_long_row_does_not_make_the_others_long(long_folder, runners):
 
 
 def test_rows_take_turns_where_memory_is_short(lm, runners):
-    page = lm.model.paging.page_bytes[0]
+    page = lm.model.cache_layout.pools[0].page_bytes
     small = tiny.on_device(lm, memory=4 * 40 * page + 3)  # a host's cache may take a quarter
     prompts = [words(row, 300) for row in range(6)]
     results = pdecode.generate_batch(small, prompts, method=PLAIN, max_new_tokens=100, logprobs=True, **HOT)
@@ -77,7 +77,7 @@ def test_a_window_is_all_that_its_layers_hold(tmp_path, runners, family):
         assert_drawn_from_the_whole_text(lm, prompt, result.tokens, result.logprobs)
         assert_drawn_from_the_whole_text(lm, prompt, decoded.tokens[row].tolist(), decoded.logprobs[row])
     assert results[1].stats.cached_tokens == 299
-    window = lm.model.paging.windows.index(40)
+    window = [pool.window for pool in lm.model.cache_layout.pools].index(40)
     assert cached_tokens(state.state.cache)[window] == 3 * 96
     pdecode.generate(lm, words(0, 1000), **options)
     assert cached_tokens(runners[-1].state.cache)[window] <= 512
@@ -111,7 +111,7 @@ def test_a_drafter_is_shown_the_layers_that_it_names(lm):
         target_layers = (0, -1)
 
         def new_memory(self, model):
-            return jnp.zeros((2, model.config.width))
+            return jnp.zeros((2, model.config.hidden_size))
 
         def follow_prompt(self, model, head, memory, chunk):
             return memory + jnp.where(chunk.real[..., None, None], chunk.states, 0).sum((0, 1))
@@ -122,8 +122,8 @@ def test_a_drafter_is_shown_the_layers_that_it_names(lm):
     memory, prompt = pdecode.DraftMemory(), words(0, 70)
     result = pdecode.generate(lm, prompt, method=Watcher(), memory=memory, max_new_tokens=5, stop_tokens=[])
     decoded = pdecode.decode(lm.model, np.array([prompt]), [70], method=Watcher(), max_new_tokens=5, stop_tokens=[])
-    feed = Feed.chain(jnp.array([prompt + result.tokens[:-1]]), jnp.zeros(1, jnp.int32))
-    states = jax.jit(Transformer.forward, static_argnums=3)(lm.model, None, feed, (0, -1)).states
+    batch = ForwardBatch.chain(jnp.array([prompt + result.tokens[:-1]]), jnp.zeros(1, jnp.int32))
+    states = jax.jit(Transformer.forward, static_argnums=3)(lm.model, None, batch, (0, -1)).states
     for seen in (*memory.tables.values(), decoded.memory):
         np.testing.assert_allclose(seen, states.sum((0, 1)), atol=0.02)
     assert not np.allclose(states[:, :, 0], states[:, :, 1])

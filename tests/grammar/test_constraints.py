@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 from pdecode import Choice, ConstraintError, Grammar, JsonSchema, Regex
-from pdecode.grammar import earley
+from pdecode.grammar.holes import earley
 
 TOKENIZER = tiny.make_tokenizer()
 

@@ -7,11 +7,12 @@ import re
 import pytest
 
 from pdecode.errors import ConstraintError
-from pdecode.grammar import earley, patterns
+from pdecode.grammar import patterns
 from pdecode.grammar.automata import Automaton
 from pdecode.grammar.cfg import Builder
-from pdecode.grammar.holes import END, HoleChecker
-from pdecode.grammar.superset import Superset
+from pdecode.grammar.holes import earley
+from pdecode.grammar.holes.checker import END, HoleChecker
+from pdecode.grammar.holes.superset import Superset
 
 TERMINALS = ["a", "b", "ab", "ba?", "a+", "b*", "[ab]b"]
 LONGEST = 7

@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +23,7 @@ def awkward(lm, seed, cap=None):
     bias = np.where(rng.random(tiny.VOCAB) < 0.05, -np.inf, 2 * rng.normal(size=tiny.VOCAB))
     hidden = np.float32(rng.normal(size=(24, 64)) * np.array([0, 1e-25, 1e12, *rng.lognormal(-1, 1, 21)])[:, None])
     output = lm.model.head.replace(weight=jnp.float32(weight), bias=jnp.float32(bias))
-    model = lm.model.replace(head=output, config=dataclasses.replace(lm.model.config, logit_cap=cap))
+    model = lm.model.replace(head=output, config=lm.model.config.replace(logit_cap=cap))
     logits = np.float64(hidden) @ np.float64(output.weight).T + np.float64(output.bias)
     return model, hidden, logits if cap is None else cap * np.tanh(logits / cap)
 

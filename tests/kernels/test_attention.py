@@ -20,12 +20,13 @@ from pallas_kernels import samples
 from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, reference, tiles, tpu, triton
 from pallas_kernels.mosaic import H100
 from pdecode import native
+from pdecode.native import calls
 
 KERNELS = {"tpu": tpu, "triton": triton, "mosaic": mosaic}
 PLAIN = {
     "reference": reference.attend,
     "wide": lambda *operands, **options: reference.attend(*operands, **options, wide=True),
-    "native": native.attention,
+    "native": calls.attention,
     "cudnn": lambda *operands: cudnn.attend(*operands, "xla"),  # all but cuDNN itself, which needs a card
 }
 PAGE, COLUMNS = 32, 9
@@ -148,7 +149,7 @@ def test_mosaic_on_cards_after_hopper(capfd):
 def test_the_cpu_kernels_forms_for_each_head_size(dim):
     for case in CASES.values():
         inputs, window = make(*case, dim=dim)
-        assert_right(native.attention(inputs, window), inputs, window)
+        assert_right(calls.attention(inputs, window), inputs, window)
 
 
 @pytest.mark.parametrize("name", ["cudnn", *INTERPRETABLE])

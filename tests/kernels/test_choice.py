@@ -16,8 +16,7 @@ from pallas_kernels.attention import tpu as tpu_attention
 from pallas_kernels.head import tpu as tpu_head
 from pdecode.cli import main
 from pdecode.devices import Device, device
-from pdecode.models import trials
-from pdecode.models.backends import Backend
+from pdecode.ops import Backend, self_test
 
 PROMPT = list(range(10, 50))
 
@@ -77,7 +76,7 @@ def test_a_named_back_end_that_is_not_there_is_refused(name, card, message, pret
 @pytest.fixture
 def as_if_on(lm, monkeypatch):
     """The tiny model, told that this CPU is an accelerator."""
-    monkeypatch.setattr(trials, "_faults", {})
+    monkeypatch.setattr(self_test, "_faults", {})
 
     def on(card, kernels="auto"):
         target = dataclasses.replace(Device.named(card), present=True)
@@ -127,7 +126,7 @@ def test_a_kernel_that_passes_is_used_and_is_tried_once(as_if_on, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         assert "block_masked_attention" in str(traced(as_if_on("v5e")).jaxpr)
-        tried = calls.count(None)  # a trial brings no plan
+        tried = calls.count(None)  # a self-test brings no plan
         traced(as_if_on("v5e"), 4)
     assert calls.count(None) == tried > 0
 
@@ -136,11 +135,12 @@ def test_a_kernel_that_passes_is_used_and_is_tried_once(as_if_on, monkeypatch):
 def test_a_wrong_result_is_caught(fault):
     values = jax.numpy.ones((2, 3, 4, 5))
     with pytest.warns(RuntimeWarning, match="away from the reference"):
-        assert not trials.Trial(repr(fault), lambda _: [(values, values), (fault(values), values)], 1e-3).passed_by("x")
+        pairs = [(values, values), (fault(values), values)]
+        assert not self_test.SelfTest(repr(fault), lambda _: pairs, 1e-3).passed_by("x")
 
 
 def test_a_named_kernel_is_not_tried_or_replaced(as_if_on):
     program = traced(as_if_on("v5e", "tpu"))
     with pytest.raises(ValueError, match="interpret"):
         program.lower()
-    assert not trials._faults
+    assert not self_test._faults

@@ -1,6 +1,5 @@
 """The model really calls each platform's kernels, and only those."""
 
-import dataclasses
 import functools
 import sys
 
@@ -15,9 +14,9 @@ from marks import slow
 import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.devices import Device
-from pdecode.loading.storage import choose_storage
-from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint, bytes_per_device
+from pdecode.loading.placement import choose_placement
+from pdecode.models import Placement, abstract_model, bytes_per_device
+from pdecode.ops import Backend
 
 PROMPT = list(range(10, 50))
 
@@ -65,7 +64,7 @@ def test_no_platform_pays_for_another(lm, platform):
 @pytest.mark.parametrize("platform", ["tpu", "mosaic" if HAS_MOSAIC else "triton"])
 def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
     mesh = mesh_on(platform, (1, 8), ("data", "model"))
-    model = blueprint(shape_config(shape), Storage("bfloat16", "bfloat16", mesh=mesh))
+    model = abstract_model(shape_config(shape), Placement("bfloat16", "bfloat16", mesh=mesh))
     run = functools.partial(pdecode.decode, method=pdecode.Recycling(16), max_new_tokens=1024)
     array = jax.ShapeDtypeStruct
     text = lowered(run, platform, model, array((8, 3072), "int32"), array((8,), "int32"), mesh=mesh)
@@ -76,11 +75,11 @@ def test_large_sharded_models_lower_from_abstract_arrays(shape, platform):
 
 def test_a_jax_without_triton_takes_plain_jax_on_a_gpu(lm, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    untraced = lm.model.replace(config=dataclasses.replace(lm.model.config, norm_eps=3e-5))
+    untraced = tiny.configured(lm.model, norm={"eps": 3e-5})
     assert "triton" not in lowered_decode(untraced, "triton")
     card = Device.named("a100")
     assert set(Backend("auto", card).summary().values()) == {"xla"}
-    assert choose_storage("auto", "auto", "auto", None, card).dtype == "bfloat16"
+    assert choose_placement("auto", "auto", "auto", None, card).dtype == "bfloat16"
     with pytest.raises(pdecode.SettingError, match=r"Triton back end.*jax<0\.12\.2"):
         Backend("gpu", card).check()
 

@@ -13,10 +13,11 @@ import tiny
 import pdecode
 from pdecode import native
 from pdecode.devices import Device
-from pdecode.models import Feed
+from pdecode.models import ForwardBatch
 from pdecode.models.adapter import Adaptation
-from pdecode.models.backends import Backend
-from pdecode.models.matrix import multiply
+from pdecode.native import calls
+from pdecode.ops import Backend, Weights
+from pdecode.ops.linear import matmul
 
 pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().detail)
 
@@ -30,19 +31,19 @@ def test_products(rows, width, dtype):
     values = [rng.integers(-8, 8, (outs, width)) for outs in (1, 37, 130)]
     weights = [v[:, 0::2] % 16 + v[:, 1::2] % 16 * 16 if dtype == "uint8" else v for v in values]
     weights = [jnp.asarray(weight, dtype) for weight in weights]
-    products = native.matmul(x, [*map(native.Weights, weights)])
+    products = calls.matmul(x, [*map(Weights, weights)])
     for product, value in zip(products, values):
         np.testing.assert_allclose(product, np.float64(x) @ value.T, atol=2e-4)
     # Bit for bit: a row does not depend on its company, and a chosen row is the dense one.
-    np.testing.assert_array_equal(native.matmul(x[-1:], [native.Weights(weights[2])])[0], products[2][-1:])
+    np.testing.assert_array_equal(calls.matmul(x[-1:], [Weights(weights[2])])[0], products[2][-1:])
     ids = np.int32(rng.integers(0, 130, (rows, 7)))
-    chosen = native.chosen_rows(x, weights[2], ids, np.full(rows, 5, np.int32))
+    chosen = calls.chosen_rows(x, weights[2], ids, np.full(rows, 5, np.int32))
     np.testing.assert_array_equal(chosen, np.take_along_axis(np.array(products[2]), ids, 1) * (np.arange(7) < 5))
 
 
 def test_calls_from_many_threads():
     weight = jnp.asarray(np.random.default_rng(0).integers(-8, 8, (512, 256)), jnp.bfloat16)
-    product = jax.jit(lambda scale: native.matmul(jnp.full((2, 256), scale), [native.Weights(weight)])[0])
+    product = jax.jit(lambda scale: calls.matmul(jnp.full((2, 256), scale), [Weights(weight)])[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: np.asarray(product(np.float32(n)))[1], range(400)))
     np.testing.assert_array_equal(results, np.outer(range(400), np.float32(weight).sum(1)))
@@ -52,7 +53,7 @@ def test_gradients_and_vmap_work_through_it():
     x, weight = jnp.arange(12.0).reshape(2, 6), jnp.arange(18.0).reshape(3, 6)
 
     def total(x, weight):
-        return multiply(x, [native.Weights(weight)], None, Backend("native", Device.default()))[0].sum()
+        return matmul(x, [Weights(weight)], None, Backend("native", Device.default()))[0].sum()
 
     dx, dw = jax.grad(total, (0, 1))(x, weight)
     np.testing.assert_array_equal(dx, np.tile(weight.sum(0), (2, 1)))
@@ -85,7 +86,7 @@ def test_top_k(size, k):
     values[0, 0, 1], values[0, 1, :-2], values[1, 0, -1] = np.nan, -np.inf, np.inf
     clean = np.where(np.isnan(values), -np.inf, values)
     ids = np.argsort(-clean, kind="stable")[..., :k]
-    np.testing.assert_equal(jax.device_get(native.top_k(values, k)), (np.take_along_axis(clean, ids, -1), ids))
+    np.testing.assert_equal(jax.device_get(calls.top_k(values, k)), (np.take_along_axis(clean, ids, -1), ids))
 
 
 @pytest.mark.parametrize("size", [3, 16, 333])
@@ -95,7 +96,7 @@ def test_contenders(size):
     centres, radii, slack = np.float32(rng.integers(-90, -10, (5, size))), *np.float32(rng.integers(0, 3, (2, size)))
     factors = np.float32(rng.integers(0, 4, (5, 4)))
     centres[3, -1], centres[4, 0] = np.nan, np.inf
-    ids, counts = native.contenders(centres, factors, radii, slack, 6)
+    ids, counts = calls.contenders(centres, factors, radii, slack, 6)
     for row, (_, a, b, c) in enumerate(factors[:3]):
         errors = radii * a + slack * b + c
         expected = np.flatnonzero(centres[row] + errors >= (centres[row] - errors).max())
@@ -111,10 +112,10 @@ def test_loras_inside_the_halves_of_a_layer(lm, gated, dtype):
         return jnp.asarray(rng.normal(0, 0.1, x.shape), x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
 
     model = jax.tree.map(filled, Adaptation(4, rank=3, gated=gated, dtype=dtype).attach(lm.model))
-    feed = Feed.chain(jnp.arange(10, 32).reshape(2, 11), jnp.zeros(2, jnp.int32))
-    feed = feed._replace(slots=jnp.arange(11) >= jnp.array([[7], [9]]), mask=feed.mask.at[0, -1].set(False))
-    states = jax.jit(lambda model: model.forward(None, feed)[0][:, :10])
+    batch = ForwardBatch.chain(jnp.arange(10, 32).reshape(2, 11), jnp.zeros(2, jnp.int32))
+    batch = batch._replace(slots=jnp.arange(11) >= jnp.array([[7], [9]]), mask=batch.mask.at[0, -1].set(False))
+    states = jax.jit(lambda model: model.forward(None, batch)[0][:, :10])
     assert "pdecode_mix" in (text := states.lower(model).as_text()) and "pdecode_feed_forward" in text
     ours, base = states(model), states(lm.model)
     np.testing.assert_allclose(ours, states(model.replace(kernels="xla")), atol=1e-4)
-    np.testing.assert_array_equal((ours != base).any(-1), feed.slots[:, :10] | (not gated))
+    np.testing.assert_array_equal((ours != base).any(-1), batch.slots[:, :10] | (not gated))

@@ -19,9 +19,9 @@ from pallas_kernels.ragged import mosaic, reference, tpu, triton
 KERNELS = {"tpu": tpu, "triton": triton, "mosaic": mosaic}
 
 
-def assert_right(result, x, weight, owners):
-    tiles = np.float64(x).reshape(len(owners), -1, x.shape[1])[:-1]
-    expected = np.concatenate([tile @ np.float64(weight[owner]).T for tile, owner in zip(tiles, owners)])
+def assert_right(result, x, weight, groups):
+    tiles = np.float64(x).reshape(len(groups), -1, x.shape[1])[:-1]
+    expected = np.concatenate([tile @ np.float64(weight[group]).T for tile, group in zip(tiles, groups)])
     np.testing.assert_allclose(result[: len(expected)], expected, atol=1e-4, equal_nan=False)
 
 

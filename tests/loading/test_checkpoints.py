@@ -113,7 +113,7 @@ def test_orbax_round_trip_on_any_mesh(lm, folder, tmp_path):
     for mesh in (None, "model=8"):
         restored = load(tmp_path / "saved", mesh=mesh)
         assert_same(restored, lm)
-    assert len(restored.model.layers[0].up.weight.addressable_shards[0].data) == 96 // 8
+    assert len(restored.model.layers[0].mlp.up.weight.addressable_shards[0].data) == 96 // 8
     assert restored.tokenizer.chat_template == tiny.TEMPLATE and restored.identity == lm.identity
     small = load(tmp_path / "saved", weights="int8")
     assert_same(small, load(folder, weights="int8"))
@@ -226,4 +226,4 @@ def test_a_revision_a_subfolder_and_a_token_reach_the_hub(folder, lm, monkeypatc
 def test_stretched_positions_lengthen_the_context(tmp_path, scaling):
     changes = {"max_position_embeddings": 32, "rope_scaling": scaling | {"factor": 4.0}}
     lm = load(tiny.write(tmp_path, "llama", tokenizer=False, **changes))
-    assert lm.model.config.context == 128 and np.isfinite(pdecode.score(lm, [tiny.PROBE], [40])).all()
+    assert lm.model.config.max_model_len == 128 and np.isfinite(pdecode.score(lm, [tiny.PROBE], [40])).all()

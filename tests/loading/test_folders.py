@@ -18,7 +18,8 @@ from marks import slow
 
 import pdecode
 from pdecode import CheckpointError, load
-from pdecode.models import Lora
+from pdecode.models import with_linears
+from pdecode.ops import Lora
 
 TRAINING = {"steps": 2, "rank": 1, "save_every": 1, "validation": 0}
 
@@ -81,10 +82,12 @@ def test_whatever_a_model_holds_is_saved_with_it(lm, tmp_path):
     model, rng = lm.model, np.random.default_rng(0)
     lora = Lora(jnp.asarray(rng.normal(size=(3, 64)), "float32"), jnp.asarray(rng.normal(size=(96, 3)), "bfloat16"))
     ropes = tuple(dataclasses.replace(rope, theta=50.0) for rope in model.config.ropes)
-    changed = model.replace(
-        embedding=model.embedding.replace(weight=model.embedding.weight.astype("bfloat16")),
-        layers=(model.layers[0], model.layers[1].replace(up=model.layers[1].up.replace(lora=lora))),
-        config=dataclasses.replace(model.config, ropes=ropes, windows=(None, 9), end_tokens=(7,)),
+    changed = with_linears(
+        tiny.configured(model, ropes=ropes, windows=(None, 9), end_tokens=(7,)),
+        {
+            "embedding": model.embedding.replace(weight=model.embedding.weight.astype("bfloat16")),
+            "layers.1.up": model.layers[1].mlp.up.replace(lora=lora),
+        },
     )
     pdecode.save(lm.replace(model=changed), tmp_path / "saved")
     assert_same(load(tmp_path / "saved").model, changed)
@@ -99,7 +102,7 @@ def test_whatever_a_model_holds_is_saved_with_it(lm, tmp_path):
 @pytest.fixture(params=["memory", *slow("s3")])
 def url(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pdecode.loading.places.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("pdecode.loading.storage.cache_folder", lambda: tmp_path / "cache")
     yield f"memory://{uuid.uuid4().hex}" if request.param == "memory" else request.getfixturevalue("s3")
     assert [path.name for path in tmp_path.iterdir()] in ([], ["cache"])
 
@@ -133,7 +136,7 @@ def test_a_training_run_resumes_from_a_url(lm, url):
 
 def test_an_upload_that_breaks_off_leaves_no_model(lm, tmp_path, monkeypatch):
     url, put = f"memory://{uuid.uuid4().hex}", MemoryFileSystem.put_file
-    monkeypatch.setattr("pdecode.loading.places.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("pdecode.loading.storage.cache_folder", lambda: tmp_path)
 
     def failing(filesystem, source, target):
         if target.endswith("tokenizer.json"):

@@ -31,7 +31,7 @@ def test_an_adapter_finds_its_base_and_stays_beside_its_matrix(folder, tmp_path)
     lm = pdecode.load(tmp_path)
     expected = np.log(oracle.softmax(oracle.Weights(merged).logits(tiny.PROBE)))[range(39), tiny.PROBE[1:]]
     np.testing.assert_allclose(pdecode.score(lm, [tiny.PROBE], [40])[0, 1:], expected, atol=1e-3)
-    assert pdecode.load(folder, adapter=tmp_path, weights="int8").model.layers[1].up.lora.up.shape == (96, 3)
+    assert pdecode.load(folder, adapter=tmp_path, weights="int8").model.layers[1].mlp.up.lora.up.shape == (96, 3)
 
 
 def test_a_lora_on_one_expert_is_merged_unless_the_experts_came_quantised(tmp_path):
@@ -48,7 +48,7 @@ def test_a_lora_on_one_expert_is_merged_unless_the_experts_came_quantised(tmp_pa
         },
     )
     base, lm = pdecode.load(plain), pdecode.load(plain, mesh="model=2", adapter=tmp_path / "adapter")
-    change = np.asarray(lm.model.layers[0].experts.up.weight) - base.model.layers[0].experts.up.weight
+    change = np.asarray(lm.model.layers[0].mlp.experts.up.weight) - base.model.layers[0].mlp.experts.up.weight
     np.testing.assert_allclose(change, np.pad(6 * up.T[:32] @ down, [(5 * 32, 6 * 32), (0, 0)]), atol=1e-4)
     assert lm.identity != base.identity
     with pytest.raises(pdecode.CheckpointError, match="has quantised"):

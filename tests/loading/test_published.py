@@ -15,7 +15,8 @@ from tiny_drafts import FORMATS
 
 import pdecode
 from pdecode import CheckpointError, load
-from pdecode.models.matrix import gathered, named_arrays, named_matrices
+from pdecode.models import named_arrays, named_linears
+from pdecode.ops import gathered
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the weights", "ignore:.* is multimodal")
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -24,7 +25,7 @@ COMMIT = "a" * 40
 
 def assert_same_weights(first, second):
     def dense(model):
-        return {name: np.asarray(gathered(matrix)) for name, matrix in named_matrices(model).items()}
+        return {name: np.asarray(gathered(matrix)) for name, matrix in named_linears(model).items()}
 
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-6), dense(first.model), dense(second.model))
 
@@ -163,7 +164,7 @@ def test_symmetric_gptq_has_its_zero_in_the_middle(tmp_path, kind, stored):
     tensors |= {UP.replace("weight", name): x for name, x in parts.items()}
     settings = {"quant_method": "gptq", "bits": 4, "group_size": -1, "checkpoint_format": kind, "sym": True}
     lm = load(tiny.write(tmp_path, "llama", tensors, tokenizer=False, quantization_config=settings))
-    np.testing.assert_allclose(gathered(lm.model.layers[1].up), (codes - 8) * np.float32(scales.T), rtol=1e-6)
+    np.testing.assert_allclose(gathered(lm.model.layers[1].mlp.up), (codes - 8) * np.float32(scales.T), rtol=1e-6)
 
 
 @pytest.mark.parametrize("by_row", [False, True])
@@ -177,7 +178,7 @@ def test_modelopts_fp8_is_known_by_its_own_file(tmp_path, by_row):
         json.dumps({"producer": {"name": "modelopt"}, "quantization": settings})
     )
     pdecode.save(load(folder), tmp_path / "saved")
-    matrix = load(tmp_path / "saved").model.layers[1].up
+    matrix = load(tmp_path / "saved").model.layers[1].mlp.up
     np.testing.assert_allclose(gathered(matrix), np.float32(codes) * np.reshape(scale, (-1, 1)), rtol=1e-6)
     assert matrix.weight.dtype.itemsize == 1
 
@@ -267,7 +268,7 @@ def test_qwen3_vl_is_qwen3_without_its_images(tmp_path, family, inputs_first):
     )
     assert_same_weights(lm, alone)
     assert lm.config["model_type"] == family and lm.model.config.ropes == alone.model.config.ropes
-    assert lm.model.config.normalised_shares
+    assert lm.model.config.moe.renormalize
 
 
 def test_rope_settings_are_found_wherever_they_stand(tmp_path):

@@ -15,10 +15,9 @@ from tiny_quantised import FORMATS
 
 import pdecode
 from pdecode.devices import Device
-from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, bytes_per_device
-from pdecode.models.matrix import project
-from pdecode.models.quantized import Form
+from pdecode.models import Placement, bytes_per_device
+from pdecode.ops import Backend, QuantizationConfig
+from pdecode.ops.linear import project
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only the weights", "ignore:The context of")
 FAMILIES = dict.fromkeys(FORMATS, "llama") | {"mxfp4": "gpt_oss", "awq": "qwen3_moe", "gptq reordered": "phi3"}
@@ -43,16 +42,16 @@ def test_the_values_are_exact_and_stay_narrow(kind, tmp_path):
 @pytest.mark.parametrize(
     "form",
     [
-        Form("int4", 96, "float16", True),
-        Form("fp4", 32, "bfloat16"),
-        Form("int8", 288, zero=True, order=True),
-        Form("fp8", 0),
+        QuantizationConfig("int4", 96, "float16", True),
+        QuantizationConfig("fp4", 32, "bfloat16"),
+        QuantizationConfig("int8", 288, zero=True, order=True),
+        QuantizationConfig("fp8", 0),
     ],
     ids=str,
 )
 def test_products_with_each_form(form, kernels):
     rng, (outs, width) = np.random.default_rng(0), (37, 576)
-    plan = Storage().in_form(("mlp", "width"), (outs, width), True, form)
+    plan = Placement().quantized_linear(("mlp", "width"), (outs, width), True, form)
     drawn = jax.tree.map(
         lambda x: (rng.integers(-99, 99, x.shape) * 0.7 ** (x.dtype.kind not in "iu")).astype(x.dtype), plan
     )

@@ -12,10 +12,11 @@ import tiny
 import pdecode
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device
-from pdecode.models import Matrix, quantized
-from pdecode.models.backends import Backend
-from pdecode.models.experts import Experts, Router
-from pdecode.models.matrix import named_arrays
+from pdecode.models import named_arrays
+from pdecode.models.config import MoEConfig
+from pdecode.models.layers.mlp import MLP
+from pdecode.models.layers.moe import MoE, Router
+from pdecode.ops import Backend, ForwardContext, Linear, quantization
 
 FULL = pytest.mark.full
 COUNT, WIDTH, INNER = 6, 64, 32
@@ -28,18 +29,18 @@ def random_experts(rng, kind):
 
     def matrix(outs, ins):
         weight = np.float32(rng.normal(size=(COUNT * outs, ins)) / ins**0.5)
-        values, scale = {"int8": quantized.by_rows, "int4": lambda x: quantized.by_groups(x, "int4")}.get(
+        values, scale = {"int8": quantization.by_rows, "int4": lambda x: quantization.by_groups(x, "int4")}.get(
             kind, lambda x: (x.astype(kind), None)
         )(jnp.asarray(weight))
-        whole = Matrix(values, ("experts", "width"), scale)
+        whole = Linear(values, ("experts", "width"), scale)
         part = "weight" if scale is None else "scale"
         spoiled = whole.replace(**{part: getattr(whole, part).at[-outs:].set(np.nan)})
         return spoiled, np.float64(whole.dense()).reshape(COUNT, outs, ins)
 
     router = np.float32(rng.normal(size=(COUNT, WIDTH)) / 8)
     router[0, 0], router[-1, 0] = 2, -9
-    held, dense = zip(matrix(INNER, WIDTH), matrix(INNER, WIDTH), matrix(WIDTH, INNER))
-    return Experts(Router(router), *held, chosen=2, normalised=False), dense
+    (gate, up, down), dense = zip(matrix(INNER, WIDTH), matrix(INNER, WIDTH), matrix(WIDTH, INNER))
+    return MoE(Router(router), MLP(up, down, gate, "silu"), MoEConfig(COUNT, 2, INNER, renormalize=False)), dense
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,8 @@ def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
             expected[token] += (
                 shares[chosen] * down[chosen] @ (opened / (1 + np.exp(-opened)) * (up[chosen] @ x[token]))
             )
-    run = jax.jit(lambda experts, x: experts(x, real[None], "float32", Backend(kernels, Device.default())))
+    context = ForwardContext("float32", Backend(kernels, Device.default()), None, real[None])
+    run = jax.jit(lambda experts, x: experts(context, x))
     np.testing.assert_allclose(run(experts, x[None])[0], expected, atol=1e-4)
     assert "interpret" not in kernels or "ragged_product" in str(run.trace(experts, x[None]).jaxpr)
 
@@ -138,7 +140,7 @@ def test_an_adapter_trains_through_the_experts(folders, tmp_path):
     lm = pdecode.load(folders["granitemoe"])
     pdecode.train(lm, tiny.alphabet_rows(), tmp_path / "adapter", steps=3, gated=True)
     adapted = pdecode.load(tmp_path / "adapter")
-    assert np.abs(np.float32(adapted.model.layers[0].query.lora.up)).max() > 0
+    assert np.abs(np.float32(adapted.model.layers[0].mixer.query.lora.up)).max() > 0
     assert (
         pdecode.generate(adapted, "a", max_new_tokens=12).tokens == pdecode.generate(lm, "a", max_new_tokens=12).tokens
     )

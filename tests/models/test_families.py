@@ -14,9 +14,7 @@ from reference_logits import COLUMNS, FAMILIES, block_mask, family_logits, trans
 from safetensors.numpy import load_file
 
 import pdecode
-from pdecode.models import Feed
-from pdecode.models.blueprint import bytes_per_device
-from pdecode.models.matrix import named_arrays
+from pdecode.models import ForwardBatch, bytes_per_device, named_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore:The context of", "ignore:.* is multimodal")
 DATA = tiny.ROOT / "tests" / "data"
@@ -25,8 +23,8 @@ DATA = tiny.ROOT / "tests" / "data"
 def logits(lm, tokens=tiny.PROBE):
     config, size = lm.model.config, len(tokens)
     mask = block_mask(size, (config.block_size or 0) if config.causal else size)
-    feed = Feed(jnp.array([tokens]), jnp.arange(size)[None], mask[None])
-    return np.asarray(jax.jit(lambda model: model.logits(model.forward(None, feed)[0]))(lm.model))[0]
+    forward_batch = ForwardBatch(jnp.array([tokens]), jnp.arange(size)[None], mask[None])
+    return np.asarray(jax.jit(lambda model: model.logits(model.forward(None, forward_batch)[0]))(lm.model))[0]
 
 
 @pytest.mark.parametrize("family", [name for name in tiny.CONFIGS if name not in tiny.LISTED | tiny.OTHERS])
@@ -167,13 +165,27 @@ def test_real_logits_match_transformers(name):
     np.testing.assert_allclose(logits(lm, tokens), transformers_logits(name, tokens), atol=1e-3)
 
 
-@pytest.mark.parametrize("rows", [*slow(slice(0, None, 3)), *long(slice(None))], ids=["a third", "all"])
+_LICENCE = (tiny.ROOT / "LICENSE").read_text()
+PROMPTS = [  # Two of them take several chunks of prefill, and invite copying.
+    f"Summarise this in three sentences:\n{_LICENCE[:3000]}",
+    "Write a short story about a lighthouse keeper who loses a glove.",
+    "Translate into English: Der Zug nach Hamburg hat heute zwanzig Minuten Verspätung.",
+    "A baker sells 14 loaves a day at 3 euros each. How much does she take in a week of six days?",
+    f"{_LICENCE[3000:5500]}\nWhat must someone who redistributes the work include?",
+    "Who built the first practical steam engine?",
+    "Write a Python function that returns the second largest number in a list.",
+    "列出三种常见的水果。",
+    "Give me a packing list for two nights in the mountains 🏔️",
+]
+
+
+@pytest.mark.parametrize("rows", [*slow(slice(0, None, 2)), *long(slice(1, None, 2))], ids=["half", "the others"])
 def test_real_greedy_tokens_equal_transformers(smol, rows):
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
-    texts = [row["prompt"] for row in tiny.shared_data("spec_bench_24.jsonl")][rows]
+    texts = PROMPTS[rows]
     results = pdecode.generate_batch(smol, texts, method=pdecode.Recycling(2), max_new_tokens=96, batch_size=4)
     for text, tokens in zip(texts, (result.tokens for result in results)):
         chat = [{"role": "user", "content": text}]

@@ -9,8 +9,9 @@ import tiny
 import pdecode
 from pdecode import native
 from pdecode.loading.families import FAMILIES
-from pdecode.models import quantized
-from pdecode.models.matrix import named_arrays
+from pdecode.models import named_arrays
+from pdecode.native import calls
+from pdecode.ops import Weights, quantization
 
 KINDS = pytest.mark.parametrize("kind", ["int8", "int4"])
 
@@ -28,10 +29,13 @@ def scores(lm):
 
 @KINDS
 def test_groups_keep_small_columns_beside_large_ones(kind):
-    size, top = quantized.GROUPS[kind], {"int8": 127, "int4": 7}[kind]
+    size, top = quantization.GROUPS[kind], {"int8": 127, "int4": 7}[kind]
     sizes = np.repeat([1e-6, 1, 1e6, 0], size)
     weight = np.float32(np.random.default_rng(0).standard_t(5, (200, 4 * size)) * sizes)
-    groups, ours = weight.reshape(200, 4, size)[:, :3], decoded(*quantized.by_groups(weight, kind)).reshape(200, 4, -1)
+    groups, ours = (
+        weight.reshape(200, 4, size)[:, :3],
+        decoded(*quantization.by_groups(weight, kind)).reshape(200, 4, -1),
+    )
     step = np.abs(groups).max(-1, keepdims=True) / top
     error, rounding = (np.square(x - groups).sum((0, 2)) for x in (ours[:, :3], np.round(groups / step) * step))
     assert (error < {"int8": 1.1, "int4": 0.75}[kind] * rounding).all() and not ours[:, 3].any()
@@ -42,12 +46,12 @@ def test_groups_keep_small_columns_beside_large_ones(kind):
 @pytest.mark.parametrize("rows, groups", [(1, 1), (2, 3), (3, 6), (5, 9), (70, 27)])
 def test_the_kernels_products(kind, rows, groups):
     rng = np.random.default_rng(rows)
-    x, weight = (np.float32(rng.normal(size=(n, groups * quantized.GROUPS[kind]))) for n in (rows, 37))
-    codes, scale = quantized.by_groups(weight, kind)
-    matrix = native.Weights(codes, scale, jnp.arange(37.0))
-    [product] = native.matmul(x, [matrix])
+    x, weight = (np.float32(rng.normal(size=(n, groups * quantization.GROUPS[kind]))) for n in (rows, 37))
+    codes, scale = quantization.by_groups(weight, kind)
+    matrix = Weights(codes, scale, jnp.arange(37.0))
+    [product] = calls.matmul(x, [matrix])
     np.testing.assert_allclose(product, x @ decoded(codes, scale).T + np.arange(37), atol=5e-4)
-    np.testing.assert_array_equal(native.matmul(x[-1:], [matrix])[0], product[-1:])
+    np.testing.assert_array_equal(calls.matmul(x[-1:], [matrix])[0], product[-1:])
 
 
 @pytest.mark.parametrize(
@@ -63,8 +67,8 @@ def test_the_kernels_products(kind, rows, groups):
 def test_a_model_computes_with_its_codes(folder, kind, how):
     lm = pdecode.load(folder, weights=kind, **how)
     arrays, tensors, layer = named_arrays(lm.model), tiny.weights("llama"), lm.model.layers[0]
-    assert layer.up.scale.shape == (96, 64 // quantized.GROUPS[kind]) and lm.model.head.scale.ndim == 1
-    assert layer.down.grouped == (kind == "int4")  # 96 columns
+    assert layer.mlp.up.scale.shape == (96, 64 // quantization.GROUPS[kind]) and lm.model.head.scale.ndim == 1
+    assert layer.mlp.down.grouped == (kind == "int4")  # 96 columns
     for name in (name for name in arrays if name.endswith(".scale")):
         source = FAMILIES["llama"].tensor(name.replace("scale", "weight"))[0]
         weight = decoded(arrays[name.replace("scale", "weight")], arrays[name])

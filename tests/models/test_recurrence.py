@@ -7,7 +7,8 @@ import tiny
 from marks import long, slow
 
 import pdecode
-from pdecode.models import Feed, delta_rule
+from pdecode.models import ForwardBatch
+from pdecode.ops import delta_rule
 
 SYSTEM = tiny.words(0, 150)
 PLAIN = {"method": pdecode.Recycling(4), "max_new_tokens": 10, "stop_tokens": []}
@@ -54,8 +55,8 @@ def assert_greedy(lm, prompts, results):
 
 @jax.jit
 def best_after_each(model, text):
-    feed = Feed.chain(text[None], np.zeros(1, np.int32))
-    return model.logits(model.forward(None, feed).hidden)[0].argmax(-1)
+    batch = ForwardBatch.chain(text[None], np.zeros(1, np.int32))
+    return model.logits(model.forward(None, batch).hidden)[0].argmax(-1)
 
 
 @pytest.mark.parametrize("kernels", [*slow("auto"), *long("xla")])

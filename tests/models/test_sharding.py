@@ -18,8 +18,7 @@ import pdecode
 from pdecode import _public
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
-from pdecode.models.blueprint import bytes_per_device
-from pdecode.models.matrix import named_arrays
+from pdecode.models import bytes_per_device, named_arrays
 
 FULL = pytest.mark.full
 BOTH_AXES, ONE_AXIS = "data=2,model=4", ["data=8", "model=8"]

@@ -4,7 +4,7 @@ import jax
 
 import pdecode
 from pdecode.devices import Device
-from pdecode.models.backends import Backend
+from pdecode.ops import Backend
 
 
 def pytest_configure(config):

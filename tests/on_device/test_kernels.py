@@ -11,12 +11,9 @@ from pallas_kernels import samples
 from pallas_kernels.attention import mosaic, reference
 from pallas_kernels.head import reference as head_reference
 from pdecode.devices import Device
-from pdecode.head import products
-from pdecode.models import Matrix, attention_kernels, expert_forms
-from pdecode.models.attention_kernels import Scoring
-from pdecode.models.backends import Backend
-from pdecode.models.matrix import multiply
-from pdecode.native import Weights
+from pdecode.ops import Backend, ForwardContext, Linear, Weights, attention, moe, sparse_head
+from pdecode.ops.attention import Scoring
+from pdecode.ops.linear import matmul
 
 DEVICE = Device.default()
 SMALL = DEVICE.platform == "cpu"
@@ -33,8 +30,13 @@ def backend(request):
 
 
 def skip_if_lacking(backend, dtype, head_size=128, **scoring):
-    if need := attention_kernels.needs(head_size, dtype, backend, Scoring(**scoring)).get(backend.asked):
+    if need := attention.needs(head_size, dtype, backend, Scoring(**scoring)).get(backend.asked):
         pytest.skip(f"{backend.asked} needs {need}")
+
+
+def attend(backend, inputs, scoring, sinks=None):
+    context = ForwardContext(inputs.queries.dtype.name, backend, None)
+    return attention.attend(context, inputs, sinks, attention.plan(context, inputs, scoring), scoring)
 
 
 def normal(dtype, *shape, scale=1.0):
@@ -58,10 +60,7 @@ def test_attention(backend, tokens, heads, key_heads, size, window, runs, dtype)
 
     @jax.jit
     def both(inputs):
-        plans = attention_kernels.plan(inputs, Scoring(), window, backend, None, None)
-        return attention_kernels.attend(inputs, None, None, plans, window, backend, None, None), reference.attend(
-            inputs, window
-        )
+        return attend(backend, inputs, Scoring(window)), reference.attend(inputs, window)
 
     assert_close(*(np.float32(x)[np.any(inputs.mask, 2)] for x in both(inputs)), dtype)
 
@@ -73,7 +72,7 @@ def test_soft_caps_the_log_sum_exp_and_the_sketchs_bounds():
     for pair in zip(ours, jax.jit(functools.partial(reference.attend, **options))(inputs)):
         assert_close(*pair, "bfloat16")
     sketch, margins = samples.sketch(3, VOCAB, WIDTH, 8, "bfloat16"), samples.margins(3, VOCAB)
-    ours = products.sketch_bounds(*sketch, margins, Backend("mosaic", DEVICE))
+    ours = sparse_head.sketch_bounds(*sketch, margins, Backend("mosaic", DEVICE))
     assert_close(ours, head_reference.sketch_bounds(*sketch, *margins), "float32")
 
 
@@ -83,30 +82,30 @@ def test_the_sketch_product(backend, kind, columns, dtype):
     skip_if_lacking(backend, dtype)
     codes = jnp.asarray(RNG.integers(0, 256, (VOCAB, columns), np.uint8).view(kind))
     operands = normal(dtype, 3, WIDTH, scale=WIDTH**-0.5), codes, normal("float32", VOCAB, scale=0.01)
-    ours = jax.jit(functools.partial(products.sketch_product, backend=backend))(*operands)
+    ours = jax.jit(functools.partial(sparse_head.sketch_product, backend=backend))(*operands)
     assert_close(ours, jax.jit(head_reference.sketch_product)(*operands), "float32")
 
 
 def test_a_soft_cap(backend):
     skip_if_lacking(backend, DTYPES[-1], 64, cap=0.5)
     inputs = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1])
-    ours = jax.jit(lambda inputs: attention_kernels.attend(inputs, None, 0.5, {}, None, backend, None, None))(inputs)
+    ours = jax.jit(lambda inputs: attend(backend, inputs, Scoring(cap=0.5)))(inputs)
     assert_close(ours[:, :2], jax.jit(functools.partial(reference.attend, cap=0.5))(inputs)[:, :2], DTYPES[-1])
 
 
 def test_sinks(backend):
     skip_if_lacking(backend, DTYPES[-1], 64, sinks=True)
     inputs, sinks = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1]), np.arange(16.0)
-    ours = jax.jit(lambda inputs: attention_kernels.attend(inputs, sinks, None, {}, None, backend, None, None))(inputs)
+    ours = jax.jit(lambda inputs: attend(backend, inputs, Scoring(sinks=True), sinks))(inputs)
     plain, log_totals = jax.jit(functools.partial(reference.attend, with_log_totals=True))(inputs)
     assert_close(ours[:, :2], (plain / (1 + np.exp(sinks - log_totals))[..., None])[:, :2], DTYPES[-1])
 
 
 @pytest.mark.parametrize("weights", ["bfloat16", "int8"])
 def test_ragged_products(backend, weights):
-    if not (names := [name for name in backend.candidates if name in expert_forms.RAGGED]):
+    if not (names := [name for name in backend.candidates if name in moe.RAGGED_DOT.kernels]):
         pytest.skip("it has no ragged product")
-    for ours, theirs in expert_forms.ragged_trial(jnp.dtype(weights), "bfloat16", backend).results(names[0]):
+    for ours, theirs in moe.ragged_test(backend, "bfloat16", 0, [Weights(jnp.zeros(1, weights))]).results(names[0]):
         assert_close(ours, theirs, "float32")
 
 
@@ -114,15 +113,15 @@ def test_ragged_products(backend, weights):
 def test_chosen_rows(backend, dtype):
     x, weight = normal(dtype, 3, WIDTH, scale=WIDTH**-0.5), normal(dtype, VOCAB, WIDTH)
     ids, counts = jnp.asarray(RNG.integers(0, VOCAB, (3, 128))).at[0, 0].set(VOCAB - 1), jnp.array([128, 5, 0])
-    matrix = Matrix(weight, ("vocab", "width"))
-    ours = jax.jit(functools.partial(products.exact_logits, backend=backend))(x, matrix, ids, counts)
+    matrix = Linear(weight, ("vocab", "width"))
+    ours = jax.jit(functools.partial(sparse_head.exact_logits, backend=backend))(x, matrix, ids, counts)
     assert_close(ours, jax.jit(head_reference.chosen_rows)(x, weight, ids, counts), "float32")
 
 
 @pytest.mark.parametrize("weights", ["int8", "bfloat16"])
 def test_rows_and_products_of_narrow_weights(backend, weights):
     values, ids = RNG.integers(-127, 128, (VOCAB, WIDTH), np.int8), np.array([[VOCAB - 1, 0, 33]])
-    matrix, x = Matrix(jnp.asarray(values, weights), ("vocab", "width")), normal("float32", 2, WIDTH, scale=1e-4)
+    matrix, x = Linear(jnp.asarray(values, weights), ("vocab", "width")), normal("float32", 2, WIDTH, scale=1e-4)
     np.testing.assert_array_equal(jax.jit(lambda matrix: matrix.rows(jnp.asarray(ids), backend))(matrix), values[ids])
-    [product] = jax.jit(lambda x, weight: multiply(x, [Weights(weight)], None, backend))(x, matrix.weight)
+    [product] = jax.jit(lambda x, weight: matmul(x, [Weights(weight)], None, backend))(x, matrix.weight)
     assert_close(product[:, :300], np.float64(x) @ values[:300].T, "float32")

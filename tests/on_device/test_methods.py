@@ -13,23 +13,24 @@ import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.cli import main
 from pdecode.devices import Device
-from pdecode.loading.storage import choose_storage
+from pdecode.loading.placement import choose_placement
+from pdecode.models import Placement, abstract_model, bytes_per_device, random_model, with_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays
-from pdecode.models.backends import Backend
-from pdecode.models.blueprint import Storage, blueprint, bytes_per_device, random_model
 from pdecode.models.drafts.plans import Design
 from pdecode.models.drafts.small_model import SmallModel
-from pdecode.models.matrix import with_arrays
-from pdecode.models.sharding import make_mesh
+from pdecode.ops import Backend
+from pdecode.sharding import make_mesh
 from pdecode.skeleton import answer
 from pdecode.skeleton.outline import Heading
 
 DEVICE = Device.default()
 SMALL = DEVICE.platform == "cpu"
 LIMIT = 32
-CONFIG = shape_config("tiny")
-if not SMALL:
-    CONFIG = dataclasses.replace(CONFIG, vocab=32_000, width=1024, mlp_width=2048, heads=8, key_heads=2)
+TINY = shape_config("tiny")
+LARGE = TINY.replace(  # It is built on a CPU too, so that CI notices when a field is renamed.
+    vocab_size=32_000, hidden_size=1024, mlp={"intermediate_size": 2048}, attention={"num_heads": 8, "num_kv_heads": 2}
+)
+CONFIG = TINY if SMALL else LARGE
 CONFIG = dataclasses.replace(CONFIG, windows=(None, 50), ropes=CONFIG.ropes * 2)
 TOKENS, LENGTHS = np.random.default_rng(0).integers(4, 60, (4, 90)), np.array([90, 1, 33, 64])
 # The last row is rewarded for repeating itself, so that even a random model accepts drafts.
@@ -51,7 +52,7 @@ def decoded(model, method, sampling=SAMPLING, **options):
 @pytest.fixture(scope="module")
 def model():
     """In float32, where near ties are rare."""
-    plan = Adaptation(4).attach(random_model(CONFIG, Storage()))
+    plan = Adaptation(4).attach(random_model(CONFIG, Placement()))
     return with_arrays(plan, {name: jax.numpy.full(x.shape, 0.01) for name, x in adapter_arrays(plan).items()})
 
 
@@ -78,7 +79,7 @@ def test_drafts(model, plain, kind):
     draft = SmallModel(model)
     if kind != "model":
         config = dataclasses.replace(CONFIG, windows=(None,), ropes=CONFIG.ropes[:1])
-        plan = Design(kind, config, (0, 1), CONFIG.vocab, 4).plan(CONFIG, Storage())
+        plan = Design(kind, config, (0, 1), CONFIG.vocab_size, 4).plan(CONFIG, Placement())
         draft = jax.tree.map(lambda x: jax.random.normal(jax.random.key(x.size), x.shape) / 20, plan)
     ours = decoded(model.replace(draft=draft), pdecode.Speculative(8))
     np.testing.assert_array_equal(ours.tokens, plain.tokens)
@@ -92,7 +93,7 @@ def test_the_certified_head(model, plain):
 
 @pytest.mark.skipif(jax.local_device_count() < 2, reason="there is one device")
 def test_a_mesh(plain):
-    sharded = random_model(CONFIG, Storage(mesh=make_mesh("model=2")))
+    sharded = random_model(CONFIG, Placement(mesh=make_mesh("model=2")))
     np.testing.assert_array_equal(decoded(sharded, pdecode.Recycling(8)).tokens, plain.tokens)
 
 
@@ -100,14 +101,14 @@ def test_a_mesh(plain):
 def test_lossy_methods_do_not_depend_on_the_kernels(model, causal):
     """Each pass reveals a run in order, or a whole block, so that no near tie between two slots decides anything."""
     method = pdecode.SetBlock(verify=False, in_order=True) if causal else pdecode.MaskedDiffusion(4, steps=1)
-    model = model.replace(config=dataclasses.replace(model.config, causal=causal))
+    model = model.replace(config=model.config.replace(causal=causal))
     np.testing.assert_array_equal(decoded(model, method).tokens, decoded(model.replace(kernels="xla"), method).tokens)
 
 
 @pytest.mark.parametrize("width, certified", [(8, False)] + [(1, True), (64, True)] * (not SMALL))
 def test_int8_in_the_devices_own_arithmetic(width, certified):
     """Near ties are routine in bfloat16, so the tokens are scored again, in one pass, and not compared."""
-    model = random_model(CONFIG, Storage(DEVICE.dtype, "int8"))
+    model = random_model(CONFIG, Placement(DEVICE.dtype, "int8"))
     method = pdecode.Recycling(width) if width > 1 else pdecode.Autoregressive()
     ours = decoded(model, method)
     if certified:
@@ -134,7 +135,7 @@ def test_constraints_and_skeletons(tmp_path, monkeypatch):
 
 def test_the_benchmark(monkeypatch, capsys):
     def fits(shape, weights):
-        plan = blueprint(shape_config(shape), choose_storage("auto", weights, "auto", None))
+        plan = abstract_model(shape_config(shape), choose_placement("auto", weights, "auto", None))
         return bytes_per_device(plan) < 0.7 * (DEVICE.memory or 0)
 
     larger = [] if SMALL else [("qwen3-8b", "auto"), ("qwen3-8b", "int8"), ("smollm2-135m", "auto")]

@@ -143,8 +143,7 @@ def stored_things(lm):
     pdecode.save(trained.lm.replace(model=lm.model), "saved", to="orbax", overwrite=False)
     saved = pdecode.load("saved")
     assert isinstance(saved, pdecode.LanguageModel) and isinstance(saved.model, pdecode.Transformer) and saved.name
-    paths = [jax.tree_util.keystr(at, simple=True, separator=".") for at, _ in jax.tree.leaves_with_path(saved.model)]
-    found["arrays"] = [paths, saved.model.config.vocab, saved.tokenizer.encode("the")]
+    found["arrays"] = [list(saved.model.arrays()), saved.model.config.vocab_size, saved.tokenizer.encode("the")]
 
     Path("in.csv").write_text("topic,note\nsea,1\nsky,2\nsun,3\n")
     job = {"template": "On {topic}", "keep": ["note"], "file_format": "csv", "host": 0, "hosts": 1, "method": PLAIN}

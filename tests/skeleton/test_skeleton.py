@@ -90,7 +90,7 @@ def test_a_dependent_point_sees_the_text_of_those_that_it_names(lm, outline):
 @pytest.mark.full
 def test_a_dependent_point_without_room_for_the_others_says_so(lm, outline, monkeypatch):
     outline("1. Eggs\n2. Tea (after 1)")
-    monkeypatch.setattr(Assembly, "lines_before", lambda _, point: "x" * lm.model.config.context * point)
+    monkeypatch.setattr(Assembly, "lines_before", lambda _, point: "x" * lm.model.config.max_model_len * point)
     result = generate(lm, "food", skeleton=SHORT, **OPTIONS)
     assert result.points[1].after == () and "'Tea' did not see" in result.notes[0]
 
@@ -135,7 +135,7 @@ def test_cancelling_ends_the_points_that_have_not_begun(lm, outline):
     core, events = Core(lm, options := pdecode.Options(skeleton=SHORT, **OPTIONS), 4), []
     core.start(core.accept("food", options), Ticket(events.append, True))
     while not events:
-        core.turn()
+        core.step()
     core.cancel()
     assert events[-1].finish_reason == "cancelled" and not core.busy
 

@@ -1,13 +1,11 @@
 """Thoughts in other marks than <think>: Harmony's channels, Gemma 4's and Mistral's."""
 
-import dataclasses
-
 import pytest
 import tiny
 
 import pdecode
 from pdecode import Options
-from pdecode.engine.progress import make_guide
+from pdecode.engine.request_state import make_guide
 from pdecode.loading.tokenizer import with_its_end_token
 from pdecode.text.query import make_query
 from pdecode.text.transcript import Transcript
@@ -73,7 +71,7 @@ def test_the_final_channel_is_the_text_and_the_others_are_the_reasoning(harmony,
 
 
 def test_a_turn_ends_at_a_return_or_a_call_and_not_with_a_message(harmony):
-    config = dataclasses.replace(harmony.model.config, end_tokens=spelled(harmony, "<|end|>"))
+    config = harmony.model.config.replace(end_tokens=spelled(harmony, "<|end|>"))
     assert with_its_end_token(config, harmony.tokenizer).end_tokens == (
         tiny.END,
         *spelled(harmony, "<|return|><|call|>"),

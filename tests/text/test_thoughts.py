@@ -7,7 +7,7 @@ import tiny
 
 import pdecode
 from pdecode import Options
-from pdecode.engine.progress import make_guide
+from pdecode.engine.request_state import make_guide
 from pdecode.grammar.cursor import has_bit
 from pdecode.text.query import make_query
 from pdecode.text.transcript import Transcript

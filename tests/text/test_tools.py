@@ -12,7 +12,7 @@ from marks import slow
 
 import pdecode
 from pdecode import Options, Sampling, generate, generate_batch
-from pdecode.engine.progress import make_guide
+from pdecode.engine.request_state import make_guide
 from pdecode.text.query import make_query
 from pdecode.text.transcript import Transcript
 
@@ -411,11 +411,13 @@ def test_a_real_loop_of_three_turns_with_thinking():
         return {"time": "17:42"}
 
     lm, tools = pdecode.load("HuggingFaceTB/SmolLM3-3B"), {x.__name__: x for x in (find_port, high_tide)}
-    system = "/think Think briefly. Call one tool at a time, and wait for its result."
-    chat, calls = [{"role": "user", "content": "Find the ship Aurora's port, and then the next high tide there."}], []
+    system = "/think Think briefly. Call one tool at a time. Results come back as JSON. Then answer in words."
+    chat, calls = [{"role": "user", "content": "When is the next high tide where the ship Aurora lies?"}], []
+    cache = pdecode.PromptCache()
     for _ in range(3):
         options = {"tools": list(tools.values()), "thinking": True, "system": system, "parallel_tool_calls": False}
-        result = generate(lm, chat, max_new_tokens=900, **options)
+        result = generate(lm, chat, max_new_tokens=900, cache=cache, **options)
+        print(result.reasoning, result.text, result.tool_calls)
         assert result.reasoning and result.valid
         calls += [(call.name, call.arguments) for call in result.tool_calls]
         chat.append(result.message)

@@ -1,3 +1,5 @@
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ def test_bfloat16_follows_the_loss_of_float32(folder, tmp_path):
 def test_it_learns_the_models_own_answers_from_prompts_alone(block_lm, trained_drafter, kind):
     """The accepted length that training reports is what decoding finds."""
     folder = trained_drafter(kind)
-    held_out = pdecode.loading.hub.read_json(folder / "pdecode.json")["training"]["history"][-1]["validation"]
+    held_out = json.loads((folder / "pdecode.json").read_text())["training"]["history"][-1]["validation"]
     assert held_out["agreement"] > 0.9 and 3.3 < held_out["accepted_length"] <= 4
     lm = pdecode.load(folder)
     jax.tree.map(np.testing.assert_array_equal, lm.model.without_draft(), block_lm.model)

@@ -12,11 +12,11 @@ import pdecode
 from pdecode import Training, train
 from pdecode.decoding.tree import Tree, run_tree
 from pdecode.head import DenseHead
-from pdecode.models import Feed
+from pdecode.models import ForwardBatch, with_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.block_inputs import anchors
-from pdecode.models.matrix import multiply, with_arrays
-from pdecode.native import Weights
+from pdecode.ops import Weights
+from pdecode.ops.linear import matmul
 from pdecode.training.block_objective import Noiser, losses
 from pdecode.training.blocks import split_model
 from pdecode.training.data import Example, read_examples
@@ -37,8 +37,8 @@ def noised(seed, **settings):
 
 
 @jax.jit
-def logits_of(model, feed):
-    return model.logits(model.forward(None, feed)[0])[0]
+def logits_of(model, forward_batch):
+    return model.logits(model.forward(None, forward_batch)[0])[0]
 
 
 @pytest.mark.parametrize("kind", [*slow("full"), "gated and anchored"])
@@ -47,7 +47,7 @@ def test_a_blocks_logits_are_the_same_in_training_and_in_decoding(block_lm, fold
     text, checked = EXAMPLE.prompt + EXAMPLE.answer, 0
     for seed in range(4):
         batch = noised(seed)
-        trained = logits_of(model, batch.feed())
+        trained = logits_of(model, batch.forward_batch())
         for at in (np.flatnonzero(batch.blocks[0] == number) for number in range(1, batch.blocks.max() + 1)):
             if len(at) == 4 and (start := batch.starts[0, at[0]]) > 3:
                 # Decoding: the prompt is cached, the text after it is fed as the finished block, then the slots.
@@ -77,14 +77,14 @@ def test_a_drafted_blocks_logits_are_those_of_training(folder, gated):
     nodes = start - 1
     tree = Tree(chain.tokens, chain.parents.at[0, nodes].set(nodes - 2), jnp.array([[0] * nodes + [1] * 4]))
     drafted = jax.jit(run_tree)(model, DenseHead(), state, tree, ()).estimates[0, nodes:]
-    np.testing.assert_allclose(drafted, logits_of(model, batch.feed())[at], atol=2e-4)
+    np.testing.assert_allclose(drafted, logits_of(model, batch.forward_batch())[at], atol=2e-4)
 
 
 def test_a_masks_anchor_is_the_nearest_known_token_on_its_left():
     text = EXAMPLE.prompt + EXAMPLE.answer + [tiny.END] * 3
     for seed in range(10):
         batch = noised(seed)
-        tokens, gaps = map(np.asarray, anchors(batch.feed()))
+        tokens, gaps = map(np.asarray, anchors(batch.forward_batch()))
         for slot in np.flatnonzero(batch.masked[0]):
             holes = batch.positions[0, (batch.blocks[0] == batch.blocks[0, slot]) & batch.masked[0]]
             known = max(set(range(batch.positions[0, slot])) - set(holes))
@@ -94,7 +94,7 @@ def test_a_masks_anchor_is_the_nearest_known_token_on_its_left():
 def test_an_untrained_anchored_mask_reads_as_its_anchor_in_the_anchors_place(lm):
     model = with_arrays(*split_model(lm.model, Training(anchored=True)))
     text = EXAMPLE.prompt + EXAMPLE.answer[:4]
-    repeated = Feed.chain(jnp.array([[*text, text[-1]]]), jnp.array([0]))
+    repeated = ForwardBatch.chain(jnp.array([[*text, text[-1]]]), jnp.array([0]))
     last = repeated.positions == len(text)
     masked = repeated._replace(tokens=jnp.array([[*text, 0]]), slots=last, masked=last)
     expected = logits_of(lm.model, repeated._replace(positions=jnp.array([[*range(len(text)), len(text) - 1]])))
@@ -120,11 +120,11 @@ def test_anchors_are_kept_or_dropped_by_further_training(lm, tmp_path):
 def test_no_clean_token_leaks_into_its_block(block_lm, folder, gated, kind):
     model = block_lm.model if kind == "full" else pdecode.load(folder, adapter=gated).model
     batch = noised(0, all_masked=1.0)
-    before = logits_of(model, batch.feed())
+    before = logits_of(model, batch.forward_batch())
     for position in range(3, 13):
         tokens = batch.tokens.copy()
         tokens[0, position] += 1
-        changed = np.abs(logits_of(model, batch._replace(tokens=tokens).feed()) - before).max(1) > 0
+        changed = np.abs(logits_of(model, batch._replace(tokens=tokens).forward_batch()) - before).max(1) > 0
         slots = batch.blocks[0] > 0
         assert (changed[slots] == (batch.starts[0, slots] > position)).all()
 
@@ -133,7 +133,7 @@ def test_narrow_gradients_are_those_of_float64_up_to_rounding(lm):
     x, weight, towards = (np.random.default_rng(0).normal(size=shape) for shape in ((2, 3, 16), (5, 16), (2, 3, 5)))
 
     def product(x, weight):
-        return (multiply(x, [Weights(weight)], None, lm.model.replace(training=True).backend)[0] * towards).sum()
+        return (matmul(x, [Weights(weight)], None, lm.model.replace(training=True).backend)[0] * towards).sum()
 
     of_x, of_weight = jax.grad(product, (0, 1))(jnp.bfloat16(x), jnp.bfloat16(weight))
     np.testing.assert_allclose(np.float64(of_x), towards @ weight, atol=0.06)
@@ -157,11 +157,11 @@ def test_labels_are_shifted_on_the_clean_half_only(block_lm):
 @pytest.mark.full
 def test_a_gated_adapter_leaves_the_causal_model_untouched(lm, gated):
     adapted = pdecode.load(gated)
-    assert adapted.model.gated and np.abs(np.float32(adapted.model.layers[0].up.lora.up)).max() > 0
-    feed = Feed.chain(jnp.array([tiny.PROBE]), jnp.zeros(1, jnp.int32))
-    flagged = feed._replace(slots=jnp.arange(40)[None] >= 30, masked=jnp.zeros((1, 40), bool))
-    base = logits_of(lm.model, feed)
-    np.testing.assert_array_equal(logits_of(adapted.model, feed), base)
+    assert adapted.model.gated and np.abs(np.float32(adapted.model.layers[0].mlp.up.lora.up)).max() > 0
+    forward_batch = ForwardBatch.chain(jnp.array([tiny.PROBE]), jnp.zeros(1, jnp.int32))
+    flagged = forward_batch._replace(slots=jnp.arange(40)[None] >= 30, masked=jnp.zeros((1, 40), bool))
+    base = logits_of(lm.model, forward_batch)
+    np.testing.assert_array_equal(logits_of(adapted.model, forward_batch), base)
     np.testing.assert_array_equal(logits_of(adapted.model, flagged)[:30], base[:30])
     assert np.abs(logits_of(adapted.model, flagged)[30:] - base[30:]).max() > 0.01
     assert (
@@ -316,6 +316,6 @@ def test_a_quantised_draft_does_not_keep_full_weights_from_training(folder, tmp_
     rows, settings = tiny.alphabet_rows(), {"rank": 0, "steps": 1, "block_size": 3, "batch_size": 2}
     lm = pdecode.load(folder, draft=folder, draft_weights="int8")
     trained = pdecode.train(lm, rows, tmp_path / "out", **settings).lm
-    assert not np.array_equal(trained.model.layers[0].up.weight, lm.model.layers[0].up.weight)
+    assert not np.array_equal(trained.model.layers[0].mlp.up.weight, lm.model.layers[0].mlp.up.weight)
     with pytest.raises(pdecode.SettingError, match="Quantised weights"):
         pdecode.train(pdecode.load(folder, weights="int8"), rows, tmp_path / "refused", **settings)

@@ -165,7 +165,7 @@ def test_an_end_token_is_left_out(rollout):
 def test_the_manuals_page(monkeypatch):
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: tiny.make_tokenizer())
     [code] = re.findall(
-        r"^```python\n(.*?)^```", (tiny.ROOT / "docs" / "tunix.md").read_text(), re.MULTILINE | re.DOTALL
+        r"^```python\n(.*?)^```", (tiny.ROOT / "docs/guides/tunix.md").read_text(), re.MULTILINE | re.DOTALL
     )
     exec(code, names := {})
     assert names["cluster"].global_steps == 2 and len(names["cluster"].rollout.stats) == 8
@@ -176,3 +176,13 @@ def test_what_it_refuses(rollout):
         rollout.generate(PROMPTS, dataclasses.replace(GREEDY, return_logits=True))
     with pytest.raises(pdecode.CheckpointError, match="not Linear"):
         PdecodeRollout(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), tiny.make_tokenizer())
+
+
+def test_its_benchmark_runs(tmp_path, capsys, monkeypatch):
+    import harness
+
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n' * 16)
+    rope = importlib.import_module("tunix.models.llama3.model").apply_rope
+    monkeypatch.setattr(rope, "__defaults__", rope.__defaults__)  # The benchmark changes them.
+    harness.main(["tunix", "--toy", "--steps", "1", "--data", str(tmp_path / "a.jsonl")])
+    assert "16 of 16 greedy answers are the same" in capsys.readouterr().out

@@ -7,4 +7,4 @@ from pdecode.decoding.method import Drafter
 
 @dataclass(frozen=True)
 class Autoregressive(Drafter):
-    """One token per pass. Every lossless method returns the tokens that this one does."""
+    """Plain decoding, with one token in each pass. Every lossless method returns the tokens that this one does."""

@@ -10,7 +10,7 @@ from pdecode.decoding.method import Method
 from pdecode.decoding.methods import reveal
 from pdecode.decoding.state import Rows, State, Status
 from pdecode.head import Head
-from pdecode.models import Model
+from pdecode.models import PagedModel
 from pdecode.sampling.scores import no_scores
 
 
@@ -34,7 +34,7 @@ class Proposal(NamedTuple):
     finite: Array  # [B]
 
 
-class Draft(NamedTuple):
+class OpenBlock(NamedTuple):
     proposal: Proposal
     logits: Any  # [B, k, V] from which a constraint can ask for another proposal
 
@@ -46,15 +46,17 @@ class BlockMethod(Method):
     def pass_width(self) -> int:
         return self.block_size
 
-    def predict(self, model: Model, state: State) -> tuple[State, Array]:
-        """One pass: the state with its cache brought up to date, and logits [B, k, V] for the masked slots."""
+    def predict(self, model: PagedModel, state: State) -> tuple[State, Array]:
+        """Runs one pass, and returns the state with its cache brought up to date, and the masked slots' logits [B, k,
+        V].
+        """
         raise TypeError(f"{type(self).__name__} must define predict.")
 
     def choose(self, entropy: Array, top: Array, block: Block) -> Array:
-        """[B, k] the slots to reveal."""
+        """Returns [B, k], the slots to reveal."""
         raise TypeError(f"{type(self).__name__} must define choose.")
 
-    def new_scratch(self, model: Model, rows: Rows) -> Block:
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Block:
         shape = (len(rows.text), self.block_size)
         zeros = jnp.zeros(shape, jnp.int32)
         return Block(zeros, jnp.ones(shape, bool), no_scores(shape, rows.sampler.room), zeros, zeros[:, 0])
@@ -62,9 +64,9 @@ class BlockMethod(Method):
     def longest_commit(self, state: State) -> int:
         return self.block_size
 
-    def open_pass(self, model: Model, state: State) -> tuple[State, Draft]:
+    def open_pass(self, model: PagedModel, state: State) -> tuple[State, OpenBlock]:
         state, logits = self.predict(model, state)
-        return state, Draft(self.propose(state, logits), logits)
+        return state, OpenBlock(self.propose(state, logits), logits)
 
     def propose(self, state: State, logits: Array, allowed: Array | None = None) -> Proposal:
         """Each slot draws with the noise of its own position. `allowed` [B, k, words] narrows the choice."""
@@ -79,7 +81,7 @@ class BlockMethod(Method):
         chosen = self.choose(entropy, top, block)
         return Proposal(tokens, scores, chosen, block.masked & ~chosen, top, (finite | ~block.masked).all(1))
 
-    def close_pass(self, model: Model, head: Head, state: State, draft: Draft, allowed: Array | None) -> State:
+    def close_pass(self, model: PagedModel, head: Head, state: State, draft: OpenBlock, allowed: Array | None) -> State:
         """A block is committed once it is whole, or whole up to the output's end. A constraint has had its say."""
         proposal, masked = draft.proposal, draft.proposal.masked
         rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch

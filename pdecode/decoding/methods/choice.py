@@ -13,7 +13,7 @@ from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
 from pdecode.decoding.methods.speculative import Speculative
-from pdecode.models import Model
+from pdecode.models import PagedModel
 
 # Recycling's tokens per pass by width on SmolLM2-135M, greedy and at temperature 1. They are up to a sixth below those
 # of `pdecode bench`, whose tables learn from prompt to prompt: with its figures, three rows on a CPU draft and lose.
@@ -25,7 +25,7 @@ _DRAFTED = {2: (1.73, 0), 3: (2.15, 0.9), 4: (2.45, 1.5), 6: (3.0, 2.1), 8: (3.3
 _AGREEMENT, _NO_BETTER = 0.75, 0.2
 
 
-def choose_method(model: Model, batch: int) -> Method:
+def choose_method(model: PagedModel, batch: int) -> Method:
     """The choice does not depend on the sampling settings, so that changing them never means a new program.
 
     It is the fastest width for greedy decoding among those that do not lose at temperature 1.
@@ -47,6 +47,6 @@ def choose_method(model: Model, batch: int) -> Method:
     if not isinstance(best, Recycling):
         return best
     widest = min(-(-3 * best.width // 2), max(_GAINS))  # room for a sure copy; even an unused place costs a little
-    if widths.compiled_widths(model, batch, widest) == (widest,) and not widths.skips_padding(model):
+    if widths.compiled_widths(model, batch, widest) == (widest,) and not model.skips_padding:
         return best
     return dataclasses.replace(best, width=widest, adaptive=True)

@@ -9,13 +9,22 @@ from pdecode.checks import check_integer
 from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Model
+from pdecode.models import PagedModel
 from pdecode.sampling import noise, ranking
 
 
 @dataclass(frozen=True)
 class Jacobi(Drafter):
-    window: int = 7  # guesses after the newest token
+    """Jacobi decoding (arXiv 2305.10427): each guess becomes the prediction of the one before it. It is lossless.
+
+    Attributes:
+        window: The number of guesses after the newest token. A pass is one token wider.
+
+    Raises:
+        SettingError: It is out of range.
+    """
+
+    window: int = 7
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -25,7 +34,7 @@ class Jacobi(Drafter):
     def pass_width(self) -> int:
         return 1 + self.window
 
-    def new_scratch(self, model: Model, rows: Rows) -> Array:
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Array:
         return random_prompt_tokens(rows, self.window)
 
     def propose(self, state: State) -> Tree:
@@ -38,7 +47,10 @@ class Jacobi(Drafter):
 
 
 def random_prompt_tokens(rows: Rows, count: int) -> Array:
-    """[B, count]. They do not depend on the seed, so greedy runs repeat pass for pass."""
+    """Returns [B, count] of the prompts' tokens, drawn at random.
+
+    They do not depend on the seed, so greedy runs repeat pass for pass.
+    """
     draws = noise.hashed(jnp.zeros_like(rows.sampler.keys), rows.prompt_lengths, jnp.arange(count)[None])
     at = (draws >> 1).astype(jnp.int32) % jnp.maximum(rows.prompt_lengths, 1)[:, None]
     return jnp.take_along_axis(rows.text, at, 1, mode="clip")

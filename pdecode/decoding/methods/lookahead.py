@@ -17,7 +17,7 @@ from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.methods.jacobi import random_prompt_tokens
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Model
+from pdecode.models import PagedModel
 from pdecode.sampling import ranking
 
 _POOL = 2048  # n-grams from the window that are kept, beside the prompt's
@@ -30,6 +30,20 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Lookahead(Drafter):
+    """Lookahead decoding (arXiv 2402.02057). It is lossless, and a pass is `(window + guesses) * (ngram - 1)` wide.
+
+    A window of Jacobi trajectories fills a pool of n-grams. The pool keeps the prompt's n-grams and the window's last
+    2,048.
+
+    Attributes:
+        window: The number of trajectories.
+        ngram: The length of an n-gram.
+        guesses: So many of the most recent n-grams that start with the newest token are checked.
+
+    Raises:
+        SettingError: A value is out of range.
+    """
+
     window: int = 5
     ngram: int = 4
     guesses: int = 5
@@ -45,7 +59,7 @@ class Lookahead(Drafter):
     def pass_width(self) -> int:
         return (self.window + self.guesses) * (self.ngram - 1)
 
-    def new_scratch(self, model: Model, rows: Rows) -> Scratch:
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Scratch:
         grid = random_prompt_tokens(rows, (self.ngram - 1) * self.window).reshape(-1, self.window, self.ngram - 1)
         grams = jnp.stack([jnp.roll(rows.text, -offset, 1) for offset in range(self.ngram)], 1)
         whole = jnp.arange(rows.text.shape[1]) + self.ngram <= rows.lengths[:, None, None]
@@ -75,7 +89,7 @@ class Lookahead(Drafter):
         return np.where(nodes % length == 0, of_starts, nodes - 1)
 
     def _most_recent(self, pool: Array, key: Array) -> Array:
-        """[guesses, ngram - 1] the distinct continuations of `key` that entered the pool last; -1 for none."""
+        """Returns [guesses, ngram - 1], the distinct continuations of `key` that entered the pool last; -1 for none."""
 
         def take(ages: Array, _: None) -> tuple[Array, Array]:
             gram = jnp.where(ages.max() >= 0, pool[:, ages.max()], -1)

@@ -16,7 +16,7 @@ from pdecode.decoding.methods import reveal
 from pdecode.decoding.methods.blocks import Block, BlockMethod
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
-from pdecode.models import Cache, Feed, Model
+from pdecode.models import Cache, ForwardBatch, PagedModel
 
 _DEFAULT_THRESHOLD = 0.9
 _HEAD_SIZES = 8  # XLA needs fixed shapes, so the head is compiled for this many counts of masked slots
@@ -24,13 +24,25 @@ _HEAD_SIZES = 8  # XLA needs fixed shapes, so the head is compiled for this many
 
 @dataclass(frozen=True)
 class MaskedDiffusion(BlockMethod):
-    """At most one of `gamma`, `threshold` and `steps` chooses the reveal rule. The default is threshold=0.9."""
+    """Decodes LLaDA and Dream. At most one of `gamma`, `threshold` and `steps` may be given.
+
+    Attributes:
+        block_size: The slots that are filled together. Blocks follow each other from left to right.
+        gamma: The entropy, in nats, that a pass may spend, as in `SetBlock`.
+        threshold: A pass reveals every slot whose top probability reaches this, and always the best one (Fast-dLLM,
+            arXiv 2505.22618). This is the default rule, at 0.9.
+        steps: So many passes fill a block.
+        prefix_cache: Keeps the keys of the text before a block while it is filled. That is cheaper, and approximate.
+
+    Raises:
+        SettingError: A value is out of range, two rules are given, or the model is causal.
+    """
 
     block_size: int = 32
-    gamma: Any = None  # the entropy, in nats, that a pass may spend
-    threshold: Any = None  # the top probability at which a slot is revealed
-    steps: int | None = None  # passes per block
-    prefix_cache: bool = False  # approximate: keep the keys of the text before a block while it is filled
+    gamma: Any = None
+    threshold: Any = None
+    steps: int | None = None
+    prefix_cache: bool = False
 
     traced = ("gamma", "threshold")
     causal = autoregressive = False
@@ -52,7 +64,7 @@ class MaskedDiffusion(BlockMethod):
     def uses_cache(self) -> bool:
         return self.prefix_cache
 
-    def new_scratch(self, model: Model, rows: Rows) -> Block:
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Block:
         at = rows.produced[:, None] + jnp.arange(self.block_size)
         given, masked = _given(rows, at), at < rows.limits[:, None]
         return super().new_scratch(model, rows)._replace(tokens=jnp.maximum(given, 0), masked=masked & (given < 0))
@@ -64,14 +76,14 @@ class MaskedDiffusion(BlockMethod):
             return reveal.scheduled(top, block.masked, self.steps - block.age)
         return reveal.confident(top, block.masked, _DEFAULT_THRESHOLD if self.threshold is None else self.threshold)
 
-    def predict(self, model: Model, state: State) -> tuple[State, Array]:
+    def predict(self, model: PagedModel, state: State) -> tuple[State, Array]:
         rows, block, shift = state.rows, state.scratch, int(model.config.shifted)
         starts = rows.lengths - shift  # the first position whose output the block needs
 
         def run(cache: Cache | None, first: Array, width: int) -> tuple[Array, Any]:
-            hidden, fresh, _ = model.forward(cache, _canvas(rows, block, first, width))
+            hidden, new_kv, _ = model.forward(cache, _canvas(rows, block, first, width))
             at = (starts - first)[:, None] + jnp.arange(self.block_size)
-            return jnp.take_along_axis(hidden, at[:, :, None], 1, mode="clip"), fresh
+            return jnp.take_along_axis(hidden, at[:, :, None], 1, mode="clip"), new_kv
 
         whole = functools.partial(run, None, jnp.zeros_like(starts), rows.text.shape[1])
         if not self.prefix_cache:
@@ -79,12 +91,12 @@ class MaskedDiffusion(BlockMethod):
 
         # Each row takes the path that it would take alone, whatever stage the others are at.
         opening = rows.running & (block.age == 0)
-        nothing = jnp.zeros((*block.tokens.shape, model.config.width), model.dtype)
+        nothing = jnp.zeros((*block.tokens.shape, model.config.hidden_size), model.dtype)
 
         def refresh(cache: Cache) -> tuple[Array, Cache]:
-            hidden, fresh = whole()
+            hidden, new_kv = whole()
             emptied = cache.replace(lengths=jnp.where(opening, 0, cache.lengths))
-            return hidden, model.commit(emptied, fresh, jnp.where(opening, starts, 0))
+            return hidden, model.commit(emptied, new_kv, jnp.where(opening, starts, 0))
 
         opened, cache = lax.cond(opening.any(), refresh, lambda cache: (nothing, cache), state.cache)
         width = rows.commits.shape[1] + shift
@@ -94,13 +106,13 @@ class MaskedDiffusion(BlockMethod):
 
 
 def _given(rows: Rows, at: Array) -> Array:
-    """The template's tokens at output positions `at`, or -1."""
+    """Returns the template's tokens at output positions `at`, or -1."""
     if rows.template is None:
         return jnp.full(at.shape, -1, jnp.int32)
     return jnp.take_along_axis(rows.template, jnp.maximum(at, 0), 1, mode="clip")
 
 
-def _canvas(rows: Rows, block: Block, first: Array, width: int) -> Feed:
+def _canvas(rows: Rows, block: Block, first: Array, width: int) -> ForwardBatch:
     positions = first[:, None] + jnp.arange(width, dtype=jnp.int32)
     slot = positions - rows.lengths[:, None]
     in_block = jnp.take_along_axis(jnp.where(block.masked, -1, block.tokens), jnp.maximum(slot, 0), 1, mode="clip")
@@ -108,10 +120,10 @@ def _canvas(rows: Rows, block: Block, first: Array, width: int) -> Feed:
     tokens = jnp.where(slot < 0, rows.read(first, width), ahead)
     real = (positions < (rows.prompt_lengths + rows.limits)[:, None]) & rows.running[:, None]
     mask = real[:, :, None] & real[:, None, :]
-    return Feed(jnp.maximum(tokens, 0), positions, mask, masked=tokens < 0)
+    return ForwardBatch(jnp.maximum(tokens, 0), positions, mask, masked=tokens < 0)
 
 
-def _masked_logits(model: Model, hidden: Array, masked: Array) -> Array:
+def _masked_logits(model: PagedModel, hidden: Array, masked: Array) -> Array:
     """Runs the head on the masked slots, rounded up to an eighth of the block. The other slots' logits mean nothing."""
     size = masked.shape[1]
     step = -(-size // _HEAD_SIZES)

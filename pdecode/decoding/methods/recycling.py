@@ -15,22 +15,33 @@ from jax import Array, lax
 
 from pdecode.checks import check_choice, check_integer
 from pdecode.decoding import branches, widths
+from pdecode.decoding.drafting import growth
+from pdecode.decoding.drafting.guesses import SUFFIX, Hints
+from pdecode.decoding.drafting.successors import ORDERS, SUCCESSORS, Successors, likeliest, real_nodes, weight_of
 from pdecode.decoding.method import MAX_WIDTH, Drafter
-from pdecode.decoding.methods import growth
-from pdecode.decoding.methods.guesses import SUFFIX, Hints
-from pdecode.decoding.methods.successors import ORDERS, SUCCESSORS, Successors, likeliest, real_nodes, weight_of
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Model
-from pdecode.models.protocol import at_places
+from pdecode.models import PagedModel, at_places
 
 _HINTS = 3 * SUCCESSORS
 
 
 @dataclass(frozen=True)
 class Recycling(Drafter):
-    width: int = 8  # tokens per pass, the newest included
-    adaptive: bool = field(default=False, kw_only=True)  # whether a pass leaves out the drafts that would not pay
+    """Speculative decoding with no draft model: it guesses from the model's earlier predictions. It is lossless.
+
+    Attributes:
+        width: The tokens in a pass, the newest included.
+        adaptive: Makes `width` a limit. A guess then stays only if its chance is worth the time that it adds. The CPU
+            kernels skip padding, so there each row has its own width. Elsewhere all rows take one of up to three
+            compiled widths, and only where the widest would cost 10% more than a plain pass.
+
+    Raises:
+        SettingError: A value is out of range.
+    """
+
+    width: int = 8
+    adaptive: bool = field(default=False, kw_only=True)
 
     sees_forced = True
     rate: ClassVar[float] = 1.4  # the tokens that it typically gains in the time of a plain pass
@@ -48,20 +59,20 @@ class Recycling(Drafter):
     def asks_the_model(self) -> bool:
         return self.adaptive or self.uses_draft
 
-    def prepare(self, model: Model) -> "Recycling":
+    def prepare(self, model: PagedModel) -> "Recycling":
         super().prepare(model)
         if self.adaptive:
             model.pass_cost(1)  # which cannot be measured once a program is being traced
         return self
 
-    def compiled_widths(self, model: Model, batch: int) -> tuple[int, ...]:
+    def compiled_widths(self, model: PagedModel, batch: int) -> tuple[int, ...]:
         return widths.compiled_widths(model, batch, self.width) if self.adaptive else ()
 
-    def new_memory(self, model: Model) -> Successors:
+    def new_memory(self, model: PagedModel) -> Successors:
         return Successors.empty()
 
-    def new_scratch(self, model: Model, rows: Rows) -> Any:
-        shape = len(rows.text), min(_HINTS, self.width * min(SUCCESSORS, model.config.vocab))
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Any:
+        shape = len(rows.text), min(_HINTS, self.width * min(SUCCESSORS, model.config.vocab_size))
         return Hints(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
     def longest_commit(self, state: State) -> int:
@@ -72,16 +83,16 @@ class Recycling(Drafter):
         grow = jax.vmap(lambda row, recent, hints: form(row, recent, state.memory, self.width, hints, prices))
         return grow(rows, rows.newest(SUFFIX), state.scratch)
 
-    def open_pass(self, model: Model, state: State) -> tuple[State, Tree]:
+    def open_pass(self, model: PagedModel, state: State) -> tuple[State, Tree]:
         rows = state.rows
         with jax.named_scope("propose"):
             if not self.adaptive:
                 return state, self.arranged(model, rows, self.propose(state))
             prices = widths.prices(model, rows.running, self.width, self.rate)
-            tree = self.propose(state, prices if widths.skips_padding(model) else None)
+            tree = self.propose(state, prices if model.skips_padding else None)
             return state, self.arranged(model, rows, widths.narrowed(model, tree, rows.running, prices))
 
-    def arranged(self, model: Model, rows: Rows, tree: Tree) -> Tree:
+    def arranged(self, model: PagedModel, rows: Rows, tree: Tree) -> Tree:
         tree = tree.rooted(rows.newest())
         return tree.by_branch() if branches.are_split(model, self.width) else tree
 

@@ -14,17 +14,37 @@ from pdecode.decoding.methods.blocks import Block, BlockMethod
 from pdecode.decoding.methods.verified_blocks import VerifiedBlocks
 from pdecode.decoding.state import State
 from pdecode.errors import SettingError
-from pdecode.models import Feed, Model
+from pdecode.models import ForwardBatch, PagedModel
 
 
 @dataclass(frozen=True)
 class SetBlock(Method):
-    block_size: int | None = None  # None: the model's own
-    gamma: Any = 0.1  # the entropy, in nats, that one unverified pass may spend
-    verify: bool = True  # check each block causally, so that the output is the autoregressive one
-    branches: int | None = None  # verified only: the most blocks that a checking pass drafts; None suits the device
-    threshold: Any = None  # unverified only, in place of gamma: the top probability at which a slot is revealed
-    in_order: bool = False  # unverified only: reveal an unbroken run from the first mask, not the surest slots
+    """Set block decoding (arXiv 2509.04185), for a model that was trained to fill a block of masks in any order.
+
+    Attributes:
+        block_size: The slots in a block. The default is the one given in training.
+        gamma: Unverified only. A pass reveals the most slots, by rising entropy, with `sum(H) - max(H) <= gamma` nats.
+            Higher is faster and less accurate.
+        verify: Whether a block is only a draft, so that the output is the model's autoregressive one.
+        branches: Verified only. With 0, the default on CPUs, a pass is `block_size + 1` wide, and either drafts or
+            checks. Otherwise it is `block_size * (branches + 1)` wide, and drafts up to that many blocks while it
+            checks, as in TiDAR (arXiv 2511.08923).
+        threshold: Unverified only, in place of `gamma`. A pass reveals each slot whose top probability reaches this,
+            and always the best one (arXiv 2505.22618).
+        in_order: Unverified only. A pass reveals an unbroken run from the first mask, and always that mask. With
+            `gamma` it is the longest run with `sum(H) - H(first) <= gamma`, and with `threshold` it ends before the
+            first slot that falls short. This is not in the paper, and is much more accurate after a short training.
+
+    Raises:
+        SettingError: A value is out of range, or the model has no mask or has recurrent layers.
+    """
+
+    block_size: int | None = None
+    gamma: Any = 0.1
+    verify: bool = True
+    branches: int | None = None
+    threshold: Any = None
+    in_order: bool = False
 
     traced = ("gamma", "threshold")
 
@@ -45,9 +65,9 @@ class SetBlock(Method):
             name = "in_order" if self.in_order else "threshold"
             raise SettingError(f"{name} applies to unverified blocks only; leave it out or set verify=False.")
 
-    def prepare(self, model: Model) -> Method:
+    def prepare(self, model: PagedModel) -> Method:
         super().prepare(model)
-        if model.config.recurrent_layers:
+        if model.config.recurrence.layers:
             raise SettingError(
                 "SetBlock needs tokens that see each other both ways, which this model's recurrent layers cannot. "
                 f"It can run: {', '.join(runnable_methods(model))}."
@@ -81,24 +101,24 @@ class UnverifiedBlocks(BlockMethod):
             return rule(entropy, block.masked, self.gamma)
         return (reveal.confident_run if self.in_order else reveal.confident)(top, block.masked, self.threshold)
 
-    def predict(self, model: Model, state: State) -> tuple[State, Array]:
+    def predict(self, model: PagedModel, state: State) -> tuple[State, Array]:
         """A block's first pass also feeds the block before it, causally, and caches it. Later passes feed k slots."""
         rows, cache, block, size = state.rows, state.cache, state.scratch, self.block_size
         offsets = jnp.arange(size, dtype=jnp.int32)
         uncached = jnp.where(rows.running, rows.lengths - cache.lengths, 0)
         everywhere = jnp.ones((len(uncached), size, size), bool)
-        slots = Feed(block.tokens, rows.lengths[:, None] + offsets, everywhere, everywhere[:, 0], block.masked)
+        slots = ForwardBatch(block.tokens, rows.lengths[:, None] + offsets, everywhere, everywhere[:, 0], block.masked)
         before, running = rows.newest(), rows.running[:, None]
 
         def with_finished() -> tuple[Array, Any]:
-            chain = Feed.chain(rows.read(cache.lengths, size), cache.lengths)
+            chain = ForwardBatch.chain(rows.read(cache.lengths, size), cache.lengths)
             real = everywhere & (offsets < uncached[:, None, None])
             mask = jnp.block([[chain.mask & real, ~everywhere], [real, everywhere]])
             chain = chain._replace(slots=~everywhere[:, 0], masked=~everywhere[:, 0])
-            feed = jax.tree.map(lambda *pair: jnp.concatenate(pair, 1), chain, slots)
-            hidden, fresh, _ = model.forward(cache, feed._replace(mask=mask, before=before).only(running))
-            return hidden[:, size:], jax.tree.map(lambda x: x[:, :, :size], fresh)
+            batch = jax.tree.map(lambda *pair: jnp.concatenate(pair, 1), chain, slots)
+            hidden, new_kv, _ = model.forward(cache, batch._replace(mask=mask, before=before).only(running))
+            return hidden[:, size:], jax.tree.map(lambda x: x[:, :, :size], new_kv)
 
         alone = slots._replace(before=before).only(running)
-        hidden, fresh = lax.cond(uncached.any(), with_finished, lambda: model.forward(cache, alone)[:2])
-        return state.replace(cache=model.commit(cache, fresh, uncached)), model.logits(hidden)
+        hidden, new_kv = lax.cond(uncached.any(), with_finished, lambda: model.forward(cache, alone)[:2])
+        return state.replace(cache=model.commit(cache, new_kv, uncached)), model.logits(hidden)

@@ -15,23 +15,22 @@ from jax import Array
 
 from pdecode.checks import check_choice, check_number
 from pdecode.decoding import branches, widths
+from pdecode.decoding.drafting.rounds import Grower
+from pdecode.decoding.drafting.successors import likeliest
 from pdecode.decoding.methods.recycling import Recycling, learned
-from pdecode.decoding.methods.rounds import Grower
-from pdecode.decoding.methods.successors import likeliest
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict, path_to, run_tree
 from pdecode.decoding.verifier import verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
-from pdecode.models import Cache, Draft, Feed, Guess, Model
-from pdecode.models.protocol import at_places
+from pdecode.models import Cache, Draft, ForwardBatch, Guess, PagedModel, at_places
 
-_WORTH = 3.0  # the threshold is this times what a round costs, as a share of the target's pass
+_THRESHOLD_PER_COST = 3.0  # the threshold is this times what a round costs, as a share of the target's pass
 _HIGHEST_THRESHOLD = 0.4
-_LEARNING_RATE, _BOLDEST = 0.2, 4.0
+_LEARNING_RATE, _MAX_BOLDNESS = 0.2, 4.0
 
 
-class Progress(NamedTuple):
+class DraftProgress(NamedTuple):
     behind: Array  # [B] accepted tokens that the draft has not followed yet
     states: Array  # [B, width, n, E] the target's, at those
     boldness: Array  # [B] see `blended`; it rises while the favourites are right more often than they promised
@@ -39,9 +38,23 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Speculative(Recycling):
-    threshold: float | None = None  # the chances that new nodes must hold for another round; None: from its cost
-    recycle: bool = True  # whether recycling's guesses share the tree
-    shared_noise: bool = True  # whether drafts are ranked with the verifier's sampling noise
+    """Speculative decoding with the draft that `load(draft=...)` gave the model. It is lossless.
+
+    It also has `Recycling`'s `width` and `adaptive`.
+
+    Attributes:
+        threshold: The least gain in expected tokens for which the draft runs another round, so that drafting stops
+            where it is unsure. By default it follows from what a round costs.
+        recycle: Whether recycling's guesses share the tree.
+        shared_noise: Whether guesses are ranked with the verifier's sampling noise.
+
+    Raises:
+        SettingError: A value is out of range, or the model has no draft.
+    """
+
+    threshold: float | None = None
+    recycle: bool = True
+    shared_noise: bool = True
 
     uses_draft, rate = True, 2.0
 
@@ -52,28 +65,29 @@ class Speculative(Recycling):
         for name in ("recycle", "shared_noise"):
             check_choice(name, getattr(self, name), (True, False))
 
-    def prepare(self, model: Model) -> "Speculative":
+    def prepare(self, model: PagedModel) -> "Speculative":
         super().prepare(model)
         if model.draft is None:
             raise SettingError("Speculative needs a draft. Load one with the model: pdecode.load(name, draft=...).")
-        worth = round(min(_WORTH * model.draft_cost * model.draft.guess_cost, _HIGHEST_THRESHOLD), 2)
+        worth = round(min(_THRESHOLD_PER_COST * model.draft_cost * model.draft.guess_cost, _HIGHEST_THRESHOLD), 2)
         return dataclasses.replace(self, threshold=worth if self.threshold is None else self.threshold)
 
-    def new_memory(self, model: Model) -> Any:
+    def new_memory(self, model: PagedModel) -> Any:
         return super().new_memory(model) if self.recycle else ()
 
-    def new_scratch(self, model: Model, rows: Rows) -> Progress:
-        shape = len(rows.text), self.width, len(_draft_of(model).target_layers), model.config.width
-        return Progress(jnp.zeros_like(rows.lengths), jnp.zeros(shape, model.dtype), jnp.zeros(shape[0], jnp.float32))
+    def new_scratch(self, model: PagedModel, rows: Rows) -> DraftProgress:
+        shape = len(rows.text), self.width, len(_draft_of(model).target_layers), model.config.hidden_size
+        states = jnp.zeros(shape, model.dtype)
+        return DraftProgress(jnp.zeros_like(rows.lengths), states, jnp.zeros(len(states), jnp.float32))
 
-    def forced_nodes(self, model: Model, batch: int, width: int) -> int:
+    def forced_nodes(self, model: PagedModel, batch: int, width: int) -> int:
         """The draft catches up on no more tokens than the tree's own width."""
         return 0
 
     def behind(self, state: State) -> Array:
         return state.scratch.behind
 
-    def open_pass(self, model: Model, state: State) -> tuple[State, Tree]:
+    def open_pass(self, model: PagedModel, state: State) -> tuple[State, Tree]:
         assert self.threshold is not None
         draft, rows, tables = _draft_of(model), state.rows, state.memory if self.recycle else None
         with jax.named_scope("draft"):
@@ -81,7 +95,7 @@ class Speculative(Recycling):
         if not self.shared_noise:
             rows = rows.replace(sampler=rows.sampler.replace(temperature=0 * rows.sampler.temperature))
         with jax.named_scope("propose"):
-            ask = functools.partial(draft.guess, model, cache, context=context)
+            ask = functools.partial(draft.guess, model, cache, opened=context)
             tree = Grower(draft, ask, rows, tables, state.scratch.boldness, self.threshold).grow(first, self.width)
             if self.adaptive:
                 prices = widths.prices(model, rows.running, self.width, self.rate)
@@ -89,7 +103,7 @@ class Speculative(Recycling):
         progress = state.scratch._replace(behind=jnp.where(state.rows.running, 0, state.scratch.behind))
         return state.replace(cache=state.cache.with_draft(cache), scratch=progress), self.arranged(model, rows, tree)
 
-    def close_pass(self, model: Model, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
+    def close_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
         compiled = self.compiled_widths(model, len(draft.tokens))
         seen = run_tree(model, head, state, draft, _draft_of(model).target_layers, compiled)
         state, verdict = verify(model, head, state, seen, allowed)
@@ -102,25 +116,25 @@ class Speculative(Recycling):
         return state.replace(memory=learned(state.memory, verdict, likeliest(verdict)))
 
 
-def catch_up(model: Model, state: State) -> tuple[Cache, Guess, Any]:
-    """The draft's cache with all but the newest token, and what its `open` gives."""
+def catch_up(model: PagedModel, state: State) -> tuple[Cache, Guess, Any]:
+    """Returns the draft's cache with all but the newest token, and what its `open` gives."""
     draft, rows, (behind, states, _) = _draft_of(model), state.rows, state.scratch
     cache, running = state.cache.of_draft(len(draft.pools), behind), rows.running[:, None]
     places = jnp.arange(states.shape[1] + 1 + draft.blanks) - behind[:, None]  # counted from the newest token
-    feed = Feed.chain(rows.read(cache.lengths, places.shape[1]), cache.lengths)
-    feed = feed._replace(masked=places > 0 if draft.blanks else None).only(running & (places <= draft.blanks))
-    fresh, output = draft.follow(model, cache, feed, jnp.pad(states, [(0, 0), (0, 1 + draft.blanks), (0, 0), (0, 0)]))
-    cache = model.commit(cache, fresh, behind * rows.running)
+    batch = ForwardBatch.chain(rows.read(cache.lengths, places.shape[1]), cache.lengths)
+    batch = batch._replace(masked=places > 0 if draft.blanks else None).only(running & (places <= draft.blanks))
+    new_kv, output = draft.follow(model, cache, batch, jnp.pad(states, [(0, 0), (0, 1 + draft.blanks), (0, 0), (0, 0)]))
+    cache = model.commit(cache, new_kv, behind * rows.running)
     output = at_places(output, behind[:, None] + jnp.arange(1 + draft.blanks))
-    return cache, *draft.open(model, cache, Feed.chain(rows.newest(), cache.lengths).only(running), output)
+    return cache, *draft.open(model, cache, ForwardBatch.chain(rows.newest(), cache.lengths).only(running), output)
 
 
-def _draft_of(model: Model) -> Draft:
+def _draft_of(model: PagedModel) -> Draft:
     assert model.draft is not None
     return model.draft
 
 
-def _heard(model: Model, state: State, verdict: Verdict, lineage: Array) -> Progress:
+def _heard(model: PagedModel, state: State, verdict: Verdict, lineage: Array) -> DraftProgress:
     tree, before, progress = verdict.tree, verdict.before, state.scratch
     assert tree.confidences is not None
     nodes = jnp.arange(lineage.shape[1])
@@ -133,8 +147,7 @@ def _heard(model: Model, state: State, verdict: Verdict, lineage: Array) -> Prog
     surprise = jnp.where(tried, accepted - tree.confidences / jnp.maximum(above, 1e-9), 0).sum(1)
     path, counts = path_to(verdict.last, lineage), state.rows.lengths - before.lengths
     split = branches.are_split(model, len(nodes)) and verdict.states.size
-    return Progress(
-        progress.behind + counts,
-        branches.along_path(model, verdict.states[None], path, counts)[0] if split else at_places(verdict.states, path),
-        jnp.clip(progress.boldness + _LEARNING_RATE * surprise, -1, _BOLDEST),
-    )
+    states = verdict.states
+    kept = branches.along_path(model, states[None], path, counts)[0] if split else at_places(states, path)
+    boldness = jnp.clip(progress.boldness + _LEARNING_RATE * surprise, -1, _MAX_BOLDNESS)
+    return DraftProgress(progress.behind + counts, kept, boldness)

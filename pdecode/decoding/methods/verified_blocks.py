@@ -13,23 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pdecode.decoding.drafting.successors import SUCCESSORS, Successors, chances_of, real_nodes
 from pdecode.decoding.methods.recycling import Recycling
-from pdecode.decoding.methods.successors import SUCCESSORS, Successors, chances_of, real_nodes
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
-from pdecode.models import Model
-from pdecode.models.protocol import at_places
+from pdecode.models import PagedModel, at_places
 from pdecode.sampling import noise, ranking
 
 _CANDIDATES = 3  # for each slot
-_SUREST = 0.998
+_MAX_PROBABILITY = 0.998
 _UNLISTED = 10.0  # what the other tokens weigh together, as a multiple of the last that is listed
 _GAIN = 0.6  # the share of a block's right tokens that recycling would not have had
-_TOLL = 0.03  # in tokens: what a node of the tree teaches recycling, and a mask does not
-_HOPE, _HOPE_WEIGHT = 0.25, 0.1  # the share of a draft that is expected to be right at first, and as how many it counts
+_TOKENS_LOST_PER_MASK = 0.03  # A node of the tree teaches recycling so much, and a mask teaches it nothing.
+_PRIOR_ACCEPTANCE = 0.25  # At first, this share of a draft is expected to be right.
+_PRIOR_PASSES = 0.1  # That expectation counts as so many passes.
 _LEARNING_RATE = 0.1
-_OWN_WORD = 0.25  # how far a draft is judged by its own chances, which no bad luck can spoil
-_FORGIVENESS = 0.002  # tokens of worth that a pass without a draft gives back, so that blocks are tried again
+_CONFIDENCE_WEIGHT = 0.25  # A draft is judged so far by its own chances, which no bad luck can spoil.
+_TOKENS_REGAINED_PER_PASS = 0.002  # A pass without a draft raises the estimate, so that blocks are tried again.
 
 
 class Memory(Successors):
@@ -43,16 +43,16 @@ class VerifiedBlocks(Recycling):
 
     block_size: int = 8
 
-    def new_memory(self, model: Model) -> Memory:
+    def new_memory(self, model: PagedModel) -> Memory:
         return self.recalled(super().new_memory(model))
 
     def recalled(self, memory: Any) -> Memory:
         if isinstance(memory, Memory):
             return memory
-        return Memory(memory.words, jnp.float32(self._hope), jnp.float32(_HOPE_WEIGHT))
+        return Memory(memory.words, jnp.float32(self._prior_tokens), jnp.float32(_PRIOR_PASSES))
 
-    def new_scratch(self, model: Model, rows: Rows) -> Any:
-        shape = len(rows.text), self.block_size, min(_CANDIDATES, model.config.vocab)
+    def new_scratch(self, model: PagedModel, rows: Rows) -> Any:
+        shape = len(rows.text), self.block_size, min(_CANDIDATES, model.config.vocab_size)
         drafts, odds = jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32)
         return super().new_scratch(model, rows)._replace(drafts=drafts, odds=odds)
 
@@ -79,21 +79,21 @@ class VerifiedBlocks(Recycling):
         chances = weights / (1 + _UNLISTED * weights.min(-1, keepdims=True))
         # The first slot's token is known by now. A block that did not expect it was written for another text.
         trust = jnp.where(tokens[:, 0] == rows.newest(), chances[:, 0], 0).sum(1) * jnp.minimum(state.memory.worth, 1)
-        chances, best = lax.top_k(jnp.minimum(chances, _SUREST), min(_CANDIDATES, count))
-        drafts, odds = (
-            jnp.take_along_axis(tokens, best, -1, mode="clip"),
-            trust[:, None, None] * chances / (1 - chances),
-        )
+        chances, best = lax.top_k(jnp.minimum(chances, _MAX_PROBABILITY), min(_CANDIDATES, count))
+        drafts = jnp.take_along_axis(tokens, best, -1, mode="clip")
+        odds = trust[:, None, None] * chances / (1 - chances)
         found = (opens.any(1, keepdims=True) & (slots > 0))[..., None]
         drafts, odds = (jnp.roll(x, -1, 1) for x in (jnp.where(found, drafts, -1), jnp.where(found, odds, 0)))
         return state.replace(scratch=state.scratch._replace(drafts=drafts, odds=odds))
 
     @property
-    def _hope(self) -> float:
-        return _HOPE * (self.block_size - 1)
+    def _prior_tokens(self) -> float:
+        return _PRIOR_ACCEPTANCE * (self.block_size - 1)
 
     def _with_blocks(self, tree: Tree, gain: Array) -> Tree:
-        """One row's tree, with the number of blocks that promises most, where the verifier is likeliest to stop."""
+        """Returns one row's tree, with the number of blocks that promises most, where the verifier is likeliest to
+        stop.
+        """
         assert tree.confidences is not None
         size, nodes = self.block_size, np.arange(self.width)
         counts = np.arange((self.width - 1) // size + 1)
@@ -102,31 +102,28 @@ class VerifiedBlocks(Recycling):
         stops = kept - jnp.where(children, kept[:, None], 0).sum(-1)
         stops, anchors = lax.top_k(jnp.where(kept > 0, stops, -1), len(counts))
         caught = jnp.where(counts < counts[:, None], stops, 0).sum(1)
-        count = (kept.sum(1) + gain * caught - _TOLL * size * counts).argmax()
+        count = (kept.sum(1) + gain * caught - _TOKENS_LOST_PER_MASK * size * counts).argmax()
 
         block, slot = jnp.divmod(nodes - (self.width - size * count), size)
         parents, masks = jnp.where(slot == 0, anchors[count, jnp.maximum(block, 0)], nodes - 1), block >= 0
-        return Tree(
-            jnp.where(masks, -1, tree.tokens),
-            jnp.where(masks, parents, tree.parents).astype(jnp.int32),
-            jnp.where(masks, block + 1, 0).astype(jnp.int32),
-            kept[count],
-        )
+        parents = jnp.where(masks, parents, tree.parents).astype(jnp.int32)
+        blocks = jnp.where(masks, block + 1, 0).astype(jnp.int32)
+        return Tree(jnp.where(masks, -1, tree.tokens), parents, blocks, kept[count])
 
     def _judged(self, state: State, before: Rows) -> Memory:
-        """With the drafts of this pass held against the text that it committed."""
+        """Returns the memory, with the drafts of this pass held against the text that it committed."""
         memory, rows, drafts = state.memory, state.rows, state.scratch.drafts[..., 0]
         committed = jnp.arange(self.block_size) < (rows.lengths - before.lengths)[:, None]
         right = jnp.cumsum(~committed | (drafts != rows.read(before.lengths, self.block_size)), 1) == 0
-        outcome = ((1 - _OWN_WORD) * right + _OWN_WORD * _promised(state.scratch.odds)).sum(1)
+        outcome = ((1 - _CONFIDENCE_WEIGHT) * right + _CONFIDENCE_WEIGHT * _promised(state.scratch.odds)).sum(1)
         tried = (drafts[:, 0] >= 0) & rows.running
         trials = memory.trials + tried.any()
         surprise = jnp.where(tried, outcome - memory.worth, 0).sum() / jnp.maximum(tried.sum(), 1)
-        forgiven = jnp.where(tried.any() | (memory.worth >= self._hope), 0, _FORGIVENESS)
+        forgiven = jnp.where(tried.any() | (memory.worth >= self._prior_tokens), 0, _TOKENS_REGAINED_PER_PASS)
         worth = memory.worth + jnp.maximum(1 / trials, _LEARNING_RATE) * surprise + forgiven
         return memory.replace(worth=worth.astype(jnp.float32), trials=trials)
 
 
 def _promised(odds: Array) -> Array:
-    """[B, k] the chance, by its own word, that a draft is right as far as each depth."""
+    """Returns [B, k], the chance, by its own word, that a draft is right as far as each depth."""
     return jnp.cumprod(odds[..., 0] / (1 + odds[..., 0]), 1)

@@ -43,7 +43,7 @@ class Arguments:
         return self._builder.rule(*((self._object(case, layout, self._value),) for case in self._roots))
 
     def bare_members(self, layout: Layout, end: str) -> int:
-        """Likewise, where each value runs up to `end`, and has no quotes if it is a string."""
+        """Returns the symbol of members whose values run up to `end`, and have no quotes if they are strings."""
         value = functools.partial(self._bare_value, end)
         return self._builder.rule(*((self._object(case, layout, value),) for case in self._roots))
 
@@ -117,9 +117,8 @@ class Arguments:
             symbols.append(self._string(case))
         if "array" in types:
             items = items_rule(self._builder, case, self._value, terminal(syntaxes.between(",")), limited=True)
-            symbols.append(
-                self._builder.rule((terminal(syntaxes.opening("[")), items, terminal(syntaxes.closing("]"))))
-            )
+            opening, closing = terminal(syntaxes.opening("[")), terminal(syntaxes.closing("]"))
+            symbols.append(self._builder.rule((opening, items, closing)))
         if "object" in types:
             symbols.append(self._object(case, self._syntax.layout, self._value))
         return symbols
@@ -155,18 +154,13 @@ class Arguments:
             return builder.rule()
         names = dict.fromkeys([*required, *(name for named in every(case, "properties") for name in named)])
         keys = {name: layout.key(literal(name)) for name in names}
-        named = [
-            builder.rule((builder.terminal(keys[name]), value(logic.of_member(case, name), name))) for name in names
-        ]
-        free = [
-            builder.rule((key, value(schemas, None)))
-            for key, schemas in self._free_keys(case, layout, [*keys.values()])
-        ]
+        named = [builder.rule((builder.terminal(keys[x]), value(logic.of_member(case, x), x))) for x in names]
+        free_keys = self._free_keys(case, layout, [*keys.values()])
+        free = [builder.rule((key, value(schemas, None))) for key, schemas in free_keys]
         separator = builder.rule(() if layout.separator == literal("") else (builder.terminal(layout.separator),))
         counts = logic.counts(case, "Properties")
-        inside = builder.in_any_order(
-            Unordered(named[: len(required)], named[len(required) :], free, separator, *counts)
-        )
+        members = Unordered(named[: len(required)], named[len(required) :], free, separator, *counts)
+        inside = builder.in_any_order(members)
         return builder.rule((builder.terminal(layout.opening), inside, builder.terminal(layout.closing)))
 
     def _free_keys(self, case: Case, layout: Layout, taken: list[Pattern]) -> Iterator[tuple[int, list[Schema]]]:

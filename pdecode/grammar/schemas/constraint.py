@@ -18,9 +18,45 @@ _LISTED = 3  # of the keywords that are left out, in a note
 
 
 class JsonSchema(Constraint):
-    """Takes a dict, JSON text, the path of a file, or a Pydantic model. OpenAI's wrapping is taken too.
+    """The output is JSON that is valid under a schema.
 
-    Unless it is `strict`, what cannot be enforced token by token is left out, and checked when the text is whole.
+    Drafts 3 to 2020-12 are read, each with its own spellings. A schema with no `$schema` may mix those of draft 4 and
+    later. A keyword that its draft does not define is passed over, as the standard says, and so are those beside a
+    `$ref` up to draft 7. Where that may be a mistake, as with `minlength`, its `notes` and every result's say so.
+
+    | Keywords | How far they are enforced |
+    |---|---|
+    | `type`, `enum`, `const`, `properties`, `required`, `additionalProperties`, `items`, `prefixItems` | Always. |
+    | Lengths, counts of items, numeric bounds, `multipleOf`, `anyOf`, `allOf` | Always. |
+    | `$ref` | Within the schema, recursion included. Nothing is fetched. |
+    | `pattern`, `patternProperties` | As ECMAScript's, with Unicode classes and named groups. |
+    | `format` | Dates, times, durations, addresses, `uri`, `iri`, `uri-template`, JSON pointers and UUIDs. |
+    | `oneOf`, `not`, `if`, dependencies | Where the cases differ in types, values, bounds, lengths or keys. |
+    | `propertyNames` | As a list, one pattern or a length. |
+    | `unevaluatedProperties`, `unevaluatedItems` | Where no other subschema stands beside them. |
+    | `minProperties`, `maxProperties` | Where every named key is required, or the count is 1. |
+    | `uniqueItems`, `contains` | Never. |
+
+    Patterns may have no lookaround or backreferences, and two of one object's must not overlap. The format `regex` is
+    checked at the end, and an unknown one is passed over with a note. A `not` around a pattern, `multipleOf` or `items`
+    is not enforced, and nor is a `minProperties` that only free keys could reach, since those may repeat.
+
+    Some valid texts are never written:
+
+    - Properties come in the schema's order, which forced text and tables need. Whitespace comes in runs of at most 20.
+    - An integer has no `.0`, a number with bounds no exponent, and a time no leap second.
+    - In a `oneOf` of more than 16 objects that a constant property tells apart, that property is always written.
+    - Where an object has both named and free keys, Unicode escapes are not allowed, since one could disguise a name.
+    - The classes of digits, words and spaces match only what they match in both ECMAScript and Python.
+
+    Args:
+        schema: A dict, JSON text, the path of a file, or a Pydantic model. OpenAI's wrapping is taken off. It may have
+            5,000,000 characters and be nested 64 deep. Counts of items and properties, and `minLength`, may be 10,000.
+        strict: With False, what cannot be enforced token by token is left out, and checked when the text is whole.
+
+    Raises:
+        ConstraintError: It is broken or too large; it is a sketch such as `{"name": "string"}`, which would allow
+            anything; or it is `strict` and cannot be enforced. The message names the keyword and its place.
     """
 
     def __init__(self, schema: Any, strict: bool = True) -> None:

@@ -62,9 +62,7 @@ def check_is_a_schema(schema: Any) -> None:
     if keywords:  # which may themselves be fields, but only the commonest are taken so
         mistaken = [key for key in fields if key not in _ANNOTATIONS] if keywords <= {"type", "required"} else []
     else:
-        mistaken = [
-            key for key in others if key not in _ANNOTATIONS or (key in fields and isinstance(others[key], str))
-        ]
+        mistaken = [x for x in others if x not in _ANNOTATIONS or (x in fields and isinstance(others[x], str))]
     if mistaken:
         raise ConstraintError(
             f"This is not a JSON Schema: {mistaken[0]!r:.60} constrains nothing. Fields go under 'properties', as in "
@@ -156,7 +154,7 @@ class Document:
         return {"allOf": [schema, *later]} if later and not _gathers(schema) else _with_all(schema, later) or True
 
     def _meaningful(self, schema: dict[str, Any], path: str) -> dict[str, Any]:
-        """Without what the standard says to pass over, and what concerns only other types."""
+        """Returns the schema without what the standard says to pass over, and what concerns only other types."""
         if "$ref" in schema and self._draft in ("3", "4", "6", "7"):
             for keyword in sorted(schema.keys() & _ALL - {"$ref", "type"}):
                 self.notes[f"Under this schema's draft, {keyword!r} beside the '$ref' at {path} has no effect."] = None

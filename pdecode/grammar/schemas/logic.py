@@ -69,7 +69,7 @@ def all_of(schemas: list[Schema]) -> Schema:
 
 
 def types_of(case: Case) -> set[str]:
-    """Where it has "number" it has "integer" too."""
+    """Returns the types that a case allows. Where it has "number" it has "integer" too."""
     types = set(TYPES)
     for named in (schema["type"] for schema in case if "type" in schema):
         named = {named} if isinstance(named, str) else set(named)
@@ -131,7 +131,7 @@ class Logic:
         return self._validator.evolve(schema=schema).is_valid(value)
 
     def fault(self, value: Any) -> str | None:
-        """Why the root refuses it."""
+        """Returns why the root schema refuses a value, or None."""
         error = jsonschema.exceptions.best_match(self._validator.iter_errors(value))
         return error and f"at {error.json_path:.80}, {error.message:.200}"
 
@@ -156,13 +156,13 @@ class Logic:
                     yield case
 
     def certain(self, schemas: list[Schema]) -> Case:
-        """The parts that hold whichever branches are taken."""
+        """Returns the parts that hold whichever branches are taken."""
         case: Case = next(self.cases(schemas, lambda _: None, split=False), [{"type": []}])
         self._steps += len(case)
         return case
 
     def values(self, case: Case) -> list[Any] | None:
-        """All that it allows, if it lists them."""
+        """Returns all the values that a case allows, if it lists them."""
         if not (lists := [self._by_key(schema) for schema in case if listed(schema) is not None]):
             return None
         common = [value for key, value in min(lists, key=len).items() if all(key in other for other in lists)]
@@ -173,7 +173,7 @@ class Logic:
         return [value for value in common if all(check.is_valid(value) for check in checks)]
 
     def empty(self, schemas: list[Schema]) -> bool:
-        """True only if no value satisfies them."""
+        """Returns True only if no value satisfies the schemas."""
         self._limit = min(self._steps + _STEPS, _ALL_STEPS)
         try:
             return self._empty(schemas, ())
@@ -219,7 +219,7 @@ class Logic:
 
 
 def _key(value: Any) -> Any:
-    """Equal for values that JSON Schema takes to be equal."""
+    """Returns equal for values that JSON Schema takes to be equal."""
     if isinstance(value, list):
         return "array", *map(_key, value)
     if isinstance(value, dict):
@@ -233,10 +233,8 @@ def _crossed(case: Case, what: str) -> bool:
 
 
 def _no_number(case: Case) -> bool:
-    lows, highs = (
-        [(bound, keyword) for keyword in BOUNDS if keyword.lower().endswith(end) for bound in every(case, keyword)]
-        for end in ("minimum", "maximum")
-    )
+    bounds = [(bound, keyword) for keyword in BOUNDS for bound in every(case, keyword)]
+    lows, highs = ([pair for pair in bounds if pair[1].lower().endswith(end)] for end in ("minimum", "maximum"))
     return any(not (BOUNDS[a](high, low) and BOUNDS[b](low, high)) for low, a in lows for high, b in highs)
 
 

@@ -54,7 +54,7 @@ class _Breaking:
         self._proofs, self._context, self._case, self._depth = proofs, context, case, depth
 
     def ways(self, schema: dict[str, Any], keyword: str, value: Any) -> Iterator[Schema]:
-        """Those of breaking one keyword."""
+        """Yields the ways of breaking one keyword."""
         case = self._case
         if keyword in ("allOf", "$ref"):
             for part in value if keyword == "allOf" else [self._proofs.target(value)]:
@@ -76,9 +76,8 @@ class _Breaking:
             yield {_OPPOSITE[keyword]: value}
         elif re.fullmatch("(min|max)(Length|Items|Properties)", keyword):
             if keyword.startswith("max") or value:
-                yield (
-                    {f"min{keyword[3:]}": value + 1} if keyword.startswith("max") else {f"max{keyword[3:]}": value - 1}
-                )
+                opposite, step = ("min", 1) if keyword.startswith("max") else ("max", -1)
+                yield {opposite + keyword[3:]: value + step}
         elif keyword == "required":
             yield from ({"properties": {name: False}} for name in value)
         elif keyword == "properties":
@@ -90,9 +89,8 @@ class _Breaking:
                 other = any_of(self._none_of(logic.of_item(case, index), [part]))
                 yield {"minItems": index + 1, "prefixItems": [True] * index + [other]}
         elif keyword == "items":
-            places = range(
-                len(schema.get("prefixItems", ())), max(map(len, every([*case, schema], "prefixItems")), default=0) + 1
-            )
+            longest = max(map(len, every([*case, schema], "prefixItems")), default=0)
+            places = range(len(schema.get("prefixItems", ())), longest + 1)
             if any(self._none_of(logic.of_item(case, index), [value]) for index in places):
                 raise Unsayable
         elif keyword not in ("$comment", "additionalProperties") and not self._is_given(keyword, value):
@@ -111,7 +109,7 @@ class _Breaking:
                 yield {"required": [name], **({} if other is True else {"properties": {name: other}})}
 
     def _names(self) -> list[str]:
-        """All that an object may have here."""
+        """Returns all that an object may have here."""
         for schema in self._case:
             if schema.get("additionalProperties") is False and not schema.get("patternProperties"):
                 return list(schema.get("properties", ()))
@@ -138,7 +136,7 @@ def _other_values(case: Case, values: list[Any]) -> Iterator[Schema]:
 
 
 def _none_of_these(texts: list[str]) -> str:
-    """A pattern that follows their trie, and leaves it or stops short."""
+    """Returns a pattern that follows their trie, and leaves it or stops short."""
     firsts = sorted({text[0] for text in texts if text})
     leaves = rf"[^{''.join(map(re.escape, firsts))}][\s\S]*" if firsts else r"[\s\S]+"
     follows = (re.escape(first) + _none_of_these([x[1:] for x in texts if x[:1] == first]) for first in firsts)

@@ -38,7 +38,7 @@ def read_schema(builder: Builder, definitions: dict[str, Schema], tables: Wanted
 
 @functools.lru_cache(maxsize=1024)
 def _in_string(ranges: Ranges) -> Pattern:
-    """The ways in which llguidance lets JSON spell one of these characters."""
+    """Returns the ways in which llguidance lets JSON spell one of these characters."""
     plain = Chars(patterns.subtract(ranges, _ESCAPED))
     if not (special := [x for low, high in patterns.intersect(ranges, _ESCAPED) for x in range(low, high + 1)]):
         return plain
@@ -102,11 +102,8 @@ class _Reader:
             return [self._terminal(Either(scalars)), *(self._constant(x) for x in values if isinstance(x, list | dict))]
         types = logic.types_of(case)
         built = {"string": self._string, "array": self._array, "object": self._object}
-        return [
-            built[kind](case) if kind in built else self._plain(kind, case)
-            for kind in TYPES
-            if kind in types and (kind != "integer" or "number" not in types)
-        ]
+        kinds = [kind for kind in TYPES if kind in types and (kind != "integer" or "number" not in types)]
+        return [built[kind](case) if kind in built else self._plain(kind, case) for kind in kinds]
 
     def _terminal(self, pattern: Pattern) -> int:
         return self._builder.terminal(Concat((self._space, pattern)))
@@ -174,11 +171,12 @@ class _Reader:
         def then(count: int, member: tuple[int, ...], rests: dict[int, int]) -> list[tuple[int, ...]]:
             return [] if limited and count == top else [(*[self._comma][:count], *member, rests[min(count + 1, top)])]
 
-        rests = {
-            top: builder.rule(*[()] * (top >= least))
+        last = (
+            builder.rule(*[()] * (top >= least))
             if limited
             else builder.repeat(builder.rule((self._comma, free)), 0, None)
-        }
+        )
+        rests = {top: last}
         for count in reversed(range(top)):
             rests[count] = builder.rule(*then(count, (free,), rests), *[()] * (count >= least))
         for name in reversed(names):

@@ -90,15 +90,20 @@ class Rewritten:
         return all_of(parts + last)
 
     def _plain(self, schemas: list[Any]) -> list[Schema]:
-        """What they say of the value itself, whichever branches are taken. A proof that split them would be slow."""
+        """Returns what they say of the value itself, whichever branches are taken.
+
+        A proof that split them would be slow.
+        """
         parts = ({k: x for k, x in part.items() if k not in _APPLICATORS} for part in self._proofs.certain(schemas))
         return [part for part in parts if part.keys() - {"$comment"}]
 
     def _is_implied(self, own: dict[str, Any], schema: dict[str, Any]) -> bool:
-        """Whether it only repeats the type of every branch. llguidance cannot add that to a branch that recurs."""
-        branches = (
-            schema.get("anyOf") or schema.get("oneOf") or [{k: schema[k] for k in ("$ref", "allOf") if k in schema}]
-        )
+        """Returns whether it only repeats the type of every branch.
+
+        llguidance cannot add that to a branch that recurs.
+        """
+        referred = {key: schema[key] for key in ("$ref", "allOf") if key in schema}
+        branches = schema.get("anyOf") or schema.get("oneOf") or [referred]
         said = {keyword for keyword, value in own.items() if keyword != "$comment" and (keyword, value) not in _IDLE}
         return said == {"type"} and all(
             logic.types_of(self._proofs.certain([branch])) <= logic.types_of([own]) for branch in branches
@@ -115,19 +120,17 @@ class Rewritten:
         return True
 
     def _apart(self, schema: dict[str, Any], context: list[Schema]) -> list[Schema]:
-        """The branches of its `oneOf`, each without the values of the others."""
+        """Returns the branches of its `oneOf`, each without the values of the others."""
         branches = schema["oneOf"]
         with contextlib.suppress(Unsayable):
             if self._looseness != ROUGH:
-                return [
-                    all_of([branch, any_of(without_any(self._proofs, [*context, branch], rivals))])
-                    for branch, rivals in with_rivals(self._proofs, context, branches)
-                ]
+                contests = with_rivals(self._proofs, context, branches)
+                return [all_of([x, any_of(without_any(self._proofs, [*context, x], rivals))]) for x, rivals in contests]
         self._give_up("oneOf", schema, "has branches that cannot be told apart")
         return branches
 
     def _own(self, own: dict[str, Any], whole: dict[str, Any]) -> Schema:
-        """The keywords that concern the value itself."""
+        """Returns the keywords that concern the value itself."""
         schema = {keyword: value for keyword, value in own.items() if keyword != "$comment"}
         for keyword, plain in (("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items")):
             if (rest := schema.pop(keyword, True)) is not True and plain not in schema:
@@ -176,7 +179,7 @@ class Rewritten:
         return found
 
     def _with_names(self, schema: dict[str, Any], names: Schema) -> dict[str, Any]:
-        """`propertyNames`, as a pattern for the free keys."""
+        """Returns `propertyNames`, as a pattern for the free keys."""
         schema, holds = dict(schema), self._proofs.holds
         if not all(holds(names, name) for name in schema.get("required", ())):
             return {"type": [kind for kind in logic.TYPES if kind in logic.types_of([schema]) - {"object"}]}
@@ -231,7 +234,7 @@ def portable(schema: Schema, *_: Any) -> Schema:
 
 
 def _for_rust(pattern: str) -> str:
-    """With classes that hold in both ECMAScript and Python. What we cannot read, llguidance may."""
+    """Rewrites a pattern with classes that hold in both ECMAScript and Python. What we cannot read, llguidance may."""
     if pattern in FORMATS.values() or not _parses(pattern):
         return pattern
     return f"^(?:{patterns.to_rust(patterns.parse(pattern, search=True))})$"

@@ -1,7 +1,6 @@
 """The supported families, and the reading of a `config.json` of any."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from pdecode.errors import CheckpointError
 from pdecode.loading.families import experts, gemma, gpt2, hybrids, llama, masked
 from pdecode.loading.families.family import Family
 from pdecode.loading.families.keys import Json
-from pdecode.models import Config
+from pdecode.models import ModelConfig
 
 FAMILIES = {name: x for group in (llama, gpt2, gemma, experts, hybrids, masked) for name, x in group.FAMILIES.items()}
 _WRAPPERS = {  # multimodal checkpoints: the usual family of their text model, and whether it is usually tied
@@ -40,7 +39,7 @@ _DENOISING = {  # from generation_config.json to `CanvasDiffusion`
 
 
 def text_part(hf: Json) -> Json:
-    """The config of a multimodal checkpoint's text model; any other as it is."""
+    """Returns the config of a multimodal checkpoint's text model; any other as it is."""
     if not isinstance(kind := hf.get("model_type"), str) or kind not in _WRAPPERS:
         return hf
     with reading_config():
@@ -72,21 +71,21 @@ def reading_config() -> Iterator[None]:
         raise CheckpointError(f"config.json holds a value of the wrong kind: {error}.") from None
 
 
-def read_config(hf: Json, generation: Json, read: Callable[[Json], Config] | None = None) -> Config:
+def read_config(hf: Json, generation: Json, read: Callable[[Json], ModelConfig] | None = None) -> ModelConfig:
     """Takes the contents of `config.json` and `generation_config.json`. `read` replaces the family's own reader."""
     read = read or family_of(hf).read
     with reading_config():
         config = read(text_part(hf))
         asked = {**generation, **(generation.get("sampler_config") or {})} if config.canvas else {}
         denoising = tuple((ours, asked[key]) for key, ours in _DENOISING.items() if asked.get(key) is not None)
-    for part in (config, *filter(None, config.ropes)):
-        for name, value in vars(part).items():
+    for settings in (config.stored(), *map(vars, filter(None, config.ropes))):
+        for name, value in settings.items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise CheckpointError(f"config.json gives {value} for the model's {name}, which must be finite.")
-    for key_heads in (config.key_heads, config.for_window(None).key_heads):
-        if config.heads % key_heads:
-            raise CheckpointError(f"config.json has {config.heads} heads, no multiple of its {key_heads} key heads.")
+    for kv_heads in (config.attention.num_kv_heads, config.attention.for_window(None).num_kv_heads):
+        if (heads := config.attention.num_heads) % kv_heads:
+            raise CheckpointError(f"config.json has {heads} heads, no multiple of its {kv_heads} key heads.")
     declared = [part.get("eos_token_id") for part in (generation, hf, hf.get("text_config") or {})]
     ends: Any = next((ends for ends in declared if ends is not None), [])
-    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end in range(config.vocab)]
-    return dataclasses.replace(config, end_tokens=tuple(ends), denoising=denoising)
+    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end in range(config.vocab_size)]
+    return config.replace(end_tokens=tuple(ends), denoising=denoising)

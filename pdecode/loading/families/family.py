@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdecode.loading.families.keys import Json
-from pdecode.models import Config
-from pdecode.models.blueprint import unquantized_arrays
+from pdecode.models import ModelConfig, unquantized_arrays
 
 Names = Mapping[str, str]
 
@@ -39,21 +38,19 @@ class Source(NamedTuple):
         return not (self.transposed or self.stacked) and self.rows == slice(0, self.shape[0] // self.blocks)
 
     def own(self, whole: np.ndarray) -> np.ndarray:
-        """Its rows of anything that has one for each output of a tensor."""
+        """Returns this array's rows of anything that has one for each output of the tensor."""
         whole = whole if self.stacked else whole[None]
-        return whole.reshape(len(whole), self.blocks, -1, *whole.shape[2:])[:, :, self.rows].reshape(
-            -1, *whole.shape[2:]
-        )
+        rest = whole.shape[2:]
+        return whole.reshape(len(whole), self.blocks, -1, *rest)[:, :, self.rows].reshape(-1, *rest)
 
     def of_stored(self, tensor: np.ndarray) -> np.ndarray:
         return self.own(tensor.mT if self.transposed else tensor)
 
     def written(self, parts: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """The tensors, from all the arrays that lie in them, in the order of their rows."""
+        """Returns the tensors, from all the arrays that lie in them, in the order of their rows."""
         blocks = len(self.tensors) * (self.shape[0] if self.stacked else 1) * self.blocks
-        whole = np.concatenate([part.reshape(blocks, -1, *part.shape[1:]) for part in parts], 1).reshape(
-            -1, *self.shape
-        )
+        by_block = [part.reshape(blocks, -1, *part.shape[1:]) for part in parts]
+        whole = np.concatenate(by_block, 1).reshape(-1, *self.shape)
         return {name: np.ascontiguousarray(x.mT if self.transposed else x) for name, x in zip(self.tensors, whole)}
 
 
@@ -65,7 +62,7 @@ class Family:
     begins with / takes no prefix.
     """
 
-    read: Callable[[Json], Config]
+    read: Callable[[Json], ModelConfig]
     names: Names
     prefixes: tuple[str, ...] = ("model.", "model.language_model.", "language_model.model.", "")  # the first is written
     heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")
@@ -73,7 +70,7 @@ class Family:
     stored_experts: Mapping[int, Names] = field(default_factory=dict)  # the form that each layer has in a checkpoint
     recurrent_names: Names = field(default_factory=dict)  # for the layers that have a state
     transposed: str = "(?!)"  # a pattern for the tensors that are stored [in, out]
-    blocks: Mapping[str, str] = field(default_factory=dict)  # for tensors whose arrays alternate: a `Config` field
+    blocks: Mapping[str, Callable] = field(default_factory=dict)  # for tensors whose arrays alternate: how many times
     tokenizer: str = "AutoTokenizer"  # a class of transformers, in place of one that ships with the checkpoint
     own_code: bool = False  # transformers runs it only with code from the checkpoint
     architecture: str | None = None  # transformers' class, for a family that multimodal checkpoints wrap
@@ -101,7 +98,7 @@ class Family:
         return dataclasses.replace(self, prefixes=prefixes, heads=heads, stored_experts=forms)
 
     def tensor(self, name: str, recurrent_layers: Collection[int] = ()) -> tuple[str, int]:
-        """The one that holds an array, and the array's place in the table."""
+        """Returns the name of the tensor that holds an array, and the array's place in the table."""
         table, before, layer = {"head": f"/{self.heads[0]}", **self.names}, self.prefixes[0], ""
         if name.startswith("layers."):
             _, layer, name = name.split(".", 2)
@@ -114,17 +111,17 @@ class Family:
         return theirs[1:] if theirs.startswith("/") else before + theirs, list(table).index(key)
 
     def sources(self, plan: Any) -> dict[str, Source]:
-        """For each array of a model or a drafter that has no values and no adapter."""
+        """Returns the source of each array of a model or a drafter that has no values and no adapter."""
         config, arrays, sharing, sources = plan.config, unquantized_arrays(plan), defaultdict(list), {}
         for name in arrays:
-            tensor, place = self.tensor(name, config.recurrent_layers)
+            tensor, place = self.tensor(name, config.recurrence.layers)
             sharing[tensor].append((place, name))
         for tensor, placed in sharing.items():
             names = [name for _, name in sorted(placed)]
             of_experts = ".experts." in names[0] and ".router." not in names[0]
-            count, stacked = config.experts if of_experts else 1, of_experts and "{expert}" not in tensor
+            count, stacked = config.moe.num_experts if of_experts else 1, of_experts and "{expert}" not in tensor
             tensors = tuple(dict.fromkeys(tensor.format(expert=index) for index in range(count)))
-            blocks = next((getattr(config, size) for part, size in self.blocks.items() if part in tensor), 1)
+            blocks = next((count_of(config) for part, count_of in self.blocks.items() if part in tensor), 1)
             ends = np.cumsum([0] + [arrays[name].shape[0] // count // blocks for name in names]).tolist()
             shape = (*[count] * stacked, blocks * ends[-1], *arrays[names[0]].shape[1:])
             for name, rows in zip(names, map(slice, ends, ends[1:])):

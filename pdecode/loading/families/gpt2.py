@@ -2,7 +2,7 @@
 
 from pdecode.loading.families.family import Family
 from pdecode.loading.families.keys import Json, activation, require, size
-from pdecode.models import Config
+from pdecode.models import AttentionConfig, MLPConfig, ModelConfig, NormConfig
 
 _NAMES = {
     "embedding": "wte",
@@ -20,29 +20,21 @@ _NAMES = {
 }
 
 
-def gpt2(hf: Json) -> Config:
+def gpt2(hf: Json) -> ModelConfig:
     require(hf, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     layers, heads, width = size(hf, "n_layer"), size(hf, "n_head"), size(hf, "n_embd")
-    return Config(
-        vocab=size(hf, "vocab_size"),
-        width=width,
-        heads=heads,
-        key_heads=heads,
-        head_size=width // heads,
-        mlp_width=size(hf, "n_inner", 4 * width),
-        context=size(hf, "n_positions", 1024),
+    head_dim, inner = width // heads, size(hf, "n_inner", 4 * width)
+    return ModelConfig(
+        vocab_size=size(hf, "vocab_size"),
+        hidden_size=width,
+        max_model_len=size(hf, "n_positions", 1024),
         windows=(None,) * layers,
         ropes=(None,) * layers,
-        query_scale=(width // heads) ** -0.5,
-        norm_eps=float(hf.get("layer_norm_epsilon", 1e-5)),
+        attention=AttentionConfig(heads, heads, head_dim, head_dim**-0.5, qkv_bias=True, output_bias=True),
+        mlp=MLPConfig(inner, activation(hf.get("activation_function", "gelu_new")), gated=False, bias=True),
+        norm=NormConfig(float(hf.get("layer_norm_epsilon", 1e-5)), centered=True),
         tied=bool(hf.get("tie_word_embeddings", True)),
-        activation=activation(hf.get("activation_function", "gelu_new")),
-        gated_mlp=False,
-        layer_norm=True,
         learned_positions=True,
-        qkv_bias=True,
-        output_bias=True,
-        mlp_bias=True,
     )
 
 

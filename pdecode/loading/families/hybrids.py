@@ -8,7 +8,7 @@ from pdecode.loading.families.experts import QWEN, with_experts
 from pdecode.loading.families.family import Family
 from pdecode.loading.families.keys import Json, all_but_every, layers_of_kind, require, size
 from pdecode.loading.families.llama import NAMES, llama
-from pdecode.models import Config
+from pdecode.models import ModelConfig
 
 _QWEN = NAMES | {"attention_gate": "self_attn.q_proj"}
 _QWEN_MOE = _QWEN | {name: f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
@@ -42,10 +42,11 @@ _CONVOLUTION = {
     "output": "conv.out_proj",
     "convolution": "conv.conv",
 }
+_HEADS, _DELTA_HEADS = (lambda config: config.attention.num_heads), (lambda config: config.recurrence.delta[0])
 _DELTA_SIZES = {"num_key_heads": 16, "num_value_heads": 32, "key_head_dim": 128, "value_head_dim": 128}
 
 
-def qwen3_5(hf: Json) -> Config:
+def qwen3_5(hf: Json) -> ModelConfig:
     require(hf, attn_output_gate=True, hidden_act="silu", mlp_only_layers=[], decoder_sparse_step=1)
     config = llama({"head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25, **hf}, "partial")
     key_heads, heads, keys, values = (size(hf, f"linear_{key}", usual) for key, usual in _DELTA_SIZES.items())
@@ -53,21 +54,22 @@ def qwen3_5(hf: Json) -> Config:
         raise CheckpointError(f"config.json has {heads} linear value heads, no multiple of its {key_heads} key heads.")
     recurrent = layers_of_kind(hf, "linear_attention", all_but_every(size(hf, "full_attention_interval", 4), config))
     config = _with_states(config, recurrent, size(hf, "linear_conv_kernel_dim", 4))
-    return dataclasses.replace(config, delta=(key_heads, heads, keys, values), gated_attention=True, norm_offset=1.0)
+    recurrence = {"kind": "gated_delta_net", "delta": (key_heads, heads, keys, values)}
+    return config.replace(recurrence=recurrence, attention={"gated": True}, norm={"offset": 1.0})
 
 
-def qwen3_5_moe(hf: Json) -> Config:
+def qwen3_5_moe(hf: Json) -> ModelConfig:
     require(hf, norm_topk_prob=True)
     config = qwen3_5({**hf, "intermediate_size": size(hf, "shared_expert_intermediate_size", 512)})
-    config = dataclasses.replace(config, beside_experts="gated")
+    config = config.replace(moe={"shared_expert": "gated"})
     return with_experts(config, hf, size(hf, "moe_intermediate_size", 512), (256, 8))
 
 
-def qwen3_next(hf: Json) -> Config:
+def qwen3_next(hf: Json) -> ModelConfig:
     return qwen3_5_moe({"num_experts": 512, "num_experts_per_tok": 10, **hf})
 
 
-def lfm2(hf: Json) -> Config:
+def lfm2(hf: Json) -> ModelConfig:
     inner = size(hf, "block_ff_dim", hf.get("intermediate_size", 12_288))
     stretch = hf.get("block_ffn_dim_multiplier", 1)
     if hf.get("block_auto_adjust_ff_dim", True):
@@ -79,20 +81,20 @@ def lfm2(hf: Json) -> Config:
         "tie_word_embeddings": hf.get("tie_embedding", hf.get("tie_word_embeddings", True)),
     }
     config = llama({"rope_theta": 1e6, "max_position_embeddings": 128_000, **hf, **renamed})
-    attending = range(config.layers) if hf.get("full_attn_idxs") is None else hf["full_attn_idxs"]
-    recurrent = layers_of_kind(hf, "conv", [layer not in attending for layer in range(config.layers)])
+    attending = range(config.num_layers) if hf.get("full_attn_idxs") is None else hf["full_attn_idxs"]
+    recurrent = layers_of_kind(hf, "conv", [layer not in attending for layer in range(config.num_layers)])
     config = _with_states(config, recurrent, size(hf, "conv_L_cache", 3))
-    return dataclasses.replace(config, convolution_bias=bool(hf.get("conv_bias")))
+    return config.replace(recurrence={"bias": bool(hf.get("conv_bias"))})
 
 
-def _with_states(config: Config, recurrent: list[bool], taps: int) -> Config:
+def _with_states(config: ModelConfig, recurrent: list[bool], taps: int) -> ModelConfig:
     if taps < 2:
         raise CheckpointError("config.json gives its convolutions one tap, and pdecode needs at least two.")
     layers = tuple(layer for layer, has in enumerate(recurrent) if has)
-    return dataclasses.replace(config, recurrent_layers=layers, taps=taps, head_norms=True)
+    return config.replace(recurrence={"layers": layers, "kernel_size": taps}, attention={"qk_norm": True})
 
 
-_DENSE = Family(qwen3_5, _QWEN, recurrent_names=_DELTA, blocks={"q_proj": "heads"}, architecture="Qwen3_5ForCausalLM")
+_DENSE = Family(qwen3_5, _QWEN, recurrent_names=_DELTA, blocks={"q_proj": _HEADS}, architecture="Qwen3_5ForCausalLM")
 FAMILIES = {
     "qwen3_5_text": _DENSE,
     "qwen3_5_moe_text": dataclasses.replace(
@@ -103,7 +105,7 @@ FAMILIES = {
         _QWEN_MOE,
         expert_names=QWEN,
         recurrent_names=_NEXT_DELTA,
-        blocks={"q_proj": "heads", "in_proj_qkvz": "delta_key_heads", "in_proj_ba": "delta_key_heads"},
+        blocks={"q_proj": _HEADS, "in_proj_qkvz": _DELTA_HEADS, "in_proj_ba": _DELTA_HEADS},
     ),
     "lfm2": Family(lfm2, _LFM, recurrent_names=_CONVOLUTION),
 }

@@ -1,11 +1,11 @@
 """The families that were trained on masks."""
 
-import dataclasses
+import functools
 
 from pdecode.loading.families.family import Family
 from pdecode.loading.families.keys import Json, require, size
 from pdecode.loading.families.llama import NAMES, llama, mistral, qwen2
-from pdecode.models import Config
+from pdecode.models import ModelConfig
 
 _LLADA = {
     "embedding": "wte",
@@ -23,7 +23,7 @@ _LLADA = {
 }
 
 
-def llada(hf: Json) -> Config:
+def llada(hf: Json) -> ModelConfig:
     # These default to other values in the published code, so here they must be spelled out.
     require({"block_type": "sequential", "layer_norm_type": "default", **hf}, block_type="llama", layer_norm_type="rms")
     require({"activation_type": "swiglu", "rope": False, **hf}, activation_type="silu", rope=True)
@@ -42,35 +42,22 @@ def llada(hf: Json) -> Config:
         "tie_word_embeddings": hf.get("weight_tying", True),
     }
     bias = bool(hf.get("include_qkv_bias"))
-    return dataclasses.replace(llama(renamed), qkv_bias=bias, causal=False, mask_token=hf["mask_token_id"])
+    return llama(renamed).replace(causal=False, mask_token=hf["mask_token_id"], attention={"qkv_bias": bias})
 
 
-def dream(hf: Json) -> Config:
+def dream(hf: Json) -> ModelConfig:
     require(hf, use_sliding_window=False)
-    return dataclasses.replace(qwen2(hf), causal=False, shifted=True, mask_token=hf.get("mask_token_id", 151_666))
+    return qwen2(hf).replace(causal=False, shifted=True, mask_token=hf.get("mask_token_id", 151_666))
 
 
-def nemotron_diffusion(hf: Json) -> Config:
+def nemotron_diffusion(hf: Json) -> ModelConfig:
     config = mistral({"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, **hf})
-    return dataclasses.replace(config, mask_token=hf["mask_token_id"], block_size=size(hf, "block_size", 32))
+    return config.replace(mask_token=hf["mask_token_id"], block_size=size(hf, "block_size", 32))
 
 
+_OWN_CODE = functools.partial(Family, tokenizer="PreTrainedTokenizerFast", own_code=True)
 FAMILIES = {
-    "llada": Family(
-        llada,
-        _LLADA,
-        ("model.transformer.",),
-        ("model.transformer.ff_out",),
-        tokenizer="PreTrainedTokenizerFast",
-        own_code=True,
-    ),
-    "Dream": Family(dream, NAMES, tokenizer="Qwen2Tokenizer", own_code=True),
-    "nemotron_labs_diffusion": Family(
-        nemotron_diffusion,
-        NAMES,
-        ("encoder.",),
-        ("diffusion_head",),
-        tokenizer="PreTrainedTokenizerFast",
-        own_code=True,
-    ),
+    "llada": _OWN_CODE(llada, _LLADA, ("model.transformer.",), ("model.transformer.ff_out",)),
+    "Dream": _OWN_CODE(dream, NAMES, tokenizer="Qwen2Tokenizer"),
+    "nemotron_labs_diffusion": _OWN_CODE(nemotron_diffusion, NAMES, ("encoder.",), ("diffusion_head",)),
 }

@@ -12,14 +12,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pdecode.models.arithmetic import Arithmetic
-from pdecode.models.attention import Attention
-from pdecode.models.cache import Cache
+from pdecode.models.batch import ForwardBatch
+from pdecode.models.cache import Cache, NewKV, PoolSpec
+from pdecode.models.drafts.protocol import Guess
 from pdecode.models.drafts.reader import Reader
-from pdecode.models.layer import run_layer
-from pdecode.models.paging import PoolShape, StateShape
-from pdecode.models.pool import KeysValues
-from pdecode.models.protocol import Feed, Guess
+from pdecode.models.layers.decoder import pools_of, run_layer
 from pdecode.models.transformer import Transformer
 
 
@@ -40,53 +37,49 @@ class DFlash(Reader):
         return self.slots - (not self.shifted)
 
     @property
-    def pools(self) -> tuple[PoolShape | StateShape, ...]:
-        return self.config.pools
+    def pools(self) -> tuple[PoolSpec, ...]:
+        return pools_of(self.layers)
 
-    @property
-    def mixers(self) -> tuple[Attention, ...]:
-        return tuple(map(Attention, self.config.windows, self.config.ropes))
+    def entries(self, target: Transformer, batch: ForwardBatch, states: Array) -> list[NewKV]:
+        """Returns each layer's keys and values [B, T, K, D]."""
+        context = target.context(batch)
+        x = context.normed(self.state_norm, self.fuse(context, states).astype(jnp.float32))
+        return [layer.mixer.keys_values(context, x, batch.positions) for layer in self.layers]
 
-    def entries(self, target: Transformer, feed: Feed, states: Array) -> list[KeysValues]:
-        """[B, T, K, D] of each layer."""
-        arithmetic = Arithmetic.of(target, self.config, feed)
-        x = arithmetic.normed(self.state_norm, self.fuse(arithmetic, states).astype(jnp.float32))
-        return [mixer.keys_values(arithmetic, own, x, feed.positions) for mixer, own in zip(self.mixers, self.layers)]
-
-    def fill(self, target: Transformer, blocks: Feed, attention: Callable[[int], tuple[Attention, Any, int]]) -> Array:
-        """[B, T, E] for the head. `attention` gives a layer's mixer, what that prepared, and the index in its pool."""
+    def fill(self, target: Transformer, blocks: ForwardBatch, attention: Callable[[int], tuple[Any, int]]) -> Array:
+        """Returns [B, T, E] for the head. `attention` gives a layer's metadata, and its index in its pool."""
         assert blocks.masked is not None
-        arithmetic = Arithmetic.of(target, self.config, blocks)
+        context = target.context(blocks)
         x = self.embed(target, jnp.where(blocks.masked, self.config.mask_token or 0, blocks.tokens))
         x *= target.config.embedding_scale if self.embedding is None else 1
         x = x if self.mask_embedding is None else jnp.where(blocks.masked[..., None], self.mask_embedding, x)
         for number, layer in enumerate(self.layers):
-            mixer, prepared, index = attention(number)
-            x = run_layer(mixer, arithmetic, layer, x, prepared, jnp.int32(index))[0]
-        return arithmetic.normed(self.final_norm, x)
+            metadata, index = attention(number)
+            x = run_layer(context, layer, x, metadata, jnp.int32(index))[0]
+        return context.normed(self.final_norm, x)
 
-    def follow(self, target: Transformer, cache: Cache, feed: Feed, states: Array) -> tuple[Any, None]:
-        by_pool: dict[Any, list[KeysValues]] = {}
-        for mixer, entries in zip(self.mixers, self.entries(target, feed, states)):
-            by_pool.setdefault(mixer.pool, []).append(entries)
+    def follow(self, target: Transformer, cache: Cache, batch: ForwardBatch, states: Array) -> tuple[Any, None]:
+        by_pool: dict[Any, list[NewKV]] = {}
+        for layer, entries in zip(self.layers, self.entries(target, batch, states)):
+            by_pool.setdefault(layer.mixer.cache_spec, []).append(entries)
         return tuple(jax.tree.map(lambda *x: jnp.stack(x), *own) for own in by_pool.values()), None
 
-    def open(self, target: Transformer, cache: Cache, root: Feed, output: None) -> tuple[Guess, Any]:
-        """The context is the output [B, depth, E] of the slots that predict."""
-        block = Feed.chain(jnp.repeat(root.tokens, self.slots, 1), root.positions[:, 0])
+    def open(self, target: Transformer, cache: Cache, root: ForwardBatch, output: None) -> tuple[Guess, Any]:
+        """What `guess` gets is the output [B, depth, E] of the slots that predict."""
+        block = ForwardBatch.chain(jnp.repeat(root.tokens, self.slots, 1), root.positions[:, 0])
         block = block._replace(masked=block.positions > root.positions).only(root.mask[:, 0])
-        arithmetic, windows = Arithmetic.of(target, self.config, block), self.config.windows
-        feeds = {True: block, False: block._replace(mask=block.mask | block.mask.mT)}
-        pools, kinds = dict(zip(dict.fromkeys(windows), cache.pools)), list(zip(self.mixers, self.ordered))
-        prepared = {
-            (mixer, ordered): mixer.prepare(
-                arithmetic, feeds[ordered], block.positions, pools[mixer.pool], cache.lengths
-            )
-            for mixer, ordered in dict.fromkeys(kinds)
-        }
-        hidden = self.fill(target, block, lambda n: (kinds[n][0], prepared[kinds[n]], windows[:n].count(windows[n])))
+        context, specs = target.context(block), [layer.mixer.cache_spec for layer in self.layers]
+        batches = {True: block, False: block._replace(mask=block.mask | block.mask.mT)}
+        pools = dict(zip(dict.fromkeys(specs), cache.pools))
+        kinds, metadata = [(layer.mixer.settings, ordered) for layer, ordered in zip(self.layers, self.ordered)], {}
+        for kind, layer in dict(zip(kinds, self.layers)).items():
+            pool = pools[layer.mixer.cache_spec]
+            metadata[kind] = layer.mixer.prepare(context, batches[kind[1]], block.positions, pool, cache.lengths)
+        hidden = self.fill(target, block, lambda n: (metadata[kinds[n]], specs[:n].count(specs[n])))
         hidden = hidden[:, -self.depth :]
-        return Guess(self.logits(target, arithmetic, hidden)), hidden
+        return Guess(self.logits(target, context, hidden)), hidden
 
-    def guess(self, target: Transformer, cache: Cache, tree: Feed, inherited: Array | None, context: Any) -> Guess:
+    def guess(
+        self, target: Transformer, cache: Cache, tree: ForwardBatch, inherited: Array | None, opened: Any
+    ) -> Guess:
         raise AssertionError("a block's guesses depend on no path")

@@ -13,17 +13,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pdecode.models import sharding
-from pdecode.models.arithmetic import Arithmetic
-from pdecode.models.attention import Attention
-from pdecode.models.cache import Cache
+from pdecode.models.batch import ForwardBatch, at_places
+from pdecode.models.cache import Cache, CacheSpec, NewKV, PoolSpec, after_reading
+from pdecode.models.drafts.protocol import Guess
 from pdecode.models.drafts.reader import Reader
-from pdecode.models.layer import feed_forward
-from pdecode.models.paged import after_reading
-from pdecode.models.paging import PoolShape, StateShape
-from pdecode.models.pool import KeysValues
-from pdecode.models.protocol import Feed, Guess, at_places
+from pdecode.models.layers.attention import Attention
+from pdecode.models.layers.decoder import pools_of
 from pdecode.models.transformer import Transformer
+from pdecode.ops import ForwardContext, Residual
 
 _ENDLESS = 2**24  # a window that no text outgrows
 
@@ -36,60 +33,62 @@ class Eagle(Reader):
     guess_cost = 1.0
 
     @property
-    def pools(self) -> tuple[PoolShape | StateShape, ...]:
-        return *self.config.pools, PoolShape(1, 1, self.config.width // 2, self.config.windows[0])
+    def pools(self) -> tuple[PoolSpec, ...]:
+        states = CacheSpec(1, self.config.hidden_size // 2, self.config.windows[0])
+        return *pools_of(self.layers), PoolSpec(states, 1)
 
     @property
     def mixer(self) -> Attention:
-        return Attention(self.config.windows[0] or _ENDLESS, self.config.ropes[0])
+        return self.layers[0].mixer.replace(window=self.config.windows[0] or _ENDLESS)
 
-    def entries(self, target: Transformer, arithmetic: Arithmetic, feed: Feed, before: Array) -> KeysValues:
-        """[B, T, K, D] for tokens that each come after a state in `before`."""
-        x = self._pair(target, arithmetic, feed.tokens, before)[0]
-        return self.mixer.keys_values(arithmetic, self.layers[0], x, feed.positions - 1)
+    def entries(
+        self, target: Transformer, context: ForwardContext, forward_batch: ForwardBatch, before: Array
+    ) -> NewKV:
+        """Returns [B, T, K, D] for tokens that each come after a state in `before`."""
+        x = self._pair(target, context, forward_batch.tokens, before)[0]
+        return self.mixer.keys_values(context, x, forward_batch.positions - 1)
 
     def step(
-        self, target: Transformer, arithmetic: Arithmetic, mixer: Attention, prepared: Any, tokens: Array, before: Array
-    ) -> tuple[Guess, KeysValues]:
-        """The layer, on tokens that each come after a state in `before`."""
-        pair, x = self._pair(target, arithmetic, tokens, before)
-        mixed, fresh = mixer.mix(arithmetic, self.layers[0], pair, prepared, jnp.int32(0))
-        x = sharding.constrain_rows(x + mixed, arithmetic.mesh)
-        x = sharding.constrain_rows(x + feed_forward(arithmetic, self.layers[0], x), arithmetic.mesh)
-        normed = arithmetic.normed(self.final_norm, x)
-        logits = self.logits(target, arithmetic, normed)
-        return Guess(logits, carried=normed if self.normed_feedback else x), fresh
+        self, target: Transformer, context: ForwardContext, metadata: Any, tokens: Array, before: Array
+    ) -> tuple[Guess, NewKV]:
+        """Runs the layer on tokens that each come after a state in `before`."""
+        (pair, x), layer = self._pair(target, context, tokens, before), self.layers[0]
+        mixed, new_kv = self.mixer(context, pair, metadata, jnp.int32(0))
+        x = layer.mlp.added(Residual(context, context.by_rows(x + mixed), layer.mlp_norm, None, 1.0))
+        normed = context.normed(self.final_norm, x)
+        return Guess(self.logits(target, context, normed), carried=normed if self.normed_feedback else x), new_kv
 
-    def follow(self, target: Transformer, cache: Cache, feed: Feed, states: Array) -> tuple[Any, None]:
-        arithmetic = Arithmetic.of(target, self.config, feed)
-        fused, (batch, tokens) = self.fuse(arithmetic, states), feed.tokens.shape
-        owners = jnp.zeros((batch, 1), jnp.int32) if feed.owners is None else feed.owners
-        by_text = jax.tree.map(
-            lambda x: x.reshape(batch, -1, *x.shape[1:]), (cache.lengths, self._newest_state(target, cache))
-        )
-        starts, cached = at_places(by_text, jnp.repeat(owners, tokens // owners.shape[1], 1))
-        before = jnp.where((feed.positions == starts)[..., None], cached, jnp.roll(fused, 1, 1))
-        halves = KeysValues(*jnp.split(after_reading(fused[:, :, None], jnp.nan_to_num(before)), 2, -1))
-        return jax.tree.map(lambda x: x[None], (self.entries(target, arithmetic, feed, before), halves)), None
+    def follow(self, target: Transformer, cache: Cache, forward_batch: ForwardBatch, states: Array) -> tuple[Any, None]:
+        context = target.context(forward_batch)
+        fused, (batch, tokens) = self.fuse(context, states), forward_batch.tokens.shape
+        given = forward_batch.segment_ids
+        segment_ids = jnp.zeros((batch, 1), jnp.int32) if given is None else given
+        by_row = cache.lengths, self._newest_state(target, cache)
+        by_text = jax.tree.map(lambda x: x.reshape(batch, -1, *x.shape[1:]), by_row)
+        starts, cached = at_places(by_text, jnp.repeat(segment_ids, tokens // segment_ids.shape[1], 1))
+        before = jnp.where((forward_batch.positions == starts)[..., None], cached, jnp.roll(fused, 1, 1))
+        halves = NewKV(*jnp.split(after_reading(fused[:, :, None], jnp.nan_to_num(before)), 2, -1))
+        return jax.tree.map(lambda x: x[None], (self.entries(target, context, forward_batch, before), halves)), None
 
-    def open(self, target: Transformer, cache: Cache, root: Feed, output: None) -> tuple[Guess, Array]:
+    def open(self, target: Transformer, cache: Cache, root: ForwardBatch, output: None) -> tuple[Guess, Array]:
         before = self._newest_state(target, cache)[:, None].astype(jnp.float32)
         return self.guess(target, cache, root, before, before), before
 
-    def guess(self, target: Transformer, cache: Cache, tree: Feed, inherited: Any, context: Array) -> Guess:
-        arithmetic, mixer = Arithmetic.of(target, self.config, tree), self.mixer
+    def guess(self, target: Transformer, cache: Cache, tree: ForwardBatch, inherited: Any, opened: Array) -> Guess:
+        """`opened` is the target's state before the root."""
+        context, mixer = target.context(tree), self.mixer
         # Attention takes a token to stand at least a window from the start, so that its window never holds place 0.
-        feed = tree._replace(positions=jnp.maximum(tree.positions, mixer.window or 0))
-        prepared = mixer.prepare(arithmetic, feed, tree.positions - 1, cache.pools[0], cache.lengths)
-        before = jnp.concatenate([context, inherited[:, 1:]], 1)
-        return self.step(target, arithmetic, mixer, prepared, tree.tokens, before)[0]
+        forward_batch = tree._replace(positions=jnp.maximum(tree.positions, mixer.window or 0))
+        metadata = mixer.prepare(context, forward_batch, tree.positions - 1, cache.pools[0], cache.lengths)
+        before = jnp.concatenate([opened, inherited[:, 1:]], 1)
+        return self.step(target, context, metadata, tree.tokens, before)[0]
 
     def _newest_state(self, target: Transformer, cache: Cache) -> Array:
         return jnp.concatenate(cache.pools[1].newest(cache.lengths, target.mesh), -1)[0, :, 0]
 
-    def _pair(self, target: Transformer, arithmetic: Arithmetic, tokens: Array, before: Array) -> tuple[Array, Array]:
-        """What attention reads, and the residual stream."""
+    def _pair(self, target: Transformer, context: ForwardContext, tokens: Array, before: Array) -> tuple[Array, Array]:
+        """Returns what attention reads, and the residual stream."""
         before = before.astype(jnp.float32)
-        token = arithmetic.normed(self.layers[0].attention_norm, self.embed(target, tokens))
-        state = arithmetic.normed(self.state_norm, before)
+        token = context.normed(self.layers[0].mixer_norm, self.embed(target, tokens))
+        state = context.normed(self.state_norm, before)
         return jnp.concatenate([token, state], -1), state if self.normed_residual else before

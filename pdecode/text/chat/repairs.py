@@ -122,12 +122,11 @@ def _text_before_calls(messages: Messages, dialect: Dialect) -> Messages:
 def _results_as_the_users(messages: Messages, dialect: Dialect) -> Messages:
     if _takes_results(dialect):
         return messages
-    return [
-        _as_the_users(x.saying(f"Result of {x.name or 'the call'}:\n{x.text}").replace(name=""))
-        if x.role == "tool"
-        else x
-        for x in messages
-    ]
+
+    def told(result: Message) -> Message:
+        return _as_the_users(result.saying(f"Result of {result.name or 'the call'}:\n{result.text}").replace(name=""))
+
+    return [told(x) if x.role == "tool" else x for x in messages]
 
 
 def _the_user_first(messages: Messages, dialect: Dialect) -> Messages:

@@ -144,7 +144,10 @@ def unused_variables(tokenizer: Any, options: Options) -> list[str]:
 
 @functools.lru_cache(maxsize=4)
 def _stopped_clock(date: datetime) -> str:
-    """A macro that hides transformers' own `strftime_now`. A function cannot be passed: arguments become plain data."""
+    """Returns a macro that hides transformers' own `strftime_now`.
+
+    A function cannot be passed: arguments become plain data.
+    """
     fields = json.dumps([(code, date.strftime(code)) for code in _DATE_CODES], ensure_ascii=False)
     return (
         "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set held = namespace(text=part) %}"

@@ -1,0 +1,1 @@
+"""The parts that build draft trees, which token recycling and speculative decoding share."""

@@ -1,0 +1,302 @@
+"""The host's record of one sequence: its text, its constraint's state and its costs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from pdecode.clock import Lap
+from pdecode.decoding.loop import bucket
+from pdecode.decoding.scoring import score
+from pdecode.decoding.state import Status
+from pdecode.engine.ending import Ending, cut_by_a_stop, judge_ending
+from pdecode.engine.runner import NewRequest, StepOutput
+from pdecode.errors import DecodingError, PdecodeError, failures_named
+from pdecode.grammar import Guide
+from pdecode.grammar.bans import Bans, bans_of
+from pdecode.grammar.cursor import only_token
+from pdecode.grammar.tables import Tables, Wanted
+from pdecode.loading.language_model import LanguageModel
+from pdecode.reuse import PromptCache
+from pdecode.sampling import Logprobs, Sampling, Score
+from pdecode.text.query import Query, usual_thought_of
+from pdecode.text.results import Listener, Piece, Result, Stats
+from pdecode.text.thoughts import spelled
+from pdecode.text.transcript import Transcript
+
+_DAMAGED = "Its weights may be damaged; in bfloat16, try dtype='float32'."
+
+
+def make_guide(lm: LanguageModel, query: Query) -> Guide | None:
+    constraint = query.constraint
+    if constraint is None:
+        return None
+    guide = constraint.guide(query.tokenizer, lm.model.config.vocab_size, query.stop_tokens, query.thought)
+    if query.closes_in_time:
+        constraint.check_room(guide, query.limit)
+    return guide
+
+
+def make_bans(lm: LanguageModel, query: Query) -> Bans | None:
+    strings = query.banned_strings
+    return bans_of(query.tokenizer, lm.model.config.vocab_size, strings) if strings else None
+
+
+class RequestState:
+    def __init__(self, lm: LanguageModel, query: Query, notify: Listener, streams: Callable[[], bool]) -> None:
+        self.query, self.notify, self._lm, self._streams = query, notify, lm, streams
+        self.error: PdecodeError | None = None
+        self._status, self._passes, self._cache = Status.RUNNING, 0, query.options.cache
+        self._tokens, self._scores, self._commits = list[int](), list[Score](), list[int]()
+        self._prompt_scores, self._notes = list[Score](), list(query.notes)
+        self._place: tuple[int, int] | None = None  # a number of its tokens, and the state of its tables after them
+        self.begun = b""  # the state of its `bans`
+        self._tally, self._prefill, self._decode = np.zeros(3), Lap(), Lap()
+
+    @contextlib.contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """Makes an exception in the body this request's error. All host work for one request runs inside this."""
+        try:
+            with failures_named(DecodingError, "The request failed"):
+                yield
+        except PdecodeError as error:
+            self.error = self.error or error
+
+    @functools.cached_property
+    def guide(self) -> Guide | None:
+        """Made late, so that a long queue takes little memory."""
+        return make_guide(self._lm, self.query)
+
+    @functools.cached_property
+    def bans(self) -> Bans | None:
+        return make_bans(self._lm, self.query)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether the host makes masks for its passes."""
+        return self.query.constraint is not None or bool(self.query.banned_strings)
+
+    @functools.cached_property
+    def _transcript(self) -> Transcript:
+        return Transcript(self.query)
+
+    @functools.cached_property
+    def _lookout(self) -> Transcript:
+        """Finds stop strings in tokens that the transcript cannot be given yet, since closing may take them back."""
+        return Transcript(self.query)
+
+    @property
+    def ended(self) -> bool:
+        return self._status != Status.RUNNING or self.error is not None
+
+    @property
+    def watches(self) -> bool:
+        """Whether the host must see every pass."""
+        return self._streams() or bool(self.query.options.stop)
+
+    def place_in_tables(self, most: int) -> tuple[Tables, int] | None:
+        """Returns its constraint's tables and its state in them, if it has whole tables of at most so many states."""
+        query = self.query
+        if self.guide is None or query.constraint is None or not query.stop_tokens:
+            return None
+        wanted = Wanted(self.guide.cursor.vocabulary, query.stop_tokens, query.thought, most, whole=True)
+        if isinstance(tables := query.constraint.tables(wanted), str):
+            return None
+        count, state = self._place or (0, tables.start)
+        self._place = len(self._tokens), tables.after(state, self._tokens[count:])
+        return None if self._place[1] < 0 else (tables, self._place[1])
+
+    def take_cache(self) -> PromptCache | None:
+        """Returns the cache in which to look for its prompt, or None after the first call."""
+        cache, self._cache = self._cache, None
+        return cache
+
+    def new_request(self) -> NewRequest:
+        """Returns what its row starts with. If that fails, the row starts with nothing and ends after this step."""
+        with self.failing_alone():
+            query, options, masks = self.query, self.query.options, [] if self._tokens else self._masks()
+            return NewRequest(
+                query.seed,
+                options.sampling or Sampling(),
+                options.scoring,
+                query.stop_tokens,
+                query.template or (),
+                self._passes,
+                np.bitwise_and.reduce(masks) if masks else None,
+                options.top_logprobs,
+                options.min_new_tokens,
+                query.bias,
+            )
+        return NewRequest()
+
+    def add_prompt_scores(self, scores: np.ndarray, last: bool) -> None:
+        """A query that asks for no new tokens ends with its `last` ones."""
+        self._prompt_scores += Score.unpacked(scores, self.query.options.top_logprobs)
+        if np.isnan(scores[:, 0]).any():
+            self.error = DecodingError(
+                f"The model's logits were not finite (NaN or infinity) in the prompt. {_DAMAGED}"
+            )
+        elif last and not self.query.limit:
+            self._status, self._passes = Status.LENGTH, 1
+
+    def change_weights(self, lm: LanguageModel) -> None:
+        self._lm = lm
+        if self._tokens or self._prompt_scores:
+            self._notes.append(f"The engine's weights were changed after {len(self._tokens)} of the new tokens.")
+
+    def charge(self, lap: Lap, prefilling: bool) -> None:
+        total = self._prefill if prefilling and not self._tokens else self._decode
+        total.working += lap.working
+        total.compiling += lap.compiling
+
+    def update(self, output: StepOutput) -> None:
+        self._status, self._passes = output.status, output.passes
+        self._tokens += output.tokens
+        if self.query.options.scoring:
+            self._scores += Score.unpacked(output.scores, self.query.options.top_logprobs)
+        if self.bans:
+            self.begun = self.bans.after(self.begun, output.tokens)
+        self._commits += output.commits
+        self._tally += output.tally
+        self._follow()
+
+    def conclude(self, method: str, cached: int) -> None:
+        """Tells the outcome. If the sequence has not ended, that is a cancelled result."""
+        with self.failing_alone():
+            outcome = self.error or self._result(method, cached)
+        self.notify(self.error or outcome)
+
+    def _follow(self) -> None:
+        transcript, guide, streams = self._transcript, self.guide, self._streams()
+        if guide is not None:
+            guide.follow(self._tokens)
+            if self._status == Status.RUNNING and guide.cursor.accepting:
+                self._end_if_forced(guide)
+        if guide is None or not self.query.closes_in_time:
+            transcript.read(self._tokens[len(transcript.tokens) :])
+        elif streams and not self.ended:  # closing the text in time may take tokens back
+            transcript.read(self._tokens[len(transcript.tokens) : guide.safe_length(self.query.limit)])
+        if self.query.closes_in_time and self.query.options.stop:
+            transcript = self._lookout
+            transcript.read(self._tokens[len(transcript.tokens) :])
+        if transcript.stopped:
+            self._tokens, self._status = transcript.tokens, Status.STOP
+        if self._status == Status.NON_FINITE:
+            if guide is not None:
+                guide.check_alive()
+            place = f"at new token {len(self._tokens)}"
+            if self._all_are_banned():
+                raise DecodingError(f"banned and logit_bias leave no token that may come {place}.")
+            raise DecodingError(f"The model's logits were not finite (NaN or infinity) {place}. {_DAMAGED}")
+        if streams and not self.ended:
+            self._tell_news()
+
+    def _end_if_forced(self, guide: Guide) -> None:
+        """Adds the end token if nothing else may follow.
+
+        That takes no pass, so it is not done where the token is to be scored.
+        """
+        mask, query = guide.cursor.mask(), self.query
+        if not query.stop_tokens and not mask.any():
+            self._status = Status.STOP
+        elif (token := only_token(mask)) is not None and not (query.options.scoring or query.bias):
+            self._tokens, self._commits = [*self._tokens, token], [*self._commits, self._passes]
+            self._status = Status.STOP
+            guide.follow(self._tokens)
+
+    def _all_are_banned(self) -> bool:
+        allowed = np.ones(self._lm.model.config.vocab_size, bool)
+        for mask in self._masks():
+            allowed &= np.unpackbits(mask.view(np.uint8), count=len(allowed), bitorder="little") > 0
+        allowed[[token for token, bias in self.query.bias.items() if bias == -np.inf]] = False
+        return not allowed.any()
+
+    def _masks(self) -> list[np.ndarray]:
+        """Returns the masks for the next token."""
+        return ([self.guide.cursor.mask()] if self.guide else []) + ([self.bans.mask(self.begun)] if self.bans else [])
+
+    def _tell_news(self) -> None:
+        if (piece := self._transcript.news()) != Piece():
+            self.notify(piece)
+
+    def _result(self, method: str, cached: int) -> Result:
+        query, options, notes, tokens = self.query, self.query.options, self._notes, self._tokens
+        if options.thinking is False and self._opened_a_thought():
+            notes.append("The model opened a thought in spite of thinking=False, and it stands in the text.")
+        whole = self._status == Status.STOP or query.template is not None
+        reason = "cancelled" if not self.ended else "stop" if whole else "length"
+        if reason == "length" and 0 < query.limit < options.max_new_tokens:
+            notes.append(f"The model's context of {self._lm.model.config.max_model_len} tokens ended the output.")
+        ending = Ending(reason, len(tokens))
+        if self.guide is not None:
+            ending = judge_ending(query, self.guide, self.bans, tokens, reason)
+        kept, closing = ending.kept, list(ending.closing)
+        too_early = ending.finish_reason == "stop" and kept - (tokens[-1] in query.stop_tokens) < options.min_new_tokens
+        tokens = tokens[:kept] + closing
+        scores = [*self._scores[:kept], *(Score(x, []) for x in self._score(tokens, len(closing), options.scoring))]
+        prompt = [] if query.scored_from is None else [Score(0.0, []), *self._prompt_scores]
+        transcript = self._transcript
+        transcript.read(tokens[len(transcript.tokens) : kept])
+        written = len(transcript.text)  # by the model
+        transcript.read(closing)
+        transcript.finish()
+        self._tell_news()
+        if transcript.stopped and query.answer is not None:
+            ending = cut_by_a_stop(ending, query.answer, transcript.text)
+        notes += [*ending.notes, *["The text had to end before min_new_tokens."] * too_early]
+        closing_text = transcript.text[written:] if closing else ""
+        return Result(
+            text=transcript.text,
+            reasoning=transcript.reasoning,
+            tool_calls=ending.tool_calls,
+            tokens=tokens,
+            finish_reason=ending.finish_reason,
+            valid=ending.valid,
+            closing_text=closing_text if query.closes_in_time else None,
+            notes=notes,
+            logprobs=[x.logprob for x in scores] if options.scoring else None,
+            top_logprobs=[x.top for x in scores] if options.top_logprobs else None,
+            prompt_logprobs=[x.logprob for x in prompt] if prompt else None,
+            prompt_top_logprobs=[x.top for x in prompt] if prompt and options.top_logprobs else None,
+            seed=query.seed,
+            stats=self._stats(len(tokens), method, cached),
+            commits=self._commits[:kept] + [0] * len(closing),
+            spellings=transcript.spellings + [""] * (len(tokens) - len(transcript.tokens)),
+            answer_start=transcript.answer_start,
+        )
+
+    def _opened_a_thought(self) -> bool:
+        tokenizer, usual = self.query.tokenizer, usual_thought_of(self._lm, self.query.options)
+        if tokenizer is None or usual is None or self.query.thought is not None:
+            return False
+        return usual.opening in spelled(tokenizer, usual, self._tokens)
+
+    def _stats(self, new_tokens: int, method: str, cached: int) -> Stats:
+        certified, fallbacks, share = self._tally.tolist()
+        return Stats(
+            forward_passes=self._passes,
+            new_tokens=new_tokens,
+            prompt_tokens=len(self.query.tokens),
+            cached_tokens=cached,
+            prefill_seconds=self._prefill.working,
+            decode_seconds=self._decode.working,
+            compile_seconds=self._prefill.compiling + self._decode.compiling,
+            head_rows_share=share / certified if certified else None,
+            head_fallback_rate=fallbacks / (certified + fallbacks) if certified + fallbacks else None,
+            method=method,
+        )
+
+    def _score(self, tokens: list[int], count: int, mode: Logprobs) -> list[float]:
+        """Returns the log-probabilities of the last `count` tokens, which were not drawn.
+
+        Once warped, they are certain.
+        """
+        model, text = self._lm.model, self.query.tokens + tokens
+        if not count or mode in (Logprobs.NONE, Logprobs.WARPED) or not model.config.autoregressive:
+            return [0.0] * count
+        padded = np.zeros((1, min(bucket(len(text)), model.config.max_model_len)), np.int32)
+        padded[0, : len(text)] = text
+        heat = (self.query.options.sampling or Sampling()).temperature if mode == Logprobs.TEMPERED else 1
+        scores = score(model, padded, np.array([len(text)]), temperature=heat or 1)
+        return np.asarray(scores)[0, len(text) - count : len(text)].tolist()

@@ -1,0 +1,1 @@
+"""Loads learned drafters: their formats, their weights, and those that a checkpoint holds within itself."""

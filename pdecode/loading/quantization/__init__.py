@@ -1,0 +1,1 @@
+"""Reads quantised checkpoints: which scheme a configuration names, and how that scheme packs its tensors."""

@@ -1,0 +1,1 @@
+"""The folders that pdecode itself writes, and the identity of the model that they belong to."""

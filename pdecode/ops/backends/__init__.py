@@ -1,0 +1,1 @@
+"""The back ends. Each module registers its kernels with the operations that it implements."""

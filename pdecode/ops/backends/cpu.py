@@ -1,0 +1,102 @@
+"""The C++ kernels for CPUs, under the name "native"."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pdecode.native import calls
+from pdecode.ops import attention, delta_rule, fused, linear, moe, sparse_head, topk
+from pdecode.ops.backend import Backend
+from pdecode.ops.operation import Kernel, Operation
+from pdecode.ops.quantization import Weights
+
+_LEAST_GROUP = 32  # The columns that share a scale must be a multiple of this.
+
+
+def _offer(operation: Operation, run: Callable, supports: Callable = Kernel.supports, optional: bool = False) -> None:
+    """These kernels need no tuning, so neither function gets the `Backend`."""
+    operation.kernels["native"] = Kernel(
+        lambda _, *args, **settings: run(*args, **settings),
+        lambda _, *args, **settings: supports(*args, **settings),
+        optional,
+    )
+
+
+def _readable(matrices: Sequence[Weights], dtype: Any) -> bool:
+    """Returns whether the kernels can read them all, and widening them to the arithmetic's type would round nothing."""
+    types = "bfloat16", "int8", "uint8", jnp.dtype(dtype).name
+    by_groups = [matrix.grouped or matrix.values.dtype == jnp.float8_e4m3fn for matrix in matrices]
+    pairs = zip(matrices, by_groups)
+    return all(x.group % _LEAST_GROUP == 0 if grouped else x.values.dtype.name in types for x, grouped in pairs)
+
+
+def _loras(residual: fused.Residual, linears: Sequence[linear.Linear]) -> list[tuple[Array, Array]]:
+    return [(x.lora.down, x.lora.up) for x in linears if residual.context.uses_lora and x.lora is not None]
+
+
+def _can_fuse(residual: fused.Residual, linears: Sequence[linear.Linear]) -> bool:
+    """Returns whether one call can run half a layer with these linear layers, of which the last gives its result."""
+    context, norm, loras = residual.context, residual.norm, _loras(residual, linears)
+    if context.dtype != "float32" or context.mesh is not None or context.token_mask is None:
+        return False
+    if norm is None or norm.bias is not None or residual.output_norm is not None:
+        return False
+    alike = len({x.weights.kind for x in linears[:-1]}) == 1 and len(loras) in (0, len(linears))
+    matrices = [x.weights for x in linears] + [Weights(x) for lora in loras for x in lora]
+    return alike and _readable(matrices, context.dtype) and all(x.order is None for x in linears)
+
+
+def _half(residual: Any, linears: Sequence[linear.Linear]) -> tuple[calls.Stream, list[Weights]]:
+    context, norm = residual.context, residual.norm
+    adapted = context.token_mask if context.lora_mask is None else context.lora_mask
+    numbers, loras = (norm.eps, norm.offset, residual.scale), _loras(residual, linears)
+    stream = calls.Stream(residual.x, context.token_mask, norm.weight, *numbers, adapted, loras)
+    return stream, [x.weights for x in linears]
+
+
+def _fused_attention(residual: fused.Residual, linears: Any, norms: Any, *rest: Any, **settings: Any) -> list[Array]:
+    return calls.mix(*_half(residual, linears), [norm and norm.weight for norm in norms], *rest, **settings)
+
+
+def _can_fuse_attention(residual: fused.Residual, linears: Any, *rest: Any, **_: Any) -> bool:
+    return rest[-1].keys.shape[3] % 8 == 0 and _can_fuse(residual, linears)
+
+
+def _fused_mlp(residual: fused.Residual, linears: Any, activation: str) -> Array:
+    return calls.feed_forward(*_half(residual, linears))
+
+
+def _can_fuse_mlp(residual: fused.Residual, linears: Any, activation: str) -> bool:
+    return activation == "silu" and _can_fuse(residual, linears)
+
+
+def _can_run_experts(dtype: Any, _: Any, matrices: Sequence[Weights], count: int) -> bool:
+    return _readable(matrices, dtype) and matrices[0].kind == matrices[1].kind
+
+
+def _can_choose_rows(x: Array, weight: Array, _: Array) -> bool:
+    return weight.dtype.itemsize <= x.dtype.itemsize and weight.dtype != jnp.float16
+
+
+def _attention_lacks(backend: Backend, head_dim: int, dtype: Any, scoring: attention.Scoring) -> str | None:
+    return None if head_dim % 8 == 0 and dtype == jnp.float32 else "float32, and heads of 8, 16, 24, ..."
+
+
+_offer(linear.MATMUL, calls.matmul, lambda x, matrices: _readable(matrices, x.dtype))
+# XLA's CPU back end would widen a whole bfloat16 matrix before it gathered its rows.
+_offer(linear.EMBEDDING, calls.take_rows, lambda weight, _: weight.dtype == jnp.bfloat16, optional=True)
+_offer(topk.TOP_K, lambda values, wanted, k: calls.top_k(values, k, wanted))
+_offer(delta_rule.DELTA_RULE, calls.delta_rule, optional=True)
+_offer(delta_rule.DELTA_COMMIT, calls.delta_commit, optional=True)
+_offer(sparse_head.SKETCH_PRODUCT, lambda x, codes, scales: calls.matmul(x, [Weights(codes, scales)])[0])
+_offer(sparse_head.CONTENDERS, calls.contenders)
+_offer(sparse_head.CHOSEN_ROWS, calls.chosen_rows, _can_choose_rows)
+_offer(moe.MOE, lambda *operands, count: calls.experts(*operands), _can_run_experts)
+_offer(fused.FUSED_MLP, _fused_mlp, _can_fuse_mlp, optional=True)
+_offer(fused.FUSED_ATTENTION, _fused_attention, _can_fuse_attention, optional=True)
+attention.ATTENTION.kernels["native"] = attention.AttentionKernel(
+    lambda _, inputs, sinks, plans, scoring: calls.attention(inputs, scoring.window, sinks, scoring.cap),
+    _attention_lacks,
+)

@@ -1,0 +1,109 @@
+"""An operation with its kernels, and the one place where a kernel is chosen."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from pdecode import sharding
+from pdecode.devices import KERNEL_PLATFORMS
+from pdecode.errors import SettingError
+from pdecode.ops.backend import Backend
+from pdecode.ops.self_test import SelfTest
+
+_LOWERED_AS = {"cpu": "cpu", "tpu": "tpu", "gpu": "cuda"}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One back end's implementation of an operation.
+
+    Attributes:
+        run: Takes the `Backend`, then one shard's operands, then the operation's settings as keywords.
+        supports: Takes the `Backend` and the unsharded operands, or their shapes, and returns whether `run` can serve.
+        optional: Whether it is a mere shortcut. If the user named its back end and it cannot serve, the reference then
+            runs, where any other kernel would raise an error.
+    """
+
+    run: Callable[..., Any]
+    supports: Callable[..., Any] = lambda *_, **__: True
+    optional: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A table of kernels by back end.
+
+    Attributes:
+        self_test: Takes the arguments of `Kernel.supports`, and returns the check that an accelerator's kernel must
+            pass before the automatic choice relies on it.
+    """
+
+    self_test: Callable[..., SelfTest] | None = None
+    kernels: dict[str, Any] = field(default_factory=dict)
+
+    def choose(self, backend: Backend, mesh: sharding.AnyMesh | None, *operands: Any, **settings: Any) -> list[str]:
+        """Returns the best back end for each platform on which the program may run. It is empty for the reference.
+
+        Raises:
+            SettingError: The user named a back end whose kernel cannot take these operands.
+        """
+        offered = {name: self.kernels[name] for name in backend.candidates if name in self.kernels}
+        best: dict[str, str] = {}
+        for name, kernel in offered.items():
+            if not sharding.is_foreign(mesh) and kernel.supports(backend, *operands, **settings):
+                best.setdefault(KERNEL_PLATFORMS[name], name)
+        if backend.asked != "auto" and not best and not all(kernel.optional for kernel in offered.values()):
+            raise SettingError(f"kernels={backend.asked!r} cannot run this model's shapes, type or mesh; use 'auto'.")
+        here = best.get(backend.device.platform) if backend.asked == "auto" and backend.device.present else None
+        if here and self.self_test and not self.self_test(backend, *operands, **settings).passed_by(here):
+            del best[backend.device.platform]
+        return list(best.values())
+
+    def bound(self, name: str, backend: Backend, **settings: Any) -> Callable:
+        """Returns one back end's kernel as a function of the operands alone."""
+        return functools.partial(self.kernels[name].run, backend, **settings)
+
+    def select(
+        self, backend: Backend, mesh: Any, reference: Callable, wrap: Callable, *operands: Any, **settings: Any
+    ) -> Callable:
+        """Returns the function that computes the operation here.
+
+        With "auto", a kernel is lowered only for its own platform, so the program is right wherever it ends up.
+        Gradients are always those of the reference.
+
+        Args:
+            backend: The kernels that the user asked for, and the device.
+            mesh: The mesh that the operands are split over, or None.
+            reference: The operation in plain JAX.
+            wrap: Turns a kernel into a function with the arguments of `reference`, as a rule by running it on shards.
+            *operands: What `Kernel.supports` judges.
+            **settings: Static values, which every kernel gets.
+        """
+        chosen = self.choose(backend, mesh, *operands, **settings)
+        kernels: Any = {_LOWERED_AS[KERNEL_PLATFORMS[x]]: wrap(self.bound(x, backend, **settings)) for x in chosen}
+        if not kernels:
+            return reference
+        if backend.asked != "auto" or (backend.device.certain and "cpu" in kernels):  # this saves tracing the reference
+            return _with_gradient_of(reference, *kernels.values())
+        return _with_gradient_of(reference, functools.partial(lax.platform_dependent, default=reference, **kernels))
+
+
+def _with_gradient_of(reference: Callable, kernel: Callable) -> Callable:
+    def tangent_rule(primals: tuple, tangents: tuple) -> Any:
+        # Operands without a tangent stay constants: frozen weights must not cost a product with zeros.
+        leaves, structure = jax.tree.flatten(primals)
+        live = {i: dot for i, dot in enumerate(jax.tree.leaves(tangents)) if not isinstance(dot, SymbolicZero)}
+
+        def of_live(values: dict[int, Any]) -> Any:
+            return reference(*jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+        return jax.jvp(of_live, ({i: leaves[i] for i in live},), (live,))
+
+    function = jax.custom_jvp(lambda *operands: kernel(*operands))
+    function.defjvp(tangent_rule, symbolic_zeros=True)
+    return function

@@ -1,0 +1,112 @@
+"""The certified head's products, each on the shards of the vocabulary. `pallas_kernels.head.reference` defines them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import samples
+from pallas_kernels.head import reference
+from pdecode import sharding
+from pdecode.ops.backend import Backend
+from pdecode.ops.linear import Linear
+from pdecode.ops.operation import Operation
+from pdecode.ops.self_test import SelfTest
+
+_TESTED_VOCAB = 1000
+_TOLERANCE = 1e-3  # These products round only in their float32 sums.
+
+
+def _operation(plain: Callable, make_samples: Callable[..., list[tuple]]) -> Operation:
+    """Its kernels are judged by `x`, the weights, and the shape of one shard's work."""
+
+    def self_test(backend: Backend, x: Array, weight: Array, shard: tuple[int, int]) -> SelfTest:
+        def results(name: str) -> Iterator[tuple[Any, Any]]:
+            ours, theirs = jax.jit(operation.bound(name, backend)), jax.jit(plain)
+            return ((ours(*sample), theirs(*sample)) for sample in make_samples(x, weight, *shard))
+
+        title = f"{plain.__name__.replace('_', ' ')} ({x.dtype}, {weight.dtype}{list(weight.shape)})"
+        return SelfTest(title, results, _TOLERANCE)
+
+    operation = Operation(self_test)
+    return operation
+
+
+def _sketch_samples(x: Array, codes: Array, tokens: int, width: int) -> list[tuple]:
+    bits = 8 * codes.shape[1] // width
+    return [samples.sketch(rows, _TESTED_VOCAB + tokens % 8, width, bits, x.dtype) for rows in (1, 70)]
+
+
+def _bounds_samples(*given: Any) -> list[tuple]:
+    return [(*each, *samples.margins(len(each[0]), len(each[1]))) for each in _sketch_samples(*given)]
+
+
+def _rows_samples(x: Array, weight: Array, slots: int, columns: int) -> list[tuple]:
+    return [samples.chosen(slots, _TESTED_VOCAB, columns, weight.dtype, x.dtype)]
+
+
+SKETCH_PRODUCT = _operation(reference.sketch_product, _sketch_samples)
+SKETCH_BOUNDS = _operation(reference.sketch_bounds, _bounds_samples)
+CHOSEN_ROWS = _operation(reference.chosen_rows, _rows_samples)
+# This fuses the bounds with the search for the tokens that may have the largest logit. Its kernels take the centres
+# and the margins, with the setting `slots`, and return those tokens' ids and their number.
+CONTENDERS = Operation()
+
+
+def _split(x: Array, codes: Array) -> tuple[sharding.AnyMesh | None, str | None, tuple[int, int]]:
+    """Returns the mesh, the axis that the vocabulary is split over, and the tokens and the width of a shard."""
+    mesh = sharding.mesh_of(codes)
+    return mesh, sharding.axis_for(mesh, "model", len(codes)), (sharding.share(mesh, "model", len(codes)), x.shape[-1])
+
+
+def sketch_product(x: Array, codes: Array, scales: Array, backend: Backend) -> Array:
+    """Returns [B, ..., V] for `x` [B, ..., E]."""
+    mesh, vocab, shard = _split(x, codes)
+
+    def on_shards(kernel: Callable) -> Callable:
+        def flattened(x: Array, codes: Array, scales: Array) -> Array:
+            return kernel(x.reshape(-1, x.shape[-1]), codes, scales).reshape(*x.shape[:-1], -1)
+
+        in_specs = (sharding.row_spec(mesh, x.shape), sharding.P(vocab), sharding.P(vocab))
+        return sharding.per_shard(flattened, mesh, in_specs, sharding.row_spec(mesh, x.shape, vocab))
+
+    run = SKETCH_PRODUCT.select(backend, mesh, on_shards(reference.sketch_product), on_shards, x, codes, shard)
+    return run(x, codes, scales)
+
+
+def sketch_bounds(x: Array, codes: Array, scales: Array, margins: tuple, backend: Backend) -> tuple[Array, Array]:
+    """Returns the lower and the upper bounds, both [B, V]."""
+    mesh, vocab, shard = _split(x, codes)
+
+    def in_two_steps(x: Array, codes: Array, scales: Array, *margins: Array) -> tuple[Array, Array]:
+        return reference.around(sketch_product(x, codes, scales, backend), *margins)
+
+    rows, tokens = sharding.row_spec(mesh, x.shape), sharding.P(vocab)
+    specs = mesh, (rows, tokens, tokens, rows, tokens, tokens), sharding.row_spec(mesh, x.shape, vocab)
+    run = SKETCH_BOUNDS.select(backend, mesh, in_two_steps, lambda k: sharding.per_shard(k, *specs), x, codes, shard)
+    return run(x, codes, scales, *margins)
+
+
+def exact_logits(x: Array, head: Linear, ids: Array, counts: Array, backend: Backend) -> Array:
+    """Returns the logits [B, R] of the first `counts` [B] of `ids`, before any cap. Each shard scores its own rows."""
+    mesh = sharding.mesh_of(head.weight)
+    vocab, width = spec = sharding.weight_spec(mesh, head.axes, head.weight.shape)
+
+    def on_shards(kernel: Callable) -> Callable:
+        def merged(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
+            if vocab:
+                ids -= lax.axis_index(vocab) * len(weight)
+            held = (ids >= 0) & (ids < len(weight))
+            products = jnp.where(held, kernel(x, weight, jnp.where(held, ids, 0), counts), 0)
+            return lax.psum(products, "model") if vocab or width else products
+
+        rows = sharding.row_spec(mesh, counts.shape)
+        return sharding.per_shard(merged, mesh, (sharding.row_spec(mesh, x.shape, width), spec, rows, rows), rows)
+
+    shard = ids.shape[1], x.shape[1] // (sharding.axis_size(mesh, "model") if width else 1)
+    run = CHOSEN_ROWS.select(backend, mesh, on_shards(reference.chosen_rows), on_shards, x, head.weight, shard)
+    logits = run(x, head.weight, ids, counts)
+    logits = logits if head.scale is None else logits * head.scale[ids]
+    return logits if head.bias is None else logits + head.bias[ids]

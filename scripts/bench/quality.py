@@ -1,0 +1,215 @@
+"""What the lossy choices change in the output: unverified blocks, narrow weights and skeletons."""
+
+import functools
+import json
+import random
+from pathlib import Path
+
+import jax
+import jsonschema
+import numpy as np
+from harness import LARGEST, OURS, THEIRS, Bench, benchmark, figure, print_table
+from peers import LlamaCpp
+from people import SCHEMA, held_out_examples
+
+import pdecode
+from pdecode import SetBlock
+from pdecode.bench.methods import Entrant, compare
+from pdecode.decoding.method import Method
+from pdecode.models import ForwardBatch, Transformer
+from pdecode.models.cache.layout import common_length
+from pdecode.skeleton.router import suits_skeleton
+
+QUESTIONS = (  # five each of advice, knowledge, common sense and what-ifs. No prompt was tuned on them
+    "How can I stop procrastinating?",
+    "What are good ways to keep fit without a gym?",
+    "How should I plan a long trip abroad on a small budget?",
+    "What can I do to become a more confident public speaker?",
+    "What should I consider before adopting a dog?",
+    "How do vaccines work, and why do they matter for public health?",
+    "What caused the Industrial Revolution, and how did it change society?",
+    "How does plastic pollution affect the oceans and the people who depend on them?",
+    "What are the main differences between renting and buying a home?",
+    "How has streaming changed the music industry?",
+    "How can you tell whether an email is a scam?",
+    "Why might someone choose to cycle to work rather than drive?",
+    "What clues suggest that a house plant is unhealthy?",
+    "Why do some people love camping while others avoid it?",
+    "How can you judge whether a company is a good place to work?",
+    "What if the telephone had never been invented?",
+    "What if people lived to be two hundred?",
+    "What if the dinosaurs had never died out?",
+    "What if the Panama Canal had never been built?",
+    "What if fresh water became as expensive as oil?",
+)
+GAMMAS, ORDERED_GAMMAS, THRESHOLD = (0.01, 0.1), (0.1, 0.3), 0.95
+SHORT = 8  # a second size of block for the hedged adapter, which a CPU computes faster
+
+
+def parses(text: str) -> bool:
+    try:
+        jsonschema.validate(json.loads(text), SCHEMA)
+    except (ValueError, jsonschema.ValidationError):
+        return False
+    return True
+
+
+def own_methods(size: int | None, hedged: bool) -> dict[str, Method]:
+    unverified = functools.partial(SetBlock, size, verify=False)
+    if hedged:
+        return {
+            f"verified, blocks of {SHORT}": SetBlock(SHORT),
+            "gamma 0.1": unverified(0.1),
+            f"gamma 0.1, blocks of {SHORT}": SetBlock(SHORT, 0.1, verify=False),
+            "in order, gamma 0.3": unverified(0.3, in_order=True),
+        }
+    return {
+        **{f"gamma {gamma:g}": unverified(gamma) for gamma in GAMMAS},
+        **{f"in order, gamma {gamma:g}": unverified(gamma, in_order=True) for gamma in ORDERED_GAMMAS},
+        f"threshold {THRESHOLD}": unverified(threshold=THRESHOLD),
+    }
+
+
+@benchmark
+def blocks(bench: Bench, count: int = 200, hedged: bool = False, plot: str = "") -> None:
+    """A demo adapter on held-out people: quality, passes and time."""
+    lm = bench.adapted("demo-adapter-hedged" if hedged else "demo-adapter")
+    rows = held_out_examples(bench.size(count, 2), seed=1)
+    plain_and_exact = {"recycling, width 8": pdecode.Recycling(8), "verified": SetBlock()}
+    others = bench.size(plain_and_exact, {}) | bench.some(own_methods(None, hedged))
+    methods = {"autoregressive": pdecode.Autoregressive(), **others}
+    cache = pdecode.PromptCache()  # shortens the run; only decoding is compared
+    entrants = {name: Entrant(lm, method=method, max_new_tokens=64, cache=cache) for name, method in methods.items()}
+    figures = compare(entrants, [row["prompt"] for row in rows])
+    plain = figures["autoregressive"]["tokens_per_second"]
+    for name, row in figures.items():
+        texts = [result.text for result in entrants[name].measurement.results]
+        row["exact"] = 100 * sum(text == example["completion"] for text, example in zip(texts, rows)) / len(rows)
+        row["valid"], row["speed"] = 100 * sum(map(parses, texts)) / len(rows), row["tokens_per_second"] / plain
+    print_table(
+        ["", "exact match", "valid", "same as autoregressive", "tokens per pass", "tokens/s", "speed"],
+        [
+            (
+                n,
+                f"{r['exact']:.1f}%",
+                f"{r['valid']:.1f}%",
+                r["matched"],
+                r["tokens_per_pass"],
+                round(r["tokens_per_second"]),
+                f"{r['speed']:.2f}x",
+            )
+            for n, r in figures.items()
+        ],
+    )
+    if plot:
+        picture, panels = figure(4)
+        names = list(figures)[::-1]
+        titles = {
+            "exact": "exact match, %",
+            "valid": "valid JSON, %",
+            "tokens_per_pass": "tokens per pass",
+            "speed": "speed on the clock",
+        }
+        for axes, (key, title) in zip(panels, titles.items()):
+            colours = [THEIRS if name.startswith(("auto", "recycling")) else OURS for name in names]
+            axes.bar_label(
+                axes.barh(names, [figures[name][key] for name in names], color=colours), fmt="%.1f", padding=3
+            )
+            axes.set_title(title)
+            axes.margins(x=0.15)
+            axes.tick_params(labelleft=key == "exact")
+        picture.savefig(plot)
+
+
+@jax.jit
+def logits(model: Transformer, tokens: np.ndarray) -> jax.Array:
+    return model.logits(model.forward(None, ForwardBatch.chain(tokens[None], np.zeros(1, np.int32)))[0][0])
+
+
+@benchmark
+def precision(bench: Bench, count: int = 12, recycling: bool = False) -> None:
+    """What quantised weights and bfloat16 arithmetic change, beside llama.cpp's quantised weights.
+
+    The texts are those prompts of --data that have 512 tokens or more. --recycling also counts the outputs that
+    recycling changes in bfloat16.
+    """
+    prompts, width = bench.prompts(), bench.size(512, 16)
+    ours = {"float32": bench.load()} | {kind: bench.load(weights=kind) for kind in bench.some(("int8", "int4"))}
+    ours |= {"bfloat16": bench.load(dtype="bfloat16")} if recycling else {}
+    lm = ours["float32"]
+    texts = [np.array(ids[:width]) for ids in map(lm.tokenizer.encode, prompts) if len(ids) >= width][:count]
+    entrants = {f"pdecode {name}": (m.weight_bytes, functools.partial(logits, m.model)) for name, m in ours.items()}
+    for kind in bench.size(("Q8_0", "Q4_0"), ()):
+        peer = LlamaCpp(lm, kind, bench.scratch, logits_all=True)
+        entrants[f"llama.cpp {kind}"] = peer.bytes, peer.logits
+
+    figures: dict[str, list[np.ndarray]] = {name: [] for name in entrants}
+    for text in texts:
+        found = {name: np.asarray(jax.nn.log_softmax(run(text)))[:-1] for name, (_, run) in entrants.items()}
+        full = found["pdecode float32"]
+        for name, own in found.items():
+            losses, divergences = -own[range(width - 1), text[1:]], (np.exp(full) * (full - own)).sum(1)
+            figures[name].append(np.mean([losses, divergences, own.argmax(1) == full.argmax(1)], 1))
+    rows = []
+    for name, own in figures.items():
+        loss, divergence, same = np.mean(own, 0)
+        rows.append(
+            (name, f"{entrants[name][0] / 1e6:.0f} MB", f"{np.exp(loss):.3f}", f"{divergence:.4f}", f"{same:.1%}")
+        )
+    print(f"{lm.name}, on {len(texts)} texts of {width} tokens")
+    print_table(["", "weights", "perplexity", "KL from float32", "same top token"], rows)
+    if recycling:
+        methods, short = (pdecode.Autoregressive(), pdecode.Recycling(8)), [p for p in prompts if len(p) < 500][:6]
+        pairs = [
+            [pdecode.generate(ours["bfloat16"], p, method=m, max_new_tokens=96).tokens for m in methods] for p in short
+        ]
+        changed, shared = sum(a != b for a, b in pairs), sum(common_length(*pair) for pair in pairs)
+        print(f"bfloat16: recycling left plain decoding in {changed} of {len(pairs)} outputs, in {shared} tokens")
+
+
+@benchmark
+def routers(bench: Bench) -> None:
+    """How often each router of skeletons agrees with a question's label."""
+    file = bench.given("JSON lines with a `prompt` and whether it `suits_skeleton`")
+    lm, labelled = bench.load(LARGEST), [json.loads(line) for line in file.read_text().splitlines()]
+    skeleton = pdecode.Skeleton("model", max_points=2, outline_prompt="{question}")  # only the choice is wanted
+    results = pdecode.generate_batch(lm, [row["prompt"] for row in labelled], skeleton=skeleton, max_new_tokens=1)
+    choices = {
+        "auto": [suits_skeleton(row["prompt"]) for row in labelled],
+        "model": [not any("router" in note for note in result.notes) for result in results],
+    }
+    rows = [(name, sum(x == row["suits_skeleton"] for x, row in zip(own, labelled))) for name, own in choices.items()]
+    print_table(["router", f"agrees, of {len(labelled)}"], rows)
+
+
+@benchmark
+def skeletons(bench: Bench, out: str = "") -> None:
+    """Skeletons against normal answers. The speed is that of the first question alone.
+
+    The folder --out gets each question's two answers in a drawn order, for a blind comparison, and the key apart.
+    """
+    lm, questions, folder = bench.load(LARGEST), bench.some(QUESTIONS), Path(out or bench.scratch)
+    written, rows = {}, []
+    for name, skeleton in (("normal", None), ("skeleton", pdecode.Skeleton())):
+        options = {"method": pdecode.Autoregressive(), "skeleton": skeleton, "max_new_tokens": bench.size(512, 40)}
+        written[name] = results = pdecode.generate_batch(lm, questions, batch_size=32, **options)
+        alone = [pdecode.generate(lm, question, **options).stats for question in questions[:1]]
+        tokens, passes = (sum(getattr(x.stats, own) for x in results) for own in ("new_tokens", "forward_passes"))
+        speed = sum(x.new_tokens for x in alone) / sum(x.prefill_seconds + x.decode_seconds for x in alone)
+        rows.append((name, tokens / passes, tokens / len(results), speed))
+    print_table([f"{len(questions)} questions", "tokens per pass", "tokens", "tokens/s"], rows)
+    points = [point for result in written["skeleton"] for point in result.points]
+    print(
+        f"{len(points)} points: {sum(bool(point.after) for point in points)} depend on others, "
+        f"{sum(point.finish_reason == 'length' for point in points)} met their limit, and "
+        f"{sum('repeated' in note for result in written['skeleton'] for note in result.notes)} were cut as repeats"
+    )
+
+    orders = [random.sample(list(written), 2) for _ in questions]
+    pairs = [
+        {"question": question, "A": written[a][at].text, "B": written[b][at].text}
+        for at, (question, (a, b)) in enumerate(zip(questions, orders))
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "pairs.json").write_text(json.dumps(pairs, indent=1))
+    (folder / "key.json").write_text(json.dumps(orders))
