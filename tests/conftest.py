@@ -3,6 +3,7 @@ import os
 import uuid
 import warnings
 from importlib import metadata
+from pathlib import Path
 
 # Tests run tiny models, so compiling is what takes the time. The notebook runs with XLA's defaults.
 os.environ["XLA_FLAGS"] = (
@@ -25,16 +26,18 @@ import pytest
 import tiny
 
 import pdecode
+from pdecode import native
 
+native.available()  # The first process builds the kernels on all cores, before its workers would each do so on one.
 gc.freeze()
 gc.set_threshold(100_000)  # tracing makes many small objects, and collecting them often is slow
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared(tmp_path_factory):
-    """A folder that all workers of this run see. They share compiled programs through it."""
+    """A folder that all workers of this run see, or with TEST_FOLDER several runs. It holds models and programs."""
     base = tmp_path_factory.getbasetemp()
-    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("TEST_FOLDER") or (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "programs"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])

@@ -38,7 +38,6 @@ REFUSED = {
 IN_CI = [  # `make test-long` has the other pairs
     ("lookahead", "dense", "regex", "plain", "sampled", "mesh"),
     ("recycling", "certified", "regex", "plain", "greedy", "alone"),
-    ("eagle3", "certified", "free", "skeleton", "sampled", "mesh"),
     ("unverified", "dense", "free", "skeleton", "sampled", "alone"),
     ("diffusion", "dense", "regex", "plain", "greedy", "mesh"),
 ]

@@ -6,6 +6,7 @@ A benchmark is a function under `@benchmark`. Its first argument is a `Bench`, a
 import argparse
 import importlib
 import inspect
+import itertools
 import os
 import platform
 import re
@@ -140,9 +141,9 @@ def print_machine() -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Prints Markdown, ready for the docs."""
-    for row in (headings, ["---"] * len(headings), *rows):
-        print("| " + " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row) + " |")
+    """Prints Markdown, ready for the docs. Each row appears as soon as it has been measured."""
+    for row in itertools.chain([headings, ["---"] * len(headings)], rows):
+        print("| " + " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row) + " |", flush=True)
     print(flush=True)
 
 

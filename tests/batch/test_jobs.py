@@ -15,7 +15,7 @@ import fsspec
 import jax
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from marks import slow
+from marks import long, slow
 
 import pdecode
 from pdecode import DataError, Sampling, progress, read_records, run_batch
@@ -245,9 +245,9 @@ def test_hosts_share_an_output_and_resume_in_another_number(lm, source, bucket, 
         lost._lease.renew()
 
 
-@pytest.mark.full
-def test_killed_at_20_random_moments(lm, folder, tmp_path):
-    source = write(tmp_path / "in.jsonl", [{"prompt": f"row {n}"} for n in range(3000)])
+@pytest.mark.parametrize("kills", [*slow(7), *long(20)])
+def test_killed_at_random_moments(lm, folder, tmp_path, kills):
+    source = write(tmp_path / "in.jsonl", [{"prompt": f"row {n}"} for n in range(150 * kills)])
     output, rng = tmp_path / "out.jsonl", random.Random(0)
     flags = "--method autoregressive --temperature 1 --seed 1 --max-new-tokens 8 --batch-size 2"
     command = ["batch", str(source), str(output), "--model", str(folder), *flags.split()]
@@ -261,7 +261,7 @@ def test_killed_at_20_random_moments(lm, folder, tmp_path):
         return job
 
     output.touch()
-    for kill in range(20):
+    for kill in range(kills):
         size, job = output.stat().st_size, start()
         while kill % 5 and output.stat().st_size <= size and job.is_alive():  # most kills land among the writes
             time.sleep(0.005)
@@ -269,7 +269,7 @@ def test_killed_at_20_random_moments(lm, folder, tmp_path):
         job.kill()
         job.join()
         assert job.exitcode == -signal.SIGKILL
-    assert 0 < len(outcomes(output)) < 3000
+    assert 0 < len(outcomes(output)) < 150 * kills
     (job := start()).join()
     assert job.exitcode == 0
     run_batch(lm, source, tmp_path / "calm.jsonl", **OPTIONS)

@@ -64,6 +64,8 @@ LONG = {
     "PARD",
     "four cards, verified blocks",
     "four cards, DSpark",
+    "four cards, EAGLE-3",
+    "recycling, int8, 8 rows",
 }
 NAMES = [
     pytest.param(name, marks=[FOUR_CARDS if "four" in name else ONE_CARD, *[pytest.mark.long] * (name in LONG)])
@@ -170,7 +172,7 @@ def test_many_tokens_take_ragged_products_and_nothing_computes_every_expert(job)
     "job",
     [
         pytest.param(Job(Jacobi(15), batch=4, layers=4, shape="qwen3.5-9b"), marks=ONE_CARD),
-        pytest.param(Job(Jacobi(15), cards=4, layers=4, shape="qwen3.5-9b"), marks=FOUR_CARDS),
+        pytest.param(Job(Jacobi(15), cards=4, layers=4, shape="qwen3.5-9b"), marks=[FOUR_CARDS, pytest.mark.long]),
     ],
     ids=["one card", "four cards"],
 )

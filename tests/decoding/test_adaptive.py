@@ -14,7 +14,7 @@ from pdecode.decoding import widths
 from pdecode.decoding.drafting.successors import SUCCESSORS
 
 METHOD = pdecode.Recycling(8, adaptive=True)
-KERNELS = pytest.mark.parametrize("kernels", ["auto", "xla"])
+KERNELS = pytest.mark.parametrize("kernels", ["auto", pytest.param("xla", marks=pytest.mark.full)])
 
 
 @functools.cache

@@ -52,7 +52,7 @@ PROMPTS = ["go C", "KLMNOPQRSTUV, from K", [40], "W", [tiny.END, 0, 50, tiny.END
 LIMIT = 20
 
 
-QUICK = ["autoregressive", "lookahead", "recycling", "verified blocks", "blocks", "diffusion"]
+QUICK = ["autoregressive", "lookahead", "recycling", "blocks", "diffusion"]
 QUICK += ["wide recycling"]  # CI takes only quick tests to the newest JAX
 LONG = [f"speculative: {draft}" for draft in ("int8 model", "PARD", "DeepSpec DSpark")]
 LONG += ["verified branches", "wide verified branches", "wide a user's drafter"]

@@ -76,7 +76,7 @@ def started(model, method, **options):
 opened, closed = jax.jit(lambda decoder, state: decoder.method.open_pass(decoder.model, state)), jax.jit(Decoder.step)
 
 
-@pytest.mark.parametrize("name", [EAGLE, *slow(*IN_CI), *long(*(x for x in FORMATS if x not in (EAGLE, *IN_CI)))])
+@pytest.mark.parametrize("name", [*slow(EAGLE, *IN_CI), *long(*(x for x in FORMATS if x not in (EAGLE, *IN_CI)))])
 def test_the_oracles_logits_and_trees(drafted, name):
     form, model = FORMATS[name], drafted(name).model
     (decoder, state), ids = started(model, Speculative(WIDTH, threshold=0, recycle=False)), form.ids()

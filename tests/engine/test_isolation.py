@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 import pytest
 import tiny
-from marks import long
+from marks import long, slow
 
 import pdecode
 from pdecode import Engine, PdecodeError, Regex, Sampling, generate
@@ -101,7 +101,7 @@ def essence(result):
     return result.stats.prompt_tokens, result.tokens, result.text, result.finish_reason, result.valid
 
 
-@pytest.mark.parametrize("count", [200, *long(5000)])
+@pytest.mark.parametrize("count", [*slow(200), *long(5000)])
 def test_sound_requests_among_odd_ones_from_several_threads(folder, count):
     lm, cache, done = with_a_nan_token(pdecode.load(folder)), pdecode.PromptCache(), threading.Event()
 
@@ -221,7 +221,7 @@ class Poisoner(pdecode.Drafter):
     "family, kernels",
     [
         ("llama", "auto"),
-        ("llama", "xla"),
+        pytest.param("llama", "xla", marks=pytest.mark.full),
         pytest.param("qwen3_5_moe", "xla", marks=pytest.mark.full),
         *(pytest.param(family, "auto", marks=pytest.mark.long) for family in ("qwen3_5", "lfm2", "gpt_oss")),
     ],

@@ -72,7 +72,7 @@ METHODS = {
     "blocks": pdecode.SetBlock(6, gamma=30.0, verify=False),
     "diffusion": pdecode.MaskedDiffusion(8, steps=2),
 }
-MARKS = dict.fromkeys(("verified blocks", "diffusion"), pytest.mark.full)
+MARKS = dict.fromkeys(("verified blocks", "blocks", "diffusion"), pytest.mark.full)
 MARKS |= dict.fromkeys(("jacobi", "lookahead", "verified branches"), pytest.mark.long)
 
 

@@ -59,6 +59,7 @@ def random_schema(rng, depth):
     return schema | ({"then": part(), "else": part()} if "if" in schema else {})
 
 
+@pytest.mark.full
 def test_rewriting_keeps_the_meaning():
     rng, compiled = random.Random(0), 0
     for _ in range(400):

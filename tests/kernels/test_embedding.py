@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from kernel_checks import PLATFORMS, lowered, memory_checked
 
 import pdecode
@@ -27,6 +28,7 @@ def test_lowers():
     assert PLATFORMS["tpu"][1] in lowered(tpu.take_rows, "tpu", *shapes)
 
 
+@pytest.mark.full
 def test_an_int8_model_gives_the_same_tokens_through_it(folder):
     ours, plain = (
         pdecode.generate(

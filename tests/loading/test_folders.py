@@ -44,6 +44,7 @@ def damaged(rng, content):
     )
 
 
+@pytest.mark.full
 def test_of_200_random_damages_none_loads_with_other_values(lm, tmp_path):
     bare = lm.replace(tokenizer=None)
     pdecode.save(lm, tmp_path / "model")

@@ -62,6 +62,7 @@ def test_it_runs_under_the_engine_on_its_own_arrays(mesh):
         assert_greedy(trained, [7], engine.submit([7], max_new_tokens=LIMIT, stop_tokens=[]).result().tokens)
 
 
+@pytest.mark.full
 def test_decode_and_score_take_the_module_itself():
     model, tokens, lengths = own_model(), np.array([PROMPTS[0]]), np.array([70])
     decoded = jax.jit(lambda model: pdecode.decode(model, tokens, lengths, method=METHOD, max_new_tokens=LIMIT))(model)

@@ -179,7 +179,7 @@ PROMPTS = [  # Two of them take several chunks of prefill, and invite copying.
 ]
 
 
-@pytest.mark.parametrize("rows", [*slow(slice(0, None, 2)), *long(slice(1, None, 2))], ids=["half", "the others"])
+@pytest.mark.parametrize("rows", [*slow(slice(4, 8)), *long(slice(4), slice(8, None))], ids=["four", "first", "last"])
 def test_real_greedy_tokens_equal_transformers(smol, rows):
     import torch
     from transformers import AutoModelForCausalLM

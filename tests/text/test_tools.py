@@ -8,7 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 import tiny
-from marks import slow
+from marks import long, slow
 
 import pdecode
 from pdecode import Options, Sampling, generate, generate_batch
@@ -246,7 +246,7 @@ def terse(lm, temperature=4.0):
     return Sampling(temperature, logit_bias=dict.fromkeys(spaces, -40.0) | {lm.tokenizer.vocab['"']: 16.0})
 
 
-@pytest.mark.parametrize("name", ["qwen", *slow("qwen3.5", "mistral", "llama", "gpt-oss")])
+@pytest.mark.parametrize("name", [*slow("qwen", "qwen3.5", "gpt-oss"), *long("mistral", "llama")])
 def test_a_call_is_whole_or_it_is_not_returned(lm, name):
     """The path may end after any of its parts, so a grammar could close it early."""
     path = {"type": "string", "pattern": "^/data(/[a-z]){0,4}$"}
