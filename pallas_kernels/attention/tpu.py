@@ -1,7 +1,8 @@
 """Block-masked attention for TPUs.
 
-The last grid axis walks the stored pages, a few at each step, and then the blocks of new keys. For a block that the
-tile does not see, the index map repeats a neighbour's index, so nothing is fetched, and the body is skipped.
+The last grid axis walks the stored pages, a few at each step and as far as the longest text goes, and then the blocks
+of new keys. For a block that the tile does not see, the index map repeats a neighbour's index, so nothing is fetched,
+and the body is skipped.
 """
 
 import functools
@@ -19,6 +20,7 @@ from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, RUN, Plan
 from pallas_kernels.launch import Interpret, pad_to, round_up
 
 _TILE_QUERIES = 512
+_LAYER, _STORED_STEPS = range(2)
 PAGES_PER_STEP = 4  # a step of the grid has a cost of its own, whatever it fetches
 
 
@@ -62,27 +64,29 @@ def attend(
     batch, key_heads, count, height, dim = queries.shape
     new_blocks, (_, runs, pages) = tiles.seen.shape[2], tiles.table.shape
     at_once = 0 if inputs.store is None else min(PAGES_PER_STEP, pages)
-    stored, stored_steps = (inputs.store or ())[:2] * at_once, at_once and pl.cdiv(pages, at_once)
+    stored = (inputs.store or ())[:2] * at_once
+    stored_steps = at_once and pl.cdiv(tiles.spans[..., END].max(), at_once)
+    scalars = jnp.array([inputs.layer, stored_steps], jnp.int32)  # in the order of `_LAYER` and `_STORED_STEPS`
 
     def span(spans: Any, row: Array, tile: Array, field: int) -> Array:
         return spans[(row * count + tile) * FIELDS + field]
 
-    def latest_seen(latest: Any, row: Array, tile: Array, step: Array) -> Array:
-        return latest[(row * count + tile) * new_blocks + jnp.maximum(step - stored_steps, 0)]
+    def latest_seen(latest: Any, row: Array, tile: Array, new_step: Array) -> Array:
+        return latest[(row * count + tile) * new_blocks + jnp.maximum(new_step, 0)]
 
     def stored_block(turn: int, b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
-        layer, spans, _, table = tables
+        scalars, spans, _, table = tables
         field = functools.partial(span, spans, b, t)
         block = jnp.maximum(jnp.minimum(jnp.maximum(step * at_once + turn, field(FIRST)), field(END) - 1), 0)
-        return layer[0], table[(b * runs + field(RUN)) * pages + block], h, 0, 0
+        return scalars[_LAYER], table[(b * runs + field(RUN)) * pages + block], h, 0, 0
 
     def new_block(b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
-        return b, h, jnp.maximum(latest_seen(tables[2], b, t, step), 0), 0
+        return b, h, jnp.maximum(latest_seen(tables[2], b, t, step - tables[0][_STORED_STEPS]), 0), 0
 
-    def kernel(_layer: Any, spans: Any, latest: Any, _table: Any, queries: Any, horizon: Any, *refs: Any) -> None:
+    def kernel(scalars: Any, spans: Any, latest: Any, _table: Any, queries: Any, horizon: Any, *refs: Any) -> None:
         keys, values, mask, *stored, outs, peak, total, sums = refs
         row, tile, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
-        field = functools.partial(span, spans, row, tile)
+        field, new_step = functools.partial(span, spans, row, tile), step - scalars[_STORED_STEPS]
 
         def keep(partial: Partial) -> None:
             peak[...], total[...], sums[...] = partial
@@ -102,12 +106,12 @@ def attend(
         for turn in range(at_once):
             add_stored(turn)
 
-        @pl.when((step >= stored_steps) & (latest_seen(latest, row, tile, step) == step - stored_steps))
+        @pl.when((new_step >= 0) & (latest_seen(latest, row, tile, new_step) == new_step))
         def add_new() -> None:
             visible = jnp.broadcast_to(mask[...][None], (sizes.group, *mask.shape)).reshape(height, -1) != 0
             keep(running().add(queries[...], keys[...], values[...], visible, cap))
 
-        @pl.when(step == stored_steps + new_blocks - 1)
+        @pl.when(new_step == new_blocks - 1)
         def finish() -> None:
             for out, values in zip(outs, (running().result, running().log_total)):
                 out[...] = values().astype(out.dtype)
@@ -140,7 +144,7 @@ def attend(
         interpret=interpret,
         name="block_masked_attention",
     )(
-        *(x.ravel() for x in (inputs.layer, tiles.spans, tiles.seen, tiles.table)),  # scalar memory pads each axis
+        *(x.ravel() for x in (scalars, tiles.spans, tiles.seen, tiles.table)),  # scalar memory pads each axis
         *(queries, tiles.horizon, keys, values, tiles.mask, *stored),
     )
 
