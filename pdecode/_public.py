@@ -26,6 +26,7 @@ from pdecode.errors import (
     DecodingError,
     PdecodeError,
     PromptError,
+    QueueFullError,
     SettingError,
 )
 from pdecode.grammar import Choice, Grammar, JsonSchema, Regex

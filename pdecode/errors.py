@@ -32,6 +32,22 @@ class DecodingError(PdecodeError):
     """Decoding started but could not go on."""
 
 
+class QueueFullError(PdecodeError):
+    """An engine has as many requests waiting as its `max_waiting` allows. Try again later."""
+
+
+def named(kind: type[PdecodeError], what: str, error: Exception, remedy: str = "") -> PdecodeError:
+    """Returns an error of pdecode's as it is, and any other as the cause of a `kind`."""
+    if isinstance(error, PdecodeError):
+        return error
+    cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+    if isinstance(error, FileNotFoundError):
+        cause = f"{error.filename or error} does not exist"
+    own = kind(f"{what}: {cause}. {remedy}".rstrip())
+    own.__cause__ = error
+    return own
+
+
 @contextlib.contextmanager
 def failures_named(kind: type[PdecodeError], what: str, remedy: str = "") -> Iterator[None]:
     """Turns any error into a `kind`. Stores and readers each raise errors of their own, bare Exceptions among them."""
@@ -39,8 +55,5 @@ def failures_named(kind: type[PdecodeError], what: str, remedy: str = "") -> Ite
         yield
     except PdecodeError:
         raise
-    except FileNotFoundError as error:
-        raise kind(f"{what}: {error.filename or error} does not exist. {remedy}".rstrip()) from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
-        raise kind(f"{what}: {cause}. {remedy}".rstrip()) from error
+        raise named(kind, what, error, remedy) from error

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pdecode.api import answer, listed_prompts, results_of
+from pdecode.api import answer, results_of
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.scoring import check_scorable
 from pdecode.engine.core import Core
+from pdecode.engine.samples import listed_prompts
 from pdecode.errors import PdecodeError, PromptError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.models.cache.layout import common_length

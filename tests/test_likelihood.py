@@ -17,13 +17,13 @@ def expected(context, continuation):
 
 
 def test_a_context_is_computed_once(lm, monkeypatch):
-    contexts, read, counts = [tiny.words(seed, size) for seed, size in enumerate((100, 37, 1))], Runner.prefill, []
+    contexts, read, counts = [tiny.words(seed, size) for seed, size in enumerate((100, 37, 1))], Runner.begin, []
 
-    def counting(runner, chunks, *others):
-        counts.extend(piece.size for chunk in chunks for piece in chunk)
-        return read(runner, chunks, *others)
+    def counting(runner, plan, *others):
+        counts.extend(chunk.size for chunk in plan.prefills)
+        return read(runner, plan, *others)
 
-    monkeypatch.setattr(Runner, "prefill", counting)
+    monkeypatch.setattr(Runner, "begin", counting)
     endings = [lambda context: oracle.greedy(context, 3), lambda _: [9], lambda _: tiny.words(7, 90), lambda _: [9, 9]]
     pairs = [(context, ending(context)) for ending in endings for context in contexts]
     found = loglikelihood(lm, *zip(*pairs))

@@ -81,7 +81,7 @@ ARGUMENTS = {
     "LanguageModel": "model tokenizer name",
     "Transformer": "embedding layers final_norm config",
 }
-ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError"
+ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError QueueFullError"
 MODEL = "model dtype weights adapter mesh kernels draft draft-weights long-context revision"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from pdecode.api import DEFAULT_BATCH_SIZE, shared_options
+from pdecode.api import DEFAULT_BATCH_SIZE
 from pdecode.batch import manifest
 from pdecode.batch.file_sink import FileSink, ParquetSink
 from pdecode.batch.inputs import InputOptions, JobInputs, Source, Version1Inputs
@@ -29,6 +29,7 @@ from pdecode.batch.terms import Terms
 from pdecode.batch.worker import Outcome, Worker
 from pdecode.checks import check_choice, check_integer, check_type
 from pdecode.engine.core import Core
+from pdecode.engine.samples import shared_options
 from pdecode.errors import DataError, SettingError
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.storage import Location

@@ -40,6 +40,7 @@ def device_masks_for(
     if not (distinct := list(dict.fromkeys(filter(None, rows)))):
         return None
     bases = bases_of(distinct)
-    columns = zip(*((bases[own], own.start, model.config.max_model_len) if own else (FREE, 0, 0) for own in rows))
+    context = model.config.max_model_len
+    columns = zip(*((bases[own], own.start, context, context) if own else (FREE, 0, 0, 0) for own in rows))
     words = np.concatenate([own.words for own in distinct])
     return DeviceMasks(jnp.asarray(words), *(jnp.array(column, jnp.int32) for column in columns))

@@ -26,6 +26,7 @@ class DeviceMasks(NamedTuple):
     bases: Array  # [B] where each row's begin
     states: Array  # [B] after its text
     rooms: Array  # [B] the length to which forced text may bring it
+    depths: Array  # [B] how deep in a tree forced text may stand
 
     def allowed(self, states: Array, vocab: int) -> Array:
         """Returns the bit masks [B, n, words] of the tokens that may follow `states` [B, n]."""
@@ -63,18 +64,23 @@ class DeviceMasks(NamedTuple):
         faults |= ~(shown & proposal.chosen).any(1, keepdims=True)
         return proposal._replace(masked=masked), ~(faults & ~passed_over).any()
 
-    def after(self, before: Rows, rows: Rows) -> tuple["DeviceMasks", Rows]:
-        """Follows what the rows have gained. An end token that is forced takes no pass, unless it is to be scored."""
+    def caught_up(self, since: Array, rows: Rows) -> "DeviceMasks":
+        """Follows each text from the length `since` [B], for which the states hold, to its end."""
+        since = jnp.where(self._free[:, 0], rows.lengths, since)
 
         def follow(offset: Array, states: Array) -> Array:
-            at = before.lengths + offset
+            at = since + offset
             return jnp.where((at < rows.lengths)[:, None], self._moved(states, rows.read(at, 1)), states)
 
-        states = lax.fori_loop(0, (rows.lengths - before.lengths).max(), follow, self.states[:, None])
-        only, sampler = self._only(states), rows.sampler
+        return self._replace(states=lax.fori_loop(0, (rows.lengths - since).max(), follow, self.states[:, None])[:, 0])
+
+    def after(self, before: Rows, rows: Rows) -> tuple["DeviceMasks", Rows]:
+        """Follows what the rows have gained. An end token that is forced takes no pass, unless it is to be scored."""
+        masks = self.caught_up(before.lengths, rows)
+        only, sampler = self._only(masks.states[:, None]), rows.sampler
         ends = ((only >= 0) & rows.is_stop(only))[:, 0] & (sampler.logprobs == Logprobs.NONE) & ~sampler.biased
         rows = rows.commit(only, 1 * ends, no_scores(only.shape, sampler.room), rows.passes[:, None])
-        return self._replace(states=states[:, 0]), rows
+        return masks, rows
 
     @property
     def _free(self) -> Array:
@@ -125,7 +131,8 @@ class DeviceMasks(NamedTuple):
             states = jnp.where(new, self._moved(here, only), states)
             return jnp.where(new, only, tokens), parents, states, target, jnp.where(follows | adds, room - 1, 0)
 
-        room = jnp.where(rows.running[:, None] & ~self._free, (self.rooms - rows.lengths)[:, None] - 1, 0)
+        room = jnp.minimum(self.rooms - rows.lengths - 1, self.depths)[:, None]
+        room = jnp.where(rows.running[:, None] & ~self._free, room, 0)
         walk: tuple[Array, ...] = tree.tokens, tree.parents.astype(jnp.int32), states, jnp.zeros_like(room), room
         tokens, parents, states, *_ = lax.while_loop(lambda walk: (walk[-1] > 0).any(), descend, walk)
         return tree._replace(tokens=tokens, parents=parents), states

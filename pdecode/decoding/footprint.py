@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.launch import power_of_two
 from pdecode import sharding
 from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.state import OCCURRENCE_SLOTS
 from pdecode.models import CacheLayout, PagedModel, bytes_per_device, total_bytes
 from pdecode.models.cache.layout import with_snapshots
 from pdecode.models.memory import check_fits, weight_bytes
 
 _MOST_ROWS = 2**24
+_WHOLE_QUESTION = 64  # tokens: a short one with its template, which a second chunk would read the weights again for
 _LOGIT_COPIES = 3  # as they are, after the penalties, and as the cut-offs weigh them
 _WIDE_LOGIT_COPIES = 5  # as the GPU compiler keeps them, where a pass has several tokens of each row
 
@@ -27,6 +30,8 @@ class Footprint:
     head_index: int
     together: bool  # whether each row has a chunk of prefill to itself; otherwise a shard's rows share one
     pass_width: int
+    follows_prompts: bool
+    open_ended: bool = False  # whether it is an engine's
 
     @staticmethod
     def of(decoder: Decoder, together: bool = False, weights: int | None = None) -> "Footprint":
@@ -35,7 +40,20 @@ class Footprint:
         tables = bytes_per_device(jax.eval_shape(lambda: decoder.method.new_memory(model)))
         index //= sharding.axis_size(model.mesh, "model")
         weights = (weight_bytes(model) if weights is None else weights) + bytes_per_device(_arrays(decoder.method))
-        return Footprint(model, decoder.cache_layout, weights, tables, index, together, decoder.method.pass_width)
+        of_method = decoder.method.pass_width, decoder.method.follows_prompts
+        return Footprint(model, decoder.cache_layout, weights, tables, index, together, *of_method)
+
+    def prefill_budgets(self, rows: int, shape: Shape) -> tuple[int, ...]:
+        """Returns the device's budgets for a shard of so many rows.
+
+        A call has none that its prompts would not fill, and no small one, which would not earn back its compiling.
+        """
+        device, least, most = self.model.device, 0, power_of_two(rows * shape.text)
+        if not self.open_ended:
+            least = device.chunk_size(1)
+            most = min(most, max(most // 8, _WHOLE_QUESTION, least))
+        budgets = device.prefill_budgets(self.model.skips_padding)
+        return tuple(sorted({min(max(budget, least), most) for budget in budgets}))
 
     def parts(self, rows: int, shape: Shape, pages: Sequence[int] | None = None) -> dict[str, int]:
         """`pages` are those of each pool on each device; by default, every row's text is full and its own.
@@ -43,7 +61,8 @@ class Footprint:
         The scratch is an estimate: the compiler decides it.
         """
         model, config, layout = self.model, self.model.config, self.layout
-        own, chunk = sharding.share(model.mesh, "data", rows), model.device.chunk_size(rows if self.together else 1)
+        own, device = sharding.share(model.mesh, "data", rows), model.device
+        chunk = device.chunk_size(rows) if self.together else self.prefill_budgets(own, shape)[-1]
         if pages is None:
             pages = [own * count for count in layout.held(shape.text, 0 if self.together else chunk)]
             states = own if self.together else with_snapshots(own)
@@ -52,7 +71,8 @@ class Footprint:
         activations = 4 * 3 * sharding.share(model.mesh, "model", config.mlp.intermediate_size)
         activations += 4 * 4 * config.hidden_size
         activations += 4 * 4 * config.moe.top_k * config.hidden_size  # a round of experts has twice the usual room
-        at_once = max(min(chunk, shape.text) * own if self.together else chunk, own * self.pass_width)
+        trees = own * self.pass_width
+        at_once = max(min(chunk, shape.text) * own, trees) if self.together else chunk + trees
         new_kv = sum(pool.page_bytes for pool in layout.pools if not pool.recurrent) // layout.page_size
         if config.recurrence.layers:  # what each keeps for the commit, and what one needs while it runs
             key_heads, heads, keys, values = config.recurrence.delta or (0, 1, 0, config.hidden_size)
@@ -66,8 +86,8 @@ class Footprint:
             prefill += 2 * stack * jnp.dtype(model.dtype).itemsize
         plain = _LOGIT_COPIES * max(own * max(2 * config.canvas, 1), model.device.free_width)
         wide = _WIDE_LOGIT_COPIES * own * self.pass_width if self.pass_width > 1 else 0
-        scored = max(plain, wide, at_once if self.draft_tables else 0)  # A drafter may learn from a chunk's logits.
-        row = 8 * config.vocab_size + 4 * shape.text + 8 * shape.outputs
+        scored = max(plain, wide, at_once if self.follows_prompts else 0)  # It may learn from a chunk's logits.
+        row = OCCURRENCE_SLOTS + 4 * shape.text + 8 * shape.outputs * self.together
         return {
             "weights": self.weights,
             "cache": layout.size(pages),

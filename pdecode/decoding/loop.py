@@ -100,10 +100,6 @@ class Decoder:
     def without_layers(self) -> "Decoder":
         return self.replace(model=self.model.without_layers())
 
-    @property
-    def target_layers(self) -> tuple[int, ...]:
-        return self.method.target_layers if self.model.draft is None else self.model.draft.target_layers
-
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
         return self.model.empty_cache(pages if self.method.uses_cache else (), shards)
 
@@ -145,9 +141,11 @@ class Decoder:
     def run(self, state: State, passes: Array | int = 2**30, pauses: Array | None = None) -> State:
         """Steps on the device until every row has ended, or `passes` are spent.
 
-        With `pauses` [B], it also returns as soon as a row that is running ends, or its text is that long.
+        With `pauses` [B], it also returns after the pass in which a row ends or its text becomes that long. A row
+        whose pause is 0 is passed over. If another has ended already, the host is about to replace it, and so the
+        loop returns after one pass.
         """
-        goes_on = _going_on(state.rows, passes, pauses)
+        goes_on = _going_on(passes, pauses)
         return lax.while_loop(goes_on, lambda carry: (carry[0] + 1, self.step(carry[1])), (jnp.int32(0), state))[1]
 
     def run_blocks(self, state: State, passes: Array | int, pauses: Array) -> tuple[State, Any, Array]:
@@ -155,7 +153,7 @@ class Decoder:
 
         It stops inside a pass that the host must review, and gives its draft.
         """
-        goes_on = _going_on(state.rows, passes, pauses)
+        goes_on = _going_on(passes, pauses)
 
         def step(carry: tuple[Array, State, Any, Array]) -> tuple[Array, State, Any, Array]:
             opened, draft = self.method.open_pass(self.model, self.sharded(carry[1]))
@@ -178,12 +176,12 @@ class Decoder:
         return State(state.cache.sharded(mesh), rows, scratch, memory, masks)
 
 
-def _going_on(first: Rows, passes: Array | int, pauses: Array | None) -> Callable[[tuple[Any, ...]], Array]:
+def _going_on(passes: Array | int, pauses: Array | None) -> Callable[[tuple[Any, ...]], Array]:
     """Returns the condition of a loop that carries its count of passes, and then the state."""
 
     def goes_on(carry: tuple[Any, ...]) -> Array:
         rows = carry[1].rows
-        calls = False if pauses is None else (first.running & (~rows.running | (rows.lengths >= pauses))).any()
-        return (carry[0] < passes) & rows.running.any() & ~jnp.bool_(calls)
+        calls = False if pauses is None else ((pauses > 0) & (~rows.running | (rows.lengths >= pauses))).any()
+        return (carry[0] < passes) & rows.running.any() & ~((carry[0] > 0) & calls)
 
     return goes_on

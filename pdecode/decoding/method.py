@@ -10,7 +10,7 @@ from pdecode.checks import check_integer
 from pdecode.decoding import branches, widths
 from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
-from pdecode.decoding.tree import Tree, Verdict, run_tree
+from pdecode.decoding.tree import Pass, Tree, Verdict, run_tree
 from pdecode.decoding.verifier import verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
@@ -41,6 +41,14 @@ class Method(Settings):
     def target_layers(self) -> tuple[int, ...]:
         """The model's layers whose states it is shown, in each `Chunk` and `Verdict`."""
         return ()
+
+    def layers_shown(self, model: PagedModel) -> tuple[int, ...]:
+        """Returns the layers whose states a pass must give: those that the model's draft reads, or else its own."""
+        return self.target_layers if model.draft is None else model.draft.target_layers
+
+    @property
+    def follows_prompts(self) -> bool:
+        return type(self).follow_prompt is not Method.follow_prompt
 
     @property
     def uses_cache(self) -> bool:
@@ -130,8 +138,8 @@ class Drafter(Method):
         """Whether `open_pass` needs more of it than `without_layers` leaves."""
         return self.uses_draft
 
-    def compiled_widths(self, model: PagedModel, batch: int) -> tuple[int, ...]:
-        """Returns the widths at which `run_tree` compiles the pass."""
+    def token_budgets(self, model: PagedModel, batch: int) -> tuple[int, ...]:
+        """Returns the budgets at which `run_tree` compiles the pass."""
         return ()
 
     def forced_nodes(self, model: PagedModel, batch: int, width: int) -> int:
@@ -147,18 +155,23 @@ class Drafter(Method):
         return state, self._checked_draft(state)
 
     def close_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
-        batch, width = draft.tokens.shape
-        own, compiled = width if allowed is None else self.longest_commit(state), self.compiled_widths(model, batch)
-        if own < width and not model.skips_padding:
-            compiled = *(compiled or [own]), width
-        elif own < width:
-            compiled = ()
-        seen = run_tree(model, head, state, draft, self.target_layers, compiled)
+        seen = self.run_pass(model, head, state, draft, constrained=allowed is not None)
+        return self.accept(model, head, state, seen, allowed)
+
+    def run_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, constrained: bool) -> Pass:
+        """Runs the model, which is the first part of `close_pass`. A `constrained` draft may have been widened."""
+        (batch, width), budgets = draft.tokens.shape, self.token_budgets(model, len(draft.tokens))
+        if constrained and (own := self.longest_commit(state)) < width:
+            budgets = widths.with_forced(model, batch, budgets, own, width)
+        return run_tree(model, head, state, draft, self.layers_shown(model), budgets)
+
+    def accept(self, model: PagedModel, head: Head, state: State, seen: Pass, allowed: Array | None) -> State:
+        """Verifies the draft and learns from it, which is the rest of `close_pass`."""
+        width = seen.tree.tokens.shape[1]
+        own = width if allowed is None or self.sees_forced else self.longest_commit(state)
         state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
-            return self.observe(
-                state, verdict if own == width or self.sees_forced else verdict.within(own, seen.lineage)
-            )
+            return self.observe(state, verdict if own == width else verdict.within(own, seen.lineage))
 
     def _checked_draft(self, state: State) -> Tree:
         with jax.named_scope("propose"):

@@ -24,7 +24,7 @@ from pdecode.grammar import Constraint
 from pdecode.head import CertifiedHead, Head
 from pdecode.models import PagedModel, model_of
 from pdecode.sampling import Logprobs, Sampler, Sampling
-from pdecode.sampling.draw import Bias
+from pdecode.sampling.history import NO_TOKEN, Bias
 from pdecode.sampling.noise import row_keys
 
 
@@ -139,12 +139,12 @@ def init(
     mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
     sampling.check_ids(model.config.vocab_size)
     check_number("min_new_tokens", min_new_tokens, 0, max_new_tokens)
-    bias = sampling.logit_bias or {}
+    bias = sampling.logit_bias or {NO_TOKEN: 0.0}
     sampler = Sampler.greedy(batch).replace(
         keys=jnp.asarray(row_keys(key, batch, n)),
         logprobs=per_row("logprobs", int(mode), jnp.int32),
         min_new_tokens=per_row("min_new_tokens", min_new_tokens, jnp.int32),
-        biased=jnp.full(batch, bool(bias)),
+        biased=jnp.full(batch, bool(sampling.logit_bias)),
         **{name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.numbers},
     )
     prompts = Prompts(
@@ -153,7 +153,7 @@ def init(
         limits=jnp.minimum(per_row("limits", max_new_tokens if limits is None else limits, jnp.int32), max_new_tokens),
         stop_tokens=jnp.tile(jnp.pad(stops, (0, -len(stops) % 8 if len(stops) else 8), constant_values=-1), (batch, 1)),
         sampler=sampler,
-        bias=Bias(*(jnp.tile(jnp.array(list(x)), (batch, 1)) for x in (bias, bias.values()))) if bias else None,
+        bias=Bias(*(jnp.tile(jnp.array(list(x)), (batch, 1)) for x in (bias, bias.values()))),
     )
     method = decoder.method
     masks = None if constraint is None else device_masks_for(method, model, constraint, stop_tokens, len(tokens), n)
@@ -248,7 +248,7 @@ def _finish(decoder: Decoder, state: State) -> tuple[Decoded, State]:
 
 
 def _result(state: State) -> Decoded:
-    rows, outputs = state.rows, state.rows.commits.shape[1]
+    rows, outputs = state.rows, state.rows.outputs
     tokens = jnp.where(jnp.arange(outputs) < rows.produced[:, None], rows.read(rows.prompt_lengths, outputs), 0)
     return Decoded(tokens, rows.produced, rows.scores[..., 0], rows.status, rows.passes, rows.commits, state.memory)
 

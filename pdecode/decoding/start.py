@@ -9,7 +9,7 @@ from jax import Array, lax
 from pdecode import sharding
 from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.loop import Decoder, Shape, bucket
-from pdecode.decoding.prefill import Pieces, prefill_chunk
+from pdecode.decoding.prefill import Pieces, PrefillBatch
 from pdecode.decoding.state import Prompts, Rows, State
 from pdecode.models import Cache
 
@@ -66,8 +66,9 @@ def _prefill(
 
     def add_chunk(carry: tuple[Cache, Array, Any]) -> tuple[Cache, Array, Any]:
         cache, hidden, memory = carry
-        pieces = Pieces(text, lengths, jnp.minimum(lengths - cache.lengths, size))
-        cache, chunk, last = prefill_chunk(model, cache, pieces, (batch, size, size), decoder.target_layers)
-        return cache, jnp.where(pieces.counts[:, None] > 0, last, hidden), decoder.follow(memory, chunk)
+        counts = jnp.minimum(lengths - cache.lengths, size)[:, None]
+        packed = PrefillBatch.of(cache, text, Pieces(0 * counts, counts, lengths[:, None]), size, size)
+        cache, chunk, last = packed.run(model, cache, decoder.method.layers_shown(model))
+        return cache, jnp.where(counts > 0, last, hidden), decoder.follow(memory, chunk)
 
     return lax.while_loop(lambda carry: (carry[0].lengths < lengths).any(), add_chunk, carry)

@@ -12,10 +12,11 @@ from pdecode.head import Tally
 from pdecode.models import Cache, PagedModel
 from pdecode.ops import Backend
 from pdecode.sampling import Draw, Sampler
-from pdecode.sampling.draw import ENDS_TEXT, IN_PROMPT, Bias, counted
+from pdecode.sampling.history import Bias, History, fold_text
 from pdecode.sampling.scores import no_scores
 
 NO_TEMPLATE = -2
+OCCURRENCE_SLOTS = 2**14
 
 
 class Status(enum.IntEnum):
@@ -46,10 +47,11 @@ class Prompts(NamedTuple):
     limits: Any  # [B] new tokens
     stop_tokens: Any  # [B, n] ids, or -1
     sampler: Sampler
+    bias: Bias
     template: Any = None  # [B, outputs] for infilling: given tokens, or -1; `NO_TEMPLATE` throughout for none
     produced: Any = 0  # [B] for a row that resumes: how much of its text is output
     passes: Any = 0  # [B] likewise
-    bias: Bias | None = None
+    private: Any = False  # [B]
 
 
 class Rows(struct.PyTreeNode):
@@ -61,29 +63,32 @@ class Rows(struct.PyTreeNode):
     banned: Array  # [B, n]
     sampler: Sampler
     template: Array | None
-    seen: Array  # [B, V] for the penalties
-    bias: Array  # [B, V]
+    bias: Bias
+    occurrences: Array  # [B, OCCURRENCE_SLOTS] see `may_contain`
+    private: Array  # [B] whether a drafter must keep nothing of its text for other rows
     status: Array  # [B]
     passes: Array  # [B]
     scores: Array  # [B, outputs, 1 + 2n]; or fewer, in a ring, where the host takes them away as they come
-    commits: Array  # [B, outputs] the pass that settled each token, from 1
+    commits: Array  # [B, outputs], or a ring likewise: the pass that settled each token, from 1
     tally: Tally
+    outputs: int = struct.field(pytree_node=False)  # the highest limit
+    vocab: int = struct.field(pytree_node=False)
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
     backend: Backend | None = struct.field(pytree_node=False, default=None)
 
     @staticmethod
-    def start(model: PagedModel, prompts: Prompts, outputs: int, scored: int | None = None) -> "Rows":
+    def start(model: PagedModel, prompts: Prompts, outputs: int, ring: int | None = None) -> "Rows":
         config, (batch, capacity) = model.config, prompts.text.shape
-        prompt_lengths, places = prompts.lengths - prompts.produced, jnp.arange(capacity)
-        in_text, in_prompt = places < prompts.lengths[:, None], places < prompt_lengths[:, None]
-        text = jnp.where(in_text, prompts.text, 0)
+        prompt_lengths = prompts.lengths - prompts.produced
+        text = jnp.where(jnp.arange(capacity) < prompts.lengths[:, None], prompts.text, 0)
         limits = jnp.minimum(jnp.minimum(prompts.limits, outputs), config.max_model_len - prompt_lengths)
         unknown_id = ((text < 0) | (text >= config.vocab_size)).any(1)
         bad = unknown_id | (prompts.lengths < 1) | (prompts.lengths >= config.max_model_len)
-        prompt_ids = jnp.where(in_prompt, text, config.vocab_size)
-        seen = _set(jnp.zeros((batch, config.vocab_size), jnp.int32), prompt_ids, IN_PROMPT)
-        seen += ENDS_TEXT * (jnp.arange(config.vocab_size) == prompts.stop_tokens[:, :, None]).any(1)
-        bias = jnp.zeros(seen.shape, jnp.float32)
+
+        def mark(occurrences: Array, positions: Array, _: Array) -> Array:
+            return _marked(occurrences, text[:, positions], positions < prompts.lengths[:, None])
+
+        unmarked = jnp.zeros((batch, OCCURRENCE_SLOTS), bool)
         banned = jnp.full((batch, int(config.mask_token is not None)), config.mask_token or 0, jnp.int32)
         if prompts.template is not None:  # an end token in a gap would cut off the text after it
             infills = prompts.template[:, :1] != NO_TEMPLATE
@@ -97,13 +102,16 @@ class Rows(struct.PyTreeNode):
             banned=banned,
             sampler=prompts.sampler,
             template=prompts.template,
-            seen=counted(seen, jnp.where(in_text & ~in_prompt, text, config.vocab_size)),
-            bias=bias if prompts.bias is None else _set(bias, *prompts.bias),
+            bias=prompts.bias,
+            occurrences=fold_text(mark, unmarked, prompts.lengths.max(), capacity, model.device.wide),
+            private=jnp.zeros(batch, bool) | prompts.private,
             status=_status((bad, Status.BAD_PROMPT), (limits < 1, Status.LENGTH)),
             passes=jnp.zeros(batch, jnp.int32) + prompts.passes,
-            scores=no_scores((batch, scored or outputs), prompts.sampler.room),
-            commits=jnp.zeros((batch, outputs), jnp.int32),
+            scores=no_scores((batch, ring or outputs), prompts.sampler.room),
+            commits=jnp.zeros((batch, ring or outputs), jnp.int32),
             tally=Tally.zeros(batch),
+            outputs=outputs,
+            vocab=config.vocab_size,
             wide=model.device.wide,
             backend=model.backend.anywhere(),
         )
@@ -125,7 +133,12 @@ class Rows(struct.PyTreeNode):
         return self.read(self.lengths - count, count)
 
     def draw(self, allowed: Array | None = None) -> Draw:
-        return Draw(self.sampler, self.produced, self.seen, self.bias, self.banned, allowed, self.wide)
+        history = History(self.text, self.lengths, self.prompt_lengths, self.stop_tokens, self.bias)
+        return Draw(self.sampler, self.produced, history, self.banned, self.vocab, allowed, wide=self.wide)
+
+    def may_contain(self, tokens: Array) -> Array:
+        """Returns whether each of one row's `tokens` is in its text. Ids share slots, so a few others are too."""
+        return self.occurrences[tokens % OCCURRENCE_SLOTS]
 
     def is_stop(self, tokens: Array) -> Array:
         return (tokens[:, :, None] == self.stop_tokens[:, None, :]).any(-1)
@@ -148,11 +161,12 @@ class Rows(struct.PyTreeNode):
         def write(array: Array, at: Array, values: Array) -> Array:
             return _set(array, jnp.where(taken, at, array.shape[1]), values)
 
+        in_ring = (self.produced[:, None] + offsets) % self.scores.shape[1]
         return self.replace(
             text=write(self.text, self.lengths[:, None] + offsets, tokens),
-            scores=write(self.scores, (self.produced[:, None] + offsets) % self.scores.shape[1], scores),
-            commits=write(self.commits, self.produced[:, None] + offsets, commits),
-            seen=counted(self.seen, jnp.where(taken, tokens, self.seen.shape[1])),
+            scores=write(self.scores, in_ring, scores),
+            commits=write(self.commits, in_ring, commits),
+            occurrences=_marked(self.occurrences, tokens, taken),
             lengths=lengths,
             status=jnp.where(self.running, status, self.status),
         )
@@ -182,6 +196,10 @@ def _status(*cases: tuple[Array, Status]) -> Array:
     for holds, value in reversed(cases):
         status = jnp.where(holds, jnp.int32(value), status)
     return status
+
+
+def _marked(occurrences: Array, tokens: Array, real: Array) -> Array:
+    return _set(occurrences, jnp.where(real, tokens % OCCURRENCE_SLOTS, OCCURRENCE_SLOTS), True)
 
 
 def _set(array: Array, columns: Array, values: Array | int) -> Array:

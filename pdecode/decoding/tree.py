@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.launch import pad_to
 from pdecode.decoding import branches
 from pdecode.decoding.state import Rows, State
 from pdecode.errors import SettingError
 from pdecode.head import Head
 from pdecode.models import Cache, ForwardBatch, PagedModel, at_places
+from pdecode.models.batch import Output
+from pdecode.models.flat import Section, flatten
 from pdecode.sampling import Sampler
 
 
@@ -134,21 +135,14 @@ def path_to(last: Array, lineage: Array) -> Array:
 
 
 def run_tree(
-    model: PagedModel, head: Head, state: State, tree: Tree, layers: Sequence[int], widths: Sequence[int] = ()
+    model: PagedModel, head: Head, state: State, tree: Tree, layers: Sequence[int], budgets: Sequence[int] = ()
 ) -> Pass:
-    """Runs a tree through the model. Rows that have ended, and nodes that hold no token, are padding.
+    """Runs a tree through the model.
 
-    Given several `widths` in rising order, it runs the first that leaves out only padding.
+    Given several token `budgets` for a shard, in rising order, it packs all rows' nodes into the first that holds them.
     """
-    mask = lineage = tree.lineage()
-    positions = state.cache.lengths[:, None] + lineage.sum(-1, dtype=jnp.int32) - 1
-    slots, real = None, tree.tokens >= 0
-    if tree.blocks is not None:
-        slots = tree.blocks > 0
-        real |= slots
-        mask |= slots[:, :, None] & (tree.blocks[:, :, None] == tree.blocks[:, None, :])
-    tokens = jnp.clip(tree.tokens, 0, model.config.vocab_size - 1)
-    batch = ForwardBatch(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])
+    lineage = tree.lineage()
+    batch, shards = _forward_batch(model, state, tree, lineage), state.cache.shards
 
     def look(
         model: PagedModel, head: Head, cache: Cache, sampler: Sampler, batch: ForwardBatch
@@ -156,19 +150,41 @@ def run_tree(
         hidden, new_kv, states = model.forward(cache, batch, layers)
         return hidden, head.scan(model, hidden, sampler), new_kv, states
 
-    def run(width: int) -> tuple[Array, Array, Any, Array]:
-        narrow = jax.tree.map(lambda x: x[:, :width], batch)
-        narrow = narrow._replace(mask=narrow.mask[..., :width])
-        hidden, estimates, new_kv, states = look(model, head, state.cache, state.rows.sampler, narrow)
-        if width == mask.shape[1]:
-            return hidden, estimates, new_kv, states
-        hidden, estimates, states = (pad_to(x, 1, mask.shape[1]) for x in (hidden, estimates, states))
-        return hidden, estimates, jax.tree.map(lambda x: pad_to(x, 2, mask.shape[1]), new_kv), states
+    def run(budget: int) -> tuple[Array, Array, Any, Array]:
+        if shards * budget >= tree.tokens.size:
+            return look(model, head, state.cache, state.rows.sampler, batch)
+        section = Section.packed(batch, shards, budget)
+        hidden, estimates, *rest = look(model, head, state.cache, state.rows.sampler, flatten([section]))
+        hidden, new_kv, states = section.output(Output(hidden, *rest))
+        return hidden, model.by_token(section.own(estimates)), new_kv, states
 
-    if branches.are_split(model, mask.shape[1]):
+    if branches.are_split(model, tree.tokens.shape[1]):
         return Pass(tree, lineage, *branches.run_split(look, model, head, state, batch))
-    if len(widths) < 2:
-        return Pass(tree, lineage, *run(mask.shape[1]))
-    needed = jnp.where(batch.mask.any(2), jnp.arange(mask.shape[1]) + 1, 0).max()
-    choice = (needed > jnp.array(widths[:-1])).sum()
-    return Pass(tree, lineage, *lax.switch(choice, [functools.partial(run, width) for width in widths]))
+    if len(budgets) < 2:
+        return Pass(tree, lineage, *run(tree.tokens.size))
+    needed = batch.mask.any(2).reshape(shards, -1).sum(1).max()
+    choice = (needed > jnp.array(budgets[:-1])).sum()
+    return Pass(tree, lineage, *lax.switch(choice, [functools.partial(run, budget) for budget in budgets]))
+
+
+def run_tree_beside(
+    model: PagedModel, head: Head, state: State, tree: Tree, layers: Sequence[int], chunk: ForwardBatch
+) -> tuple[Pass, Output]:
+    """Runs a tree and a prefill `chunk` of other rows in one pass. Returns the chunk's output too."""
+    lineage = tree.lineage()
+    batch = flatten([Section(x, state.cache.shards) for x in (_forward_batch(model, state, tree, lineage), chunk)])
+    output = model.forward(state.cache, batch, layers)
+    (hidden, new_kv, states), of_chunk = (section.output(output) for section in batch.sections)
+    return Pass(tree, lineage, hidden, head.scan(model, hidden, state.rows.sampler), new_kv, states), of_chunk
+
+
+def _forward_batch(model: PagedModel, state: State, tree: Tree, lineage: Array) -> ForwardBatch:
+    """Rows that have ended, and nodes that hold no token, are padding."""
+    positions = state.cache.lengths[:, None] + lineage.sum(-1, dtype=jnp.int32) - 1
+    mask, slots, real = lineage, None, tree.tokens >= 0
+    if tree.blocks is not None:
+        slots = tree.blocks > 0
+        real |= slots
+        mask |= slots[:, :, None] & (tree.blocks[:, :, None] == tree.blocks[:, None, :])
+    tokens = jnp.clip(tree.tokens, 0, model.config.vocab_size - 1)
+    return ForwardBatch(tokens, positions, mask, slots, slots).only(real & state.rows.running[:, None])

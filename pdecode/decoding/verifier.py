@@ -51,7 +51,8 @@ def _walk_in_turn(model: PagedModel, head: Head, rows: Rows, seen: Pass, allowed
 
     def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
         rows, frontier, node, live = walk
-        hidden, estimates, mask = at_places((seen.hidden, seen.estimates, allowed), node)
+        by_node = seen.hidden, seen.estimates, allowed
+        hidden, estimates, mask = at_places(by_node, node) if width > 1 else jax.tree.map(lambda x: x[:, 0], by_node)
         rows, token = extend(model, head, rows, hidden, estimates, mask, live)
         frontier = _holds(seen.tree, token[:, None]) & jnp.take_along_axis(frontier, seen.tree.parents, 1, mode="clip")
         live &= rows.running & frontier.any(1)

@@ -1,6 +1,7 @@
 """Chooses each pass's width: a draft stays if it is likelier to be accepted than its place in the pass costs.
 
-The CPU kernels skip padding, so there each row has its own width. Elsewhere all rows take one of a few compiled ones.
+The CPU kernels skip padding, so there a pass holds just the drafts that pay. Elsewhere it is compiled for a few token
+budgets, and the best budget goes to the likeliest drafts of all rows.
 """
 
 import math
@@ -18,6 +19,7 @@ _WORTH_COMPILING = 1.1  # a narrower pass, beside one that costs so many plain o
 _FREE_SLOWDOWN = 1.03
 _MOST_COMPILED = 3
 MOST_FORCED, _FORCED_SLOWDOWN = 16, 1.5
+_NEIGHBOURLY_SLOWDOWN = 1.05  # what one row's forced text may cost rows that have no constraint
 _FORCED_IN_ALL, _FEWEST_FORCED = 32, 3
 
 
@@ -27,10 +29,10 @@ def slowdown(model: PagedModel, batch: int, width: float) -> float:
     return _cost(model, rows, width) / model.pass_cost(rows)
 
 
-def compiled_widths(model: PagedModel, batch: int, width: int) -> tuple[int, ...]:
-    """Returns the widths at which a pass is compiled, in rising order.
+def token_budgets(model: PagedModel, batch: int, width: int) -> tuple[int, ...]:
+    """Returns the tokens of a shard for which a pass is compiled, in rising order.
 
-    The last is `width`, and the first costs next to nothing over a plain pass.
+    The last gives every row the whole `width`, and the first costs next to nothing over a plain pass.
     """
     widths = [width]
     while not model.skips_padding and slowdown(model, batch, widths[0]) > _WORTH_COMPILING:
@@ -38,7 +40,20 @@ def compiled_widths(model: PagedModel, batch: int, width: int) -> tuple[int, ...
             widths.insert(0, width // 2)
         else:
             widths.insert(0, max(w for w in range(1, widths[0]) if slowdown(model, batch, w) <= _FREE_SLOWDOWN))
-    return tuple(widths)
+    return tuple(_rows_per_shard(model, batch) * own for own in widths)
+
+
+def with_forced(model: PagedModel, batch: int, budgets: tuple[int, ...], own: int, width: int) -> tuple[int, ...]:
+    """Returns the budgets for trees of a drafter's `own` width that were widened. One row's forced text comes cheap."""
+    rows = _rows_per_shard(model, batch)
+    return () if model.skips_padding else (*budgets[:-1], rows * own + (width - own) * (rows > 1), rows * width)
+
+
+def spare_tokens(model: PagedModel, batch: int) -> int:
+    """Returns the forced tokens that a row may add to a pass without holding up the others."""
+    rows = _rows_per_shard(model, batch)
+    most = _NEIGHBOURLY_SLOWDOWN * model.pass_cost(rows)
+    return max(n for n in range(MOST_FORCED + 1) if model.pass_cost(rows + n) <= most)
 
 
 def affordable(model: PagedModel, batch: int, width: int) -> int:
@@ -63,14 +78,23 @@ def prices(model: PagedModel, running: Array, width: int, rate: float) -> Array:
 def narrowed(model: PagedModel, tree: Tree, running: Array, prices: Array) -> Tree:
     """Returns the tree without the drafts that do not pay. The nodes must stand in the order of their confidences."""
     assert tree.confidences is not None
-    profits, places = tree.confidences - prices, jnp.arange(len(prices))
+    (batch, width), places = tree.tokens.shape, jnp.arange(len(prices))
     if model.skips_padding:
-        kept = places < jnp.where(profits < 0, places, len(places)).min(1, keepdims=True)
+        kept = places < jnp.where(tree.confidences < prices, places, width).min(1, keepdims=True)
     else:
-        widths = np.array(compiled_widths(model, *profits.shape))
-        totals = jnp.cumsum(jnp.where(running[:, None], tree.confidences, 0).sum(0) - running.sum() * prices)
-        kept = places < jnp.asarray(widths)[totals[widths - 1].argmax()]
+        rows, budgets = _rows_per_shard(model, batch), np.array(token_budgets(model, batch, width))
+        worth = jnp.where(running[:, None], jnp.where(places == 0, 2, jnp.maximum(tree.confidences, 0)), -1)
+        ranks = _ranks(worth.reshape(sharding.row_shards(model.mesh, batch), -1)).reshape(batch, width)
+        gains = jnp.where(ranks < budgets[:, None, None], jnp.maximum(worth, 0), 0).sum((1, 2))
+        costs = running.sum() * jnp.cumsum(prices)[budgets // rows - 1]
+        kept = ranks < jnp.asarray(budgets)[(gains - costs).argmax()]
     return tree._replace(tokens=jnp.where(kept, tree.tokens, -1), confidences=jnp.where(kept, tree.confidences, 0))
+
+
+def _ranks(values: Array) -> Array:
+    """Returns how many of its row's values come before each, from the highest down. Of equal ones the first leads."""
+    own, others = values[:, :, None], values[:, None]
+    return ((others > own) | ((others == own) & jnp.tri(values.shape[1], k=-1, dtype=bool))).sum(2)
 
 
 def _cost(model: PagedModel, rows: int, width: float) -> float:
@@ -78,4 +102,4 @@ def _cost(model: PagedModel, rows: int, width: float) -> float:
 
 
 def _rows_per_shard(model: PagedModel, batch: int) -> int:
-    return -(-batch // sharding.axis_size(model.mesh, "data"))
+    return batch // sharding.row_shards(model.mesh, batch)

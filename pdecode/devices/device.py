@@ -133,17 +133,34 @@ class Device:
         return {"cpu": 32, "gpu": 64, "tpu": 128}.get(self.platform, 64)
 
     def chunk_size(self, batch: int) -> int:
-        """Returns a prefill chunk's size: just enough to be bound by arithmetic, since the last chunk's padding is paid
-        for.
+        """Returns each row's prefill chunk in pure `decode`: just enough to be bound by arithmetic, since the last
+        chunk's padding is paid for.
         """
         return max(32 // batch, 8) if self.platform == "cpu" else max(512 // batch, 64)
 
-    def largest_chunk(self, kernel: bool) -> int:
-        """Returns a prefill chunk's size for much text, where nobody waits for single tokens.
+    def prefill_budgets(self, kernel: bool) -> tuple[int, ...]:
+        """Returns the tokens of prompts for which an engine's step is compiled, in rising order.
 
-        The CPU's own `kernel` pays little for padding.
+        The CPU's own `kernel` pays little for padding, so one large budget serves all.
         """
-        return 128 if kernel else self.chunk_size(1)
+        return (128,) if kernel else (32,) if self.platform == "cpu" else (128, 512, 2048)
+
+    def prefill_beside_decoding(self, rows: int) -> float:
+        """Returns the most tokens of prompts in a step for which so many rows wait. A CPU would keep them too long."""
+        return max(32, 2 * rows) if self.platform == "cpu" else math.inf
+
+    @property
+    def step_seconds(self) -> float:
+        """How long an engine's step may last, for which streams and new requests wait.
+
+        A CPU's is longer, since there the host's work between two steps takes cores from the passes.
+        """
+        return 0.05 if self.platform == "cpu" else 0.015
+
+    @property
+    def cache_tokens_per_row(self) -> int:
+        """What an engine's cache has for each row by default."""
+        return 1024 if self.platform == "cpu" else 4096
 
     def run_size(self, kernel: bool) -> int:
         """Returns how many queries read keys together. In a chunk that packs prompts, each takes a multiple of this.

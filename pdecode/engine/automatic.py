@@ -8,15 +8,38 @@ import numpy as np
 from pdecode.clock import preparing
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
+from pdecode.decoding.methods.choice import narrowed_for
 from pdecode.decoding.methods.recycling import Recycling
+from pdecode.engine.plans import Limits
 from pdecode.engine.primed import first_tables
+from pdecode.engine.runner import Decoders
 from pdecode.head import GreedyHead
 from pdecode.loading.heads import kept_head
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 
+_GROWTH = 4  # An engine's batch sizes are the powers of this, and its own.
 _SMALLEST_HEAD = 2**24  # bytes; the bounds cost about as much as reading a quarter of that
 _LEAST_SHARE = 0.04  # of all the weights
+
+
+def decoders_for(lm: LanguageModel, options: Options, widest: Decoder, limits: Limits, open_ended: bool) -> Decoders:
+    """A call has as many rows as its work needs, and so one batch size. An `open_ended` engine has several."""
+    shards, rows = limits.shards, limits.rows // limits.shards
+
+    def for_load(size: int, busy: int | None) -> Decoder:
+        """Returns the decoder for a batch size at which so many rows are typically `busy`."""
+        own = widest
+        if options.method is None:
+            own = widest.replace(method=narrowed_for(widest.method, widest.model, busy and busy * shards))
+        return with_its_head(lm, options, own, size * shards)
+
+    if not open_ended:
+        only = with_its_head(lm, options, widest, limits.rows)
+        return Decoders(only, {rows: only}, for_load(rows, None) if limits.beside_decoding else only)
+    sizes = [*(_GROWTH**power for power in range(rows.bit_length()) if _GROWTH**power < rows), rows]
+    by_rows = {size: for_load(size, -(-size // 2)) for size in sizes}
+    return Decoders(widest.replace(head=by_rows[rows].head), by_rows, for_load(rows, None))
 
 
 def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: int) -> Decoder:

@@ -42,17 +42,17 @@ def find(own_pools: Items[BlockManager], layout: CacheLayout, tokens: Items[int]
 def forks(sequence: Sequence, hit: Hit, others: Iterable[Sequence]) -> list[int]:
     """Returns the positions at which a sequence leaves the cached texts, and at which the `others` leave it."""
     kept = [hit.length]
-    for fork in sorted({hit.known, *(common_length(sequence.tokens, other.reusable) for other in others)}):
+    for fork in sorted({hit.known, *(common_length(sequence.key(), other.reusable) for other in others)}):
         kept += [fork] if fork >= kept[-1] + WORTH_A_SNAPSHOT else []
     return kept[1:]
 
 
-def snapshot(pools: Items[BlockManager], piece: PrefillChunk) -> list[Copy]:
+def snapshot(pools: Items[BlockManager], chunk: PrefillChunk) -> list[Copy]:
     """Takes a snapshot at a fork, and whenever what is left of the prompt has halved, since texts tend to part near
     their end.
     """
-    sequence, left = piece.sequence, len(piece.sequence.tokens) - piece.sequence.cached
-    halved = left.bit_length() < (left + piece.size).bit_length()
+    sequence, left = chunk.sequence, len(chunk.sequence.tokens) - chunk.sequence.cached
+    halved = left.bit_length() < (left + chunk.size).bit_length()
     copies = []
     for at, pool in enumerate(pools if halved or sequence.cached in sequence.forks else ()):
         if isinstance(pool, Snapshots) and pool.free and sequence.cached not in pool.within(sequence.stored):
@@ -71,7 +71,7 @@ def known_pages(pools: Items[BlockManager], sequence: Sequence) -> tuple[list[li
     pages, marks = [], []
     for pool, own in zip(pools, sequence.pages):
         if isinstance(pool, Snapshots):
-            known = pool.within(sequence.stored) | ({} if sequence.behind else {sequence.cached: own[0]})
+            known = pool.within(sequence.stored) | ({sequence.cached: own[0]} if sequence.state_is_known else {})
             marks.append(sorted(known)[-KEPT_STATES:])
             pages.append([known[length] for length in marks[-1]])
         else:

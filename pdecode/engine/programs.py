@@ -1,4 +1,7 @@
-"""The compiled programs that the runner calls. Each donates what it changes, so the cache is updated in place."""
+"""The compiled programs that the runner calls. Each donates what it changes, so the cache is updated in place.
+
+The state has all of an engine's rows, with their texts, settings and page tables. A step names those that decode.
+"""
 
 import functools
 from collections.abc import Hashable
@@ -13,39 +16,30 @@ from pdecode.checks import MOST_LISTED
 from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.blocks import OpenBlock, Proposal
-from pdecode.decoding.prefill import Chunk, Pieces, prefill_chunk
-from pdecode.decoding.state import Prompts, Rows, State, Status
-from pdecode.head import Tally
+from pdecode.decoding.prefill import Chunk, Pieces, PrefillBatch
+from pdecode.decoding.state import Prompts, Rows, State
+from pdecode.decoding.tree import Pass, Tree, run_tree_beside
+from pdecode.engine.batch import Batch, put_rows, take_rows
+from pdecode.engine.plans import AHEAD
+from pdecode.engine.step import Report
 from pdecode.models import Cache, PagedModel, at_places
 from pdecode.sampling import Sampler
+from pdecode.sampling.history import Bias
 from pdecode.sampling.scores import scores_of
+
+STOP_TOKENS, BIASES = 8, 1024  # Each row has room for so many at first. More need other programs.
 
 
 class Sizes(NamedTuple):
-    """What decides the programs, beside the decoder."""
+    """What decides the programs, beside the decoders."""
 
     rows: int
     shape: Shape
-    stop_tokens: int  # room for so many in each row
     pages: tuple[int, ...]  # of each pool, on each shard
 
     def covers(self, other: "Sizes") -> bool:
-        pairs = zip((*self.shape, self.stop_tokens, *self.pages), (*other.shape, other.stop_tokens, *other.pages))
+        pairs = zip((*self.shape, *self.pages), (*other.shape, *other.pages))
         return self.rows == other.rows and all(own >= wanted for own, wanted in pairs)
-
-
-class Report(NamedTuple):
-    """What the host reads after a call: what each row has gained."""
-
-    status: Any
-    passes: Any  # in all
-    cached: Any  # in all
-    behind: Any
-    counts: Any
-    tokens: Any
-    scores: Any
-    commits: Any
-    tally: Tally
 
 
 def listed(model: PagedModel) -> int:
@@ -53,39 +47,44 @@ def listed(model: PagedModel) -> int:
     return min(MOST_LISTED, model.config.vocab_size)
 
 
-def _report(decoder: Decoder, before: Rows, rows: Rows, cached: tuple[Array, Array], most: int) -> Report:
-    def new(values: Array) -> Array:
-        return at_places(values, (before.produced[:, None] + jnp.arange(most)) % values.shape[1])
-
-    gains = rows.lengths - before.lengths, rows.read(before.lengths, most), new(rows.scores), new(rows.commits)
-    tally = jax.tree.map(jnp.subtract, rows.tally, before.tally)
-    return sharding.replicate(Report(rows.status, rows.passes, *cached, *gains, tally), decoder.model.mesh)
-
-
-def _reported(decoder: Decoder, before: State, after: State, most: int) -> tuple[State, Report]:
-    return after, _report(decoder, before.rows, after.rows, (after.cache.lengths, decoder.method.behind(after)), most)
+def _report(decoder: Decoder, before: Rows, rows: Rows, cached: Array, behind: Array, most: int) -> Array:
+    places = (before.produced[:, None] + jnp.arange(most)) % rows.commits.shape[1]
+    gains = rows.lengths - before.lengths, rows.passes - before.passes
+    counters = jnp.stack([rows.status, *gains, rows.passes, cached, behind], 1)
+    tally = jnp.stack(rows.tally, 1) - jnp.stack(before.tally, 1)
+    commits, scores = at_places((rows.commits, rows.scores), places)
+    report = Report(counters, tally, rows.read(before.lengths, most), commits, scores)
+    return sharding.replicate(report.packed(), decoder.model.mesh)
 
 
-def _vacant(decoder: Decoder, sizes: Sizes, scored: int = 1) -> State:
+def _ending(decoder: Decoder, state: State, batch: Batch, after: State, most: int | None = None) -> tuple[State, Array]:
+    """Returns the whole state once the batch's rows have become `after`, and their report."""
+    before, after = batch.rows_of(state), batch.released(state, after)
+    most = most or before.rows.commits.shape[1]
+    report = _report(decoder, before.rows, after.rows, after.cache.lengths, decoder.method.behind(after), most)
+    return decoder.sharded(batch.merged(state, after)), report
+
+
+def _vacant(decoder: Decoder, sizes: Sizes, ring: int = 1) -> State:
     """Returns rows that have all ended."""
     model, batch, shape = decoder.model, sizes.rows, sizes.shape
 
     def zeros(*size: int) -> Array:
         return jnp.zeros((batch, *size), jnp.int32)
 
-    sampler = Sampler.greedy(batch, listed(model))
+    sampler, bias = Sampler.greedy(batch, listed(model)), Bias(zeros(BIASES), zeros(BIASES).astype(jnp.float32))
     template = None if decoder.method.causal else zeros(shape.outputs)
-    prompts = Prompts(zeros(shape.text), zeros(), zeros(), zeros(sizes.stop_tokens), sampler, template)
-    rows = Rows.start(model, prompts, shape.outputs, scored)
+    prompts = Prompts(zeros(shape.text), zeros(), zeros(), zeros(STOP_TOKENS), sampler, bias, template)
+    rows = Rows.start(model, prompts, shape.outputs, ring)
     cache = decoder.empty_cache(sizes.pages, sharding.row_shards(model.mesh, batch))
-    cache = cache.with_rows([zeros(decoder.cache_layout.pages(shape.text))] * len(cache.pools), zeros())
+    cache = cache.with_rows([zeros(columns) for columns in decoder.cache_layout.listed(shape.text)], zeros())
     return State(cache, rows, decoder.method.new_scratch(model, rows), decoder.method.new_memory(model))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 3), keep_unused=True)  # only the unused weights tell it where to run
-def vacant(decoder: Decoder, sizes: Sizes, memory: Any, most: int) -> State:
-    """`memory` is copied, or made anew for None. No row gains more than `most` tokens in one call."""
-    state = _vacant(decoder, sizes, most)
+def vacant(decoder: Decoder, sizes: Sizes, memory: Any, reach: int) -> State:
+    """`memory` is copied, or made anew for None. No pass commits more than `reach` tokens, forced ones aside."""
+    state = _vacant(decoder, sizes, AHEAD + reach + 1)  # A forced end token may come on top.
     if memory is not None:
         state = state.replace(memory=jax.tree.map(jnp.copy, decoder.method.recalled(memory)))
     return decoder.sharded(state)
@@ -101,7 +100,7 @@ def longest_commit(decoder: Decoder, rows: int, shape: Shape) -> int:
 
     A call is the cheapest way to have `jax.jit` remember that.
     """
-    return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, 1, (1,) * len(decoder.cache_layout.pools))))
+    return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, (1,) * len(decoder.cache_layout.pools))))
 
 
 _new_memory = jax.jit(lambda decoder: decoder.method.new_memory(decoder.model))
@@ -113,13 +112,64 @@ def memory_form(decoder: Decoder) -> Hashable:
     return structure, tuple((x.shape, x.dtype) for x in arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
+def write(arrays: list[Array], changes: Array, mesh: Any) -> list[Array]:
+    """Applies `changes` [4, n]: the index of an array [rows] or [rows, columns], a row, a column and the new value."""
+    which, row, column, value = changes
+
+    def changed(index: int, array: Array) -> Array:
+        return array.at[(jnp.where(which == index, row, len(array)), column)[: array.ndim]].set(value, mode="drop")
+
+    return sharding.constrain_rows([changed(*pair) for pair in enumerate(arrays)], mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def with_longer_lists(rows: Rows, stop_tokens: int, biases: int, mesh: Any) -> Rows:
+    """Makes room for so many more stop tokens and biases in each row."""
+
+    def padded(lists: Any, extra: int) -> Any:
+        return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, extra)], constant_values=-1), lists)
+
+    banned = padded(rows.banned, 0 if rows.template is None else stop_tokens)  # They are banned in a template's gaps.
+    rows = rows.replace(
+        stop_tokens=padded(rows.stop_tokens, stop_tokens), banned=banned, bias=padded(rows.bias, biases)
+    )
+    return sharding.constrain_rows(rows, mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), donate_argnums=1)
 def prefill(
-    model: PagedModel, cache: Cache, pieces: Pieces, shape: tuple[int, int, int], layers: tuple[int, ...]
+    model: PagedModel, cache: Cache, text: Array, pieces: Pieces, size: int, run: int, layers: tuple[int, ...]
 ) -> tuple[Cache, Chunk, Array]:
-    cache, chunk, last = prefill_chunk(model, cache.sharded(model.mesh), pieces, shape, layers)
-    chunk, last = sharding.constrain_rows((chunk, last), model.mesh)
+    """Gives a chunk a pass of its own. Returns what `PrefillBatch.commit` does, but with no texts in the chunk."""
+    cache = cache.sharded(model.mesh)
+    return _prefilled(model, *PrefillBatch.of(cache, text, pieces, size, run).run(model, cache, layers))
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6), donate_argnums=1)
+def run_pass_beside_prefill(
+    decoder: Decoder, state: State, batch: Batch, tree: Tree, pieces: Pieces, size: int, run: int
+) -> tuple[State, Pass, Chunk, Array]:
+    """Does `run_pass` and `prefill` in one pass. The batch must span all rows."""
+    model, state = decoder.model, decoder.sharded(state)
+    packed, layers = (
+        PrefillBatch.of(state.cache, state.rows.text, pieces, size, run),
+        decoder.method.layers_shown(model),
+    )
+    own = batch.decoding(state)
+    seen, output = run_tree_beside(model, decoder.head, own, tree.rooted(own.rows.newest()), layers, packed.batch)
+    cache, chunk, last = _prefilled(model, *packed.commit(model, state.cache, output))
+    return decoder.sharded(state.replace(cache=cache)), _placed(model, seen), chunk, last
+
+
+def _prefilled(model: PagedModel, cache: Cache, chunk: Chunk, last: Array) -> tuple[Cache, Chunk, Array]:
+    chunk, last = sharding.constrain_rows((chunk._replace(texts=None), last), model.mesh)  # type: ignore[arg-type]
     return cache.sharded(model.mesh), chunk, last
+
+
+def _placed(model: PagedModel, seen: Pass) -> Pass:
+    """Keeps the logits split as they were made, on their way to the next program."""
+    return seen if sharding.tree_shards(model.mesh) > 1 else seen._replace(estimates=model.by_token(seen.estimates))
 
 
 @jax.jit
@@ -133,70 +183,100 @@ def score(model: PagedModel, hidden: Array, places: Array, targets: Array, lists
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def follow(decoder: Decoder, memory: Any, chunk: Chunk) -> Any:
+def follow(decoder: Decoder, memory: Any, chunk: Chunk, text: Array) -> Any:
+    chunk = chunk._replace(texts=text.reshape(len(chunk.hidden), -1, text.shape[1]))
     return sharding.replicate(decoder.follow(memory, chunk), decoder.model.mesh)
 
 
 @functools.partial(jax.jit, donate_argnums=1)
 def enter(
     decoder: Decoder, into: tuple[Rows, Any], prompts: Prompts, hidden: Any, allowed: Array, places: Array
-) -> tuple[tuple[Rows, Any], Report]:
-    """Starts the `prompts` in `places` among the rows and their scratch. A place past the end drops its prompt."""
-    before = Rows.start(decoder.model, prompts, into[0].commits.shape[1], into[0].scores.shape[1])
+) -> tuple[tuple[Rows, Any], Array]:
+    """Starts the `prompts`, whose texts are in their rows already, at `places` [shards, n] among the rows and scratch.
+
+    A place past a shard's last row drops its prompt.
+    """
+    rows = into[0]
+    prompts = prompts._replace(text=take_rows(rows.text, places))
+    before = Rows.start(decoder.model, prompts, rows.outputs, rows.commits.shape[1])
     new = decoder.enter(before, hidden, allowed)
-    into = jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), into, new)
     cached = (before.lengths - (before.produced > 0)) * decoder.method.causal
-    return sharding.constrain_rows(into, decoder.model.mesh), _report(decoder, before, new[0], (cached, 0 * cached), 1)
+    report = _report(decoder, before, new[0], cached, 0 * cached, 1)
+    return sharding.constrain_rows(put_rows(into, places, new), decoder.model.mesh), report
 
 
-def _only(state: State, active: Array) -> State:
-    """Returns the state with only the `active` rows running.
+def _started(
+    decoder: Decoder, state: State, batch: Batch, masks: DeviceMasks | None, since: Any
+) -> tuple[State, Batch]:
+    """Returns the rows that a loop starts from, and the batch with pauses that keep their gains within a report.
 
-    The host ends rows at a stop string, to cancel them or to preempt them.
+    The states in `masks` hold for the lengths `since`. A row that has left its tables waits for the host.
     """
-    return state.replace(rows=state.rows.fail(~active, Status.STOP))
-
-
-@functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
-def run(
-    decoder: Decoder, state: State, passes: int, pauses: Array, device_masks: DeviceMasks | None, most: int
-) -> tuple[State, Report]:
-    """Decodes until a row ends or reaches its pause.
-
-    A row whose pause is 0 does not run. None gains more than `most` tokens before its pause.
-    """
-    after = decoder.run(decoder.sharded(_only(state, pauses > 0).replace(device_masks=device_masks)), passes, pauses)
-    return _reported(decoder, state, decoder.sharded(after.replace(device_masks=None)), most)
-
-
-@functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
-def run_blocks(
-    decoder: Decoder, state: State, passes: int, pauses: Array, device_masks: DeviceMasks, most: int
-) -> tuple[State, Report, tuple[Array, Proposal], Array]:
-    """Also whether the last pass is still open, with its proposal; and its logits."""
-    started = decoder.sharded(_only(state, pauses > 0).replace(device_masks=device_masks))
-    after, draft, is_open = decoder.run_blocks(started, passes, pauses)
-    reported = _reported(decoder, state, decoder.sharded(after.replace(device_masks=None)), most)
-    return *reported, sharding.replicate((is_open, draft.proposal), decoder.model.mesh), draft.logits
+    rows = batch.rows_of(state).rows
+    pauses = jnp.minimum(batch.pauses, rows.lengths + AHEAD)
+    if masks is not None:
+        masks = masks.caught_up(since, rows)
+        masks = masks._replace(rooms=masks.rooms + pauses - batch.pauses)
+        pauses = jnp.where(masks.states < 0, jnp.minimum(pauses, 1), pauses)
+    batch = batch._replace(pauses=pauses)
+    return decoder.sharded(batch.decoding(state).replace(device_masks=masks)), batch
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def open_pass(decoder: Decoder, state: State, active: Array) -> tuple[State, Any, Any]:
-    """Returns the draft in two parts: one for the host to edit, and a block's logits."""
-    state, draft = decoder.method.open_pass(decoder.model, decoder.sharded(_only(state, active)))
-    edited, logits = (draft.proposal, draft.logits) if isinstance(draft, OpenBlock) else (draft, None)
-    return decoder.sharded(state), sharding.replicate(edited, decoder.model.mesh), logits
+def run(
+    decoder: Decoder, state: State, batch: Batch, passes: int, masks: DeviceMasks | None = None, since: Any = None
+) -> tuple[State, Array]:
+    """Decodes for so many passes, or until a row ends or reaches its pause."""
+    started, batch = _started(decoder, state, batch, masks, since)
+    return _ending(decoder, state, batch, decoder.run(started, passes, batch.pauses))
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def run_blocks(
+    decoder: Decoder, state: State, batch: Batch, passes: int, masks: DeviceMasks, since: Array
+) -> tuple[State, Array, tuple[Array, Array, Proposal], Array]:
+    """Is `run` for blocks. Also returns whether the last pass is open, its pauses and proposal; and its logits."""
+    started, batch = _started(decoder, state, batch, masks, since)
+    after, draft, is_open = decoder.run_blocks(started, passes, batch.pauses)
+    opened = sharding.replicate((is_open, batch.pauses, draft.proposal), decoder.model.mesh)
+    return *_ending(decoder, state, batch, after), opened, draft.logits
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def open_pass(decoder: Decoder, state: State, batch: Batch) -> tuple[State, Any, Any]:
+    """Returns the draft in two parts: one that the host may read, and a block's logits."""
+    after, draft = decoder.method.open_pass(decoder.model, decoder.sharded(batch.decoding(state)))
+    readable, logits = (draft.proposal, draft.logits) if isinstance(draft, OpenBlock) else (draft, None)
+    state = batch.merged(state, batch.released(state, after))
+    return decoder.sharded(state), sharding.replicate(readable, decoder.model.mesh), logits
 
 
 @jax.jit
-def propose_again(decoder: Decoder, state: State, logits: Array, allowed: Array) -> Proposal:
+def run_pass(decoder: Decoder, state: State, batch: Batch, tree: Tree) -> Pass:
     method: Any = decoder.method
-    return sharding.replicate(method.propose(state, logits, allowed), decoder.model.mesh)
+    own = decoder.sharded(batch.decoding(state))
+    seen = method.run_pass(decoder.model, decoder.head, own, tree.rooted(own.rows.newest()), constrained=True)
+    return _placed(decoder.model, seen)
 
 
-@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
-def step(decoder: Decoder, state: State, draft: Any, allowed: Array | None, most: int) -> tuple[State, Report]:
-    return _reported(decoder, state, decoder.step(state, draft, allowed), most)
+@jax.jit
+def propose_again(decoder: Decoder, state: State, batch: Batch, logits: Array, allowed: Array) -> Proposal:
+    method: Any = decoder.method
+    return sharding.replicate(method.propose(batch.decoding(state), logits, allowed), decoder.model.mesh)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def close_pass(
+    decoder: Decoder, state: State, batch: Batch, seen: Pass | Proposal, allowed: Array | None
+) -> tuple[State, Array]:
+    """Commits what the model agrees with in a tree, or what the host has left of a block's proposal."""
+    method: Any = decoder.method
+    operands = decoder.model, decoder.head, decoder.sharded(batch.decoding(state))
+    if isinstance(seen, Proposal):
+        return _ending(
+            decoder, state, batch, method.close_pass(*operands, OpenBlock(seen, None), None), seen.tokens.shape[1]
+        )
+    return _ending(decoder, state, batch, method.accept(*operands, seen, allowed), seen.tree.tokens.shape[1])
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
@@ -205,13 +285,13 @@ def copy_pages(cache: Cache, sources: Array, targets: Array, mesh: Any) -> Cache
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def take_pages(cache: Cache, pages: list[Any], mesh: Any) -> Any:
-    return cache.take_pages(pages, mesh)
+def take_pages(pool: Any, pages: Array, mesh: Any) -> tuple[Array, ...]:
+    return pool.take(pages, mesh)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
-def put_pages(cache: Cache, taken: Any, pages: list[Any], mesh: Any) -> Cache:
-    return cache.put_pages(taken, pages, mesh).sharded(mesh)
+def put_pages(pool: Any, taken: tuple[Array, ...], pages: Array, mesh: Any) -> Any:
+    return pool.put(taken, pages, mesh).sharded(mesh)
 
 
 copy_of = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))

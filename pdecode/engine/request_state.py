@@ -1,8 +1,8 @@
 """The host's record of one sequence: its text, its constraint's state and its costs."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from pdecode.decoding.loop import bucket
 from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
 from pdecode.engine.ending import Ending, cut_by_a_stop, judge_ending
-from pdecode.engine.runner import NewRequest, StepOutput
-from pdecode.errors import DecodingError, PdecodeError, failures_named
+from pdecode.engine.step import NewRequest, StepOutput
+from pdecode.errors import DecodingError, PdecodeError, named
 from pdecode.grammar import Guide
 from pdecode.grammar.bans import Bans, bans_of
 from pdecode.grammar.cursor import only_token
@@ -20,11 +20,13 @@ from pdecode.grammar.tables import Tables, Wanted
 from pdecode.loading.language_model import LanguageModel
 from pdecode.reuse import PromptCache
 from pdecode.sampling import Logprobs, Sampling, Score
+from pdecode.text.pieces import Told
 from pdecode.text.query import Query, usual_thought_of
-from pdecode.text.results import Listener, Piece, Result, Stats
+from pdecode.text.results import Listener, Result, Stats, ToolCall
 from pdecode.text.thoughts import spelled
 from pdecode.text.transcript import Transcript
 
+_READ_AT_ONCE = 32  # tokens of a text that nobody is waiting for
 _DAMAGED = "Its weights may be damaged; in bfloat16, try dtype='float32'."
 
 
@@ -45,23 +47,27 @@ def make_bans(lm: LanguageModel, query: Query) -> Bans | None:
 
 class RequestState:
     def __init__(self, lm: LanguageModel, query: Query, notify: Listener, streams: Callable[[], bool]) -> None:
-        self.query, self.notify, self._lm, self._streams = query, notify, lm, streams
+        self.query, self.notify, self._lm, self.streams = query, notify, lm, streams
         self.error: PdecodeError | None = None
         self._status, self._passes, self._cache = Status.RUNNING, 0, query.options.cache
         self._tokens, self._scores, self._commits = list[int](), list[Score](), list[int]()
         self._prompt_scores, self._notes = list[Score](), list(query.notes)
         self._place: tuple[int, int] | None = None  # a number of its tokens, and the state of its tables after them
         self.begun = b""  # the state of its `bans`
-        self._tally, self._prefill, self._decode = np.zeros(3), Lap(), Lap()
+        self._tally, self._prefill, self._decode = [0.0] * 3, Lap(), Lap()
+        self._told, self._scoring = Told(), query.options.scoring
 
-    @contextlib.contextmanager
-    def failing_alone(self) -> Iterator[None]:
-        """Makes an exception in the body this request's error. All host work for one request runs inside this."""
-        try:
-            with failures_named(DecodingError, "The request failed"):
-                yield
-        except PdecodeError as error:
-            self.error = self.error or error
+    def failing_alone(self) -> "RequestState":
+        """Makes an exception in a `with` block this request's error. All host work for one request runs inside one."""
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Exception):
+            self.error = self.error or named(DecodingError, "The request failed", error)
+        return isinstance(error, Exception)
 
     @functools.cached_property
     def guide(self) -> Guide | None:
@@ -72,7 +78,7 @@ class RequestState:
     def bans(self) -> Bans | None:
         return make_bans(self._lm, self.query)
 
-    @property
+    @functools.cached_property
     def constrained(self) -> bool:
         """Whether the host makes masks for its passes."""
         return self.query.constraint is not None or bool(self.query.banned_strings)
@@ -91,21 +97,23 @@ class RequestState:
         return self._status != Status.RUNNING or self.error is not None
 
     @property
-    def watches(self) -> bool:
-        """Whether the host must see every pass."""
-        return self._streams() or bool(self.query.options.stop)
+    def new_tokens(self) -> int:
+        return len(self._tokens)
 
-    def place_in_tables(self, most: int) -> tuple[Tables, int] | None:
-        """Returns its constraint's tables and its state in them, if it has whole tables of at most so many states."""
+    def tables(self, most: int) -> Tables | None:
+        """Returns its constraint's tables, if it has whole ones of at most so many states. Any thread may call this."""
         query = self.query
-        if self.guide is None or query.constraint is None or not query.stop_tokens:
+        if query.constraint is None or not query.stop_tokens:
             return None
-        wanted = Wanted(self.guide.cursor.vocabulary, query.stop_tokens, query.thought, most, whole=True)
-        if isinstance(tables := query.constraint.tables(wanted), str):
-            return None
+        vocabulary = query.constraint.vocabulary(query.tokenizer, self._lm.model.config.vocab_size)
+        tables = query.constraint.tables(Wanted(vocabulary, query.stop_tokens, query.thought, most, whole=True))
+        return None if isinstance(tables, str) else tables
+
+    def state_in(self, tables: Tables) -> int:
+        """Returns the state after its tokens, or -1 if those have left the tables."""
         count, state = self._place or (0, tables.start)
         self._place = len(self._tokens), tables.after(state, self._tokens[count:])
-        return None if self._place[1] < 0 else (tables, self._place[1])
+        return self._place[1]
 
     def take_cache(self) -> PromptCache | None:
         """Returns the cache in which to look for its prompt, or None after the first call."""
@@ -130,14 +138,16 @@ class RequestState:
             )
         return NewRequest()
 
-    def add_prompt_scores(self, scores: np.ndarray, last: bool) -> None:
-        """A query that asks for no new tokens ends with its `last` ones."""
+    def add_prompt_scores(self, scores: np.ndarray) -> None:
+        """A query that asks for no new tokens ends with the last of them."""
         self._prompt_scores += Score.unpacked(scores, self.query.options.top_logprobs)
         if np.isnan(scores[:, 0]).any():
             self.error = DecodingError(
                 f"The model's logits were not finite (NaN or infinity) in the prompt. {_DAMAGED}"
             )
-        elif last and not self.query.limit:
+        elif not self.query.limit and len(self._prompt_scores) == len(self.query.tokens) - (
+            self.query.scored_from or 0
+        ):
             self._status, self._passes = Status.LENGTH, 1
 
     def change_weights(self, lm: LanguageModel) -> None:
@@ -145,20 +155,21 @@ class RequestState:
         if self._tokens or self._prompt_scores:
             self._notes.append(f"The engine's weights were changed after {len(self._tokens)} of the new tokens.")
 
-    def charge(self, lap: Lap, prefilling: bool) -> None:
+    def charge(self, working: float, compiling: float, prefilling: bool) -> None:
+        """Adds seconds to its costs. A prefill after a preemption counts as decoding."""
         total = self._prefill if prefilling and not self._tokens else self._decode
-        total.working += lap.working
-        total.compiling += lap.compiling
+        total.working += working
+        total.compiling += compiling
 
     def update(self, output: StepOutput) -> None:
         self._status, self._passes = output.status, output.passes
         self._tokens += output.tokens
-        if self.query.options.scoring:
+        if self._scoring:
             self._scores += Score.unpacked(output.scores, self.query.options.top_logprobs)
         if self.bans:
             self.begun = self.bans.after(self.begun, output.tokens)
         self._commits += output.commits
-        self._tally += output.tally
+        self._tally = list(map(operator.add, self._tally, output.tally))
         self._follow()
 
     def conclude(self, method: str, cached: int) -> None:
@@ -168,7 +179,10 @@ class RequestState:
         self.notify(self.error or outcome)
 
     def _follow(self) -> None:
-        transcript, guide, streams = self._transcript, self.guide, self._streams()
+        transcript, guide, streams = self._transcript, self.guide, self.streams()
+        watched = guide is not None or streams or self.query.options.stop or self.ended
+        if not watched and len(self._tokens) < len(transcript.tokens) + _READ_AT_ONCE:
+            return
         if guide is not None:
             guide.follow(self._tokens)
             if self._status == Status.RUNNING and guide.cursor.accepting:
@@ -182,6 +196,8 @@ class RequestState:
             transcript.read(self._tokens[len(transcript.tokens) :])
         if transcript.stopped:
             self._tokens, self._status = transcript.tokens, Status.STOP
+            if self._commits[len(self._tokens) :]:  # The device has gone on, and those passes are not the text's.
+                self._passes = min(self._passes, max(self._commits[: len(self._tokens)]))
         if self._status == Status.NON_FINITE:
             if guide is not None:
                 guide.check_alive()
@@ -190,7 +206,8 @@ class RequestState:
                 raise DecodingError(f"banned and logit_bias leave no token that may come {place}.")
             raise DecodingError(f"The model's logits were not finite (NaN or infinity) {place}. {_DAMAGED}")
         if streams and not self.ended:
-            self._tell_news()
+            calls = self._told.calls_so_far(self.query, guide)
+            self._tell_news(self._transcript.tokens, self._scores, calls)
 
     def _end_if_forced(self, guide: Guide) -> None:
         """Adds the end token if nothing else may follow.
@@ -216,8 +233,9 @@ class RequestState:
         """Returns the masks for the next token."""
         return ([self.guide.cursor.mask()] if self.guide else []) + ([self.bans.mask(self.begun)] if self.bans else [])
 
-    def _tell_news(self) -> None:
-        if (piece := self._transcript.news()) != Piece():
+    def _tell_news(self, tokens: list[int], scores: list[Score], calls: list[ToolCall]) -> None:
+        """Tells what is new in the text, and in all that is certain so far of the rest."""
+        if piece := self._told.news(self.query, self._transcript.news(), tokens, scores, calls):
             self.notify(piece)
 
     def _result(self, method: str, cached: int) -> Result:
@@ -241,7 +259,7 @@ class RequestState:
         written = len(transcript.text)  # by the model
         transcript.read(closing)
         transcript.finish()
-        self._tell_news()
+        self._tell_news(tokens, scores, ending.tool_calls or [])
         if transcript.stopped and query.answer is not None:
             ending = cut_by_a_stop(ending, query.answer, transcript.text)
         notes += [*ending.notes, *["The text had to end before min_new_tokens."] * too_early]
@@ -273,7 +291,7 @@ class RequestState:
         return usual.opening in spelled(tokenizer, usual, self._tokens)
 
     def _stats(self, new_tokens: int, method: str, cached: int) -> Stats:
-        certified, fallbacks, share = self._tally.tolist()
+        certified, fallbacks, share = self._tally
         return Stats(
             forward_passes=self._passes,
             new_tokens=new_tokens,

@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Self
 
 from pdecode.engine.core import Core, Ticket
-from pdecode.text.results import Event, Piece, Result
+from pdecode.errors import PdecodeError
+from pdecode.text.results import Event, Listener, Piece, Result
 
 
 def _promise() -> Future[Any]:
@@ -20,19 +22,34 @@ def _promise() -> Future[Any]:
 class _Log:
     """The engine's thread writes it, and any number of others read it."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_event: Listener) -> None:
         self.pieces: list[Piece] = []
-        self.outcome, self.changed = _promise(), _promise()
+        self.outcome, self._on_event, self._lock = _promise(), on_event, threading.Lock()
+        self._changed: Future[None] | None = None  # It is made only when somebody waits.
 
     def add(self, event: Event) -> None:
+        self._on_event(event)
         if isinstance(event, Piece):
             self.pieces.append(event)
         elif isinstance(event, Result):
             self.outcome.set_result(event)
         else:
             self.outcome.set_exception(event)
-        changed, self.changed = self.changed, _promise()
-        changed.set_result(None)
+        with self._lock:
+            changed, self._changed = self._changed, None
+        if changed is not None:
+            changed.set_result(None)
+
+    def after(self, count: int) -> Piece | Future[None]:
+        """Returns the piece that follows so many, or what to wait for. The last one carries the result."""
+        with self._lock:
+            ended = self.outcome.done()  # which is written after the pieces, and so is read before them
+            if count < len(self.pieces):
+                return self.pieces[count]
+            if not ended:
+                self._changed = self._changed or _promise()
+                return self._changed
+        return Piece(result=self.outcome.result())
 
 
 class Stream:
@@ -65,18 +82,18 @@ class Stream:
         self._closed = True
 
     def _step(self) -> Piece | Future[None] | None:
-        """Returns the next piece, what to wait for, or None at the end.
-
-        It reads the log in the reverse of writing order.
-        """
-        changed, ended = self._log.changed, self._log.outcome.done()
+        """Returns the next piece, what to wait for, or None at the end."""
         if self._closed:
             return None
-        if self._read < len(self._log.pieces):
+        try:
+            step = self._log.after(self._read)
+        except PdecodeError:
+            self.close()
+            raise
+        if isinstance(step, Piece):
             self._read += 1
-            return self._log.pieces[self._read - 1]
-        self._closed = ended
-        return Piece(result=self._log.outcome.result()) if ended else changed
+            self._closed |= step.result is not None
+        return step
 
 
 class Request:
@@ -86,9 +103,9 @@ class Request:
     waiting, and the request goes on.
     """
 
-    def __init__(self, send: Callable[[Callable[[Core], None]], None]) -> None:
-        self._send, self._log = send, _Log()
-        self.ticket = Ticket(self._log.add)
+    def __init__(self, send: Callable[[Callable[[Core], None]], None], on_event: Listener, **ticket: Any) -> None:
+        self._send, self._log = send, _Log(on_event)
+        self.ticket = Ticket(self._log.add, **ticket)
 
     @property
     def done(self) -> bool:

@@ -25,6 +25,7 @@ from pdecode.loading.stored import folders
 from pdecode.models import ForwardBatch, PagedModel, Placement, model_of, named_arrays
 from pdecode.progress import track
 from pdecode.sampling import Draw, Sampler
+from pdecode.sampling.history import History
 
 _BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
 _PROBE_TOKENS = 16
@@ -143,8 +144,8 @@ def _restore(folder: Path, bound: str, model: PagedModel, stamp: np.ndarray) -> 
 @jax.jit
 def greedy_tokens(model: PagedModel, head: Head, hidden: jax.Array) -> jax.Array:
     """Runs the head alone, one token at a time, on hidden states [n, E]."""
-    nothing, banned = jnp.zeros((1, model.config.vocab_size), jnp.int32), jnp.zeros((1, 0), jnp.int32)
-    draw = Draw(Sampler.greedy(1), nothing[:, 0], nothing, 0.0 * nothing, banned, wide=model.device.wide)
+    position, banned = jnp.zeros(1, jnp.int32), jnp.zeros((1, 0), jnp.int32)
+    draw = Draw(Sampler.greedy(1), position, History.empty(1), banned, model.config.vocab_size, wide=model.device.wide)
 
     def token(h: jax.Array) -> jax.Array:
         estimates = head.scan(model, h[None], draw.sampler)[0]

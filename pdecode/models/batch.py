@@ -18,9 +18,10 @@ class ForwardBatch(NamedTuple):
         masked: [B, T] marks the slots whose token is not known yet.
         before: [B, 1] holds the last cached token, which is needed where the batch opens with a mask.
         segment_ids: [B, runs] is given where each row packs several of the cache's texts. It says which of the row's
-            own texts each equal run of tokens continues. Such a batch holds only chains, and so does one for a
-            recurrent model that is given no cache.
+            own texts each equal run of tokens continues. Unless it is flat, such a batch holds only chains, and so
+            does one for a recurrent model that is given no cache.
         expected: [B, T, E] marks a canvas to denoise. It is the `blend` of the last prediction, or zeros.
+        sections: In a flat batch, the `flat.Section`s that it was made of.
     """
 
     tokens: Array
@@ -31,6 +32,7 @@ class ForwardBatch(NamedTuple):
     before: Array | None = None
     segment_ids: Array | None = None
     expected: Array | None = None
+    sections: tuple[Any, ...] = ()
 
     @staticmethod
     def chain(tokens: Array, starts: Array) -> "ForwardBatch":

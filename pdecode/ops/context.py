@@ -20,6 +20,11 @@ class ForwardContext(struct.PyTreeNode):
     lora_mask: Array | None = None  # [B, T] marks the tokens that LoRAs act on. None stands for all of them.
     uses_lora: bool = struct.field(pytree_node=False, default=True)
 
+    @property
+    def mixes_segments(self) -> bool:
+        """Whether attention can take a flat batch as it is. The CPU's kernel finds each segment's queries itself."""
+        return self.token_mask is not None and self.dtype == "float32"
+
     def normed(self, norm: Norm | None, x: Array) -> Array:
         """Applies a norm, and turns padding into zeros, which as a rule stay so through the products that follow."""
         x = x if norm is None else norm(x)

@@ -1,19 +1,20 @@
 """One token for each row, from that row's logits."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array, lax
 
+from pdecode import sharding
 from pdecode.sampling import noise, ranking
+from pdecode.sampling.history import History, add_at, fold_text
 from pdecode.sampling.scores import Logprobs, no_scores, scores_of
 from pdecode.sampling.settings import Sampling
 
-IN_PROMPT, ENDS_TEXT, IN_OUTPUT = 1, 2, 4  # `Draw.seen` is their sum, with the last once for each time
 _LAST_RESORT = -1e30  # an end token's logit before `min_new_tokens`: it wins only where a constraint allows no other
 
 
@@ -56,76 +57,102 @@ class Pick(NamedTuple):
     finite: Array  # [B] whether the logits could be used
 
 
-class Bias(NamedTuple):
-    """Each row's `logit_bias`, as lists."""
-
-    ids: Any  # [B, n]; one past the vocabulary is none
-    values: Any  # [B, n]
-
-    @staticmethod
-    def of(biases: Sequence[Mapping[int, float]], size: int) -> "Bias":
-        ids, values = np.full((len(biases), size), 2**31 - 1, np.int32), np.zeros((len(biases), size), np.float32)
-        for row, bias in enumerate(biases):
-            ids[row, : len(bias)], values[row, : len(bias)] = list(bias), list(bias.values())
-        return Bias(ids, values)
-
-
 class Draw(struct.PyTreeNode):
     """Everything besides the logits that decides the next token."""
 
     sampler: Sampler
     position: Array  # [B] in the output
-    seen: Array  # [B, V] int32
-    bias: Array  # [B, V]
+    history: History  # It may have fewer rows, each of which then serves so many adjacent ones.
     banned: Array  # [B, n] ids, or -1
+    vocab: int = struct.field(pytree_node=False)
     allowed: Array | None = None  # [B, ceil(V / 32)] a constraint's bitmask
+    drafts: Array | None = None  # [B, n] the tokens that follow the history; an id past the vocabulary is none
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
 
     def ahead(self, offsets: Array, allowed: Array | None, drafts: Array | None = None) -> "Draw":
-        """Returns a draw [B * n] for each of the `offsets` [B, n] from this one, with its own `allowed` [B, n, words].
+        """Returns a draw [B * n] for each of the `offsets` [B, n] from this one.
 
-        `drafts` [B, n, m] are the tokens that each follows and `seen` lacks; an id past the vocabulary is none.
+        Each has its own `allowed` [B, n, words] and `drafts` [B, n, m].
         """
-        batch, size = offsets.shape
-        draw = jax.tree.map(lambda x: jnp.repeat(x, size, 0), self.replace(allowed=None))
-        if drafts is not None:
-            draw = draw.replace(seen=counted(draw.seen, drafts.reshape(batch * size, -1)))
-        allowed = None if allowed is None else allowed.reshape(batch * size, -1)
-        return draw.replace(position=draw.position + offsets.ravel(), allowed=allowed)
+        by_row = self.sampler, self.position, self.banned
+        sampler, position, banned = jax.tree.map(lambda x: jnp.repeat(x, offsets.shape[1], 0), by_row)
+        allowed, drafts = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (allowed, drafts))
+        position += offsets.ravel()
+        return self.replace(sampler=sampler, position=position, banned=banned, allowed=allowed, drafts=drafts)
 
     def every_id(self) -> Array:
-        return lax.broadcasted_iota(jnp.int32, self.seen.shape, 1)
+        return lax.broadcasted_iota(jnp.int32, (len(self.position), self.vocab), 1)
 
     @property
     def neutral(self) -> Array | bool:
         """Whether `adjust` changes nothing."""
-        if self.banned.size or self.allowed is not None:
-            return False
-        sampler = self.sampler
-        penalised = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
-        penalised |= sampler.frequency_penalty != 0
-        return ~jnp.any(penalised | sampler.biased | (self.position < sampler.min_new_tokens))
+        return False if self.banned.size or self.allowed is not None else ~self._needs_history
 
     def adjust(self, logits: Array, ids: Array | None = None) -> Array:
         """Biases, penalties and bans, on the vocabulary or on `ids`. It never swaps two values of a token's logit."""
+        return self._masked(_only_if(self._needs_history, self._with_history, logits, ids), ids)
+
+    @property
+    def _penalised(self) -> Array:
         sampler = self.sampler
-        seen, bias = (x if ids is None else ranking.take(x, ids) for x in (self.seen, self.bias))
-        whole, ids = ids is None, self.every_id() if ids is None else ids
-        logits, times, penalty = logits + bias, seen // IN_OUTPUT, sampler.repetition_penalty[:, None]
-        logits = jnp.where(occurs(seen), jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+        return (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0) | (sampler.frequency_penalty != 0)
+
+    @property
+    def _too_early(self) -> Array:
+        return self.position < self.sampler.min_new_tokens
+
+    @property
+    def _needs_history(self) -> Array:
+        return jnp.any(self._penalised | self.sampler.biased | self._too_early)
+
+    def _with_history(self, logits: Array, ids: Array | None) -> Array:
+        """Applies the bias, then the penalties, and then `min_new_tokens`."""
+        logits = _only_if(self._penalised.any() | self.sampler.biased.any(), self._with_penalties, logits, ids)
+        own, stops = self.every_id() if ids is None else ids, self._by_draw(self.history.stop_tokens)
+        ends = functools.reduce(jnp.logical_or, (own == stop[:, None] for stop in stops.T))
+        return jnp.where(ends & self._too_early[:, None], jnp.minimum(logits, _LAST_RESORT), logits)
+
+    def _with_penalties(self, logits: Array, ids: Array | None) -> Array:
+        """Each device makes whole tables, which takes no exchange."""
+        sampler, history = self.sampler, self.history
+        bias = self._by_draw(add_at(jnp.zeros((len(history.text), self.vocab), logits.dtype), *history.bias))
+        tables = sharding.constrain_rows((bias, *self._occurrences()), sharding.mesh_of(logits))
+        bias, in_text, times = (x if ids is None else jnp.take_along_axis(x, ids, 1, mode="clip") for x in tables)
+        logits, penalty = logits + bias, sampler.repetition_penalty[:, None]
+        logits = jnp.where(in_text, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
         repeated = sampler.presence_penalty[:, None] + times * sampler.frequency_penalty[:, None]
-        logits -= jnp.where(times > 0, repeated, 0)
-        too_early = (seen & ENDS_TEXT > 0) & (self.position < sampler.min_new_tokens)[:, None]
-        logits = jnp.where(too_early, jnp.minimum(logits, _LAST_RESORT), logits)
+        return logits - jnp.where(times > 0, repeated, 0)
+
+    def _occurrences(self) -> tuple[Array, Array]:
+        """Returns [B, V] twice: whether each token is in the text, and how often it is in the output."""
+        history, (rows, capacity) = self.history, self.history.text.shape
+
+        def count(counts: tuple[Array, Array], positions: Array, fresh: Array) -> tuple[Array, Array]:
+            ids, real = history.text[:, positions], fresh & (positions < history.lengths[:, None])
+            prompt = positions < history.prompt_lengths[:, None]
+            return add_at(counts[0], ids, real & prompt), add_at(counts[1], ids, real & ~prompt)
+
+        zeros, lengths = jnp.zeros((rows, self.vocab), jnp.int32), self._by_draw(history.lengths)
+        counts = fold_text(count, (zeros, zeros), jnp.where(self._penalised, lengths, 0).max(), capacity, self.wide)
+        in_prompt, in_output = map(self._by_draw, counts)
+        in_output = in_output if self.drafts is None else add_at(in_output, self.drafts, 1)
+        return in_prompt + in_output > 0, in_output
+
+    def _by_draw(self, values: Array) -> Array:
+        return jnp.repeat(values, len(self.position) // len(values), 0)
+
+    def _masked(self, logits: Array, ids: Array | None = None) -> Array:
+        """Drops the tokens that are banned, or that the constraint does not allow."""
+        own = self.every_id() if ids is None else ids
         for banned in self.banned.T:
-            logits = jnp.where(ids == banned[:, None], -jnp.inf, logits)
+            logits = jnp.where(own == banned[:, None], -jnp.inf, logits)
         if self.allowed is None:
             return logits
-        if whole:
-            words = jnp.repeat(self.allowed, 32, 1)[:, : ids.shape[1]]
+        if ids is None:
+            words = jnp.repeat(self.allowed, 32, 1)[:, : self.vocab]
         else:
             words = jnp.take_along_axis(self.allowed, ids >> 5, 1, mode="clip")
-        return jnp.where((words >> (ids & 31).astype(jnp.uint32)) & 1 == 1, logits, -jnp.inf)
+        return jnp.where((words >> (own & 31).astype(jnp.uint32)) & 1 == 1, logits, -jnp.inf)
 
     def noise(self, ids: Array) -> Array:
         return jnp.where(self.sampler.random[:, None], noise.gumbel(self.sampler.keys, self.position, ids), 0)
@@ -143,7 +170,22 @@ class Draw(struct.PyTreeNode):
         return jnp.maximum(jnp.maximum(by_count, by_mass), jnp.log(sampler.min_p)[:, None])
 
     def pick(self, logits: Array) -> Pick:
-        """Greedy decoding pays for neither noise nor cut-offs, and nobody for log-probabilities unasked."""
+        """Greedy decoding pays for neither noise nor cut-offs, and nobody for penalties or scores unasked."""
+        sampler = self.sampler
+
+        def plain() -> tuple[Array, Array, Array]:
+            token = ranking.argmax(self._masked(logits))
+            chosen = self._masked(ranking.take(logits, token[:, None]), token[:, None])[:, 0]
+            return token, no_scores(token.shape, sampler.room), chosen
+
+        unusual = self._needs_history | jnp.any(sampler.random | (sampler.logprobs != Logprobs.NONE))
+        token, scores, chosen = lax.cond(unusual, lambda: self._pick_with_settings(logits), plain)
+        # A NaN or an infinity spoils the sum. A single -inf does not, since it is just a token that cannot occur.
+        return Pick(token, scores, (logits.sum(-1) < jnp.inf) & (chosen > -jnp.inf))
+
+    def _pick_with_settings(self, logits: Array) -> tuple[Array, Array, Array]:
+        """Returns the tokens, their scores, and their adjusted logits."""
+        logits = ranking.kept_split(logits)
         sampler, adjusted = self.sampler, self.adjust(logits)
 
         def scaled() -> Array:
@@ -166,16 +208,10 @@ class Draw(struct.PyTreeNode):
         token, floor = lax.cond(sampler.random.any(), sample, greedy)
         asked = sampler.logprobs != Logprobs.NONE
         scores = lax.cond(asked.any(), score, lambda: no_scores(token.shape, sampler.room))
-        chosen = ranking.take(adjusted, token[:, None])[:, 0]
-        total = jnp.where(logits == -jnp.inf, 0, logits).sum(-1)  # a single -inf is just a token that cannot occur
-        return Pick(token, scores, jnp.isfinite(total) & (chosen > -jnp.inf))
+        return token, scores, ranking.take(adjusted, token[:, None])[:, 0]
 
 
-def occurs(seen: Array) -> Array:
-    """Whether a token is in the prompt or the output."""
-    return seen & ~ENDS_TEXT > 0
-
-
-def counted(seen: Array, tokens: Array) -> Array:
-    """Returns the counts with `tokens` [B, n] added to each row's output. An id past the vocabulary is none."""
-    return jax.vmap(lambda row, ids: row.at[ids].add(IN_OUTPUT, mode="drop"))(seen, tokens)
+def _only_if(needed: Array, change: Callable[[Array, Any], Array], logits: Array, ids: Array | None) -> Array:
+    """Returns `change(logits, ids)` if that is `needed`, and otherwise the logits. It costs nothing then."""
+    pinned = ranking.kept_split if ids is None else lambda x: x
+    return pinned(lax.cond(needed, lambda x: pinned(change(pinned(x), ids)), pinned, pinned(logits)))

@@ -25,6 +25,16 @@ def shards_of(values: Array) -> int:
     return sharding.axis_size(mesh, "model") if split else 1
 
 
+def kept_split(values: Array) -> Array:
+    """Pins `values` [B, ..., V] to their shards. XLA loses track of those in a branch, and would gather them."""
+    mesh = sharding.mesh_of(values)
+    return (
+        values
+        if shards_of(values) == 1
+        else sharding.constrain(values, mesh, sharding.row_spec(mesh, values.shape, "model"))
+    )
+
+
 def on_shards(function: Callable, values: Array, *others: Array, stays_split: bool = False) -> Any:
     """Runs `function` on each part of the last axis of `values` [B, ..., V]. `others` and results have its row axis."""
     if shards_of(values) == 1:

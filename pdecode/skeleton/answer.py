@@ -16,7 +16,7 @@ from pdecode.skeleton.settings import Skeleton, fill
 from pdecode.text.chat.messages import Message
 from pdecode.text.prompts import Prompt, as_messages, encode_plain
 from pdecode.text.query import Query, make_query
-from pdecode.text.results import Event, Listener, Result, Stats
+from pdecode.text.results import Event, Listener, Piece, Result, Stats
 from pdecode.tokenizer import frozen
 
 _TITLE_TOKENS = 20
@@ -131,7 +131,10 @@ class Answer:
         for piece in (piece for pair in events for piece in assembly.add(*pair)):
             self._notify(piece)
         if assembly.finished:
-            self._notify(assembly.result())
+            result = assembly.result()
+            scores: Any = {"logprobs": result.logprobs or [], "top_logprobs": result.top_logprobs or []}
+            self._notify(Piece(tokens=result.tokens, **scores))
+            self._notify(result)
         elif assembly.has(assembly.waves[wave]):
             self._expand(assembly, wave + 1)
 

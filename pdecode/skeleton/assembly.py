@@ -72,7 +72,7 @@ class Assembly:
             broken_off = event.finish_reason == "length"
             self._written[point] = whole_sentences(event.text, finished=True) if broken_off else event.text
             self._results[point] = dataclasses.replace(event, text=self._written[point])
-        else:
+        elif event.text:
             heading = "" if point in self._written else opening(point + 1, self.plan[point].title)
             self._written[point] = self._written.get(point, "") + event.text
             yield Piece(point=point, preview=heading + event.text)

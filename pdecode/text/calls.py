@@ -39,9 +39,9 @@ def _calls(*settings: Any) -> "Calls":
 
 
 def tool_calls(calls: "Calls", text: bytes, whole: bool, prompt: list[int]) -> tuple[list[ToolCall], list[str]]:
-    """Returns what `Calls.read` does, with an id for each call."""
+    """Returns what `Calls.read` does, with an id for each call. Later text does not change an id."""
     sound, faults = calls.read(text, whole)
-    return [ToolCall(*call, short_id([prompt, text, at])) for at, call in enumerate(sound)], faults
+    return [ToolCall(*call, short_id([prompt, sound[: at + 1]])) for at, call in enumerate(sound)], faults
 
 
 class BeforeCalls:

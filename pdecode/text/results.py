@@ -163,6 +163,11 @@ class Piece:
         preview: With a skeleton, more of that point as soon as it exists, with whatever may later be cut. `text`
             repeats it in its turn, mostly a sentence at a time.
         result: The whole result, on the last piece.
+        tokens: More of the new ids, which join to the result's. Their text may come later, as where it could begin a
+            stop string. A skeleton's all come at its end.
+        logprobs: Their log-probabilities, if asked for.
+        top_logprobs: The likeliest tokens in their places, if asked for.
+        tool_calls: The calls that have become whole, which join to the result's.
     """
 
     text: str = ""
@@ -170,6 +175,10 @@ class Piece:
     point: int | None = None
     preview: str = ""
     result: Result | None = None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 Event = Piece | Result | PdecodeError  # a request is told pieces, and then one of the others

@@ -15,8 +15,8 @@ class Stops:
 
         Unless it `may_end` the text, a stop string that it completes is passed over.
         """
-        if self.found:
-            return ""
+        if self.found or not self._strings:
+            return text if visible and not self.found else ""
         known, held = len(self._held), self._held + text
         self._held = held
         self._seen += [visible] * len(text)

@@ -81,7 +81,7 @@ class Transcript:
         self._answer.append(self._stops.flush())
 
     def news(self) -> Piece:
-        """Returns what has become certain since the last call."""
+        """Returns the text that has become certain since the last call."""
         thought, (answered, thought_out) = self._thought or [], self._shown
         self._shown = len(self._answer), len(thought)
         return Piece("".join(self._answer[answered:]), "".join(thought[thought_out:]))

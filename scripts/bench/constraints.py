@@ -19,7 +19,7 @@ from people import SCHEMA, held_out_examples
 import pdecode
 from pdecode.bench.methods import Entrant, compare
 from pdecode.bench.steps import best_seconds
-from pdecode.engine import host_masks
+from pdecode.engine.masks.host import HostMasks
 from pdecode.engine.request_state import RequestState
 from pdecode.grammar.bans import Bans
 from pdecode.tokenizer import frozen
@@ -106,8 +106,8 @@ def long_names(bench: Bench, count: int = 48) -> None:
 
 
 @benchmark
-def neighbours(bench: Bench) -> None:
-    """The time of seven free rows, beside an eighth under a constraint that lasts as long."""
+def neighbours(bench: Bench, rounds: int = 9, engine: bool = False) -> None:
+    """The time of seven free rows, beside an eighth under a constraint that lasts as long: in a batch, or an engine."""
     lm, short, long = bench.load(), bench.size(64, 4), bench.size(256, 8)
     prompts = [f"Write a long story about this: {row['prompt']}" for row in held_out_examples(8, 1)]
     eighths = {
@@ -116,14 +116,16 @@ def neighbours(bench: Bench) -> None:
         "the host": pdecode.Grammar('start: (/[a-z]+/ " and then the ")*'),
     }
     seconds: dict[str, list[float]] = {name: [] for name in eighths}
-    for _ in range(4):
-        for name, last in eighths.items():
-            limits = {
-                "max_new_tokens": [short] * 7 + [long if last else short],
-                "min_new_tokens": [short] * 7 + [long if last else short],
-            }
-            results = pdecode.generate_batch(lm, prompts, constraint=[None] * 7 + [last], batch_size=8, **limits)
-            seconds[name].append(statistics.mean(result.stats.decode_seconds for result in results[:7]))
+    with pdecode.Engine(lm, 8) as served:
+        for _ in range(bench.size(rounds, 1) + 1):
+            for name, last in eighths.items():
+                limits = [short] * 7 + [long if last else short]
+                options: Any = {"constraint": [None] * 7 + [last], "max_new_tokens": limits, "min_new_tokens": limits}
+                if engine:
+                    results = [request.result() for request in served.submit_many(prompts, **options)]
+                else:
+                    results = pdecode.generate_batch(lm, prompts, batch_size=8, **options)
+                seconds[name].append(statistics.mean(result.stats.decode_seconds for result in results[:7]))
     medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
     print_table(["the eighth row", "seconds", "ratio"], [(n, x, x / medians["free"]) for n, x in medians.items()])
 
@@ -149,7 +151,7 @@ def constrained_stream(bench: Bench) -> None:
             schema = closed({f"field_{x}": {"type": "boolean"} for x in rng.sample(range(100, 1000), fields)})
             spent[0], start = 0.0, time.perf_counter()
             with (
-                mock.patch.object(host_masks, "_edit_tree", timed(host_masks._edit_tree)),
+                mock.patch.object(HostMasks, "_constrain_tree", timed(HostMasks._constrain_tree)),
                 mock.patch.object(RequestState, "update", timed(RequestState.update)),
             ):
                 options = {"constraint": schema, "max_new_tokens": bench.size(2000, 96), "close_in_time": True}

@@ -38,7 +38,7 @@ EVERYDAY = (  # Nothing was tuned on these.
     "Explain what a mortgage is.",
     "How can I start running without getting injured?",
 )
-_MODULES = "speed", "quality", "constraints", "holes", "host", "engine", "pipelines", "formats"
+_MODULES = "speed", "quality", "constraints", "holes", "host", "engine", "overlap", "pipelines", "formats"
 _BENCHMARKS: dict[str, Callable[..., None]] = {}
 
 T = TypeVar("T")

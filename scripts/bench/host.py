@@ -20,7 +20,8 @@ from pdecode.bench.methods import peak_bytes, reset_peak
 from pdecode.bench.steps import best_seconds, shape_config
 from pdecode.decoding.state import Status
 from pdecode.engine.request_state import RequestState
-from pdecode.engine.runner import Runner, StepOutput
+from pdecode.engine.runner import Runner
+from pdecode.engine.step import StepOutput
 from pdecode.loading.stored import folders
 from pdecode.loading.stored.identity import identity_of
 from pdecode.models import Placement, abstract_model
@@ -53,7 +54,7 @@ def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
         progress = RequestState(lm, query, events.append, lambda: True)
         for passes, token in enumerate(tokens, 1):
             status = Status.LENGTH if passes == count else Status.RUNNING
-            progress.update(StepOutput(status, passes, 0, [token], np.zeros((1, 1)), [passes], np.zeros(3)))
+            progress.update(StepOutput(status, passes, 0, [token], np.zeros((1, 1)), [passes], [0.0] * 3))
         progress.conclude("", 0)
         assert isinstance(events[-1], pdecode.Result) and len(events[-1].tokens) == count
 
@@ -147,12 +148,12 @@ def skeleton(bench: Bench, points: str) -> str:
     lm, titles = bench.load(LARGER, dtype="auto"), [Heading(f"Habit number {n}") for n in range(int(points))]
     with (
         mock.patch("pdecode.skeleton.answer.parse_outline", return_value=titles),
-        mock.patch.object(Runner, "prefill", autospec=True, side_effect=Runner.prefill) as prefill,
+        mock.patch.object(Runner, "begin", autospec=True, side_effect=Runner.begin) as begin,
     ):
         options: dict[str, Any] = {"skeleton": pdecode.Skeleton(), "max_new_tokens": bench.size(1100, 40)}
         pdecode.generate(lm, "How can I sleep better?", method=pdecode.Autoregressive(), **options)
-    runner = prefill.call_args.args[0]
-    return f"{runner.decoder.cache_layout.size(runner.sizes.pages) / 1e6:.0f} MB of pages for {runner.sizes.rows} rows"
+    runner = begin.call_args.args[0]
+    return f"{runner.limits.cache_layout.size(runner.sizes.pages) / 1e6:.0f} MB of pages for {runner.sizes.rows} rows"
 
 
 @benchmark

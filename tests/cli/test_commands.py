@@ -229,8 +229,7 @@ def test_info_plans_for_a_device_that_is_absent(run, tmp_path):
     facts = plan("--device", "v5e", "--weights", "int8", "--batch-size", 8)
     assert (facts["kernels"]["attention"], facts["target"]["dtype"]) == ("pallas-tpu", "bfloat16")
     assert facts["memory"]["weights"] == pytest.approx(8.19e9, rel=0.002) and facts["memory"]["cache"] == 8 * row
-    by_token = 8 * 151_936 * (4 + 4)  # each row's counts and biases
-    assert facts["memory"]["fits"] and 6e6 < facts["memory"]["tables"] - by_token < 8e6
+    assert facts["memory"]["fits"] and 6e6 < facts["memory"]["tables"] < 8e6
     assert plan("--device", "v5e", "--batch-size", 8)["memory"]["fits"] is False
     assert plan("--device", "t4")["largest_batch"] == 0
     for flags, step in (

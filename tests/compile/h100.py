@@ -19,6 +19,9 @@ import pdecode
 from pdecode.bench.steps import shape_config
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape
+from pdecode.decoding.prefill import Pieces
+from pdecode.engine import programs
+from pdecode.engine.batch import Batch
 from pdecode.models import Placement, abstract_model
 from pdecode.models.adapter import Adaptation
 from pdecode.models.spelling import Spelling
@@ -86,13 +89,13 @@ class Compiled(NamedTuple):
         return self.program.copies("bf16", elements) + own
 
 
-def compile_for(mesh, function, *shapes, **options):
+def compile_for(mesh, function, *shapes, donated=(), **options):
     canonical = xla_bridge.canonicalize_platform  # JAX's own, which looks for a GPU back end that is running
     with (
         mock.patch.object(xla_bridge, "canonicalize_platform", lambda x: "cuda" if x == "gpu" else canonical(x)),
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
     ):
-        return jax.jit(function).lower(*shapes).compile(options)
+        return jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)
 
 
 def mesh_of(data, model, generation=9, tree=1):
@@ -103,9 +106,7 @@ def mesh_of(data, model, generation=9, tree=1):
     return jax.sharding.Mesh(np.reshape(host.devices, [*sizes.values()]), tuple(sizes))
 
 
-@functools.cache
-def compiled(job):
-    mesh = mesh_of(job.data, job.cards, tree=job.tree)
+def model_of(job, mesh):
     config = shape_config(job.shape)
     config = config.replace(windows=config.windows[: job.layers], ropes=config.ropes[: job.layers])
     config = config.replace(recurrence={"layers": tuple(x for x in config.recurrence.layers if x < job.layers)})
@@ -121,6 +122,13 @@ def compiled(job):
         model = model.replace(config=config, spelling=Spelling(tiny.make_tokenizer()))
     if not job.wide:
         model = model.replace(target=dataclasses.replace(model.device, wide=False))
+    return model
+
+
+@functools.cache
+def compiled(job):
+    model = model_of(job, mesh := mesh_of(job.data, job.cards, tree=job.tree))
+    config = model.config
 
     def array(shape, dtype, *axes):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
@@ -148,4 +156,23 @@ def compiled(job):
         for layout, pool in zip(footprint.layout.pools, model.pools)
         if not layout.recurrent
     ]
+    return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools, built)
+
+
+def mixed_step(job, budget):
+    """An engine's pass for all its rows and for so many tokens of prompts, on one card."""
+    model = model_of(job, mesh := mesh_of(1, 1))
+    decoder, shape = Decoder.assemble(model, job.method, None, job.batch), Shape(CONTEXT, CONTEXT)
+    sizes = programs.Sizes(job.batch, shape, (job.batch * decoder.cache_layout.pages(CONTEXT),))
+    state = jax.eval_shape(lambda decoder: programs.vacant(decoder, sizes, None, 1), decoder)
+    rows = np.zeros((job.batch, job.method.pass_width), np.int32)
+    operands = state, Batch(None, rows[:, 0]), pdecode.Tree(rows, rows), Pieces(*[rows[None, :, 0]] * 3)
+    operands = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())), operands
+    )
+    step = functools.partial(programs.run_pass_beside_prefill, size=budget, run=model.device.run_size(False))
+    with ptxas.watching() as built:
+        result = compile_for(mesh, step, decoder, *operands, donated=(1,))
+    foreseen = dataclasses.replace(Footprint.of(decoder), open_ended=True).parts(*sizes)
+    pools = [(state.cache.pools[0].keys.size, CONFIG.attention.head_dim)]
     return Compiled(Program(result.as_text()), result.memory_analysis().temp_size_in_bytes, foreseen, pools, built)

@@ -11,7 +11,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
-from h100 import CONFIG, CONTEXT, Job, compiled
+from h100 import CONFIG, CONTEXT, Job, compiled, mixed_step
 from hlo import COLLECTIVES
 from jax import lax
 
@@ -207,6 +207,23 @@ def test_a_tree_over_four_cards_exchanges_tokens_and_the_accepted_path():
     state = 3 * CONFIG.attention.num_kv_heads * CONFIG.attention.head_dim  # one token's keys, or its values
     assert sum(size for size in sizes if size > 120) == 2 * state and sum(sizes) <= 2 * state + 10 * 120
     assert within_memory(result) and not result.cache_copies()
+
+
+@ONE_CARD
+def test_an_engines_rows_and_a_chunk_go_through_each_matrix_together():
+    result = mixed_step(Job(batch=64, layers=2), 2048)
+    in_the_mlp = [
+        x for x in result.program.instructions if "/mlp/" in x.rest and x.operation in ("fusion", "custom-call")
+    ]
+    rows = {
+        n // CONFIG.mlp.intermediate_size
+        for x in in_the_mlp
+        for _, n in x.arrays
+        if n % CONFIG.mlp.intermediate_size == 0
+    }
+    assert 64 + 2048 in rows and not rows & {64, 2048}
+    assert result.temporaries <= result.foreseen["scratch"] and not result.cache_copies()
+    assert result.built and not [each for each in result.built if each.spilled or each.serialised]
 
 
 @ONE_CARD

@@ -14,6 +14,7 @@ import pdecode
 from pdecode import Jacobi, Lookahead, Recycling, SetBlock, Speculative, Tree
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
+from pdecode.engine.batch import Batch
 
 FULL = pytest.mark.full
 TOKENS = np.random.default_rng(0).integers(36, 62, (2, 6)).astype(np.int32)
@@ -83,7 +84,7 @@ def test_only_tokens_and_one_nodes_state_at_a_time_cross(folder, method):
     model = pdecode.load(folder, mesh="tree=4").model
     state = pdecode.init(model, TOKENS[:1], [6], method=method, max_new_tokens=12).state
     decoder = Decoder.assemble(model, method, None, 1)
-    text = programs.run.lower(decoder, state, 9, np.int32([15]), None, 9).compile().as_text()
+    text = programs.run.lower(decoder, state, Batch(None, np.int32([15])), 9).compile().as_text()
     results = " ".join(re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\(", text))
     shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", results)}
     layers, _, heads, _, size = state.cache.pools[0].keys.shape

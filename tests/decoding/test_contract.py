@@ -16,6 +16,7 @@ import pdecode
 from pdecode import Sampling, generate, generate_batch
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
+from pdecode.engine.batch import Batch
 from pdecode.models import ForwardBatch, Transformer
 
 
@@ -225,8 +226,8 @@ def test_the_cache_equals_a_fresh_prefill_and_is_never_copied(subject):
         ]
     )
     state = pdecode.init(lm.model, prompt, [prompt.shape[1]], method=method, max_new_tokens=LIMIT, stop_tokens=[])
-    arguments = Decoder(lm.model, state.head, state.method), state.state, 99, np.array([999], np.int32), None
-    compiled = programs.run.lower(*arguments, 1).compile()
+    arguments = Decoder(lm.model, state.head, state.method), state.state, Batch(None, np.int32([999])), 99
+    compiled = programs.run.lower(*arguments).compile()
     for pool in state.state.cache.pools:
         cache_type = re.escape(f"f32[{','.join(map(str, pool.keys.shape))}]")
         assert re.search(cache_type, compiled.as_text())

@@ -14,7 +14,7 @@ from marks import slow
 import pdecode
 from pdecode import Sampling, Tree, generate, generate_batch
 from pdecode.decoding.drafting import growth, successors
-from pdecode.decoding.drafting.guesses import SUFFIX, match_lengths
+from pdecode.decoding.drafting.guesses import SUFFIX, best_matches
 
 SAMPLINGS = [
     Sampling(),
@@ -134,16 +134,21 @@ def test_a_copy_goes_deeper_than_the_rounds(wide):
     assert np.bincount(commits).max() > 2 * growth._ROUNDS
 
 
-def test_match_lengths_against_a_plain_loop(lm):
-    rng = np.random.default_rng(0)
-    text, suffix = rng.integers(5, 7, 100), rng.integers(5, 7, SUFFIX)
-    text[:3], text[40 : 40 + SUFFIX] = suffix[-3:], suffix
-    row = jax.tree.map(lambda x: x[0], pdecode.init(lm.model, [text], [100], limits=0, max_new_tokens=4).state.rows)
-    expected = [
-        max(n for n in range(min(SUFFIX, at + 1) + 1) if (text[at + 1 - n : at + 1] == suffix[SUFFIX - n :]).all())
-        for at in range(99)
-    ]
-    assert match_lengths(row, suffix).tolist() == expected + [0] * 29
+@pytest.mark.parametrize("length, planted", [(100, 40), (2500, 1020), (2500, 2400)])
+def test_matches_against_a_plain_loop(long_folder, length, planted):
+    """A long text is searched in blocks, and one match straddles two."""
+    rng, model = np.random.default_rng(0), pdecode.load(long_folder).model
+    text, suffix = rng.integers(5, 9, length), rng.integers(5, 9, SUFFIX)
+    text[:3], text[planted : planted + SUFFIX] = suffix[-3:], suffix
+    row = jax.tree.map(lambda x: x[0], pdecode.init(model, [text], [length], limits=0, max_new_tokens=4).state.rows)
+
+    def match(at):
+        sizes = range(min(SUFFIX, at + 1) + 1)
+        return max(n for n in sizes if (text[at + 1 - n : at + 1] == suffix[SUFFIX - n :]).all()), at, text[at + 1]
+
+    best = max(matches := [match(at) for at in range(length - 1)])
+    second = max(other for other in matches if other[2] != best[2])
+    assert np.array(jax.jit(best_matches)(row, suffix)).tolist() == [list(best), list(second)]
 
 
 @pytest.mark.parametrize("rows", [4, 40])

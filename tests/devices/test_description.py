@@ -104,7 +104,7 @@ def test_a_pass_whose_logits_cannot_fit_is_refused(method):
 
 def test_an_accelerators_batch_takes_as_many_pages_as_fit(lm):
     options = pdecode.Options(method=pdecode.Autoregressive(), max_new_tokens=8)
-    queries = [make_query(lm, [n] * 900, options) for n in range(40)]
-    card = dataclasses.replace(Device.named("h100"), memory=2 * 10**7)
-    sizes = Sizer(lm.replace(model=lm.model.replace(target=card)), options).fit(queries, 40)
+    queries = [make_query(lm, [n] * 900, options) for n in range(80)]
+    card = dataclasses.replace(Device.named("h100"), memory=4 * 10**7)
+    sizes = Sizer(lm.replace(model=lm.model.replace(target=card)), options).for_call(queries, 80)
     assert 0.7 * card.memory < sizes.pages[0] * 2 * 2 * 2 * card.page_size * 16 * 4 < card.memory - lm.weight_bytes

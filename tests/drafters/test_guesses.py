@@ -29,7 +29,7 @@ ACCEPTED = [(0, 5), (3, 0), (5, 1), (1, 2), (0, 0)]  # of each row, in each pass
 @jax.jit
 def along_the_path(model, state):
     """The draft's guess after the newest token, and after each token of `PATH`."""
-    (cache, guess, context), draft = catch_up(model, state), model.draft
+    (cache, guess, context), draft = catch_up(model, state, WIDTH), model.draft
     tokens = jnp.hstack([state.rows.newest(), jnp.tile(jnp.array(PATH), (len(cache.lengths), 1))])
     for count in (2, 3) if guess.carried is not None else (3,) if draft.guess_cost else ():
         inherited = None if guess.carried is None else jnp.pad(guess.carried, [(0, 0), (1, 0), (0, 0)])
@@ -117,8 +117,9 @@ def test_in_the_engine_whatever_pages_a_text_is_given(drafted, name):
         while core.busy:
             core.step()
             waits.extend(sequence for sequence in core.scheduler.waiting if sequence.reused is not None)
-            if rows := [sequence for sequence in core.scheduler.running if sequence.decoding]:
-                check_guesses(name, lm.model, core.runner._state(rows), [sequence.row for sequence in rows])
+            state = core.runner.state  # which is a step ahead of the scheduler
+            if rows := [x.row for x in core.scheduler.running if x.decoding and state.rows.running[x.row]]:
+                check_guesses(name, lm.model, state, rows)
 
     core = Core(lm, options, 3, cache_tokens=128, open_ended=True)
     serve(core, [common])

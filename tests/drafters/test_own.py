@@ -9,7 +9,7 @@ import tiny
 from reference_logits import READ
 
 import pdecode
-from pdecode.decoding.prefill import Pieces, prefill_chunk
+from pdecode.decoding.prefill import Pieces, PrefillBatch
 from pdecode.models import ForwardBatch
 
 
@@ -26,9 +26,12 @@ def load(kind, folder, family="qwen3_5", **how):
 def guesses(model):
     """Along the probe, after two chunks of it."""
     draft, text, cache = model.draft, jnp.array(tiny.PROBE[None]), passes.empty_cache(model)
-    pieces = Pieces(text, jnp.array([READ]), jnp.array([READ // 2]))
+    pieces = Pieces(*jnp.array([[[0]], [[READ // 2]], [[READ]]]))
     cache = jax.lax.fori_loop(
-        0, 2, lambda _, cache: prefill_chunk(model, cache, pieces, (1, 12, 12), draft.target_layers)[0], cache
+        0,
+        2,
+        lambda _, cache: PrefillBatch.of(cache, text, pieces, 12, 12).run(model, cache, draft.target_layers)[0],
+        cache,
     )
     own, chain = cache.of_draft(len(draft.pools)), ForwardBatch.chain(text[:, READ : READ + 3], cache.lengths)
     first, context = draft.open(model, own, ForwardBatch.chain(text[:, READ, None], cache.lengths), None)

@@ -1,19 +1,19 @@
 """The engine as its users see it. The oracle is the pure `decode` or a solo `generate`, which share no page."""
 
 import asyncio
-import contextlib
 import gc
-import itertools
 import random
 import re
 import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from engines import ENDLESS, FREE, METHOD, PLAIN, ROWS, paused, solo
 from tiny import words
 
 import pdecode
@@ -23,32 +23,13 @@ from pdecode.engine.runner import Runner
 from pdecode.engine.scheduler import Scheduler
 from pdecode.skeleton.outline import Heading
 
-METHOD, ROWS, PLAIN = pdecode.Recycling(4), 4, pdecode.Autoregressive()
 FULL, LONG = pytest.mark.full, pytest.mark.long
-FREE = {"stop_tokens": [], "sampling": Sampling(1.0)}
-ENDLESS = {"max_new_tokens": 900, "seed": 0, **FREE}
-
-
-def solo(lm, prompt, **options):
-    return pdecode.generate(lm, prompt, method=PLAIN, **options)
 
 
 def all_pages_are_free(engine):
-    engine.warm_up(2)  # returns once the engine's thread has finished its turn
-    scheduler = engine._core.scheduler
-    return all(tuple(pool.free for pool in pools) == scheduler.limits.pages for pools in scheduler.pools)
-
-
-@contextlib.contextmanager
-def paused(engine):
-    """What is sent meanwhile arrives all at once, however the threads are scheduled."""
-    waits, goes = threading.Event(), threading.Event()
-    engine._send(lambda _: (waits.set(), goes.wait()))
-    waits.wait()
-    try:
-        yield
-    finally:
-        goes.set()
+    with paused(engine):  # which begins once the engine's thread has finished its step
+        scheduler = engine._core.scheduler
+        return all(tuple(pool.free for pool in pools) == scheduler.limits.pages for pools in scheduler.pools)
 
 
 def counting(monkeypatch, owner, name):
@@ -65,14 +46,14 @@ def engine(lm):
 
 @pytest.fixture
 def held(monkeypatch):
-    """A semaphore that each call for decoding must take, so that a test decides how far the engine gets."""
-    permits, run = threading.Semaphore(0), Runner.run
+    """A semaphore that each step must take, so that a test decides how far the engine gets."""
+    permits, run = threading.Semaphore(0), Runner.dispatch
 
     def gated(*args):
         permits.acquire(timeout=0.05)
         return run(*args)
 
-    monkeypatch.setattr(Runner, "run", gated)
+    monkeypatch.setattr(Runner, "dispatch", gated)
     return permits
 
 
@@ -157,17 +138,6 @@ def test_cancelling(lm, engine, held):
     assert running[0].result() is result and all_pages_are_free(engine)
 
 
-@pytest.mark.full
-def test_a_long_prompt_does_not_stall_the_rows_that_decode(engine, monkeypatch, held):
-    calls = []
-    for name, method in (("prefill", Runner.prefill), ("run", Runner.run)):
-        monkeypatch.setattr(Runner, name, lambda *args, n=name, m=method: (calls.append(n), m(*args))[1])
-    next(engine.submit([5], **ENDLESS).stream())
-    held.release(50)
-    engine.submit(words(0, 900), max_new_tokens=1).result()
-    assert calls.count("prefill") > 8 and ("prefill", "prefill") not in itertools.pairwise(calls)
-
-
 def test_ctrl_c_and_an_abandoned_stream_leave_it_usable(lm, engine, held):
     request = engine.submit([5], **ENDLESS)
     next(request.stream())
@@ -230,15 +200,15 @@ def test_a_bad_request_fails_alone(lm):
 
 
 def test_a_failure_of_the_device_spares_the_requests_that_wait(lm, engine, monkeypatch):
-    run, submitted, failures = Runner.run, threading.Event(), [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")]
+    run, submitted, failures = Runner.dispatch, threading.Event(), [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")]
 
-    def failing(runner, pauses, *rest):
+    def failing(runner, step):
         submitted.wait()
-        if len(pauses) == ROWS and failures:
+        if len(step.slots) == ROWS and failures:
             raise failures.pop()
-        return run(runner, pauses, *rest)
+        return run(runner, step)
 
-    monkeypatch.setattr(Runner, "run", failing)
+    monkeypatch.setattr(Runner, "dispatch", failing)
     options = ENDLESS | {"max_new_tokens": 60}
     *running, waiting = (engine.submit([5], **options) for _ in range(ROWS + 1))
     submitted.set()
@@ -285,30 +255,11 @@ def test_what_can_never_fit_is_refused_at_once(lm):
         assert len(engine.submit(words(0, 200), max_new_tokens=56, **FREE).result().tokens) == 56
 
 
-@FULL
-def test_the_cache_grows_under_requests_that_run(long_folder, held):
-    lm = pdecode.load(long_folder)
-    with Engine(lm, 2, method=PLAIN) as engine:
-        short = engine.submit([5], **ENDLESS | {"max_new_tokens": 100})
-        next(short.stream())
-        long = engine.submit(words(0, 1500), max_new_tokens=4)
-        held.release(1000)
-        assert short.result().tokens == solo(lm, [5], **ENDLESS | {"max_new_tokens": 100}).tokens
-        assert long.result().tokens == solo(lm, words(0, 1500), max_new_tokens=4).tokens
-
-
-def test_a_size_that_the_device_refused_is_not_kept(long_folder, monkeypatch):
-    lm, start = pdecode.load(long_folder), Runner.__init__
-
-    def small_only(runner, decoder, sizes, *rest):
-        if sizes.shape.text > 1024:
-            raise MemoryError
-        start(runner, decoder, sizes, *rest)
-
-    monkeypatch.setattr(Runner, "__init__", small_only)
-    with Engine(lm, 2, method=PLAIN) as engine:
-        with pytest.raises(DecodingError, match="MemoryError"):
-            engine.submit(words(0, 1500)).result()
+def test_an_engine_whose_cache_the_device_refused_tries_again(lm, monkeypatch):
+    with Engine(lm, ROWS, method=METHOD) as engine:
+        with monkeypatch.context() as patch, pytest.raises(DecodingError, match="MemoryError"):
+            patch.setattr(Runner, "__init__", mock.Mock(side_effect=MemoryError))
+            engine.submit([5]).result()
         assert len(engine.submit([5], max_new_tokens=4, **FREE).result().tokens) == 4
 
 
@@ -328,6 +279,28 @@ def test_a_skeleton_is_one_request(lm, engine, monkeypatch):
     monkeypatch.setattr(pdecode.skeleton.answer, "parse_outline", lambda *_: 1 / 0)
     with pytest.raises(pdecode.DecodingError, match="skeleton failed"):
         engine.submit("food", **options).result(timeout=120)
+
+
+@pytest.mark.parametrize("count", [pytest.param(200, marks=FULL), pytest.param(10_000, marks=LONG)])
+def test_requests_among_cancels_and_preemptions_equal_their_solo_runs(lm, count):
+    rng, cases, requests = random.Random(0), [], []
+    kinds = [{}, {"stop": "e"}, {"constraint": pdecode.Regex("[a-z]+")}, {"priority": -1}, {"cache_salt": "a"}]
+    with Engine(lm, ROWS, cache_tokens=256, method=METHOD) as engine:
+        for index in range(count):
+            prompt = words(rng.randrange(5), rng.randrange(50)) + words(index, rng.randint(1, 9))
+            sampling = Sampling(rng.choice([0, 1]), presence_penalty=rng.choice([0, 0, 1]))
+            options = {"max_new_tokens": rng.randint(1, 68), "sampling": sampling, "seed": index}
+            cases.append((prompt, options | rng.choices(kinds, [8, 1, 1, 1, 1])[0]))
+            requests.append(engine.submit(prompt, **cases[-1][1]))
+            if rng.random() < 0.2:
+                rng.choice(requests[-12:]).cancel()
+            requests[max(index - 8, 0)].result()
+        results = [request.result() for request in requests]
+        metrics = engine.metrics()
+        assert all_pages_are_free(engine) and min(metrics["preemptions"], metrics["cancelled"]) > count / 100
+    for (prompt, options), result in zip(cases, results):
+        alone = solo(lm, prompt, **{name: x for name, x in options.items() if name not in ("priority", "cache_salt")})
+        assert result.tokens == alone.tokens[: len(result.tokens) if result.finish_reason == "cancelled" else None]
 
 
 def churn(engine, count, seed):

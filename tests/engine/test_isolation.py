@@ -15,7 +15,6 @@ from marks import long, slow
 
 import pdecode
 from pdecode import Engine, PdecodeError, Regex, Sampling, generate
-from pdecode.engine.runner import Runner
 from pdecode.grammar import Guide
 
 METHOD, PLAIN, ROWS, NAN = pdecode.Recycling(4), pdecode.Autoregressive(), 4, 300
@@ -243,29 +242,17 @@ def test_a_nan_in_a_prompt_does_not_reach_the_prefix_that_others_share(lm):
     assert result.tokens == generate(lm, [*prefix, 8], method=PLAIN, **options).tokens
 
 
-def test_a_request_for_which_the_engine_cannot_grow_fails_alone(long_folder, monkeypatch):
-    lm, start, options = pdecode.load(long_folder), Runner.__init__, {"max_new_tokens": 200, "stop_tokens": []}
-    monkeypatch.setattr(Runner, "__init__", lambda *x: start(*x) if x[2].shape.text <= 1024 else 1 / 0)
-    with Engine(lm, 2, method=PLAIN) as engine:
-        next((running := engine.submit([5], **options)).stream())
-        large, *waiting = (engine.submit(prompt, **options) for prompt in (tiny.words(0, 1500), [5], [5]))
-        with pytest.raises(pdecode.DecodingError, match="could not grow"):
-            large.result()
-        tokens = [request.result().tokens for request in (running, *waiting)]
-    assert tokens == [generate(lm, [5], method=PLAIN, **options).tokens] * 3
-
-
 @pytest.mark.full
 def test_one_prompt_cache_in_an_engine_whose_cache_fills_the_memory(tmp_path):
     lm = pdecode.load(tiny.write(tmp_path, "gemma3", max_position_embeddings=2**17))
     with Engine(lm, 2, cache_tokens=2**14, method=PLAIN) as probe:
-        sizer, sizes = probe._core._sizer, probe._core._least
-    full = tiny.on_device(lm, memory=sum(sizer._footprint(2).parts(2, sizes.shape, sizes.pages).values()))
+        sizer, sizes = probe._core.resources._sizer, probe._core.resources._sizes
+    full = tiny.on_device(lm, memory=sum(sizer._footprint(2).parts(*sizes).values()))
     cache, options = pdecode.PromptCache(), {"max_new_tokens": 9, "stop_tokens": []}
     with Engine(full, 2, cache_tokens=2**14, method=PLAIN) as engine:
         requests = [engine.submit(tiny.words(n, 50), cache=cache if n == 1 else None, **options) for n in range(4)]
-        with pytest.raises(pdecode.SettingError, match="needs"):  # longer rows would take more memory
-            engine.submit([5], max_new_tokens=9000)
+        with pytest.raises(pdecode.SettingError, match="never fit"):
+            engine.submit([5], max_new_tokens=2**14)
         tokens = [request.result().tokens for request in requests]
     alone = [generate(full, tiny.words(n, 50), method=PLAIN, cache=cache, **options) for n in (1, 0, 2, 3)]
     assert sorted(tokens) == sorted(result.tokens for result in alone) and alone[0].stats.cached_tokens == 49

@@ -39,66 +39,74 @@ def solo(prompt, end, kinds):
 
 
 class Machine:
-    """Carries out the plans on slots of its own, and knows nothing of a text but through its pages."""
+    """Carries out the plans as a device would. It knows a text only from the plans, and is a step ahead of the host."""
 
     def __init__(self, scheduler, rng):
-        self.scheduler, self.limits, self.rng, self.slots = scheduler, scheduler.limits, rng, {}
-        self.computed = 0
+        self.scheduler, self.limits, self.rng = scheduler, scheduler.limits, rng
+        self.slots, self.tables, self.texts, self.cached, self.in_flight, self.computed = {}, {}, {}, {}, [], 0
 
-    def place(self, sequence, pool, position):
+    def place(self, row, pool, position):
         position *= self.limits.cache_layout.pools[pool] != STATE
-        page = sequence.pages[pool][position // SIZE]
+        page = self.tables[pool, row, position // SIZE]
         assert 0 <= page < self.limits.pages[pool]
-        return self.scheduler.shard_of(sequence), pool, page, position % SIZE
+        return row // (self.limits.rows // self.limits.shards), pool, page, position % SIZE
 
-    def feed(self, sequence, text, position):
-        """Caches a token, and returns the one that would follow."""
-        kinds = list(enumerate(self.limits.cache_layout.pools))
-        seen = [[self.slots.get(self.place(sequence, pool, at)) for at in sight(w, position)] for pool, w in kinds]
+    def feed(self, row):
+        """Caches a row's next token, and returns the one that would follow."""
+        kinds, text, position = list(enumerate(self.limits.cache_layout.pools)), self.texts[row], self.cached[row]
+        seen = [[self.slots.get(self.place(row, pool, at)) for at in sight(w, position)] for pool, w in kinds]
         assert seen == [[key(text, at) for at in sight(w, position)] for _, w in kinds]
-        self.slots |= {self.place(sequence, pool, position): key(text, position) for pool, _ in kinds}
+        self.slots |= {self.place(row, pool, position): key(text, position) for pool, _ in kinds}
+        self.cached[row] += 1
         return choose(seen, text[position])
 
-    def copy(self, shard, copies):
-        for pool, old, new in copies:
-            self.slots |= {(shard, pool, new, at): self.slots.get((shard, pool, old, at)) for at in range(SIZE)}
+    def copy(self, by_shard):
+        for shard, copies in enumerate(by_shard):
+            for pool, old, new in copies:
+                self.slots |= {(shard, pool, new, at): self.slots.get((shard, pool, old, at)) for at in range(SIZE)}
 
-    def read(self):
-        chunks, firsts = self.scheduler.next_chunks(), {}
-        for shard, chunk in enumerate(chunks):
-            assert len(chunk) <= self.limits.pieces
-            assert sum(-(-piece.size // self.limits.run) * self.limits.run for piece in chunk) <= self.limits.chunk
-            self.copy(shard, [copy for piece in chunk for copy in piece.copies])
-            for sequence, size, last, _ in chunk:
-                tokens = [self.feed(sequence, sequence.tokens, sequence.cached + at) for at in range(size)]
-                self.computed += size
-                if last and len(sequence.tokens) == sequence.prompt_length:
-                    firsts[sequence] = tokens[-1:]
-        for shard, copies in enumerate(self.scheduler.chunks_prefilled(chunks)):
-            self.copy(shard, copies)
-        for sequence, tokens in firsts.items():
-            self.gain(sequence, tokens)
-
-    def decode(self):
-        for sequence, pause in self.scheduler.next_passes().items():
-            text = list(sequence.tokens)
-            assert len(text) < pause
+    def step(self):
+        plan, earlier, self.in_flight = self.scheduler.schedule(), self.in_flight, []
+        self.tables |= plan.new_pages
+        for sequence, cached in plan.admitted.items():
+            self.texts[sequence.row], self.cached[sequence.row] = list(sequence.tokens), cached
+        self.copy(plan.copies)
+        for chunks in plan.chunks:
+            assert len(chunks) <= self.limits.pieces and not (
+                chunks and plan.pauses and not self.limits.beside_decoding
+            )
+            assert sum(-(-chunk.size // self.limits.run) * self.limits.run for chunk in chunks) <= plan.budget
+        for sequence, size, last, *_ in plan.prefills:
+            tokens, self.computed = [self.feed(sequence.row) for _ in range(size)], self.computed + size
+            if last and len(sequence.tokens) == sequence.prompt_length:
+                self.texts[sequence.row] += tokens[-1:]
+                self.report(sequence, tokens[-1:], False)
+        self.copy(plan.snapshots)
+        for sequence, pause in plan.pauses.items():
+            start = len(text := self.texts[sequence.row])
             for _ in range(self.rng.choice([1, 1, 3, 100])):
                 for _ in range(self.rng.randint(1, self.limits.reach) * (len(text) < pause)):
-                    text += [self.feed(sequence, text, len(text) - 1)] if len(text) < sequence.end else []
-            self.gain(sequence, text[len(sequence.tokens) :])
+                    text += [self.feed(sequence.row)] if len(text) < sequence.end else []
+            self.report(sequence, text[start:], True)
+        self.collect(earlier)
 
-    def gain(self, sequence, tokens):
-        self.scheduler.advance(sequence, tokens, len(sequence.tokens) + len(tokens) - 1)
-        if len(sequence.tokens) == sequence.end:
-            self.scheduler.remove(sequence)
+    def report(self, sequence, tokens, decodes):
+        sequence.in_flight += decodes
+        self.in_flight.append((sequence, sequence.tenure, tokens, self.cached[sequence.row], decodes))
+
+    def collect(self, reports):
+        for sequence, tenure, tokens, cached, decodes in reports:
+            if sequence.tenure == tenure:
+                sequence.in_flight -= decodes
+                self.scheduler.advance(sequence, tokens, cached, 0, len(sequence.tokens) + len(tokens) < sequence.end)
+                if len(sequence.tokens) == sequence.end:
+                    self.scheduler.remove(sequence)
 
     def drain(self):
         for _ in range(5000):
             if not self.scheduler.running and not self.scheduler.waiting:
                 return
-            self.read()
-            self.decode()
+            self.step()
         pytest.fail("the scheduler is stuck")
 
 
@@ -112,21 +120,13 @@ def make_limits(rng):
         ),
         rng.choice([1, 1, 2]),
     )
-    limits = Limits(
-        cache_layout,
-        (),
-        shards * rng.randint(1, 5),
-        shards,
-        8,
-        rng.randint(1, 4),
-        rng.choice([1, 2]),
-        rng.randint(1, 5),
-    )
+    sizes = rng.choice([(8,), (4, 8)]), rng.randint(1, 4), rng.choice([1, 2]), rng.randint(1, 5), rng.choice([0, 4, 8])
+    limits = Limits(cache_layout, (), shards * rng.randint(1, 5), shards, *sizes)
     return limits._replace(pages=tuple(n + rng.choice([0, 0, 3, 40]) for n in cache_layout.held(LONGEST, limits.ahead)))
 
 
-def submit(scheduler, prompt, end):
-    scheduler.add(sequence := Sequence(list(prompt), len(prompt), end))
+def submit(scheduler, prompt, end, priority=0, salt=None):
+    scheduler.add(sequence := Sequence(list(prompt), len(prompt), end, priority, salt))
     return sequence
 
 
@@ -139,19 +139,20 @@ def test_any_order_of_submits_cancels_and_shortages_gives_solo_tokens_and_frees_
         rng = random.Random(seed)
         scheduler = Scheduler(make_limits(rng))
         machine, all_of_them, cancelled = Machine(scheduler, rng), [], set()
-        for action in rng.choices(["submit", "read", "decode", "cancel", "preempt"], [4, 8, 6, 1, 1], k=120):
+        for action in rng.choices(["submit", "step", "cancel", "preempt"], [4, 12, 1, 1], k=120):
             live = [*scheduler.running, *scheduler.waiting]
             if action == "submit":
                 begun = rng.choice(all_of_them).tokens[: rng.randint(0, 50)] if all_of_them else []
                 prompt = begun + rng.choices(range(3), k=rng.choice([0, 1, 5, 15])) or [0]
-                all_of_them.append(submit(scheduler, prompt, rng.randint(len(prompt) + 1, LONGEST)))
+                end, salt = rng.randint(len(prompt) + 1, LONGEST), rng.choice([None, None, 100 + prompt[0]])
+                all_of_them.append(submit(scheduler, prompt, end, rng.choice([0, 0, 1, -1]), salt))
             elif action == "cancel" and live:
                 cancelled.add(victim := rng.choice(live))
                 scheduler.remove(victim)
             elif action == "preempt" and scheduler.running:
                 preempt(scheduler, rng.choice(scheduler.running))
-            elif action in ("read", "decode"):
-                getattr(machine, action)()
+            elif action == "step":
+                machine.step()
             assert len({sequence.row for sequence in scheduler.running}) == len(scheduler.running)
         machine.drain()
         for sequence in all_of_them:
@@ -164,7 +165,7 @@ def test_any_order_of_submits_cancels_and_shortages_gives_solo_tokens_and_frees_
 
 
 def roomy(kinds=(WHOLE,), pages=200):
-    scheduler = Scheduler(Limits(CacheLayout(SIZE, kinds), (pages,) * len(kinds), 8, 1, 8, 8, 1, 1))
+    scheduler = Scheduler(Limits(CacheLayout(SIZE, kinds), (pages,) * len(kinds), 8, 1, (8,), 8, 1, 1))
     return scheduler, Machine(scheduler, random.Random(0))
 
 
@@ -191,7 +192,27 @@ def test_short_prompts_share_a_chunk():
     scheduler, _ = roomy()
     for first, length in enumerate([3, 2, 9]):
         submit(scheduler, [first] * length, 20)
-    assert [(piece.size, piece.last) for piece in scheduler.next_chunks()[0]] == [(3, True), (2, True), (3, False)]
+    assert [(piece.size, piece.last) for piece in scheduler.schedule().prefills] == [(3, True), (2, True), (3, False)]
+
+
+def test_a_budget_is_taken_only_if_the_prompts_fill_half_of_it():
+    def budgets(length):
+        scheduler = Scheduler(Limits(CacheLayout(SIZE, (WHOLE,)), (200,), 1, 1, (8, 32, 128), 1, 1, 1))
+        sequence = submit(scheduler, [1] * length, length + 1)
+        return [scheduler.schedule().budget for _ in iter(lambda: sequence.cached, length)]
+
+    assert [budgets(length) for length in (5, 12, 20, 40, 100, 150)] == [[8], [8, 8], [32], [32, 8], [128], [128, 32]]
+
+
+def test_the_lower_priority_starts_first_and_the_higher_is_preempted():
+    scheduler, machine = roomy(pages=12)
+    late, urgent = submit(scheduler, [1] * 8, 40, priority=1), submit(scheduler, [2] * 8, 40)
+    machine.step()
+    assert scheduler.running == [urgent]
+    while len(urgent.tokens) < 40:
+        machine.step()
+        scheduler.running.sort(key=lambda sequence: sequence is urgent)  # so that age alone would spare the other
+    assert late.tenure > 0 and urgent.tenure == 1
 
 
 def test_a_window_holds_only_its_own_pages():

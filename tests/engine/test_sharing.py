@@ -100,7 +100,7 @@ def test_decode_reads_a_prompt_once_for_its_samples(lm, folder, mesh):
 def test_pages_lie_where_the_weights_do(lm, runners):
     lm = lm.replace(model=jax.device_put(lm.model, jax.devices()[3]))
     pdecode.generate(lm, [5], method=PLAIN, max_new_tokens=1)
-    fresh = programs.vacant(runners[0].decoder, runners[0].sizes, None, runners[0].state.rows.scores.shape[1])
+    fresh = programs.vacant(runners[0].decoders.widest, runners[0].sizes, None, runners[0].limits.reach)
     assert fresh.cache.pools[0].keys.devices() == {jax.devices()[3]}
 
 

@@ -15,7 +15,7 @@ from marks import long, slow
 
 import pdecode
 from pdecode import Choice, JsonSchema, Regex, Sampling, generate, generate_batch
-from pdecode.engine import host_masks
+from pdecode.engine.masks.host import HostMasks
 from pdecode.grammar.cursor import tokens_in
 from pdecode.grammar.tables import MASK, Wanted
 from pdecode.grammar.thought import Phase, Thought, mark_at
@@ -145,7 +145,7 @@ def test_the_engine_follows_small_tables_with_no_host_and_no_new_program(lm, mon
     for constraint in (None, Regex("[ab]{3}")):
         generate_batch(lm, ["a"] * 4, constraint=constraint, **options)
     with monkeypatch.context() as patch, lowered() as programs:
-        patch.setattr(host_masks, "step", None)
+        patch.setattr(HostMasks, "_going_on", None)
         results = generate_batch(lm, ["a"] * 4, constraint=constraints, **options)
     assert programs == []
     for result, constraint in zip(results, constraints):
@@ -192,7 +192,7 @@ def test_blocks_go_to_the_host_only_for_what_tables_cannot_tell(block_lm, monkey
     ):
         host = streamed(block_lm, "go C", constraint=constraint, seed=result.seed, **options)
         assert (result.tokens, result.commits) == (host.tokens, host.commits)
-    monkeypatch.setattr(host_masks, "step", None)
+    monkeypatch.setattr(HostMasks, "_going_on", None)
     options |= {"sampling": None, "max_new_tokens": 9, "close_in_time": True}
     assert generate(block_lm, "go C", constraint=constraints[0], **options).valid
 

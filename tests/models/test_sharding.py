@@ -18,6 +18,7 @@ import pdecode
 from pdecode import _public
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
+from pdecode.engine.batch import Batch
 from pdecode.models import bytes_per_device, named_arrays
 
 FULL = pytest.mark.full
@@ -65,7 +66,9 @@ def test_nothing_large_is_gathered(tmp_path, mesh):
     head, method = pdecode.certified_head(lm, measure=False), pdecode.Jacobi(1)
     state = pdecode.init(lm.model, TOKENS, LENGTHS, method=method, head=head, max_new_tokens=12).state
     assert bytes_per_device(state.cache.pools[0].keys) * 8 == state.cache.pools[0].keys.nbytes
-    text = programs.run.lower(Decoder(lm.model, head, method), state, 9, LENGTHS + 9, None, 9).compile().as_text()
+    ring = {name: getattr(state.rows, name)[:, :9] for name in ("scores", "commits")}  # which the host is sent
+    state = state.replace(rows=state.rows.replace(**ring))
+    text = programs.run.lower(Decoder(lm.model, head, method), state, Batch(None, LENGTHS + 9), 9).compile().as_text()
     moved = re.findall(r"\[([\d,]+)\]\S* all-(?:gather|to-all)\(", text)
     smallest = min(x.size for x in named_arrays(lm.model).values() if x.ndim == 2)
     assert moved and max(np.prod(eval(shape)) for shape in moved) < smallest / 4

@@ -133,6 +133,17 @@ def test_constraints_and_skeletons(tmp_path, monkeypatch):
         assert ours.valid or len(ours.points) == 2
 
 
+def test_an_engine_mixes_trees_and_prompts_of_every_budget(tmp_path):
+    lm = pdecode.load(tiny.write(tmp_path, "llama", head_dim=128, max_position_embeddings=4096), dtype="float32")
+    prompts = [tiny.words(n, n) for n in (3, 40, 150, 600, 2500)[: 3 if SMALL else None]]
+    options = {"sampling": pdecode.Sampling(1.0), "seed": 3, "stop_tokens": []}
+    options["max_new_tokens"] = [200, *[9] * len(prompts[1:])]
+    with pdecode.Engine(lm, 2, method=pdecode.Recycling(4) if SMALL else None) as engine:
+        ours = [request.result().tokens for request in engine.submit_many(prompts, **options)]
+    xla = lm.replace(model=lm.model.replace(kernels="xla"))
+    assert ours == [x.tokens for x in pdecode.generate_batch(xla, prompts, method=pdecode.Autoregressive(), **options)]
+
+
 def test_the_benchmark(monkeypatch, capsys):
     def fits(shape, weights):
         plan = abstract_model(shape_config(shape), choose_placement("auto", weights, "auto", None))

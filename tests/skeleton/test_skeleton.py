@@ -270,13 +270,13 @@ def test_one_point_gets_a_normal_answer_that_says_so(lm, outline):
 @pytest.mark.parametrize("points", [3, *slow(10)])
 def test_the_cache_is_one_prefix_plus_the_branches(lm, outline, monkeypatch, points):
     outline("\n".join(f"{n}. P{n}" for n in range(1, points + 1)))
-    held, next_passes = [], Scheduler.next_passes
+    held, schedule = [], Scheduler.schedule
 
     def counting(scheduler):
         held.append((len(scheduler.running), len({page for one in scheduler.running for page in one.pages[0]})))
-        return next_passes(scheduler)
+        return schedule(scheduler)
 
-    monkeypatch.setattr(Scheduler, "next_passes", counting)
+    monkeypatch.setattr(Scheduler, "schedule", counting)
     generate(lm, "q" * 300, skeleton=Skeleton(point_tokens=4, **PROMPTS), method=pdecode.Autoregressive())
     rows, pages = max(held)
     assert rows == points and pages <= 400 // 32 + 2 * points

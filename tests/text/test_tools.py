@@ -12,7 +12,8 @@ from marks import long, slow
 
 import pdecode
 from pdecode import Options, Sampling, generate, generate_batch
-from pdecode.engine.request_state import make_guide
+from pdecode.engine.request_state import RequestState, make_guide
+from pdecode.engine.step import StepOutput
 from pdecode.text.query import make_query
 from pdecode.text.transcript import Transcript
 
@@ -154,6 +155,22 @@ def followed(lm, text, **options):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+def test_a_stream_has_each_call_once_it_is_whole(lm, name):
+    own, (*_, turn, _, count), events = speaking(lm, name), FORMATS[name], []
+    request = RequestState(own, make_query(own, "a", Options(tools=TOOLS)), events.append, lambda: True)
+    *tokens, end = *own.tokenizer.encode(turn, add_special_tokens=False), tiny.END
+    for passes, token in enumerate(tokens, 1):
+        request.update(StepOutput(pdecode.Status.RUNNING, passes, 0, [token], None, [passes], [0] * 3))
+    early = [call for piece in events for call in piece.tool_calls]
+    if not request.ended:
+        request.update(StepOutput(pdecode.Status.STOP, passes + 1, 0, [end], None, [passes + 1], [0] * 3))
+    request.conclude("", 0)
+    *pieces, result = events
+    assert [call for piece in pieces for call in piece.tool_calls] == result.tool_calls
+    assert len(result.tool_calls) == count and len(early) >= count - 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_turn_as_the_model_would_write_it(lm, name):
     own, (*_, turn, text, count) = speaking(lm, name), FORMATS[name]
     words = (f"{THOUGHT}<|channel|>final<|message|>" if "gpt" in name else "") + 'So {"a": 1} <tool_\n'
@@ -238,6 +255,7 @@ def test_a_hostile_model_makes_valid_calls(lm, name):
     options |= {"tool_choice": "required", "seed": results[0].seed, "method": pdecode.Autoregressive()}
     *pieces, last = pdecode.stream(own, "a", **options)
     assert last.result.tool_calls == results[0].tool_calls and not any(piece.text for piece in pieces)
+    assert [call for piece in pieces for call in piece.tool_calls] == results[0].tool_calls
 
 
 def terse(lm, temperature=4.0):

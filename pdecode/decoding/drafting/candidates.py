@@ -48,7 +48,7 @@ def ranked(guess: Guess, vocabulary: Array | None, rows: Rows, depths: Array, co
         return scores, at if vocabulary is None else vocabulary[at]
 
     scores, tokens = lax.cond(sampler.random.any(), sampled, lambda: best(logits))
-    scores = jnp.where(tokens < rows.seen.shape[1], draw.adjust(scores, tokens), -jnp.inf)
+    scores = jnp.where(tokens < rows.vocab, draw.adjust(scores, tokens), -jnp.inf)
     weights = jnp.nan_to_num(jnp.exp(_SHARPNESS * (scores - scores.max(-1, keepdims=True))))
     chances = weights / jnp.maximum(weights.sum(-1, keepdims=True) + _UNLISTED * weights.min(-1, keepdims=True), 1)
     tokens, chances = (x.reshape(*depths.shape, -1) for x in (tokens, chances))

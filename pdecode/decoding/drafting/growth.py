@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pdecode.decoding.drafting.guesses import SUFFIX, Hints, guesses, longest_match, match_lengths
+from pdecode.decoding.drafting.guesses import SUFFIX, Hints, best_matches, guesses
 from pdecode.decoding.drafting.successors import Successors
 from pdecode.decoding.state import Rows
 from pdecode.decoding.tree import Tree
@@ -133,5 +133,5 @@ def copy_of_longest_match(row: Rows, recent: Array, count: int) -> Array:
 
     A copy that reaches the end of the text goes round.
     """
-    start = longest_match(match_lengths(row, recent))[1] + 1
+    start = best_matches(row, recent)[0].position + 1
     return row.text[start + jnp.arange(count) % jnp.maximum(row.lengths - start, 1)]

@@ -8,7 +8,7 @@ from jax import Array
 from pdecode.decoding.drafting.successors import ORDERS, Successors, pooled
 from pdecode.decoding.state import Rows
 from pdecode.sampling import noise
-from pdecode.sampling.draw import occurs
+from pdecode.sampling.history import fold_text
 
 # Rounded from a maximum-likelihood fit to SmolLM2-135M's answers, on other prompts than the benchmark's.
 # The longest context's weight is set above its fit of 3.1, so that a text that was seen before is followed deep.
@@ -33,20 +33,41 @@ class Hints(NamedTuple):
     odds: Array | None = None  # [depths, c] with the sampling noise counted in; 0 at the last depth
 
 
-def match_lengths(row: Rows, suffix: Array) -> Array:
-    """Returns [capacity], how many tokens up to each position of the text equal the last ones of `suffix` [SUFFIX]."""
+class Match(NamedTuple):
+    """An earlier place in the text that ends as a suffix does."""
+
+    length: Array
+    position: Array  # of its last token
+    follower: Array
+
+
+def best_matches(row: Rows, suffix: Array) -> tuple[Match, Match]:
+    """Returns the longest match of the end of `suffix` [SUFFIX], and the longest that another token follows.
+
+    Of equal ones it takes the latest. A match is ranked by one number, its length times the capacity plus its position.
+    """
     capacity = len(row.text)
-    text = jnp.pad(row.text, (SUFFIX, 0), constant_values=-2)
-    equal, lengths = jnp.arange(capacity) < row.lengths - 1, jnp.zeros_like(row.text)  # the last has no follower
-    for back in range(SUFFIX):
-        equal &= text[SUFFIX - back :][:capacity] == suffix[-1 - back]
-        lengths += equal
-    return lengths
 
+    def follower(rank: Array) -> Array:
+        return row.text.at[rank % capacity + 1].get(mode="clip")
 
-def longest_match(matches: Array) -> tuple[Array, Array]:
-    """Returns the longest match's length and position. Of equal ones it takes the latest."""
-    return jnp.divmod((matches * len(matches) + jnp.arange(len(matches))).max(), len(matches))
+    def best_two(ranks: Array, followers: Array) -> Array:
+        return jnp.stack([best := ranks.max(), jnp.where(followers == follower(best), 0, ranks).max()])
+
+    def search(found: Array, positions: Array, fresh: Array) -> Array:
+        around = positions[0] + jnp.arange(-SUFFIX, len(positions) + 1)
+        text = jnp.where(around < 0, -2, row.text.at[around].get(mode="clip", wrap_negative_indices=False))
+        equal, lengths = fresh, jnp.zeros_like(positions)
+        for back in range(SUFFIX):
+            equal &= text[SUFFIX - back :][: len(positions)] == suffix[-1 - back]
+            lengths += equal
+        own = best_two(lengths * capacity + positions, text[SUFFIX + 1 :])
+        return own if len(positions) == capacity else best_two(both := jnp.append(found, own), follower(both))
+
+    # The last token has no follower.
+    ranks = fold_text(search, jnp.zeros(2, jnp.int32), row.lengths - 1, capacity, row.wide)
+    first, second = (Match(*jnp.divmod(rank, capacity), follower(rank)) for rank in ranks)
+    return first, second
 
 
 def guesses(
@@ -63,14 +84,11 @@ def guesses(
     if hints is not None:
         tokens.append(hints.tokens)
         weights.append(_HINT_TRUST * hints.weights * (depth == 0) * jnp.where(hints.tokens == suffix[-1], _TWICE, 1))
-    matches, followers = match_lengths(row, suffix), jnp.roll(row.text, -1)
-    for share in (1, _SECOND_MATCH_SHARE):  # the longest, latest match, then the best one that goes on differently
-        length, at = longest_match(matches)
-        tokens.append(followers[at][None])
-        weights.append(share * jnp.array(_MATCH_TRUST)[length][None])
-        matches = jnp.where(followers == followers[at], 0, matches)
+    for match, share in zip(best_matches(row, suffix), (1, _SECOND_MATCH_SHARE)):
+        tokens.append(match.follower[None])
+        weights.append(share * jnp.array(_MATCH_TRUST)[match.length][None])
     children = jnp.concatenate(tokens)
-    odds = jnp.concatenate(weights) * jnp.where(occurs(row.seen[children]), _SEEN, 1)
+    odds = jnp.concatenate(weights) * jnp.where(row.may_contain(children), _SEEN, 1)
 
     # The sampling noise is known in advance, so it can favour the candidates that it will favour in the verifier.
     strength = jnp.minimum(row.sampler.temperature, 1)

@@ -57,7 +57,7 @@ class Grower:
             nodes, asked = last.nodes, self._stakes(last) > 0
             if not self.draft.guess_cost:
                 return from_the_opening(nodes)
-            tree = Tree(nodes.suffixes[..., -1].clip(0, rows.seen.shape[1] - 1), nodes.parents)
+            tree = Tree(nodes.suffixes[..., -1].clip(0, rows.vocab - 1), nodes.parents)
             batch = ForwardBatch(tree.tokens, rows.lengths[:, None] - 1 + nodes.depths, tree.lineage())
             guess = self.ask(batch.only(asked), last.inherited)
             return self._regrown(nodes, self._ranked(guess, nodes.depths, width), guess.carried, asked)

@@ -125,7 +125,7 @@ class CanvasDiffusion(BlockMethod):
 
     def _random(self, rows: Rows, step: Array) -> Array:
         hashes = noise.hashed(*self._places(rows, 2 * step + 1), jnp.zeros(1, jnp.int32))[..., 0]
-        return (hashes % rows.seen.shape[1]).astype(jnp.int32)
+        return (hashes % rows.vocab).astype(jnp.int32)
 
     def _places(self, rows: Rows, turn: Array) -> tuple[Array, Array]:
         """Returns the keys and the positions for one `turn` [B] of noise."""

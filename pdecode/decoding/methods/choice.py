@@ -13,6 +13,7 @@ from pdecode.decoding.methods.masked_diffusion import MaskedDiffusion
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.decoding.methods.set_block import SetBlock
 from pdecode.decoding.methods.speculative import Speculative
+from pdecode.decoding.methods.verified_blocks import VerifiedBlocks
 from pdecode.models import PagedModel
 
 # Recycling's tokens per pass by width on SmolLM2-135M, greedy and at temperature 1. They are up to a sixth below those
@@ -47,6 +48,19 @@ def choose_method(model: PagedModel, batch: int) -> Method:
     if not isinstance(best, Recycling):
         return best
     widest = min(-(-3 * best.width // 2), max(_GAINS))  # room for a sure copy; even an unused place costs a little
-    if widths.compiled_widths(model, batch, widest) == (widest,) and not model.skips_padding:
+    if len(widths.token_budgets(model, batch, widest)) == 1 and not model.skips_padding:
         return best
     return dataclasses.replace(best, width=widest, adaptive=True)
+
+
+def narrowed_for(method: Method, model: PagedModel, batch: int | None) -> Method:
+    """Returns what a lone row's automatic `method` becomes for so many rows, or for None where nothing should draft.
+
+    The result can take over the method's state from pass to pass. So a draft model is kept, and reads the text.
+    """
+    if not isinstance(method, Recycling) or isinstance(method, VerifiedBlocks):
+        return method
+    chosen = None if batch is None else choose_method(model, batch)
+    if isinstance(chosen, Recycling):
+        return dataclasses.replace(method, width=min(chosen.width, method.width), adaptive=chosen.adaptive)
+    return dataclasses.replace(method, width=1, adaptive=False) if method.uses_draft else Autoregressive()

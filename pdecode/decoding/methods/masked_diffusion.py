@@ -99,7 +99,7 @@ class MaskedDiffusion(BlockMethod):
             return hidden, model.commit(emptied, new_kv, jnp.where(opening, starts, 0))
 
         opened, cache = lax.cond(opening.any(), refresh, lambda cache: (nothing, cache), state.cache)
-        width = rows.commits.shape[1] + shift
+        width = rows.outputs + shift
         resumed = lax.cond((rows.running & ~opening).any(), lambda: run(cache, starts, width)[0], lambda: nothing)
         hidden = jnp.where(opening[:, None, None], opened, resumed)
         return state.replace(cache=cache), _masked_logits(model, hidden, block.masked)

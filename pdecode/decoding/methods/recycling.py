@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.launch import pad_to
 from pdecode.checks import check_choice, check_integer
 from pdecode.decoding import branches, widths
 from pdecode.decoding.drafting import growth
@@ -33,8 +34,8 @@ class Recycling(Drafter):
     Attributes:
         width: The tokens in a pass, the newest included.
         adaptive: Makes `width` a limit. A guess then stays only if its chance is worth the time that it adds. The CPU
-            kernels skip padding, so there each row has its own width. Elsewhere all rows take one of up to three
-            compiled widths, and only where the widest would cost 10% more than a plain pass.
+            kernels skip padding. Elsewhere a pass takes one of up to three token budgets, which goes to the likeliest
+            guesses of all rows; there is only one budget where the widest costs under 10% more than a plain pass.
 
     Raises:
         SettingError: A value is out of range.
@@ -65,14 +66,14 @@ class Recycling(Drafter):
             model.pass_cost(1)  # which cannot be measured once a program is being traced
         return self
 
-    def compiled_widths(self, model: PagedModel, batch: int) -> tuple[int, ...]:
-        return widths.compiled_widths(model, batch, self.width) if self.adaptive else ()
+    def token_budgets(self, model: PagedModel, batch: int) -> tuple[int, ...]:
+        return widths.token_budgets(model, batch, self.width) if self.adaptive else ()
 
     def new_memory(self, model: PagedModel) -> Successors:
         return Successors.empty()
 
     def new_scratch(self, model: PagedModel, rows: Rows) -> Any:
-        shape = len(rows.text), min(_HINTS, self.width * min(SUCCESSORS, model.config.vocab_size))
+        shape = len(rows.text), _HINTS
         return Hints(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
     def longest_commit(self, state: State) -> int:
@@ -100,7 +101,7 @@ class Recycling(Drafter):
         return self.recycled(state, verdict, likeliest(verdict))
 
     def recycled(self, state: State, verdict: Verdict, predictions: tuple[Array, Array]) -> State:
-        hints = _hints(verdict, predictions, state.scratch.tokens.shape[1])
+        hints = _hints(verdict, predictions)
         return state.replace(memory=learned(state.memory, verdict, predictions), scratch=hints)
 
 
@@ -112,11 +113,13 @@ def learned(tables: Successors, verdict: Verdict, predictions: tuple[Array, Arra
     for back in range(1, ORDERS):
         inherited = jnp.take_along_axis(contexts[-1], tree.parents, 1, mode="clip")
         contexts.append(jnp.where(is_root, history[:, -1 - back, None], inherited))
-    return tables.learn(jnp.stack(contexts, -1), predictions, real_nodes(verdict))
+    return tables.learn(jnp.stack(contexts, -1), predictions, real_nodes(verdict) & ~before.private[:, None])
 
 
-def _hints(verdict: Verdict, predictions: tuple[Array, Array], count: int) -> Hints:
+def _hints(verdict: Verdict, predictions: tuple[Array, Array]) -> Hints:
     depths, (chances, tokens) = verdict.tree.lineage().sum(-1), predictions
     displaced = (depths == at_places(depths, verdict.last)[:, None] + 1) & real_nodes(verdict)
-    chances, at = lax.top_k(lax.collapse(jnp.where(displaced[..., None], chances, 0), 1), count)
-    return Hints(jnp.take_along_axis(lax.collapse(tokens, 1), at, 1, mode="clip"), weight_of(chances))
+    listed = jnp.where(displaced[..., None], chances, 0), tokens
+    chances, tokens = (pad_to(lax.collapse(x, 1), 1, _HINTS) for x in listed)
+    chances, at = lax.top_k(chances, _HINTS)
+    return Hints(jnp.take_along_axis(tokens, at, 1, mode="clip"), weight_of(chances))

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from pallas_kernels.launch import pad_to
 from pdecode.checks import check_choice, check_number
 from pdecode.decoding import branches, widths
 from pdecode.decoding.drafting.rounds import Grower
 from pdecode.decoding.drafting.successors import likeliest
 from pdecode.decoding.methods.recycling import Recycling, learned
 from pdecode.decoding.state import Rows, State
-from pdecode.decoding.tree import Tree, Verdict, path_to, run_tree
+from pdecode.decoding.tree import Pass, Tree, Verdict, path_to
 from pdecode.decoding.verifier import verify
 from pdecode.errors import SettingError
 from pdecode.head import Head
@@ -91,41 +92,56 @@ class Speculative(Recycling):
         assert self.threshold is not None
         draft, rows, tables = _draft_of(model), state.rows, state.memory if self.recycle else None
         with jax.named_scope("draft"):
-            cache, first, context = catch_up(model, state)
+            cache, first, context = catch_up(model, state, self.width)
         if not self.shared_noise:
             rows = rows.replace(sampler=rows.sampler.replace(temperature=0 * rows.sampler.temperature))
         with jax.named_scope("propose"):
             ask = functools.partial(draft.guess, model, cache, opened=context)
-            tree = Grower(draft, ask, rows, tables, state.scratch.boldness, self.threshold).grow(first, self.width)
+            grower = Grower(draft, ask, rows, tables, state.scratch.boldness, self.threshold)
+            root = Tree.chain(rows.newest())._replace(confidences=jnp.ones((len(rows.text), 1)))
+            tree = grower.grow(first, self.width) if self.width > 1 else root
             if self.adaptive:
                 prices = widths.prices(model, rows.running, self.width, self.rate)
                 tree = widths.narrowed(model, tree, rows.running, prices)
         progress = state.scratch._replace(behind=jnp.where(state.rows.running, 0, state.scratch.behind))
         return state.replace(cache=state.cache.with_draft(cache), scratch=progress), self.arranged(model, rows, tree)
 
-    def close_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
-        compiled = self.compiled_widths(model, len(draft.tokens))
-        seen = run_tree(model, head, state, draft, _draft_of(model).target_layers, compiled)
+    def accept(self, model: PagedModel, head: Head, state: State, seen: Pass, allowed: Array | None) -> State:
         state, verdict = verify(model, head, state, seen, allowed)
         with jax.named_scope("observe"):
             return self.observe(state.replace(scratch=_heard(model, state, verdict, seen.lineage)), verdict)
 
     def observe(self, state: State, verdict: Verdict) -> State:
-        if not self.recycle:
+        if not self.recycle or self.width == 1:
             return state
         return state.replace(memory=learned(state.memory, verdict, likeliest(verdict)))
 
 
-def catch_up(model: PagedModel, state: State) -> tuple[Cache, Guess, Any]:
-    """Returns the draft's cache with all but the newest token, and what its `open` gives."""
+def catch_up(model: PagedModel, state: State, width: int) -> tuple[Cache, Guess, Any]:
+    """Returns the draft's cache with all but the newest token, and what its `open` gives.
+
+    It is at most `width` tokens behind, unless the last pass was a wider method's.
+    """
     draft, rows, (behind, states, _) = _draft_of(model), state.rows, state.scratch
     cache, running = state.cache.of_draft(len(draft.pools), behind), rows.running[:, None]
-    places = jnp.arange(states.shape[1] + 1 + draft.blanks) - behind[:, None]  # counted from the newest token
-    batch = ForwardBatch.chain(rows.read(cache.lengths, places.shape[1]), cache.lengths)
-    batch = batch._replace(masked=places > 0 if draft.blanks else None).only(running & (places <= draft.blanks))
-    new_kv, output = draft.follow(model, cache, batch, jnp.pad(states, [(0, 0), (0, 1 + draft.blanks), (0, 0), (0, 0)]))
+    after = 1 + draft.blanks  # the newest token and the blanks
+
+    def follow(count: int) -> tuple[Any, Any]:
+        places = jnp.arange(count + after) - behind[:, None]  # counted from the newest token
+        batch = ForwardBatch.chain(rows.read(cache.lengths, count + after), cache.lengths)
+        batch = batch._replace(masked=places > 0 if draft.blanks else None).only(running & (places <= draft.blanks))
+        new_kv, output = draft.follow(
+            model, cache, batch, jnp.pad(states[:, :count], [(0, 0), (0, after), (0, 0), (0, 0)])
+        )
+        new_kv = jax.tree.map(lambda x: pad_to(x, 2, states.shape[1] + after), new_kv)
+        return new_kv, at_places(output, behind[:, None] + jnp.arange(after))
+
+    if width == states.shape[1]:
+        new_kv, output = follow(width)
+    else:
+        near = (behind * rows.running).max() <= width
+        new_kv, output = lax.cond(near, lambda: follow(width), lambda: follow(states.shape[1]))
     cache = model.commit(cache, new_kv, behind * rows.running)
-    output = at_places(output, behind[:, None] + jnp.arange(1 + draft.blanks))
     return cache, *draft.open(model, cache, ForwardBatch.chain(rows.newest(), cache.lengths).only(running), output)
 
 
@@ -150,4 +166,4 @@ def _heard(model: PagedModel, state: State, verdict: Verdict, lineage: Array) ->
     states = verdict.states
     kept = branches.along_path(model, states[None], path, counts)[0] if split else at_places(states, path)
     boldness = jnp.clip(progress.boldness + _LEARNING_RATE * surprise, -1, _MAX_BOLDNESS)
-    return DraftProgress(progress.behind + counts, kept, boldness)
+    return DraftProgress(progress.behind + counts, pad_to(kept, 1, progress.states.shape[1]), boldness)

@@ -22,6 +22,10 @@ class Cache(struct.PyTreeNode):
     lengths: Array  # [B] counts each row's cached tokens, and so is the position of its next.
     target_pools: tuple[Any, ...] = ()  # A draft's part of the cache may also read these.
 
+    @property
+    def shards(self) -> int:
+        return self.pools[0].shards
+
     def with_rows(self, tables: Sequence[Any], lengths: Any) -> "Cache":
         """Returns the same pages under other rows. A table is [B, n] for each pool, with -1 where there is no page."""
         return Cache(tuple(pool.replace(table=table) for pool, table in zip(self.pools, tables)), lengths)
@@ -63,10 +67,3 @@ class Cache(struct.PyTreeNode):
     def copy_pages(self, sources: Array, targets: Array, mesh: AnyMesh | None) -> "Cache":
         """Copies pages. Both arrays are [pools, shards, n], with -1 after the last copy."""
         return self.replace(pools=tuple(pool.copied(a, b, mesh) for pool, a, b in zip(self.pools, sources, targets)))
-
-    def take_pages(self, pages: Sequence[Array], mesh: AnyMesh | None) -> tuple[Any, ...]:
-        """Returns copies of each pool's `pages` [shards, n], for `put_pages`. At most one shard names each page."""
-        return tuple(pool.take(own, mesh) for pool, own in zip(self.pools, pages))
-
-    def put_pages(self, taken: Sequence[Any], pages: Sequence[Array], mesh: AnyMesh | None) -> "Cache":
-        return self.replace(pools=tuple(pool.put(own, at, mesh) for pool, own, at in zip(self.pools, taken, pages)))

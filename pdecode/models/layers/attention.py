@@ -13,6 +13,7 @@ from pdecode import sharding
 from pdecode.models.batch import ForwardBatch
 from pdecode.models.cache import CacheSpec, KVPool, NewKV
 from pdecode.models.config import AttentionConfig, ModelConfig, Rope
+from pdecode.models.flat import Section, by_section
 from pdecode.models.layers.decoder import Mixer
 from pdecode.models.layers.rope import Rotation, rotation
 from pdecode.models.placement import Placement
@@ -32,11 +33,16 @@ class AttentionMetadata(struct.PyTreeNode):
     rows_axis: str | None = struct.field(pytree_node=False)
     rotation: Rotation | None = None
     shared_kv: NewKV | None = None  # It is set for a layer that makes no keys and values of its own.
+    sections: tuple[tuple[Section, "AttentionMetadata"], ...] = ()  # Each gets a kernel's call with its own tiles.
 
     @staticmethod
     def build(
         context: ForwardContext, batch: ForwardBatch, pool: Any, lengths: Any, heads: int, spec: Any, scoring: Scoring
     ) -> "AttentionMetadata":
+        if batch.sections and not context.mixes_segments:
+            shared = pool, lengths, heads, spec, scoring
+            sections = tuple((x, AttentionMetadata.build(context, x.batch, *shared)) for x in batch.sections)
+            return AttentionMetadata(batch.mask, batch.positions, None, {}, scoring, None, sections=sections)
         store = None if pool is None else pool.store(lengths, batch.segment_ids)
         rows = sharding.axis_for(context.mesh, "data", len(batch.tokens)) if pool is None else pool.rows_axis
         sizes = heads, spec.num_kv_heads, spec.head_dim
@@ -55,8 +61,13 @@ class AttentionMetadata(struct.PyTreeNode):
             key, value = key + 0 * value, jnp.where(jnp.isfinite(value), value, 0)
         # Otherwise XLA makes them again for the cache, and keeps every layer's float32 products until then.
         key, value = lax.optimization_barrier((key, value))
-        inputs = Inputs(query, key, value, self.mask, self.positions, index, self.store)
-        return attention.attend(context, inputs, sinks, self.plans, self.scoring, self.rows_axis), NewKV(key, value)
+
+        def mix(own: AttentionMetadata, heads: tuple[Array, Array, Array]) -> Array:
+            inputs = Inputs(*heads, own.mask, own.positions, index, own.store)
+            return attention.attend(context, inputs, sinks, own.plans, own.scoring, own.rows_axis)
+
+        heads = query, key, value
+        return by_section(mix, self.sections, heads) if self.sections else mix(self, heads), NewKV(key, value)
 
 
 class Attention(Mixer, kind="attention"):

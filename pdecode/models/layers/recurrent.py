@@ -17,6 +17,7 @@ from pdecode import sharding
 from pdecode.models.batch import ForwardBatch, at_places
 from pdecode.models.cache.states import StateSpec, Steps, texts_of
 from pdecode.models.config import ModelConfig
+from pdecode.models.flat import Section, by_section
 from pdecode.models.layers.decoder import Mixer
 from pdecode.models.placement import Placement
 from pdecode.ops import ForwardContext, Linear, Norm, delta_rule, inverse_rms
@@ -61,7 +62,18 @@ class RecurrentMetadata(struct.PyTreeNode):
         return jnp.where(self.batch.mask.any(2)[..., None, None], sum(terms, inputs * taps[-1]), 0)
 
 
-def _prepare(self: Mixer, _: Any, batch: ForwardBatch, places: Array, pool: Any, lengths: Any) -> RecurrentMetadata:
+class FlatMetadata(struct.PyTreeNode):
+    """Stands for a `RecurrentMetadata` in a flat batch, whose trees and chains are solved apart."""
+
+    sections: tuple[tuple[Section, RecurrentMetadata], ...]
+
+    def convolved(self, context: ForwardContext, inputs: Array, taps: Array, index: Array) -> Array:
+        return by_section(lambda own, x: own.convolved(context, x, taps, index), self.sections, inputs)
+
+
+def _prepare(self: Mixer, _: Any, batch: ForwardBatch, places: Any, pool: Any, lengths: Any) -> Any:
+    if batch.sections:
+        return FlatMetadata(tuple((x, _prepare(self, _, x.batch, None, pool, lengths)) for x in batch.sections))
     (rows, tokens), held, real = batch.tokens.shape, self.cache_spec.inputs[0], batch.mask.any(2)
     segments = jnp.zeros((rows, 1), jnp.int32) if batch.segment_ids is None else batch.segment_ids
     run, texts = tokens // segments.shape[1], 1 if lengths is None else len(lengths) // rows
@@ -179,6 +191,8 @@ def _delta_rule(context: ForwardContext, tokens: delta_rule.Tokens, metadata: An
         split = sharding.per_shard(run, context.mesh, (spec, own, *[sharding.P(rows)] * 3, sharding.P()), own)
         return lambda tokens, x, index: split(x.pool.arrays[1], tokens, x.batch, x.pool.table, x.lengths, index)
 
+    if isinstance(metadata, FlatMetadata):
+        return by_section(lambda own, x: _delta_rule(context, x, own, index), metadata.sections, tokens)
     if metadata.pool is None:
         return reference(tokens, metadata, index)
     return delta_rule.DELTA_RULE.select(context.backend, context.mesh, reference, on_shards)(tokens, metadata, index)
