@@ -107,7 +107,10 @@ class Draw(struct.PyTreeNode):
 
     def _with_history(self, logits: Array, ids: Array | None) -> Array:
         """Applies the bias, then the penalties, and then `min_new_tokens`."""
-        logits = _only_if(self._penalised.any() | self.sampler.biased.any(), self._with_penalties, logits, ids)
+        if ids is None:
+            logits = _only_if(self._penalised.any() | self.sampler.biased.any(), self._with_penalties, logits, ids)
+        else:  # A draft asks in each of its rounds, where a further branch would cost more launches than it saves.
+            logits = self._with_penalties(logits, ids)
         own, stops = self.every_id() if ids is None else ids, self._by_draw(self.history.stop_tokens)
         ends = functools.reduce(jnp.logical_or, (own == stop[:, None] for stop in stops.T))
         return jnp.where(ends & self._too_early[:, None], jnp.minimum(logits, _LAST_RESORT), logits)

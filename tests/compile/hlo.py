@@ -33,9 +33,12 @@ class Program:
             self.computations[name] = [Instruction(*m.groups()) for m in map(_INSTRUCTION.match, body.split("\n")) if m]
         self.instructions = [instruction for body in self.computations.values() for instruction in body]
 
+    def loops(self, name):
+        """The loops whose traced names end so."""
+        return [x for x in self.instructions if x.operation == "while" and f'{name}/while"' in x.rest]
+
     def loop(self, name):
-        """The one loop whose traced name ends so."""
-        [found] = [x for x in self.instructions if x.operation == "while" and f'{name}/while"' in x.rest]
+        [found] = self.loops(name)
         return found
 
     def trip(self, loop, branch=max):

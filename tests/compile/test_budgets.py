@@ -248,8 +248,9 @@ def faulty(job, *patch):
 @FOUR_CARDS
 def test_the_serial_forms_would_fail():
     program = compiled(Job(Recycling(32), wide=False))
-    growth = program.program.loop("propose/vmap()")
-    assert program.launches(min) == math.inf and program.program.launches(growth, min) > 400
+    short_text = program.program.assuming(1)  # which is searched in one block
+    growth = max(short_text.launches(loop, min) for loop in short_text.loops("propose/vmap()"))
+    assert program.launches(min) == math.inf and growth > 400
 
 
 @pytest.mark.long
