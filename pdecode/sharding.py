@@ -123,6 +123,11 @@ def constrain_rows(tree: Any, mesh: AnyMesh | None) -> Any:
     return jax.tree.map(lambda x: constrain(x, mesh, row_spec(mesh, x.shape)), tree)
 
 
+def constrain_by_token(values: Array, mesh: AnyMesh | None) -> Array:
+    """Splits `values` [B, ..., V] by rows, and over the vocabulary as the head is split."""
+    return constrain(values, mesh, row_spec(mesh, values.shape, axis_for(mesh, "model", values.shape[-1])))
+
+
 def replicate(tree: Any, mesh: AnyMesh | None) -> Any:
     """Puts a whole copy on every device, in traced code, so that every host can read it."""
     return jax.tree.map(lambda x: constrain(x, mesh, P()), tree)

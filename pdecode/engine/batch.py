@@ -54,9 +54,9 @@ class Batch(NamedTuple):
 
     def merged(self, state: State, after: State) -> State:
         """Returns the whole state, given its own part `after` a pass."""
-        return (
-            after if self.places is None else _with_rows(after, put_rows(_by_row(state), self.places, _by_row(after)))
-        )
+        if self.places is None:
+            return after
+        return _with_rows(after, put_rows(_by_row(state), self.places, _by_row(after)))
 
     def _held(self, own: State) -> Array:
         return own.rows.running & (own.rows.lengths >= self.pauses)

@@ -181,7 +181,7 @@ class Core:
         self.resources.size_engine(context)
         self.runner.warm_up()
         for step in self.runner.idle_steps(scores=True):
-            if self.runner.is_mixed(step) or not step.plan.budget:
+            if self.runner.is_mixed(step.plan) or not step.plan.budget:
                 self._structured.warm_up(self.runner, step)
         if self.method.causal:
             nowhere = [[NO_PAGE]] * len(self.runner.sizes.pages)

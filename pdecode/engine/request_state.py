@@ -20,7 +20,7 @@ from pdecode.grammar.tables import Tables, Wanted
 from pdecode.loading.language_model import LanguageModel
 from pdecode.reuse import PromptCache
 from pdecode.sampling import Logprobs, Sampling, Score
-from pdecode.text.pieces import Told
+from pdecode.text.pieces import StreamProgress
 from pdecode.text.query import Query, usual_thought_of
 from pdecode.text.results import Listener, Result, Stats, ToolCall
 from pdecode.text.thoughts import spelled
@@ -55,7 +55,7 @@ class RequestState:
         self._place: tuple[int, int] | None = None  # a number of its tokens, and the state of its tables after them
         self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = [0.0] * 3, Lap(), Lap()
-        self._told, self._scoring = Told(), query.options.scoring
+        self._streamed, self._scoring = StreamProgress(), query.options.scoring
 
     def failing_alone(self) -> "RequestState":
         """Makes an exception in a `with` block this request's error. All host work for one request runs inside one."""
@@ -141,13 +141,12 @@ class RequestState:
     def add_prompt_scores(self, scores: np.ndarray) -> None:
         """A query that asks for no new tokens ends with the last of them."""
         self._prompt_scores += Score.unpacked(scores, self.query.options.top_logprobs)
+        wanted = len(self.query.tokens) - (self.query.scored_from or 0)
         if np.isnan(scores[:, 0]).any():
             self.error = DecodingError(
                 f"The model's logits were not finite (NaN or infinity) in the prompt. {_DAMAGED}"
             )
-        elif not self.query.limit and len(self._prompt_scores) == len(self.query.tokens) - (
-            self.query.scored_from or 0
-        ):
+        elif not self.query.limit and len(self._prompt_scores) == wanted:
             self._status, self._passes = Status.LENGTH, 1
 
     def change_weights(self, lm: LanguageModel) -> None:
@@ -206,7 +205,7 @@ class RequestState:
                 raise DecodingError(f"banned and logit_bias leave no token that may come {place}.")
             raise DecodingError(f"The model's logits were not finite (NaN or infinity) {place}. {_DAMAGED}")
         if streams and not self.ended:
-            calls = self._told.calls_so_far(self.query, guide)
+            calls = self._streamed.calls_so_far(self.query, guide)
             self._tell_news(self._transcript.tokens, self._scores, calls)
 
     def _end_if_forced(self, guide: Guide) -> None:
@@ -235,7 +234,7 @@ class RequestState:
 
     def _tell_news(self, tokens: list[int], scores: list[Score], calls: list[ToolCall]) -> None:
         """Tells what is new in the text, and in all that is certain so far of the rest."""
-        if piece := self._told.news(self.query, self._transcript.news(), tokens, scores, calls):
+        if piece := self._streamed.news(self.query, self._transcript.news(), tokens, scores, calls):
             self.notify(piece)
 
     def _result(self, method: str, cached: int) -> Result:

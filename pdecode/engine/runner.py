@@ -13,6 +13,7 @@ import numpy as np
 
 from pallas_kernels.launch import power_of_two
 from pdecode import sharding
+from pdecode.decoding import widths
 from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
@@ -57,6 +58,7 @@ class Runner:
         """Switches to decoders that differ from the first only in their weights."""
         self.decoders, self._light = decoders, functools.cache(Decoder.without_layers)
         self.forced_nodes = functools.cache(lambda decoder, *shape: decoder.method.forced_nodes(decoder.model, *shape))
+        self.spare_tokens = functools.cache(functools.partial(widths.spare_tokens, decoders.widest.model))
 
     def begin(
         self, plan: Plan, requests: Mapping[Sequence, NewRequest], lists: bool = False, rows: int | None = None
@@ -69,7 +71,7 @@ class Runner:
             lists: Whether the prompts' scores name the likeliest tokens.
             rows: The batch size for each shard. By default it is the smallest that holds the rows that decode.
         """
-        limits, decoders, mixed = self.limits, self.decoders, bool(plan.budget) and self._mixes
+        limits, decoders, mixed = self.limits, self.decoders, self.is_mixed(plan)
         self._make_room_for(list(requests.values()))
         for changes in inputs.changes_of(plan):
             self._write(changes)
@@ -85,16 +87,16 @@ class Runner:
 
     def dispatch(self, step: Step) -> None:
         """Dispatches the rest of a step in which no row is constrained."""
-        if self.is_mixed(step):
+        if self.is_mixed(step.plan):
             seen = self.run_pass(step, self.open_pass(step)[0])
             if step.slots:
                 self.close_pass(step, seen, None)
         elif step.slots:
             self.run(step)
 
-    def is_mixed(self, step: Step) -> bool:
+    def is_mixed(self, plan: Plan) -> bool:
         """Returns whether its prompts share a pass with its rows that decode."""
-        return bool(step.plan.budget) and self._mixes
+        return bool(plan.budget) and self._mixes
 
     def run(self, step: Step, *masks: DeviceMasks | np.ndarray) -> None:
         """Loops on the device. `masks` are as for `programs.run`."""
@@ -121,7 +123,7 @@ class Runner:
 
     def run_pass(self, step: Step, tree: Tree) -> Pass:
         """Runs the model on a tree, and on the prompts of a mixed step."""
-        if not self.is_mixed(step):
+        if not self.is_mixed(step.plan):
             return programs.run_pass(step.decoder, self.state, step.batch, tree)
         chunk = inputs.chunk_of(step.plan, self.limits)
         self.state, seen, *prefilled = programs.run_pass_beside_prefill(
@@ -151,7 +153,7 @@ class Runner:
     def warm_up(self) -> None:
         """Compiles every program that requests without constraints need, whatever their number and their lengths."""
         for step in self.idle_steps():
-            if self.is_mixed(step):
+            if self.is_mixed(step.plan):
                 self.close_pass(step, self.run_pass(step, self.open_pass(step)[0]), None)
             elif not step.plan.budget:
                 self.run(step)
@@ -238,9 +240,8 @@ class Runner:
         for at, (_, request) in new.items():
             if request.allowed is not None:
                 allowed[at] = request.allowed
-        places = inputs.filled({at: x.row % own for x, at in entering.items()}, (count,), own).reshape(
-            limits.shards, -1
-        )
+        rows_in_shard = {at: sequence.row % own for sequence, at in entering.items()}
+        places = inputs.filled(rows_in_shard, (count,), own).reshape(limits.shards, -1)
         prompts, light = inputs.prompts_of(new, count, state.rows), self._light(self.decoders.widest)
         (rows, scratch), report = programs.enter(light, (state.rows, state.scratch), prompts, hidden, allowed, places)
         self.state = state.replace(rows=rows, scratch=scratch)

@@ -48,9 +48,8 @@ class StepOutput(NamedTuple):
 class Report(NamedTuple):
     """What each row has gained in a program. It travels as one array, since each costs the host time."""
 
-    counters: (
-        Any  # [B, 6] its status, new tokens and new passes; and in all, its passes, cached tokens and those behind
-    )
+    # [B, 6] its status, new tokens and new passes; and in all, its passes, its cached tokens and those behind
+    counters: Any
     tally: Any  # [B, 3]
     tokens: Any  # [B, n]
     commits: Any  # [B, n]

@@ -172,8 +172,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
 
     def by_token(self, values: Array) -> Array:
         """Splits `values` [B, ..., V] as their head is split. Left to itself, XLA may gather the head instead."""
-        vocab = sharding.axis_for(self.mesh, "model", values.shape[-1])
-        return sharding.constrain(values, self.mesh, sharding.row_spec(self.mesh, values.shape, vocab))
+        return sharding.constrain_by_token(values, self.mesh)
 
     def cap(self, logits: Array) -> Array:
         cap = self.config.logit_cap

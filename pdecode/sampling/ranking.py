@@ -27,12 +27,7 @@ def shards_of(values: Array) -> int:
 
 def kept_split(values: Array) -> Array:
     """Pins `values` [B, ..., V] to their shards. XLA loses track of those in a branch, and would gather them."""
-    mesh = sharding.mesh_of(values)
-    return (
-        values
-        if shards_of(values) == 1
-        else sharding.constrain(values, mesh, sharding.row_spec(mesh, values.shape, "model"))
-    )
+    return values if shards_of(values) == 1 else sharding.constrain_by_token(values, sharding.mesh_of(values))
 
 
 def on_shards(function: Callable, values: Array, *others: Array, stays_split: bool = False) -> Any:

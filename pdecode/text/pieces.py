@@ -15,7 +15,7 @@ _GROWTH = (
 
 
 @dataclass
-class Told:
+class StreamProgress:
     """How much of an output its stream has been given."""
 
     tokens: int = 0

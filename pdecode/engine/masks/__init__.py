@@ -33,16 +33,16 @@ class StructuredOutputs:
         constrained = {sequence: requests[sequence] for sequence in step.slots if requests[sequence].constrained}
         if not constrained:
             return None
-        tables = None if runner.is_mixed(step) else DeviceTables.of(runner, constrained, self._builder)
+        tables = None if runner.is_mixed(step.plan) else DeviceTables.of(runner, constrained, self._builder)
         return tables or self._on_the_host(runner, step, constrained)
 
     def warm_up(self, runner: Runner, step: Step) -> None:
         """Compiles the programs of both kinds, on a step that has nothing to do."""
         self._on_the_host(runner, step, {}).warm_up(runner, step)
-        if not runner.is_mixed(step) and (tables := DeviceTables.of(runner, {}, self._builder)):
+        if not runner.is_mixed(step.plan) and (tables := DeviceTables.of(runner, {}, self._builder)):
             tables.dispatch(runner, step, lambda: None)
 
     def _on_the_host(self, runner: Runner, step: Step, constrained: Mapping[Sequence, RequestState]) -> HostMasks:
         """The model waits for the host's edits only where no other request would wait with it."""
         alone = step.rows == 1 if self._open_ended else len(constrained) == len(step.slots)
-        return HostMasks(constrained, edits=alone and not runner.is_mixed(step))
+        return HostMasks(constrained, edits=alone and not runner.is_mixed(step.plan))

@@ -87,9 +87,7 @@ class DeviceTables:
     def dispatch(self, runner: Runner, step: Step, catch_up: Callable[[], None]) -> None:
         """The device follows the tokens that the host has not seen yet. A block may still need the host's review."""
         alone = len(self.requests) == len(step.slots)
-        depth = (
-            runner.limits.reach + widths.MOST_FORCED if alone else widths.spare_tokens(step.decoder.model, step.rows)
-        )
+        depth = runner.limits.reach + widths.MOST_FORCED if alone else runner.spare_tokens(step.rows)
         columns = np.zeros((5, step.rows), np.int32)
         columns[0] = FREE
         for sequence, (tables, state, length) in self.places.items():
