@@ -7,6 +7,7 @@ FASTER = OPENBLAS_NUM_THREADS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 GLIBC_TUNABLE
 PYTEST = $(FASTER) $(BIN)/python -m pytest -q
 COMPILER = $(VENV)-compile
 COMPILE = $(FASTER) $(COMPILER)/bin/python -m pytest -q --confcutdir tests/compile
+BUDGETS = tests/compile/test_budgets.py tests/compile/test_traffic.py
 TUNIX = $(VENV)-tunix
 PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 TESTS ?= -n 2 --dist worksteal
@@ -27,13 +28,13 @@ test-full: $(VENV)/.installed-dev
 
 test-long: $(VENV)/.installed-dev $(COMPILER)/.installed
 	$(PYTEST) $(TESTS) --dist load -m long
-	$(COMPILE) tests/compile/test_budgets.py -n 2 --dist loadgroup -m long
+	$(COMPILE) $(BUDGETS) -n 2 --dist loadgroup -m long
 
 # Mosaic builds for one generation of cards in a process. Workers may share a folder of dumps, so they share a shape.
 test-compile: $(COMPILER)/.installed
 	$(COMPILE) tests/compile/test_kernels.py -k B200
 	$(COMPILE) tests/compile/test_kernels.py -k "not B200"
-	$(COMPILE) tests/compile/test_budgets.py -n 2 --dist loadgroup
+	$(COMPILE) $(BUDGETS) -n 2 --dist loadgroup
 
 # Tunix needs Python 3.12, and older versions of some packages.
 test-tunix: $(TUNIX)/.installed

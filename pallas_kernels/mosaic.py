@@ -5,6 +5,7 @@ multiprocessor that holds two programs overlaps one's products with the other's 
 """
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Interpret
+from pallas_kernels.launch import Interpret, pad_to
 
 ROWS = 64  # of the left operand of a product
 TILE_ROWS = 8  # an array that is copied in tiles has at most so many rows, or a multiple
@@ -98,12 +99,38 @@ def peer(peers: int) -> Array | int:
     return lax.axis_index(_PEERS) if peers > 1 else 0
 
 
+def unravel(index: Array, *sizes: int) -> list[Array]:
+    """Returns the index along a first axis of any length, and along axes of these sizes."""
+    if not sizes:
+        return [index]
+    last = jnp.int32(sizes[-1])
+    return [*unravel(lax.div(index, last), *sizes[:-1]), lax.rem(index, last)]
+
+
 def tiled(shape: Sequence[int], dtype: Any, rows: int = TILE_ROWS) -> Any:
     """Returns shared memory, in the layout that tensor cores read. Tiles of fewer `rows` serve only `read_operand`."""
-    gpu, item = _gpu(), jnp.dtype(dtype).itemsize
-    swizzle = min(_SWIZZLE, shape[-1] * item)
-    transforms = gpu.TilingTransform((rows, swizzle // item)), gpu.SwizzleTransform(swizzle)
+    gpu, bits = _gpu(), jax.dtypes.itemsize_bits(dtype)
+    swizzle = min(_SWIZZLE, shape[-1] * bits // 8)
+    transforms = gpu.TilingTransform((rows, 8 * swizzle // bits)), gpu.SwizzleTransform(swizzle)
     return gpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def shared(shape: Sequence[int], dtype: Any) -> Any:
+    """Returns shared memory whose layout Mosaic chooses."""
+    return _gpu().SMEM(tuple(shape), dtype)
+
+
+def in_tiles(x: Array, axis: int) -> Array:
+    """Pads an array's rows, if they could not be copied in tiles otherwise."""
+    return x if x.shape[axis] < TILE_ROWS else pad_to(x, axis, TILE_ROWS)
+
+
+def any_rows(rows: Any, count: int) -> Any:
+    """Returns the same slice of an array of `count` rows, for a copy that must work even if tiles do not divide those.
+
+    Mosaic chooses no tiles for a copy if it cannot tell where the slice starts.
+    """
+    return rows if count < TILE_ROWS or count % TILE_ROWS == 0 else pl.ds(lax.div(2 * rows.start, 2), rows.size)
 
 
 def barrier() -> Any:
@@ -199,18 +226,34 @@ def read(ref: Any, spread: Callable[[Array], Array]) -> Array:
 
 
 def vector(x: Array) -> Array:
-    """Spreads [64 n] over the threads. Where there are too few elements for all, each warp holds them all."""
-    gpu = _gpu()
+    """Spreads [32 n] over the threads. Where there are too few elements for all, each warp holds them all."""
+    gpu, together = _gpu(), math.gcd(len(x) // _LANES, 2)
     if len(x) % (_LANES * _WARPS) == 0:
         return x
-    tiling = gpu.Tiling(((2 * _LANES,), (2,)))
+    tiling = gpu.Tiling(((together * _LANES,), (together,)))
     return gpu.layout_cast(x, gpu.Layout.TILED(tiling, (gpu.Replicated(_WARPS),), (-2,), -1))
+
+
+def _operand_layout(dtype: Any, chip: Chip) -> Any:
+    return _gpu().Layout.WGMMA if chip.has_wgmma else _gpu().Layout.MMA_LHS(dtype)
 
 
 def read_operand(ref: Any, dtype: Any, chip: Chip) -> Array:
     """Reads shared memory as the left operand of a product in `dtype`."""
     gpu = _gpu()
-    return gpu.load(ref, layout=gpu.Layout.WGMMA if chip.has_wgmma else gpu.Layout.MMA_LHS(dtype), optimized=False)
+    if ref.dtype == jnp.int4 and chip.has_wgmma:  # Each thread reads whole words, and then trades with its neighbours.
+        return matrix(gpu.load(ref, layout=gpu.Layout.WGMMA_UPCAST_4X, optimized=False))
+    return gpu.load(ref, layout=_operand_layout(dtype, chip), optimized=False)
+
+
+def operand_column(x: Array, dtype: Any, chip: Chip) -> Array:
+    """Lays out one value for each row of a left operand."""
+    return _gpu().layout_cast(x, _operand_layout(dtype, chip).reduce(1))
+
+
+def write_transposed(ref: Any, x: Array) -> None:
+    """Writes the transpose of a `matrix` to shared memory."""
+    ref.transpose((1, 0))[...] = _gpu().layout_cast(x, _gpu().Layout.WGMMA_TRANSPOSED)
 
 
 def held_operand(ref: Any, chip: Chip) -> Any:

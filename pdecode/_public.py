@@ -16,6 +16,7 @@ from pdecode.decoding.pure import Decoded, decode, init, step
 from pdecode.decoding.scoring import score
 from pdecode.decoding.state import State, Status
 from pdecode.decoding.tree import Tree, Verdict
+from pdecode.decoding.tuning import tune
 from pdecode.engine.engine import Engine
 from pdecode.engine.primed import prime
 from pdecode.engine.requests import Request

@@ -140,6 +140,16 @@ def per_shard(function: Callable, mesh: AnyMesh | None, in_specs: Any, out_specs
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
+def shard_outlines(tree: Any, mesh: AnyMesh | None = None, specs: Any = P()) -> Any:  # noqa: B008
+    """Returns the shapes and types of one shard's part of each array, as `per_shard` would cut them."""
+
+    def outline(spec: P, x: Any) -> jax.ShapeDtypeStruct:
+        names: Any = *spec, *[None] * (x.ndim - len(spec))
+        return jax.ShapeDtypeStruct([size // axis_size(mesh, name) for size, name in zip(x.shape, names)], x.dtype)
+
+    return jax.tree.map(lambda spec, own: jax.tree.map(functools.partial(outline, spec), own), specs, tree)
+
+
 def on_own_nodes(function: Callable, mesh: AnyMesh | None, by_node: Any, by_row: Any = (), whole: Any = ()) -> Any:
     """Calls `function` on these three, where each device along `tree` gets its run of the nodes of `by_node` [B, T,
     ...].

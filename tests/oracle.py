@@ -22,6 +22,9 @@ class Weights:
     def linear(self, x, name):
         return x @ self[name].T + self.tensors.get(f"{name}.bias", 0)
 
+    def cached(self, x):
+        return x
+
     def attention(self, layer, x, mask, theta=1e4, share=1):
         """Row i of `x` stands at position i. That `share` of each head is rotated."""
 
@@ -36,8 +39,8 @@ class Weights:
             return np.concatenate([turned.real, turned.imag, y[..., 2 * n :]], -1)
 
         q, k, v = map(heads, "qkv")
-        scores = np.where(mask, rotate(q) @ rotate(k).repeat(2, 0).swapaxes(1, 2) / 4, -np.inf)
-        mixed = (softmax(scores) @ v.repeat(2, 0)).swapaxes(0, 1).reshape(len(x), -1)
+        scores = np.where(mask, rotate(q) @ self.cached(rotate(k)).repeat(2, 0).swapaxes(1, 2) / 4, -np.inf)
+        mixed = (softmax(scores) @ self.cached(v).repeat(2, 0)).swapaxes(0, 1).reshape(len(x), -1)
         return self.linear(mixed, f"{layer}.self_attn.o_proj")
 
     def mlp(self, layer, x):

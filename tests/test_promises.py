@@ -18,7 +18,8 @@ from pdecode.training import draft_objective
 
 SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
 ARGUMENTS = {
-    "load": "name dtype mesh adapter weights kernels draft draft_weights long_context revision subfolder token",
+    "load": "name dtype mesh adapter weights activations cache_dtype kernels draft draft_weights long_context "
+    "revision subfolder token",
     "shipped": "name",
     "save": "lm folder to overwrite",
     "generate": "lm prompt",
@@ -29,6 +30,7 @@ ARGUMENTS = {
     "min_new_tokens",
     "Engine": "lm batch_size cache_tokens method head memory",
     "step": "model state",
+    "tune": "model",
     "score": "model tokens lengths temperature outputs",
     "encode": "lm prompts width",
     "add_lora": "model rank key targets",
@@ -82,7 +84,7 @@ ARGUMENTS = {
     "Transformer": "embedding layers final_norm config",
 }
 ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError QueueFullError"
-MODEL = "model dtype weights adapter mesh kernels draft draft-weights long-context revision"
+MODEL = "model dtype weights activations cache-dtype adapter mesh kernels draft draft-weights long-context revision"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 CONTROLS = "top-logprobs prompt-logprobs min-new-tokens banned logit-bias frequency-penalty"
@@ -99,8 +101,9 @@ FLAGS = {
     "copies mask-token max-length answer-tokens validation remat save-every seed anchored encoding drafter "
     "draft-vocab draft-layers draft-window anchors revision adapter block-sizes hedged",
     "bench": f"{MODEL} prompts method head max-new-tokens temperature top-k top-p raw shape width context json "
+    "report size "
     "encoding",
-    "info": "model context batch-size dtype weights mesh kernels json device device-memory revision",
+    "info": "model context batch-size dtype weights cache-dtype mesh kernels json device device-memory revision",
 }
 
 

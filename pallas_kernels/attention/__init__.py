@@ -1,4 +1,4 @@
-"""Block-masked attention. `reference`, `tpu`, `mosaic`, `triton` and `cudnn` each `attend` to the same `Inputs`."""
+"""Block-masked attention. The `reference` and each back end's module `attend` to the same `Inputs`."""
 
 from pallas_kernels.attention.inputs import Inputs, Store
 

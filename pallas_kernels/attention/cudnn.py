@@ -13,20 +13,11 @@ from jax import Array
 from pallas_kernels.attention.inputs import Inputs
 from pallas_kernels.launch import pad_to
 
-_FEWEST_TOKENS = 64
-_MOST_BYTES = 2**26  # of gathered keys and values
-
 
 def lacks(head_size: int, dtype: Any) -> str | None:
     if dtype != jnp.bfloat16:
         return "bfloat16"
     return None if head_size % 8 == 0 and head_size <= 128 else "a head size of 8, 16, 24, ..., 128"
-
-
-def pays(inputs: Inputs) -> bool:
-    batch, tokens, key_heads, dim = inputs.keys.shape
-    gathered = 0 if inputs.store is None else 4 * batch * inputs.store.capacity * key_heads * dim
-    return inputs.runs == 1 and tokens >= _FEWEST_TOKENS and gathered <= _MOST_BYTES
 
 
 def attend(inputs: Inputs, window: int | None = None, implementation: Literal["cudnn", "xla"] = "cudnn") -> Array:
@@ -40,13 +31,9 @@ def attend(inputs: Inputs, window: int | None = None, implementation: Literal["c
     keys, values = (jnp.repeat(pad_to(x, 1, 8), runs, 0) for x in (inputs.keys, inputs.values))
     lengths = jnp.full(len(mask), mask.shape[2], jnp.int32)
     if store is not None:
-        pages, slots = store.pages_at(jnp.arange(store.table.shape[2])), jnp.arange(store.capacity)
-        stored = store.lengths.reshape(-1, 1, 1)
+        stored, slots = store.lengths.reshape(-1, 1, 1), jnp.arange(store.capacity)
         mask = jnp.concatenate([mask, (slots < stored) & (slots > by_run(inputs.horizons(window))[..., None])], 2)
-        keys, values = (
-            jnp.concatenate([new, old[inputs.layer, pages].swapaxes(3, 4).reshape(len(new), -1, *new.shape[2:])], 1)
-            for new, old in ((keys, store.keys), (values, store.values))
-        )
+        keys, values = (jnp.concatenate(pair, 1) for pair in zip((keys, values), inputs.stored_texts()))
         lengths += stored[:, 0, 0]
     keys, values = (jnp.where(mask.any(1)[:, :, None, None], x, 0) for x in (keys, values))  # a mask hides no NaN
     result = jax.nn.dot_product_attention(

@@ -4,6 +4,8 @@ A query sees a text that is stored in pages, from position 0, and the new tokens
 it sees only keys less than `window` positions behind it. Slots that nothing sees may hold anything, NaN included, and
 the table may say anything about pages that nothing sees. A query that the mask allows nothing is padding: its result is
 finite, and means nothing. With a soft `cap`, a score s counts as cap * tanh(s / cap).
+
+The store may be in fp8. The new keys and values must then hold only numbers that it can hold too.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 BLIND = 2**30  # the horizon of a query that sees nothing
+_FEWEST_TOKENS, _MOST_GATHERED = 64, 2**26  # see `worth_gathering`; the latter is in bytes
 
 
 class Store(NamedTuple):
@@ -21,7 +24,7 @@ class Store(NamedTuple):
     several prompts.
     """
 
-    keys: Array  # [L, pages, K, S, D]
+    keys: Array  # [L, pages, K, S, D], where a TPU has D padded with zeros
     values: Array  # [L, pages, K, S, D]
     table: Array  # [B, runs, n] the pages of each text, in order
     lengths: Array  # [B, runs]
@@ -68,6 +71,20 @@ class Inputs(NamedTuple):
     def seen_values(self) -> Array:
         """Returns the new values, with zeros for those that nothing sees: a weight of zero does not silence a NaN."""
         return jnp.where(self.mask.any(1)[:, :, None, None], self.values, 0)
+
+    def stored_texts(self) -> list[Array]:
+        """Returns copies [B * runs, capacity, K, D] of the layer's stored keys and values, in the new ones' type."""
+        assert self.store is not None
+        pages, (*_, key_heads, dim) = self.store.pages_at(jnp.arange(self.store.table.shape[2])), self.keys.shape
+        copies = (x[self.layer, pages][..., :dim].swapaxes(3, 4) for x in self.store[:2])
+        return [x.reshape(-1, self.store.capacity, key_heads, dim).astype(self.keys.dtype) for x in copies]
+
+    @property
+    def worth_gathering(self) -> bool:
+        """Whether a kernel that needs `stored_texts` can pay: for a single prompt's chunk, if the copy is small."""
+        batch, tokens, key_heads, dim = self.keys.shape
+        gathered = 0 if self.store is None else 4 * batch * self.store.capacity * key_heads * dim
+        return self.runs == 1 and tokens >= _FEWEST_TOKENS and gathered <= _MOST_GATHERED
 
     def horizons(self, window: int | None) -> Array:
         """Returns [B, T], the last position that is out of each query's sight. Padding sees no stored key."""

@@ -22,7 +22,10 @@ from pallas_kernels.mosaic import H100, ROWS, Chip
 
 _HEAD_SIZES = (64, 128, 256)
 _KEYS = 64  # in a block
+_WIDENED = 128  # columns of an fp8 block at a time
 _MOST_SPLITS = 66
+# Once the card is filled, a split must read so many times the bytes of its result, which is written and read again.
+_READ_PER_WRITTEN = 5
 _STAGE_BYTES = 64 * 1024  # of keys and values in flight, where two stages take no more
 _LOG2_E = math.log2(math.e)
 LENGTH, HIDDEN, FIRST, STORED, FIRST_NEW, BLOCKS = range(6)  # what `Plan.spans` holds
@@ -75,7 +78,9 @@ def tiling(inputs: Inputs, window: int | None, chip: Chip) -> Tiling:
     tiles = pl.cdiv(rows, peers * ROWS)
     reach = 0 if inputs.store is None else min(inputs.store.capacity, window + _KEYS if window else math.inf)
     resident = chip.cores * min(chip.shared_memory // shared_memory(dim, chip), 2)  # registers allow no more
-    splits = min(resident // (batch * key_heads * inputs.runs * tiles * peers), reach // _KEYS + 1, _MOST_SPLITS)
+    programs = batch * key_heads * inputs.runs * tiles * peers
+    worthwhile = max(2 * reach // (_READ_PER_WRITTEN * rows), pl.cdiv(chip.cores, programs))
+    splits = min(resident // programs, worthwhile, reach // _KEYS + 1, _MOST_SPLITS)
     return Tiling(rows, peers, tiles, max(int(splits), 1), _stages(dim))
 
 
@@ -106,14 +111,14 @@ class _Refs(NamedTuple):
     layer: Any
     plan: Plan
     queries: Any  # [B, K, runs, rows, D]
-    new: tuple[Any, Any]
+    new: tuple[Any, ...]
     stored: tuple[Any, ...]
 
 
 def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _Refs, *others: Any) -> None:
-    results, log_totals, queries, keys, values, queries_arrived, *barriers = others
+    results, log_totals, queries, stages, widened, queries_arrived, *barriers = others
     _, key_heads, runs, _, dim = refs.queries.shape
-    split, (row, head, run, tile) = at[1], _unravel(at[0], key_heads, runs, cut.tiles)
+    split, (row, head, run, tile) = at[1], mosaic.unravel(at[0], key_heads, runs, cut.tiles)
     rows = pl.ds((tile * cut.peers + mosaic.peer(cut.peers)) * ROWS, ROWS)
     mosaic.fetch(refs.queries.at[row, head, run, rows], queries, queries_arrived)
     length, hidden, first, stored, first_new, blocks = (refs.plan.spans[row, run, tile, i] for i in range(BLOCKS + 1))
@@ -131,7 +136,7 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
         def copy(sources: Any, place: Any) -> None:
             for offset in range(0, _KEYS, piece):
                 index = place(begin + offset)
-                for source, target in zip(sources, (keys, values)):
+                for source, target in zip(sources, stages):
                     mosaic.fetch(source.at[index], target.at[stage, pl.ds(offset, piece)], arrived, cut.peers)
 
         def in_pages(position: Array) -> tuple:
@@ -144,11 +149,17 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
         pl.when(~is_stored)(lambda: copy(refs.new, lambda key: (row, pl.ds(key, piece), head)))
 
     def use(step: Array, stage: Array, partial: Partial) -> Partial:
-        is_stored, begin = locate(step)
+        (is_stored, begin), (keys, values) = locate(step), widened or [x.at[stage] for x in stages]
+        for narrow, wide in zip(stages, widened):  # So the products and their sums are as exact as with any cache.
+            for part in (pl.ds(i, min(dim, _WIDENED)) for i in range(0, dim, _WIDENED)):
+                codes = mosaic.read(narrow.at[stage, :, part], mosaic.matrix)
+                wide[:, part] = codes.astype(jnp.float32).astype(wide.dtype)
+        if widened:
+            mosaic.publish()
 
         def silence(kept: Array) -> None:
             """Zeros the values that no row sees, since a weight of zero does not silence a NaN."""
-            for part in (values.at[stage, :, pl.ds(i, _KEYS)] for i in range(0, dim, _KEYS)):
+            for part in (values.at[:, pl.ds(i, _KEYS)] for i in range(0, dim, _KEYS)):
                 part[...] = jnp.where(kept, mosaic.matrix(part[...]), 0)
             mosaic.publish()
 
@@ -168,14 +179,14 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
             return jnp.where(visible.astype(jnp.int32) != 0, scores, -jnp.inf)
 
         scores, left = mosaic.matrix(jnp.zeros(shape, jnp.float32)), mosaic.held_operand(queries, chip)
-        scores = mosaic.multiply_add(scores, left, keys.at[stage], chip, transposed=True)
+        scores = mosaic.multiply_add(scores, left, keys, chip, transposed=True)
         scores = scores * _LOG2_E if cap is None else jnp.tanh(scores * (1 / cap)) * (cap * _LOG2_E)
         scores = lax.cond(is_stored, mask_stored, mask_new, scores) if refs.stored else mask_new(scores)
         peak = jnp.maximum(partial.peak, scores.max(1))
         weights, decay = jnp.exp2(scores - mosaic.across(peak, shape)), jnp.exp2(partial.peak - peak)
         sums = partial.sums * mosaic.across(decay, partial.sums.shape)
-        sums = mosaic.multiply_add(sums, mosaic.as_operand(weights.astype(values.dtype), chip), values.at[stage], chip)
-        if not chip.has_wgmma:
+        sums = mosaic.multiply_add(sums, mosaic.as_operand(weights.astype(values.dtype), chip), values, chip)
+        if widened or not chip.has_wgmma:
             mosaic.publish()  # the block was read by plain loads, which the next copy must not overtake
         return Partial(peak, partial.total * decay + weights.sum(1), sums)
 
@@ -190,21 +201,9 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
     mosaic.send(queries, results.at[split, row, head, run, rows])
 
 
-def _unravel(index: Array, *sizes: int) -> list[Array]:
-    """Returns the index along a first axis of any length, and along axes of these sizes."""
-    if not sizes:
-        return [index]
-    last = jnp.int32(sizes[-1])
-    return [*_unravel(lax.div(index, last), *sizes[:-1]), lax.rem(index, last)]
-
-
 def _piece(stored: Any) -> int:
     """Returns the keys of one copy, which lie in one page."""
     return math.gcd(_KEYS, stored[0].shape[3]) if stored else _KEYS
-
-
-def _in_tiles(x: Array, axis: int) -> Array:
-    return x if x.shape[axis] < mosaic.TILE_ROWS else pad_to(x, axis, mosaic.TILE_ROWS)
 
 
 def _average(results: Array, log_totals: Array, like: Any, interpret: Interpret) -> Array:
@@ -216,7 +215,7 @@ def _average(results: Array, log_totals: Array, like: Any, interpret: Interpret)
     tokens, group = like.shape[1] // runs, like.shape[2] // key_heads
 
     def kernel(at: list[Array], results: Any, log_totals: Any, out: Any) -> None:
-        row, run, token, head, member = _unravel(at[0], runs, tokens, key_heads, group)
+        row, run, token, head, member = mosaic.unravel(at[0], runs, tokens, key_heads, group)
         index = row, head, run, token * group + member
 
         def add(split: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -250,9 +249,11 @@ def attend(
     cut, tiles = tiling(inputs, window, chip), plan(inputs, window, chip) if tiles is None else tiles
     by_head = (batch, tokens, key_heads, heads // key_heads)
     queries = inputs.queries.reshape(*by_head, dim).swapaxes(1, 2).reshape(batch, key_heads, inputs.runs, -1, dim)
-    new, stored = (_in_tiles(inputs.keys, 1), _in_tiles(inputs.values, 1)), tuple((inputs.store or ())[:2])
-    refs = _Refs(inputs.layer.reshape(1), tiles, _in_tiles(queries, 3), new, stored)
-    stages = mosaic.tiled((cut.stages, _KEYS, dim), dtype)
+    stored = tuple((inputs.store or ())[:2])
+    held = stored[0].dtype if stored else dtype
+    new = tuple(mosaic.in_tiles(x.astype(held), 1) for x in (inputs.keys, inputs.values))
+    refs = _Refs(inputs.layer.reshape(1), tiles, mosaic.in_tiles(queries, 3), new, stored)
+    stages, widened = [mosaic.tiled((cut.stages, _KEYS, dim), held)] * 2, [mosaic.tiled((_KEYS, dim), dtype)] * 2
     barriers = mosaic.pipeline_barriers(cut.stages, 2 * _KEYS // _piece(stored), cut.peers)
     results, log_totals = mosaic.launch(
         functools.partial(_kernel, cut, cap, chip),
@@ -262,7 +263,7 @@ def attend(
             jax.ShapeDtypeStruct((cut.splits, *queries.shape[:3], tiles.horizon.shape[2]), jnp.float32),
         ],
         (batch * key_heads * inputs.runs * cut.tiles, cut.splits),
-        [mosaic.tiled((ROWS, dim), dtype), stages, stages, mosaic.barrier(), *barriers],
+        [mosaic.tiled((ROWS, dim), dtype), stages, widened * (held != dtype), mosaic.barrier(), *barriers],
         cut.peers,
         interpret,
     )(refs)

@@ -74,7 +74,7 @@ def _of_store(queries: Array, store: Store, layer: Array, horizon: Array, cap: f
 
         def read(stored: Array) -> Array:
             block = stored.at[layer, chosen, heads[:, None]].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            return block.reshape(*queries.shape[:3], pages * size, -1)
+            return block.reshape(*queries.shape[:3], pages * size, -1)[..., : queries.shape[4]]
 
         return add(partial, queries, read(store.keys), read(store.values), start * size, store.lengths, horizon)
 

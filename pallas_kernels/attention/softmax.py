@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels import fp8
 from pallas_kernels.launch import dot_transposed, precision
 
 FLOOR = -1e30  # finite, so that a query with no key gives 0 and not NaN
@@ -36,6 +37,8 @@ class Partial(NamedTuple):
         self, queries: Array, keys: Array, values: Array, first: Array, length: Array, horizon: Array, cap: float | None
     ) -> "Partial":
         """Takes in a stored block from position `first`. A query sees what is above its `horizon` [queries, 1]."""
+        if keys.dtype != queries.dtype:
+            keys, values = (fp8.widened(x).astype(queries.dtype) for x in (keys, values))
         slots = first + lax.broadcasted_iota(jnp.int32, (len(queries), len(keys)), 1)
         places = first + lax.broadcasted_iota(jnp.int32, values.shape, 0)
         values = jnp.where((places < length) & (places > horizon.min()), values, jnp.zeros_like(values))

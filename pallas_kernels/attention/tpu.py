@@ -1,12 +1,13 @@
 """Block-masked attention for TPUs.
 
-The last grid axis walks the stored pages, a few at each step and as far as the longest text goes, and then the blocks
-of new keys. For a block that the tile does not see, the index map repeats a neighbour's index, so nothing is fetched,
-and the body is skipped.
+A step of the grid is one tile of queries, for as many key heads as fit. It loops over just the blocks that the tile
+sees, and fetches them with its own copies, a few ahead. So its time follows the tokens in use, whatever the cache's
+capacity. Scalar memory holds only the page table of the step's own text, whatever the batch.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +17,123 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.attention.inputs import Inputs
 from pallas_kernels.attention.softmax import Partial
-from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, RUN, Plan, Sizes, cut, within_a_run
+from pallas_kernels.attention.tiles import END, FIELDS, FIRST, LENGTH, Plan, Sizes, cut, within_a_run
 from pallas_kernels.launch import Interpret, pad_to, round_up
 
-_TILE_QUERIES = 512
-_LAYER, _STORED_STEPS = range(2)
-PAGES_PER_STEP = 4  # a step of the grid has a cost of its own, whatever it fetches
+LANES = 128  # A copy takes whole rows of so many, and so the cache's heads must be padded to a multiple.
+STAGES = 4  # blocks in flight
+_TILE_QUERIES = 512  # for each key head
+_STEP_QUERIES, _STEP_HEADS = 1024, 8  # of all a step's key heads, if they are of 128
+_FIRST_NEW, _END_NEW = FIELDS, FIELDS + 1  # `plan` adds these to each span.
+
+
+def scalar_bytes(inputs: Inputs) -> int:
+    """Returns the scalar memory that the kernel needs. A table and a span are each held twice."""
+    pages = 1 if inputs.store is None else inputs.store.table.shape[2]
+    return 4 * (2 * round_up(pages, LANES) + 3 * LANES)
 
 
 def block_sizes(inputs: Inputs) -> Sizes:
     _, tokens, heads, _ = inputs.queries.shape
     group = heads // inputs.keys.shape[2]
     per_head = min(round_up(tokens, 8), max(_TILE_QUERIES // group // 8 * 8, 8))
-    return Sizes(group, within_a_run(per_head, inputs), 128, 128 if inputs.store is None else inputs.store.page_size)
+    new = min(round_up(tokens, 16), LANES)
+    return Sizes(group, within_a_run(per_head, inputs), new, LANES if inputs.store is None else inputs.store.page_size)
+
+
+def heads_in_a_step(inputs: Inputs) -> int:
+    sizes, (*_, key_heads, dim) = block_sizes(inputs), inputs.keys.shape
+    most = min(_STEP_QUERIES // (sizes.group * sizes.tokens), _STEP_HEADS) // pl.cdiv(dim, LANES)
+    return max(count for count in range(1, max(most, 1) + 1) if key_heads % count == 0)
 
 
 def plan(inputs: Inputs, window: int | None) -> Plan:
-    """A tile's rows go head after head. `seen` becomes, for each block of new keys, the latest one that is seen."""
+    """A tile's rows go head after head, and its mask block after block: [B, tiles, blocks, tokens, LANES]."""
     sizes = block_sizes(inputs)
     tiles = cut(inputs, window, sizes)
-    latest = lax.cummax(jnp.where(tiles.seen > 0, jnp.arange(tiles.seen.shape[2], dtype=jnp.int32), -1), axis=2)
-    mask = tiles.mask.reshape(len(latest), -1, tiles.mask.shape[3])
-    return tiles._replace(horizon=jnp.tile(tiles.horizon, sizes.group)[..., None], mask=mask, seen=latest)
+    blocks = jnp.arange(tiles.seen.shape[2], dtype=jnp.int32)
+    new = jnp.where(tiles.seen, blocks, len(blocks)).min(2), jnp.where(tiles.seen, blocks + 1, 0).max(2)
+    return tiles._replace(
+        horizon=jnp.tile(tiles.horizon, sizes.group)[..., None],
+        mask=pad_to(tiles.mask.reshape(*tiles.horizon.shape, -1, sizes.new).swapaxes(2, 3), 4, LANES),
+        spans=jnp.concatenate([tiles.spans, jnp.stack(new, -1)], -1)[:, :, None],
+        table=tiles.table[:, :, None],
+    )
 
 
-def _as_tiles(inputs: Inputs, sizes: Sizes) -> tuple[Array, Array, Array]:
-    """Queries [B, K, tiles, group * tokens, D], and keys and values [B, K, blocks * new, D]."""
+class _Blocks(NamedTuple):
+    """A range of blocks on their way through a ring of buffers. `sources(block)` gives what each buffer is to get."""
+
+    first: Array
+    end: Array
+    sources: Callable[[Array], Sequence[Any]]
+    buffers: Sequence[Any]
+    semaphores: Any
+
+    def _copies(self, block: Array) -> list[Any]:
+        stage, pairs = lax.rem(block, STAGES), enumerate(zip(self.sources(block), self.buffers))
+        return [pltpu.make_async_copy(a, b.at[stage], self.semaphores.at[stage, i]) for i, (a, b) in pairs]
+
+    def _start(self, block: Array) -> None:
+        for copy in self._copies(block):
+            copy.start()
+
+    def begin(self) -> None:
+        pl.loop(self.first, jnp.minimum(self.first + STAGES, self.end))(self._start)
+
+    def fold(self, add: Callable[..., Partial], partial: Partial) -> Partial:
+        """Calls `add(partial, block, *contents)` for each block."""
+
+        def step(block: Array, partial: Partial) -> Partial:
+            for copy in self._copies(block):
+                copy.wait()
+            partial = add(partial, block, *(buffer[lax.rem(block, STAGES)] for buffer in self.buffers))
+            pl.when(block + STAGES < self.end)(lambda: self._start(block + STAGES))
+            return partial
+
+        return lax.fori_loop(self.first, self.end, step, partial)
+
+
+def _kernel(sizes: Sizes, cap: float | None, layer: Any, span: Any, table: Any, queries: Any, *refs: Any) -> None:
+    horizon, (new_keys, new_values, masks), store, outs, new_ring, stored_ring = refs
+    (at_once, height, _), row, tile = queries.shape, pl.program_id(0), pl.program_id(2)
+    heads = pl.ds(pl.program_id(1) * at_once, at_once)
+
+    def new_block(block: Array) -> list[Any]:
+        return [new_keys.at[row, block, heads], new_values.at[row, block, heads], masks.at[row, tile, block]]
+
+    def stored_block(block: Array) -> list[Any]:
+        return [x.at[layer[0], table[0, block], heads] for x in store]
+
+    def add_new(partial: Partial, _: Array, keys: Array, values: Array, mask: Array) -> Partial:
+        visible = jnp.broadcast_to(mask[None], (sizes.group, *mask.shape)).reshape(height, -1)[:, : sizes.new] != 0
+        return jax.vmap(functools.partial(Partial.add, visible=visible, cap=cap))(partial, queries[...], keys, values)
+
+    def add_stored(partial: Partial, block: Array, keys: Array, values: Array) -> Partial:
+        place: Any = {"first": block * sizes.stored, "length": span[0, LENGTH], "horizon": horizon[...], "cap": cap}
+        return jax.vmap(lambda *own: Partial.add_stored(*own, **place))(partial, queries[...], keys, values)
+
+    kinds: Any = [(_Blocks(span[0, FIRST], span[0, END], stored_block, *stored_ring), add_stored)] if store else []
+    kinds.append((_Blocks(span[0, _FIRST_NEW], span[0, _END_NEW], new_block, *new_ring), add_new))
+    for blocks, _ in kinds:
+        blocks.begin()
+    partial = Partial.empty(*queries.shape)
+    for blocks, add in kinds:
+        partial = blocks.fold(add, partial)
+    for out, values in zip(outs, (partial.result, partial.log_total)):
+        out[...] = values().astype(out.dtype)
+
+
+def _as_tiles(inputs: Inputs, sizes: Sizes) -> list[Array]:
+    """Queries [B, K, tiles, group * tokens, D], and keys and values [B, blocks, K, new, D], padded like the cache."""
     batch, _, key_heads, dim = inputs.keys.shape
     queries = pad_to(inputs.queries, 1, sizes.tokens).reshape(batch, -1, sizes.tokens, key_heads, sizes.group, dim)
     queries = queries.transpose(0, 3, 1, 4, 2, 5).reshape(batch, key_heads, -1, sizes.group * sizes.tokens, dim)
-    keys, values = (pad_to(x.swapaxes(1, 2), 2, sizes.new) for x in (inputs.keys, inputs.seen_values()))
-    return queries, keys, values
+    new = (pad_to(x, 1, sizes.new) for x in (inputs.keys, inputs.seen_values()))
+    keys, values = (x.reshape(batch, -1, sizes.new, key_heads, dim).swapaxes(2, 3) for x in new)
+    return [
+        pad_to(x, 4, LANES if inputs.store is None else inputs.store.keys.shape[4]) for x in (queries, keys, values)
+    ]
 
 
 def attend(
@@ -58,98 +145,45 @@ def attend(
     with_log_totals: bool = False,
 ) -> Any:
     """Computes what `reference.attend` does. `tiles` is `plan(inputs, window)`, for callers that have it."""
-    sizes = block_sizes(inputs)
+    sizes, at_once, store = block_sizes(inputs), heads_in_a_step(inputs), list((inputs.store or ())[:2])
     tiles = plan(inputs, window) if tiles is None else tiles
     queries, keys, values = _as_tiles(inputs, sizes)
     batch, key_heads, count, height, dim = queries.shape
-    new_blocks, (_, runs, pages) = tiles.seen.shape[2], tiles.table.shape
-    at_once = 0 if inputs.store is None else min(PAGES_PER_STEP, pages)
-    stored = (inputs.store or ())[:2] * at_once
-    stored_steps = at_once and pl.cdiv(tiles.spans[..., END].max(), at_once)
-    scalars = jnp.array([inputs.layer, stored_steps], jnp.int32)  # in the order of `_LAYER` and `_STORED_STEPS`
 
-    def span(spans: Any, row: Array, tile: Array, field: int) -> Array:
-        return spans[(row * count + tile) * FIELDS + field]
+    def ring(*blocks: tuple[Sequence[int], Any]) -> list[Any]:
+        buffers = [pltpu.VMEM((STAGES, *shape), dtype) for shape, dtype in blocks]
+        return [buffers, pltpu.SemaphoreType.DMA((STAGES, len(blocks)))] if blocks else []
 
-    def latest_seen(latest: Any, row: Array, tile: Array, new_step: Array) -> Array:
-        return latest[(row * count + tile) * new_blocks + jnp.maximum(new_step, 0)]
+    def scalars(array: Array, tiles_for_each: int) -> pl.BlockSpec:
+        shape = None, None, 1, array.shape[3]
+        return pl.BlockSpec(shape, lambda b, h, t, _: (b, lax.div(t, tiles_for_each), 0, 0), memory_space=pltpu.SMEM)
 
-    def stored_block(turn: int, b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
-        scalars, spans, _, table = tables
-        field = functools.partial(span, spans, b, t)
-        block = jnp.maximum(jnp.minimum(jnp.maximum(step * at_once + turn, field(FIRST)), field(END) - 1), 0)
-        return scalars[_LAYER], table[(b * runs + field(RUN)) * pages + block], h, 0, 0
-
-    def new_block(b: Array, h: Array, t: Array, step: Array, *tables: Any) -> tuple:
-        return b, h, jnp.maximum(latest_seen(tables[2], b, t, step - tables[0][_STORED_STEPS]), 0), 0
-
-    def kernel(scalars: Any, spans: Any, latest: Any, _table: Any, queries: Any, horizon: Any, *refs: Any) -> None:
-        keys, values, mask, *stored, outs, peak, total, sums = refs
-        row, tile, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
-        field, new_step = functools.partial(span, spans, row, tile), step - scalars[_STORED_STEPS]
-
-        def keep(partial: Partial) -> None:
-            peak[...], total[...], sums[...] = partial
-
-        def running() -> Partial:
-            return Partial(peak[...], total[...], sums[...])
-
-        def add_stored(turn: int) -> None:
-            block = step * at_once + turn
-
-            @pl.when((block >= field(FIRST)) & (block < field(END)))
-            def add() -> None:
-                arrays = (queries[...], stored[2 * turn][...], stored[2 * turn + 1][...])
-                keep(running().add_stored(*arrays, block * sizes.stored, field(LENGTH), horizon[...], cap))
-
-        pl.when(step == 0)(lambda: keep(Partial.empty(height, dim)))
-        for turn in range(at_once):
-            add_stored(turn)
-
-        @pl.when((new_step >= 0) & (latest_seen(latest, row, tile, new_step) == new_step))
-        def add_new() -> None:
-            visible = jnp.broadcast_to(mask[...][None], (sizes.group, *mask.shape)).reshape(height, -1) != 0
-            keep(running().add(queries[...], keys[...], values[...], visible, cap))
-
-        @pl.when(new_step == new_blocks - 1)
-        def finish() -> None:
-            for out, values in zip(outs, (running().result, running().log_total)):
-                out[...] = values().astype(out.dtype)
-
-    outs = [(dim, queries.dtype), (1, jnp.float32)][: 1 + with_log_totals]
-    tile_specs = [pl.BlockSpec((None, None, None, height, n), lambda b, h, t, *_: (b, h, t, 0, 0)) for n, _ in outs]
-    new_spec = pl.BlockSpec((None, None, sizes.new, dim), new_block)
-    in_specs = [
-        tile_specs[0],
-        pl.BlockSpec((None, None, height, 1), lambda b, h, t, *_: (b, t, 0, 0)),
-        new_spec,
-        new_spec,
-        pl.BlockSpec((None, sizes.tokens, sizes.new), lambda b, h, t, *rest: (b, t, new_block(b, h, t, *rest)[2])),
+    outs, anywhere = [(dim, queries.dtype), (1, jnp.float32)][: 1 + with_log_totals], pl.BlockSpec(memory_space=pl.ANY)
+    tile_specs = [pl.BlockSpec((None, at_once, None, height, n), lambda b, h, t, _: (b, h, t, 0, 0)) for n, _ in outs]
+    in_specs = [scalars(tiles.spans, 1), scalars(tiles.table, count // inputs.runs), tile_specs[0]]
+    in_specs += [pl.BlockSpec((None, None, height, 1), lambda b, h, t, _: (b, t, 0, 0))]
+    rings = [
+        ring(*[((at_once, sizes.new, dim), keys.dtype)] * 2, (tiles.mask.shape[3:], tiles.mask.dtype)),
+        ring(*[((at_once, sizes.stored, dim), x.dtype) for x in store]),
     ]
-    for index in range(len(stored)):
-        in_specs.append(
-            pl.BlockSpec((None, None, None, sizes.stored, dim), functools.partial(stored_block, index // 2))
-        )
     [results] = pl.pallas_call(
-        kernel,
+        functools.partial(_kernel, sizes, cap),
         out_shape=[[jax.ShapeDtypeStruct((*queries.shape[:-1], n), dtype) for n, dtype in outs]],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=4,
-            grid=(batch, key_heads, count, stored_steps + new_blocks),
-            in_specs=in_specs,
+            num_scalar_prefetch=1,
+            grid=(batch, key_heads // at_once, count),
+            in_specs=[*in_specs, [anywhere] * 3, [anywhere] * len(store)],
             out_specs=[tile_specs],
-            scratch_shapes=[pltpu.VMEM((height, size), jnp.float32) for size in (1, 1, dim)],
+            scratch_shapes=rings,
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel")),
         interpret=interpret,
         name="block_masked_attention",
-    )(
-        *(x.ravel() for x in (scalars, tiles.spans, tiles.seen, tiles.table)),  # scalar memory pads each axis
-        *(queries, tiles.horizon, keys, values, tiles.mask, *stored),
-    )
+    )(inputs.layer.reshape(1), tiles.spans, tiles.table, queries, tiles.horizon, [keys, values, tiles.mask], store)
 
     def by_token(x: Array) -> Array:
         x = x.reshape(batch, key_heads, count, sizes.group, sizes.tokens, -1).transpose(0, 2, 4, 1, 3, 5)
-        return x.reshape(batch, count * sizes.tokens, -1, x.shape[-1])[:, : inputs.queries.shape[1]]
+        _, tokens, heads, size = inputs.queries.shape
+        return x.reshape(batch, count * sizes.tokens, heads, -1)[:, :tokens, :, :size]
 
     return (by_token(results[0]), by_token(results[1])[..., 0]) if with_log_totals else by_token(results[0])

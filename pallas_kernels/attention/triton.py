@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels import fp8
 from pallas_kernels.attention.inputs import Inputs
 from pallas_kernels.attention.softmax import Partial
 from pallas_kernels.attention.tiles import END, FIRST, LENGTH, RUN, Plan, Sizes, cut, within_a_run
@@ -140,7 +141,7 @@ def attend(
         raise ValueError(f"The Triton kernel needs {lacks(dim)}, not {dim}.")
     sizes, splits, key_heads = block_sizes(inputs), key_splits(inputs), inputs.keys.shape[2]
     tiles = plan(inputs, window) if tiles is None else tiles
-    count, stored, layer = tiles.seen.shape[1], (inputs.store or ())[:2], inputs.layer.reshape(1)
+    count, stored, layer = tiles.seen.shape[1], [*map(fp8.as_bytes, (inputs.store or ())[:2])], inputs.layer.reshape(1)
     # Triton's blocks are powers of two. Only widths and groups that are not need padding.
     queries = pad_to(pad_to(inputs.queries.reshape(batch, tokens, key_heads, -1, dim), 3, sizes.group), 1, sizes.tokens)
     keys, values = (pad_to(x, 1, sizes.new) for x in (inputs.keys, inputs.values))

@@ -23,6 +23,7 @@ from pdecode.head import CertifiedHead
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.stored.description import has_groups, is_quantised_by_us, matrix_type
 from pdecode.models import Rope
+from pdecode.models.placement import has_fp8_inputs
 from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
 from pdecode.skeleton import Skeleton
@@ -35,6 +36,7 @@ _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not 
 # These settings are named only where they are set, so a manifest that lacks one had it unset.
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
 _LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls", "reasoning_effort"}
+_LATER |= {"fp8 cache", "fp8 activations"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
 # The digests of a skeleton's default prompts in format version 1. A job that had those goes on with today's.
 _FIRST_PROMPTS = {"d9c531ead01a05ce3d0d90fcb42f2a7c", "f94e2cfd9a76e7c4ed10bbdfa17afe99"}
@@ -62,6 +64,8 @@ def describe(
         "keep": list(inputs.keep),
         "model": [lm.identity, lm.adapter_identity],
         "dtype": lm.model.dtype,
+        "fp8 cache": lm.model.fp8_cache,
+        "fp8 activations": has_fp8_inputs(lm.model),
         "weights": matrix_type(lm.model) if quantised else "auto",
         **({"grouping of scales": has_groups(lm.model)} if quantised else {}),
         "method": "lossless" if isinstance(method, Drafter) else dataclasses.asdict(method),  # type: ignore[call-overload]

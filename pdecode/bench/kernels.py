@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from pallas_kernels import samples
 from pallas_kernels.attention import Inputs, Store
+from pallas_kernels.launch import round_up
 from pdecode.bench.steps import best_seconds
 from pdecode.devices import Device
 from pdecode.errors import SettingError
@@ -45,7 +46,7 @@ def time_kernels(
             make = functools.partial(_unpaged, config.attention, dtype, width, context)
             jobs.append(("attention", context, width, "cudnn, no pages or mask", make))
     for (operation, maker), width, name in itertools.product(_HEAD.items(), widths, names):
-        if name != "cudnn":
+        if name not in ("cudnn", "jax-tpu"):
             make = functools.partial(maker, config, dtype, width, Backend(name, device))
             jobs.append((operation, None, width, name, make))
 
@@ -71,8 +72,8 @@ def _repeated(call: Callable[[int, Array], Array], x: Array) -> Array:
 
 def _attention(config: AttentionConfig, dtype: str, width: int, context: int, backend: Backend) -> Timed:
     page = backend.device.page_size
-    pages = -(-context // page)
-    stored = [_random(dtype, _LAYERS, pages, config.num_kv_heads, page, config.head_dim) for _ in "kv"]
+    pages, padded = -(-context // page), round_up(config.head_dim, backend.device.lanes)
+    stored = [_random(dtype, _LAYERS, pages, config.num_kv_heads, page, padded) for _ in "kv"]
     store = Store(stored[0], stored[1], jnp.arange(pages)[None, None, ::-1], jnp.array([[context]]))
     queries, keys = (_random(dtype, 1, width, n, config.head_dim) for n in (config.num_heads, config.num_kv_heads))
     layout = jnp.tri(width, dtype=bool)[None], context + jnp.arange(width)[None], jnp.int32(0)

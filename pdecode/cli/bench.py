@@ -1,6 +1,7 @@
 """`pdecode bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -17,6 +18,16 @@ _COLUMNS = {
     "compile": "{compile_seconds:.1f} s",
     "peak memory": "{peak_gigabytes:.2f} GB",
     "tokens matched": "{matched}/{prompts}",
+}
+_FIGURES = {
+    "error": "failed. {}",
+    "skipped": "skipped. {}",
+    "device": "{}",
+    "bandwidth_gigabytes": "{:.0f} GB/s",
+    "seconds": "{:.2f} s",
+    "pass_milliseconds": "{:.2f} ms a pass",
+    "floor_milliseconds": "floor {:.2f} ms",
+    "tokens_per_second": "{:,.0f} tokens/s",
 }
 
 
@@ -36,11 +47,21 @@ def bench(
     ] = None,
     width: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 1, 4, 16, 64]")] = None,
     context: Annotated[list[int] | None, Option(min=1, help="With --shape.  [default: 512, 4096]")] = None,
+    report: Annotated[
+        Path | None, Option(help="Time what users call on random weights, in under eight minutes, and write it here.")
+    ] = None,
+    size: Annotated[str, Option(help="With --report: full, small or toy. auto is small on a CPU.")] = "auto",
     as_json: flags.Json = False,
     encoding: flags.Encoding = None,
     **given: Any,
 ) -> None:
     """Time the methods side by side on this model and device."""
+    if report is not None:
+        others = prompts, method, shape, width, context, given["adapter"], given["draft"], given["mesh"]
+        usual = all(given[name] == "auto" for name in ("dtype", "weights", "activations", "cache_dtype", "kernels"))
+        if any(others) or not usual or given["model"] != flags.DEFAULT_MODEL or as_json:
+            raise pdecode.SettingError("--report makes its own models and prompts, and takes only --size.")
+        return _report(report, size)
     import jax
 
     from pdecode.bench.methods import PROMPTS, read_prompts
@@ -63,6 +84,21 @@ def bench(
     else:
         for headings, table in tables:
             show_table(headings, table)
+
+
+def _report(path: Path, size: str) -> None:
+    from pdecode.bench.cases import CASES, SIZES
+    from pdecode.bench.report import write_report
+    from pdecode.checks import check_choice
+    from pdecode.cli.display import note, show
+
+    check_choice("--size", size, ("auto", *SIZES))
+    for figures in write_report(path, CASES, size):
+        parts = [form.format(figures[name]) for name, form in _FIGURES.items() if name in figures]
+        parts += [f"{kernel['share']:.0%} in {kernel['name']}" for kernel in figures.get("kernels", [])[:2]]
+        show(f"{figures['case']}: {', '.join(parts)}", end="\n")
+        for warning in figures.get("warnings", []):
+            note(warning)
 
 
 def _table(rows: list[dict]) -> tuple[list[str], list[list[str]]]:
@@ -89,16 +125,19 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
 
 def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> dict[str, list[dict]]:
     from pdecode.bench.kernels import time_kernels
-    from pdecode.bench.steps import SHAPES, bandwidth_probe, shape_config, time_steps
+    from pdecode.bench.models import SHAPES, shape_config
+    from pdecode.bench.steps import bandwidth_probe, time_steps
     from pdecode.checks import check_choice
     from pdecode.loading.placement import check_room, choose_placement, for_checkpoint
     from pdecode.models import abstract_model, random_model
     from pdecode.sharding import make_mesh
 
     check_choice("--shape", shape, SHAPES)
-    if given["draft"] is not None:
-        raise pdecode.SettingError("--shape times passes on random weights, and so takes no --draft.")
-    placement = choose_placement(given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]))
+    if given["draft"] is not None or given["activations"] != "auto":
+        raise pdecode.SettingError("--shape times passes on random weights, and so takes no --draft or --activations.")
+    placement = choose_placement(
+        given["dtype"], given["weights"], given["kernels"], make_mesh(given["mesh"]), None, given["cache_dtype"]
+    )
     placement = for_checkpoint(placement, "bfloat16")
     check_room(abstract_model(shape_config(shape), placement))
     config, sizes = shape_config(shape), (widths, contexts, bandwidth_probe()())

@@ -31,12 +31,16 @@ Model = Annotated[str, Option(help="A hub name, a Hugging Face folder or a pdeco
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a model on the hub.")]
 Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")]
 Weights = Annotated[str, Option(help="auto; int8 or int4 for a smaller, lossy model; or float32.")]
+Activations = Annotated[str, Option(help="auto, or fp8 for an fp8 checkpoint, which is lossy.")]
+CacheDtype = Annotated[str, Option(help="auto, or fp8 for a smaller, lossy KV cache.")]
 Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`, or a PEFT LoRA.")]
 Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, a drafter, or native.")]
 DraftWeights = Annotated[str, Option(help="auto, or int8 or int4, which cannot change the output.")]
 LongContext = Annotated[bool, Option("--long-context", help="For LongRoPE: encode every text as a long one.")]
 Mesh = Annotated[str | None, Option(help="Shard over devices, as in data=2,model=4.")]
-Kernels = Annotated[str, Option(help="auto, or one that must run: xla, native, tpu, gpu, mosaic, triton or cudnn.")]
+Kernels = Annotated[
+    str, Option(help="auto, or one that must run: xla, native, tpu, jax-tpu, gpu, mosaic, triton or cudnn.")
+]
 Method = Annotated[str, Option(help=METHOD_HELP)]
 MaxNewTokens = Annotated[int, Option(help=with_trait("flag")["max_new_tokens"])]
 Temperature = Annotated[float | None, Option(help="0 is greedy, the default unless a cut-off is set.")]
@@ -63,7 +67,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
     pdecode.enable_compilation_cache()
     names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights", "long_context", "revision"
-    chosen = {name: flags[name] for name in names if name in flags}
+    chosen = {name: flags[name] for name in (*names, "activations", "cache_dtype") if name in flags}
     return _noting(pdecode.load, flags["model"], mesh=flags.get("mesh"), **chosen)
 
 

@@ -26,6 +26,7 @@ def info(
     batch_size: Annotated[int, Option(min=1, help="Rows decoded at once.")] = 1,
     dtype: flags.Dtype = "auto",
     weights: flags.Weights = "auto",
+    cache_dtype: flags.CacheDtype = "auto",
     mesh: flags.Mesh = None,
     kernels: flags.Kernels = "auto",
     as_json: flags.Json = False,
@@ -51,7 +52,7 @@ def info(
     target = target if device_memory is None else dataclasses.replace(target, memory=_parse_bytes(device_memory))
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "transformers", "llguidance")}
     cpu_kernels = native.status().detail if target.platform == "cpu" else "the device is not a CPU"
-    placement = choose_placement(dtype, weights, kernels, abstract_mesh(mesh), target)
+    placement = choose_placement(dtype, weights, kernels, abstract_mesh(mesh), target, cache_dtype)
     needs = None
     if model is not None:
         needs = memory_needed(find_folder(pinned(model, revision), weights=False), batch_size, context, placement)
@@ -89,8 +90,9 @@ def _kernels(placement: Any, config: Any) -> dict[str, str]:
     scoring = attention.Scoring(None, *(config.attention.sinks, config.attention.logit_cap) if config else ())
     head_dim = config.attention.head_dim if config else _USUAL_HEAD_SIZE
     needs = attention.needs(head_dim, placement.dtype, backend, scoring)
-    head = backend.summary({"mosaic": None if backend.chip.multiplies(placement.dtype) else "bfloat16"})["head"]
-    return backend.summary(needs) | {"head": head} | backend.reasons(needs)
+    needs["native"] = needs["native"] or ("a cache in float32" if placement.fp8_cache else None)
+    products = backend.summary({"mosaic": None if backend.chip.multiplies(placement.dtype) else "bfloat16"})
+    return products | {"attention": backend.summary(needs)["attention"]} | backend.reasons(needs)
 
 
 def _parse_bytes(text: str) -> int:

@@ -21,6 +21,8 @@ def model_options(
     model: flags.Model = flags.DEFAULT_MODEL,
     dtype: flags.Dtype = "auto",
     weights: flags.Weights = "auto",
+    activations: flags.Activations = "auto",
+    cache_dtype: flags.CacheDtype = "auto",
     adapter: flags.Adapter = None,
     draft: flags.Draft = None,
     draft_weights: flags.DraftWeights = "auto",

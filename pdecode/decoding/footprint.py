@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 
 from pallas_kernels.launch import power_of_two
+from pallas_kernels.linear.reference import MOST_WIDENED
 from pdecode import sharding
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.state import OCCURRENCE_SLOTS
 from pdecode.models import CacheLayout, PagedModel, bytes_per_device, total_bytes
 from pdecode.models.cache.layout import with_snapshots
 from pdecode.models.memory import check_fits, weight_bytes
+from pdecode.models.placement import is_quantised
 
 _MOST_ROWS = 2**24
 _WHOLE_QUESTION = 64  # tokens: a short one with its template, which a second chunk would read the weights again for
 _LOGIT_COPIES = 3  # as they are, after the penalties, and as the cut-offs weigh them
-_WIDE_LOGIT_COPIES = 5  # as the GPU compiler keeps them, where a pass has several tokens of each row
+_WIDENED_AT_ONCE = 3  # blocks of narrow weights
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Footprint:
     together: bool  # whether each row has a chunk of prefill to itself; otherwise a shard's rows share one
     pass_width: int
     follows_prompts: bool
+    widens: bool  # whether plain JAX may write narrow weights out
     open_ended: bool = False  # whether it is an engine's
 
     @staticmethod
@@ -40,8 +42,9 @@ class Footprint:
         tables = bytes_per_device(jax.eval_shape(lambda: decoder.method.new_memory(model)))
         index //= sharding.axis_size(model.mesh, "model")
         weights = (weight_bytes(model) if weights is None else weights) + bytes_per_device(_arrays(decoder.method))
+        widens = not model.backend.has_linear_kernel and is_quantised(model)
         of_method = decoder.method.pass_width, decoder.method.follows_prompts
-        return Footprint(model, decoder.cache_layout, weights, tables, index, together, *of_method)
+        return Footprint(model, decoder.cache_layout, weights, tables, index, together, *of_method, widens)
 
     def prefill_budgets(self, rows: int, shape: Shape) -> tuple[int, ...]:
         """Returns the device's budgets for a shard of so many rows.
@@ -79,13 +82,10 @@ class Footprint:
             steps = 4 * sharding.share(model.mesh, "model", 3 * key_heads * keys + 2 * heads * values)
             new_kv += steps * (len(config.recurrence.layers) + config.recurrence.kernel_size)
         prefill = at_once * (activations + 2 * new_kv + 8 * config.num_layers * config.per_layer_input_size)
-        if config.moe.num_experts and model.output.scale is not None and not model.backend.has_linear_kernel:
-            # Two of a layer's stacks of experts may be widened at once.
-            experts = sharding.share(model.mesh, "model", config.moe.num_experts)
-            stack = experts * config.moe.intermediate_size * config.hidden_size
-            prefill += 2 * stack * jnp.dtype(model.dtype).itemsize
+        if self.widens:
+            prefill += _WIDENED_AT_ONCE * MOST_WIDENED
         plain = _LOGIT_COPIES * max(own * max(2 * config.canvas, 1), model.device.free_width)
-        wide = _WIDE_LOGIT_COPIES * own * self.pass_width if self.pass_width > 1 else 0
+        wide = _LOGIT_COPIES * trees
         scored = max(plain, wide, at_once if self.follows_prompts else 0)  # It may learn from a chunk's logits.
         row = OCCURRENCE_SLOTS + 4 * shape.text + 8 * shape.outputs * self.together
         return {

@@ -17,6 +17,7 @@ from pdecode.decoding.methods.blocks import BlockMethod
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
+from pdecode.decoding.tuning import graphs_for
 from pdecode.decoding.verifier import extend
 from pdecode.errors import CheckpointError, SettingError
 from pdecode.head import CertifiedHead, DenseHead, GreedyHead, Head
@@ -63,6 +64,11 @@ class Decoder:
     def _flat(self) -> tuple[list[Any], Any]:
         leaves, layout = jax.tree.flatten((self.model, self.head, self.method))
         return leaves, _interned(layout)
+
+    @functools.cached_property
+    def graphs(self) -> str:
+        """How its loops use CUDA graphs."""
+        return graphs_for(self.model)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         return self._flat

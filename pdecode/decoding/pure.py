@@ -19,6 +19,7 @@ from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Method
 from pdecode.decoding.start import Layout, begin
 from pdecode.decoding.state import Prompts, State, Status
+from pdecode.decoding.tuning import TunedLoop
 from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.grammar import Constraint
 from pdecode.head import CertifiedHead, Head
@@ -240,7 +241,7 @@ def _start(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks |
 _step = jax.jit(on_any_axes(Decoder.step))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@TunedLoop
 @on_any_axes
 def _finish(decoder: Decoder, state: State) -> tuple[Decoded, State]:
     state = decoder.run(state)

@@ -13,6 +13,7 @@ from jax import Array
 from pdecode import sharding
 from pdecode.decoding import branches
 from pdecode.decoding.tree import Tree
+from pdecode.decoding.tuning import pass_cost
 from pdecode.models import PagedModel
 
 _WORTH_COMPILING = 1.1  # a narrower pass, beside one that costs so many plain ones
@@ -26,7 +27,7 @@ _FORCED_IN_ALL, _FEWEST_FORCED = 32, 3
 def slowdown(model: PagedModel, batch: int, width: float) -> float:
     """Returns the time of a pass with so many tokens in each row, over that of a plain one."""
     rows = _rows_per_shard(model, batch)
-    return _cost(model, rows, width) / model.pass_cost(rows)
+    return _cost(model, rows, width) / pass_cost(model, rows)
 
 
 def token_budgets(model: PagedModel, batch: int, width: int) -> tuple[int, ...]:
@@ -52,8 +53,8 @@ def with_forced(model: PagedModel, batch: int, budgets: tuple[int, ...], own: in
 def spare_tokens(model: PagedModel, batch: int) -> int:
     """Returns the forced tokens that a row may add to a pass without holding up the others."""
     rows = _rows_per_shard(model, batch)
-    most = _NEIGHBOURLY_SLOWDOWN * model.pass_cost(rows)
-    return max(n for n in range(MOST_FORCED + 1) if model.pass_cost(rows + n) <= most)
+    most = _NEIGHBOURLY_SLOWDOWN * pass_cost(model, rows)
+    return max(n for n in range(MOST_FORCED + 1) if pass_cost(model, rows + n) <= most)
 
 
 def affordable(model: PagedModel, batch: int, width: int) -> int:
@@ -98,7 +99,7 @@ def _ranks(values: Array) -> Array:
 
 
 def _cost(model: PagedModel, rows: int, width: float) -> float:
-    return model.pass_cost(round(rows * min(width, branches.widths_on_a_device(model, math.ceil(width))[0])))
+    return pass_cost(model, round(rows * min(width, branches.widths_on_a_device(model, math.ceil(width))[0])))
 
 
 def _rows_per_shard(model: PagedModel, batch: int) -> int:

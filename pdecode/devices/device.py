@@ -24,9 +24,9 @@ _FLOAT32_SLOWDOWN = 8  # of an accelerator's full-precision products
 _PER_TOKEN = 0.015  # attention and drafting for one more token on a CPU, as a share of a one-token pass
 _GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
 _HOST_CACHE_SHARE = 0.25
-_AMPERE, _HOPPER = 8.0, 9.0
+_AMPERE, _ADA, _HOPPER = 8.0, 8.9, 9.0
 # In the order in which they are preferred.
-KERNEL_PLATFORMS = {"native": "cpu", "tpu": "tpu", "mosaic": "gpu", "triton": "gpu", "cudnn": "gpu"}
+KERNEL_PLATFORMS = {"native": "cpu", "tpu": "tpu", "jax-tpu": "tpu", "mosaic": "gpu", "triton": "gpu", "cudnn": "gpu"}
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,22 @@ class Device:
         return "bfloat16" if self.platform == "tpu" or self.capability >= _AMPERE else "float32"
 
     @property
+    def multiplies_fp8(self) -> bool:
+        return self.capability >= _ADA
+
+    def widens_in_products(self, dtype: Any) -> bool:
+        """Returns whether XLA multiplies by weights of this one-byte type without first writing them out wider."""
+        return self.platform == "tpu" or self.capability >= (_AMPERE if dtype == "int8" else _ADA)
+
+    @property
     def lanes(self) -> int:
         """The multiple to which an array's last axis is padded in memory."""
         return 128 if self.platform == "tpu" else 1
+
+    @property
+    def scalar_memory(self) -> int:
+        """The bytes in which a TPU's kernel can keep its page table."""
+        return 2**14 if self.name == "v3" else 2**20
 
     @property
     def free_width(self) -> int:

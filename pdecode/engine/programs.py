@@ -19,6 +19,7 @@ from pdecode.decoding.methods.blocks import OpenBlock, Proposal
 from pdecode.decoding.prefill import Chunk, Pieces, PrefillBatch
 from pdecode.decoding.state import Prompts, Rows, State
 from pdecode.decoding.tree import Pass, Tree, run_tree_beside
+from pdecode.decoding.tuning import TunedLoop
 from pdecode.engine.batch import Batch, put_rows, take_rows
 from pdecode.engine.plans import AHEAD
 from pdecode.engine.step import Report
@@ -222,7 +223,7 @@ def _started(
     return decoder.sharded(batch.decoding(state).replace(device_masks=masks)), batch
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@TunedLoop
 def run(
     decoder: Decoder, state: State, batch: Batch, passes: int, masks: DeviceMasks | None = None, since: Any = None
 ) -> tuple[State, Array]:
@@ -231,7 +232,7 @@ def run(
     return _ending(decoder, state, batch, decoder.run(started, passes, batch.pauses))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@TunedLoop
 def run_blocks(
     decoder: Decoder, state: State, batch: Batch, passes: int, masks: DeviceMasks, since: Array
 ) -> tuple[State, Array, tuple[Array, Array, Proposal], Array]:

@@ -70,7 +70,8 @@ class CertifiedHead(struct.PyTreeNode):
         spare = self.epsilon * jnp.exp((low - peak) / temperature).sum(-1) / 2
         levels = jnp.minimum(scaled, 0)
         weights = jnp.exp(levels)
-        wanted = levels >= ranking.cutoff(levels, weights, weights.sum(-1) - spare, spare > 0, model.device.wide)
+        target = weights.sum(-1) - spare
+        wanted = levels >= ranking.cutoff(levels, lambda: (weights, target), spare > 0, model.device.wide)
         shortlist = self._score(model, hidden, high, wanted)
         inside = jax.nn.logsumexp((shortlist.logits - peak) / temperature, -1)
         outside = jax.nn.logsumexp(jnp.where(wanted, -jnp.inf, scaled), -1)
@@ -151,7 +152,7 @@ class CertifiedHead(struct.PyTreeNode):
 
         maxima = ranking.on_shards(of_groups, values, stays_split=True)
         depths = maxima - maxima.max(-1, keepdims=True)
-        reached = depths >= ranking.cutoff(depths, 1.0, k, k > 0, wide)
+        reached = depths >= ranking.cutoff(depths, lambda: (1.0, k), k > 0, wide)
         return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]
 
 

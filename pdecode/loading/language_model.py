@@ -22,6 +22,7 @@ from pdecode.loading.updates import updated
 from pdecode.models import PagedModel, bytes_per_device, is_quantised, model_of, named_arrays, with_arrays
 from pdecode.models.adapter import adapter_arrays
 from pdecode.models.custom import with_automatic_axes
+from pdecode.models.placement import has_fp8_inputs
 from pdecode.models.spelling import Spelling
 
 
@@ -94,7 +95,7 @@ class LanguageModel:
         """Where the model is less than its checkpoint. `load` also gives them as warnings."""
         config, scheme = self.model.config, scheme_of(self.config)
         notes = [f"{self.name} is multimodal, and only its text model is loaded."] * is_multimodal(self.config)
-        if scheme and scheme.activations:
+        if scheme and scheme.activations and not has_fp8_inputs(self.model):
             notes.append(f"Only the weights of {self.name} are kept quantised; activations keep their precision.")
         if config.max_model_len < config.long_context:
             notes.append(

@@ -36,6 +36,7 @@ from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
 from pdecode.models import Draft, ModelConfig, Placement, Transformer, abstract_model, unquantized_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.names import named_arrays, with_arrays
+from pdecode.models.placement import with_fp8_inputs
 from pdecode.ops import GROUPS
 from pdecode.sharding import axis_size, make_mesh
 
@@ -47,6 +48,8 @@ def load(
     adapter: Location | None = None,
     *,
     weights: str = "auto",
+    activations: str = "auto",
+    cache_dtype: str = "auto",
     kernels: str = "auto",
     draft: Location | None = None,
     draft_weights: str = "auto",
@@ -65,9 +68,12 @@ def load(
         adapter: A folder from `train`, or a LoRA that PEFT wrote.
         weights: "int8" or "int4" quantises the matrices as they are read. "float32" keeps them wide, for training. With
             "auto" and the CPU kernels, bfloat16 weights stay so under float32 arithmetic, which loses nothing.
-        kernels: "auto", or one back end, which then runs or fails: "xla", "native", "tpu", "mosaic", "triton", "cudnn",
-            or "gpu" for the first of Mosaic and Triton that fits. "tpu-interpret", "gpu-interpret" (Triton's kernels)
-            and "mosaic-interpret" run the kernels slowly on any device.
+        activations: "fp8" rounds each token to fp8 before it meets a checkpoint's fp8 weights, at every batch size.
+            That is lossy, and lets a GPU from Ada on multiply twice as fast. Experts are left out.
+        cache_dtype: "fp8" rounds keys and values to one byte each, which is lossy. "auto" is the arithmetic's type.
+        kernels: "auto", or one back end, which then runs or fails: "xla", "native", "tpu", "jax-tpu", "mosaic",
+            "triton", "cudnn", or "gpu" for the first of Mosaic and Triton that fits. "tpu-interpret", "gpu-interpret"
+            (Triton's kernels) and "mosaic-interpret" run the kernels slowly on any device.
         draft: A smaller model with the same tokens, a drafter that was trained for this one, or "native" for the
             model's own multi-token prediction (MTP) head. It cannot change the output.
         draft_weights: The draft's own `weights`.
@@ -85,7 +91,8 @@ def load(
         SettingError: An argument is out of range, or the weights cannot fit in memory.
     """
     name = pinned(name, revision, subfolder, token)
-    placement = choose_placement(dtype, weights, kernels, make_mesh(mesh))
+    placement = choose_placement(dtype, weights, kernels, make_mesh(mesh), cache_dtype=cache_dtype)
+    check_choice("activations", activations, ("auto", "fp8"))
     check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
     check_choice("long_context", long_context, (True, False))
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
@@ -99,12 +106,15 @@ def load(
         raise SettingError("draft_weights needs a draft.")
     adapter_folder = None if adapter is None else _find_adapter(adapter)
     target = judge_model(name, placement, long_context)
+    if activations == "fp8" and scheme_of(target.hf) is None:
+        with_fp8_inputs(target.plan)  # This refuses it before any weights are fetched.
     draft_storage = choose_placement(placement.dtype, draft_weights, kernels, placement.mesh)
     if draft is not None:
         with _serving(draft, name):
             judge_draft(draft, target, draft_storage)
     lm = _read(target, placement)
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
+    lm = lm.replace(model=with_fp8_inputs(lm.model)) if activations == "fp8" else lm
     if draft is not None:
         with _serving(draft, lm.name):
             lm = lm.replace(model=lm.model.replace(draft=_read_draft(lm, draft, target, draft_storage)))

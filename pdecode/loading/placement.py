@@ -5,23 +5,29 @@ from typing import Any
 
 from pdecode.checks import check_choice
 from pdecode.devices import Device
+from pdecode.errors import SettingError
 from pdecode.models import Placement, Transformer, bytes_per_device
 from pdecode.models.memory import check_fits
 from pdecode.ops import GROUPS, Backend
 
 
-def choose_placement(dtype: Any, weights: str, kernels: str, mesh: Any, target: Device | None = None) -> Placement:
+def choose_placement(
+    dtype: Any, weights: str, kernels: str, mesh: Any, target: Device | None = None, cache_dtype: str = "auto"
+) -> Placement:
     if not isinstance(dtype, str):
         dtype = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
     check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
     check_choice("weights", weights, ("auto", "float32", *GROUPS))
+    check_choice("cache_dtype", cache_dtype, ("auto", "fp8"))
     device = target or Device.of_mesh(mesh)
     Backend(kernels, device).check()
+    if cache_dtype == "fp8" and kernels == "native":
+        raise SettingError("The CPU's attention kernel reads no fp8 cache. With cache_dtype='fp8', use kernels='auto'.")
     dtype = device.dtype if dtype == "auto" else dtype
     # An accelerator's compiler folds a row's scale into the product. It has no such rule for groups.
     grouped = weights == "int4" or device.platform == "cpu"
     stored = dtype if weights == "auto" else weights
-    return Placement(dtype, stored, kernels, mesh, target, grouped, weights == "float32")
+    return Placement(dtype, stored, kernels, mesh, target, grouped, weights == "float32", cache_dtype == "fp8")
 
 
 def for_checkpoint(placement: Placement, stored: str) -> Placement:

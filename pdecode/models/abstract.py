@@ -35,6 +35,7 @@ def abstract_model(config: ModelConfig, placement: Placement) -> Transformer:
         config=config,
         own_pools=pools_of(layers[: config.num_layers - config.num_kv_shared_layers]),
         dtype=placement.dtype,
+        fp8_cache=placement.fp8_cache,
         kernels=placement.kernels,
         target=placement.target,
     )

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pallas_kernels.fp8 import FP8
 from pdecode import sharding
 from pdecode.checks import check_type
 from pdecode.devices import Device
 from pdecode.errors import SettingError
 from pdecode.models.batch import ForwardBatch, Output
-from pdecode.models.cache import Cache, CacheLayout, PoolSpec
+from pdecode.models.cache import Cache, CacheLayout, CacheSpec, PoolSpec
 from pdecode.models.config import ModelConfig
 from pdecode.models.drafts.protocol import Draft
 from pdecode.models.names import named_arrays, with_arrays
@@ -28,7 +29,8 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
 
     Attributes:
         own_pools: Its part of the cache, without a draft's.
-        dtype: The type of the products' operands and of the cache.
+        dtype: The type of the products' operands and, as a rule, of the cache.
+        fp8_cache: Whether its own keys and values are rounded to fp8. A draft's and a recurrent state never are.
         target: Its device. None stands for wherever the weights are.
         gated: Whether LoRAs act on a block's slots only.
         training: See `Backend`.
@@ -37,6 +39,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     config: ModelConfig = struct.field(pytree_node=False)
     own_pools: tuple[PoolSpec, ...] = struct.field(pytree_node=False)
     dtype: str = struct.field(pytree_node=False, default="float32")
+    fp8_cache: bool = struct.field(pytree_node=False, default=False)
     kernels: str = struct.field(pytree_node=False, default="auto")
     target: Device | None = struct.field(pytree_node=False, default=None)
     spelling: Spelling = struct.field(pytree_node=False, default=Spelling())
@@ -84,7 +87,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
         raise NotImplementedError
 
     def pass_cost(self, tokens: int) -> float:
-        """Returns the time of a pass, in units of reading the weights that one token needs."""
+        """Returns the calculated time of a pass, in units of reading the weights that one token needs."""
         return self.device.pass_cost(tokens, quantization.kind_of(self.anchor), self.dtype, kernel=False)
 
     @property
@@ -95,6 +98,15 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     def without_layers(self) -> Self:
         """Returns the model for programs that run no pass. A call costs time for each array, even an unused one."""
         return self
+
+    def shortened(self) -> tuple[Self, float]:
+        """Returns a model that stands for this one when passes are timed, and the share of the layers that it has."""
+        return self, 1.0
+
+    @property
+    def formats(self) -> str:
+        """The types of its arithmetic, its cache and its weights, in words."""
+        return f"{self.dtype}{' with an fp8 cache' * self.fp8_cache} and weights in {self.anchor.dtype}"
 
     def without_draft(self) -> Self:
         """Returns the model alone, for gradients and for methods that use no draft."""
@@ -119,7 +131,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     def context(self, batch: ForwardBatch) -> ForwardContext:
         """Returns what the operations of a pass over this batch have in common."""
         real = batch.mask.any(2) if self.backend.has_linear_kernel else None
-        return ForwardContext(self.dtype, self.backend, self.mesh, real)
+        return ForwardContext(self.dtype, self.backend, self.mesh, real, fp8_cache=self.fp8_cache)
 
     def arrays(self, containing: str = "") -> dict[str, Array]:
         """Returns the model's arrays by name, such as `layers.3.query.weight`, without a draft's.
@@ -153,13 +165,18 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
 
     @property
     def cache_layout(self) -> CacheLayout:
-        device, mesh = self.device, self.mesh
-        return CacheLayout(device.page_size, tuple(spec.layout(n, device, self.dtype, mesh) for spec, n in self.pools))
+        device, mesh, pools = self.device, self.mesh, zip(self.pools, self._pool_types)
+        return CacheLayout(device.page_size, tuple(spec.layout(n, device, dtype, mesh) for (spec, n), dtype in pools))
+
+    @property
+    def _pool_types(self) -> list[str]:
+        narrow = [self.fp8_cache and isinstance(spec, CacheSpec) for spec, _ in self.own_pools]
+        return [jnp.dtype(FP8).name if x else self.dtype for x in narrow + [False] * (len(self.pools) - len(narrow))]
 
     def empty_cache(self, pages: Sequence[int], shards: int) -> Cache:
         """Returns a cache with no rows, and so many pages in each pool on each of `shards` along the mesh's `data`."""
-        sized = zip(self.pools, pages)
-        pools = (spec.empty(layers, shards, count, self.dtype, self.backend) for (spec, layers), count in sized)
+        sized = zip(self.pools, pages, self._pool_types)
+        pools = (spec.empty(layers, shards, count, dtype, self.backend) for (spec, layers), count, dtype in sized)
         return Cache(tuple(pools), jnp.zeros(shards, jnp.int32)).sharded(self.mesh)
 
     def commit(

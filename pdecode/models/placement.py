@@ -9,8 +9,10 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pallas_kernels.fp8 import FP8
 from pdecode import sharding
 from pdecode.devices import Device
+from pdecode.errors import SettingError
 from pdecode.models.config import ModelConfig
 from pdecode.models.names import named_arrays, named_linears, with_linears
 from pdecode.ops import Linear, Norm, QuantizationConfig, quantization
@@ -28,6 +30,7 @@ class Placement:
         target: The device. None stands for the mesh's devices, or for JAX's default one.
         grouped: Whether quantised matrices have a scale for each group of columns, where they can.
         wide: Whether float32 was asked for, and so holds even where bfloat16 would lose nothing.
+        fp8_cache: Whether keys and values are cached in fp8.
     """
 
     dtype: str = "float32"
@@ -37,6 +40,7 @@ class Placement:
     target: Device | None = None
     grouped: bool = False
     wide: bool = False
+    fp8_cache: bool = False
 
     @property
     def device(self) -> Device:
@@ -88,6 +92,23 @@ def unquantized_arrays(plan: Any) -> dict[str, Any]:
     """Returns the arrays that an abstract model is filled from, with the shapes that they have before quantising."""
     arrays = {name: x for name, x in named_arrays(plan).items() if not name.endswith((".scale", ".zero", ".order"))}
     return {name: x.update(shape=quantization.full_shape(x)) for name, x in arrays.items()}
+
+
+def with_fp8_inputs(model: Any) -> Any:
+    """Returns the model with fp8 activations for all its layers' matrices that are in fp8, but for the experts'.
+
+    Raises:
+        SettingError: It has none.
+    """
+    linears = named_linears(model).items()
+    chosen = {name: x for name, x in linears if x.weight.dtype == FP8 and x.axes[0] not in ("experts", *READ_BY_ROWS)}
+    if not chosen:
+        raise SettingError("activations='fp8' needs a checkpoint whose attention or dense MLPs have fp8 weights.")
+    return with_linears(model, {name: linear.replace(fp8_inputs=True) for name, linear in chosen.items()})
+
+
+def has_fp8_inputs(model: Any) -> bool:
+    return any(linear.fp8_inputs for linear in named_linears(model).values())
 
 
 def total_bytes(tree: Any) -> int:

@@ -15,13 +15,15 @@ from pdecode.models import block_inputs
 from pdecode.models.base import PagedModel
 from pdecode.models.batch import ForwardBatch, Output
 from pdecode.models.cache import Cache, stack_layers
-from pdecode.models.layers.decoder import DecoderLayer, run_layer, run_layer_twice
+from pdecode.models.layers.decoder import DecoderLayer, pools_of, run_layer, run_layer_twice
 from pdecode.models.layers.inputs import Conditioning, LayerInputs
 from pdecode.models.layers.moe import MoE, read_by_a_token
-from pdecode.models.names import named_linears
+from pdecode.models.names import is_linear, named_linears
 from pdecode.models.placement import total_bytes
-from pdecode.ops import Linear, Norm, quantization
+from pdecode.ops import Linear, Norm, Stream, quantization
 from pdecode.ops.linear import project
+from pdecode.ops.matmul import summed
+from pdecode.ops.residual import add_and_norm
 
 
 class Transformer(PagedModel):
@@ -57,10 +59,23 @@ class Transformer(PagedModel):
 
     @property
     def skips_padding(self) -> bool:
-        return self.backend.has_linear_kernel and self.dtype == "float32"
+        return self.backend.has_linear_kernel and self.dtype == "float32" and not self.fp8_cache
 
     def without_layers(self) -> "Transformer":
         return self.replace(layers=())
+
+    def shortened(self) -> tuple["Transformer", float]:
+        """It has two layers, or as many as hold every kind of mixer and of MLP."""
+        kinds = [(layer.mixer.settings, type(layer.mlp)) for layer in self.layers]
+        layers = self.layers[: max(1 + max(map(kinds.index, kinds)), 2)]
+        pools = pools_of([layer for at, layer in enumerate(layers) if not self.config.shares_kv(at)])
+        return self.replace(layers=layers, own_pools=pools), len(layers) / len(self.layers)
+
+    @property
+    def formats(self) -> str:
+        linears = jax.tree.leaves(self.layers[-1], is_linear)
+        own = {(quantization.describe(x.weights), x.fp8_inputs, x.lora is None) for x in linears if is_linear(x)}
+        return f"{super().formats}, {sorted(own)}"
 
     @property
     def draft_cost(self) -> float:
@@ -103,26 +118,27 @@ class Transformer(PagedModel):
         pools, lengths = ({}, None) if cache is None else (dict(zip(new_kv, cache.pools)), cache.lengths)
         mixers = {layer.mixer.settings: layer.mixer for layer in self.layers}
         metadata = {k: x.prepare(context, batch, places, pools.get(x.cache_spec), lengths) for k, x in mixers.items()}
-        states, run = [x], run_layer_twice if remat else run_layer
+        states, run = [stream := Stream(x)], run_layer_twice if remat else run_layer
         for at, layer in enumerate(self.layers):
             made, own = new_kv[layer.mixer.cache_spec], metadata[layer.mixer.settings]
             if self.config.shares_kv(at):
-                x, _ = run(context, layer, x, own.replace(shared_kv=made[-1]), jnp.int32(len(made) - 1))
+                stream, _ = run(context, layer, stream, own.replace(shared_kv=made[-1]), jnp.int32(len(made) - 1))
             else:
-                x, new = run(context, layer, x, own, jnp.int32(len(made)))
+                stream, new = run(context, layer, stream, own, jnp.int32(len(made)))
                 made.append(new)
             if layer.per_layer_input is not None and inputs is not None:
-                x = layer.per_layer_input.added(context, x, inputs[:, :, at])
+                stream = Stream(layer.per_layer_input.added(context, stream.total, inputs[:, :, at]))
             multiplier = layer.multiplier if batch.expected is None else layer.canvas_multiplier
-            states.append(x := x if multiplier is None else x * multiplier)
-        chosen = jnp.stack([states[at + (at >= 0)] for at in layers], 2) if layers else x[:, :, None][:, :, :0]
+            states.append(stream := stream if multiplier is None else Stream(stream.total * multiplier))
+        scale = self.config.logit_scale
+        x, hidden = add_and_norm(context, stream, self.final_norm, self.dtype if scale == 1 else "float32")
+        chosen = jnp.stack([states[at + (at >= 0)].total for at in layers], 2) if layers else x[:, :, None][:, :, :0]
         stacked = tuple(stack_layers(own, x) for own in new_kv.values())
-        hidden = context.normed(self.final_norm, x) * self.config.logit_scale
-        return Output(hidden.astype(self.dtype), stacked, chosen.astype(self.dtype))
+        return Output((hidden * scale).astype(self.dtype), stacked, chosen.astype(self.dtype))
 
     def logits(self, hidden: Array) -> Array:
         with jax.named_scope("head"):
-            return self.by_token(self.cap(project(hidden, [self.output], self.backend)[0]))
+            return self.by_token(self.cap(summed(project(hidden, [self.output], self.backend)[0])))
 
     def blend(self, probabilities: Array) -> Array:
         weight, scale = self.embedding.weight.astype(self.dtype), self.embedding.scale

@@ -1,33 +1,30 @@
 """Paged attention under a block mask. `pallas_kernels.attention.inputs` states what it computes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import samples
 from pallas_kernels.attention import Inputs, Store, reference
+from pallas_kernels.launch import power_of_two
 from pdecode import sharding
 from pdecode.ops.backend import Backend
 from pdecode.ops.context import ForwardContext
 from pdecode.ops.operation import Operation
-from pdecode.ops.self_test import SelfTest
+from pdecode.ops.trial import Trial, budget_of
 
 Plans = dict[str, Any]  # It holds each back end's form of the mask.
 
-# The self-test's cases go from the number of tokens and the window to the cached length of each run. They are one token
-# of many rows, a tree in a window, and a chunk of prefill, whole and packed.
-SELF_TEST_CASES = {
-    (1, None): [[170 * row + 1] for row in range(16)],
-    (40, 300): [[2500], [7]],
-    (256, None): [[1500], [0]],
-    (128, None): [[700, 64]],
-}
+_TRIED_CONTEXT = 2500  # tokens of the longest text in a trial
+_MOST_QUERIES = 1024  # new tokens of all its rows
+_MOST_TRIED = 2**16  # cached tokens of all its rows
 
 
 class Scoring(NamedTuple):
@@ -46,18 +43,24 @@ class AttentionKernel:
         run: Takes the `Backend`, `Inputs`, the sinks and the `Plans`, with the setting `scoring`.
         lacks: Takes the `Backend`, the head size, the type and the `Scoring`. It returns what it misses, or None.
         plan: Takes the `Backend`, `Inputs` and the window. It returns what all layers with that window can share.
-        pays: Takes `Inputs`, and returns whether the automatic choice should use it for them.
+        takes: Takes the `Backend` and one shard's `Inputs`, and returns whether their shapes allow it.
+        gathers: Whether it first copies the pages together. The automatic choice allows that only where it can pay.
     """
 
     run: Callable[..., Array]
     lacks: Callable[..., str | None]
     plan: Callable[..., Any] | None = None
-    pays: Callable[[Inputs], bool] = lambda _: True
+    takes: Callable[[Backend, Inputs], bool] = lambda *_: True
+    gathers: bool = False
     optional = False
+
+    def favoured(self, *_: Any, **__: Any) -> bool:
+        return True
 
     def supports(self, backend: Backend, inputs: Inputs, scoring: Scoring) -> bool:
         lacking = self.lacks(backend, inputs.keys.shape[3], jnp.dtype(inputs.queries.dtype), scoring)
-        return not lacking and (backend.asked != "auto" or self.pays(inputs))
+        pays = backend.asked != "auto" or not self.gathers or inputs.worth_gathering
+        return not lacking and pays and self.takes(backend, inputs)
 
 
 def needs(head_dim: int, dtype: Any, backend: Backend, scoring: Scoring) -> dict[str, str | None]:
@@ -68,7 +71,8 @@ def needs(head_dim: int, dtype: Any, backend: Backend, scoring: Scoring) -> dict
 def plan(context: ForwardContext, inputs: Inputs, scoring: Scoring, rows_axis: str | None = None) -> Plans:
     """Returns the kernels' masks, which a pass's layers with one window share. Queries and keys may be shapes."""
     backend, mesh, specs = context.backend, context.mesh, _specs(inputs, context.mesh, rows_axis)
-    names = [name for name in ATTENTION.choose(backend, mesh, inputs, scoring=scoring) if ATTENTION.kernels[name].plan]
+    chosen = ATTENTION.choose(backend, mesh, sharding.shard_outlines(inputs, mesh, specs), scoring=scoring)
+    names = [name for name in chosen if ATTENTION.kernels[name].plan]
     shards = inputs.keys.shape[2] // sharding.share(mesh, "model", inputs.keys.shape[2])
 
     def of_shard(mask: Array, positions: Array, store: Store | None) -> Plans:
@@ -96,7 +100,8 @@ def attend(
         return sharding.per_shard(kernel, mesh, (specs, P(specs.keys[2]), specs.mask), specs.keys)
 
     plain = on_shards(functools.partial(_reference, backend, scoring=scoring))
-    return ATTENTION.select(backend, mesh, plain, on_shards, inputs, scoring=scoring)(inputs, sinks, plans)
+    own = sharding.shard_outlines(inputs, mesh, specs)
+    return ATTENTION.select(backend, mesh, plain, on_shards, own, scoring=scoring)(inputs, sinks, plans)
 
 
 def with_sinks(attention: Callable, sinks: Array | None) -> Array:
@@ -112,25 +117,29 @@ def _reference(backend: Backend, inputs: Inputs, sinks: Array | None, plans: Pla
     return with_sinks(run, sinks)
 
 
-def _self_test(backend: Backend, inputs: Inputs, scoring: Scoring) -> SelfTest:
-    (_, _, heads, size), dtype = inputs.queries.shape, jnp.dtype(inputs.queries.dtype)
-    group = heads // inputs.keys.shape[2]
+def _trial(backend: Backend, inputs: Inputs, scoring: Scoring) -> Trial:
+    (batch, tokens, heads, size), key_heads = inputs.queries.shape, inputs.keys.shape[2]
+    dtype, cached = inputs.queries.dtype, inputs.store and inputs.store.keys.dtype
+    run_size, tokens = power_of_two(tokens // inputs.runs), budget_of(tokens)
+    runs = 1 if inputs.runs == 1 else max(tokens // run_size, 1)
+    batch = min(budget_of(batch), _MOST_QUERIES // tokens)
+    longest = min(_TRIED_CONTEXT, _MOST_TRIED // (batch * runs))
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def result(run: Callable, window: int | None, sample: Inputs) -> Array:
-        sinks = jnp.linspace(0, 9, 2 * group) if scoring.sinks else None
-        found = run(backend, sample, sinks, {}, scoring=scoring._replace(window=window))
-        return jnp.where(sample.mask.any(2)[..., None, None], found, 0)
+    def sample() -> tuple[Array, Inputs]:
+        lengths = longest - 171 * np.arange(batch * runs).reshape(batch, runs) % longest
+        own = samples.attention(tokens, lengths, heads, key_heads, size, backend.device.page_size, dtype, tokens > 32)
+        return own.queries, own._replace(store=None) if cached is None else samples.held_as(
+            own, cached, backend.device.lanes
+        )
 
-    def results(name: str) -> Iterator[tuple[Array, Array]]:
-        for (tokens, window), lengths in SELF_TEST_CASES.items():
-            sample = samples.attention(tokens, lengths, 2 * group, 2, size, backend.device.page_size, dtype)
-            if name != "cudnn" or sample.runs == 1 < tokens:
-                yield result(ATTENTION.kernels[name].run, window, sample), result(_reference, window, sample)
+    def run(backend: Backend, queries: Array, inputs: Inputs) -> Array:
+        context, sinks = ForwardContext(dtype.name, backend, None), jnp.linspace(0, 9, heads) if scoring.sinks else None
+        found = attend(context, inputs._replace(queries=queries), sinks, plan(context, inputs, scoring), scoring)
+        return jnp.where(inputs.mask.any(2)[..., None, None], found, 0)
 
-    extras = ", with sinks" * scoring.sinks + ", with a soft cap" * bool(scoring.cap)
-    title = f"attention ({dtype}, groups of {group} heads of {size}{extras})"
-    return SelfTest(title, results, max(4 * jnp.finfo(dtype).eps, 1e-3))
+    sizes = f"{batch} rows of {tokens} tokens in {runs} runs, {heads} over {key_heads} heads of {size}"
+    title = f"attention in {dtype} ({sizes}, a cache in {cached}, {scoring})"
+    return Trial(title, run, sample, max(4 * jnp.finfo(dtype).eps, 1e-3))
 
 
 def _specs(inputs: Inputs, mesh: sharding.AnyMesh | None, rows: str | None) -> Any:
@@ -141,4 +150,4 @@ def _specs(inputs: Inputs, mesh: sharding.AnyMesh | None, rows: str | None) -> A
     return Inputs(new, new, new, P(rows), P(rows), P(), store)  # type: ignore[arg-type]
 
 
-ATTENTION = Operation(_self_test)
+ATTENTION = Operation(_trial)

@@ -44,7 +44,7 @@ class Backend(NamedTuple):
 
     @property
     def has_linear_kernel(self) -> bool:
-        """Whether products run in a kernel, which widens narrow weights in registers and skips rows of zeros."""
+        """Whether products run in the CPU's kernel, which reads weights of any type and skips rows of zeros."""
         return "native" in self.candidates
 
     @property
@@ -64,10 +64,12 @@ class Backend(NamedTuple):
     def summary(self, needs: Mapping[str, str | None] = {}) -> dict[str, str]:
         """Returns what runs each operation. `needs` says what each back end misses in a model."""
         chosen = self._first(needs)
-        own = chosen if chosen in ("native", "xla") else "pallas-tpu" if chosen == "tpu" else "pallas-gpu"
-        own = f"pallas-{self.asked}" if self.interprets else "xla" if chosen == "cudnn" else own
-        matmul = "native" if self.has_linear_kernel else "xla"
-        return {"matmul": matmul, "attention": "cudnn" if self.asked == "cudnn" else own, "head": own}
+        ours = {"native": "native", "tpu": "pallas-tpu", "mosaic": "pallas-gpu", "triton": "pallas-gpu"}.get(
+            chosen, "xla"
+        )
+        ours = f"pallas-{self.asked}" if self.interprets else ours
+        attention = self.asked if self.asked in ("cudnn", "jax-tpu") else ours
+        return {"matmul": "native" if self.has_linear_kernel else ours, "attention": attention, "head": ours}
 
     def reasons(self, needs: Mapping[str, str | None] = {}) -> dict[str, str]:
         """Returns the back end that runs, and why it is that one."""
@@ -76,6 +78,7 @@ class Backend(NamedTuple):
             if KERNEL_PLATFORMS[name] == self.device.platform:
                 passed_over.append(f"{name} needs {self._lacks(name) or needs[name]}")
         why = "; ".join(passed_over) or f"it is the first choice for {self.device.name}"
+        why += "; on first use, each operation goes to whichever is fastest here" * self.device.present
         why = why if self.asked in ("auto", "gpu") else "it was asked for"
         if chosen == "cudnn" != self.asked:
             return {"backend": "xla", "why": f"{why}; cuDNN takes the chunks of a single prompt"}
@@ -90,13 +93,16 @@ class Backend(NamedTuple):
 
 
 def kernels(backend: str = "auto") -> dict[str, str]:
-    """Returns which implementation of each operation runs on the default device.
+    """Returns the first choice for each operation on the default device.
+
+    On an accelerator, the automatic choice then times it against the others at each size, and may keep one of those.
 
     Args:
         backend: A value of `load`'s `kernels`.
 
     Returns:
-        "native", "xla", "cudnn" or a name that begins with "pallas-", for each of "matmul", "attention" and "head".
+        "native", "xla", "cudnn", "jax-tpu" or a name that begins with "pallas-", for each of "matmul", "attention" and
+        "head".
 
     Raises:
         SettingError: The back end is unknown, or cannot run on this device.

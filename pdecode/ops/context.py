@@ -4,9 +4,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from pallas_kernels.linear import Gating
 from pdecode import sharding
 from pdecode.ops.backend import Backend
 from pdecode.ops.linear import Linear, project
+from pdecode.ops.matmul import summed
 from pdecode.ops.norm import Norm
 
 
@@ -19,11 +21,12 @@ class ForwardContext(struct.PyTreeNode):
     token_mask: Array | None = None  # [B, T] is False for padding. It is None unless a kernel can skip padding.
     lora_mask: Array | None = None  # [B, T] marks the tokens that LoRAs act on. None stands for all of them.
     uses_lora: bool = struct.field(pytree_node=False, default=True)
+    fp8_cache: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def mixes_segments(self) -> bool:
         """Whether attention can take a flat batch as it is. The CPU's kernel finds each segment's queries itself."""
-        return self.token_mask is not None and self.dtype == "float32"
+        return self.token_mask is not None and self.dtype == "float32" and not self.fp8_cache
 
     def normed(self, norm: Norm | None, x: Array) -> Array:
         """Applies a norm, and turns padding into zeros, which as a rule stay so through the products that follow."""
@@ -32,8 +35,12 @@ class ForwardContext(struct.PyTreeNode):
 
     def project(self, x: Array, *linears: Linear) -> list[Array]:
         """Returns `x` [B, T, in] through each of the linear layers, in float32."""
+        return [*map(summed, self.project_in_parts(x, *linears))]
+
+    def project_in_parts(self, x: Array, *linears: Linear, gating: Gating | None = None) -> list[Array]:
+        """Is `project`, but each result is [parts, B, T, out], which the operation that follows adds up."""
         adapted = self.uses_lora if self.lora_mask is None else self.lora_mask
-        return project(x.astype(self.dtype), linears, self.backend, adapted)
+        return project(x.astype(self.dtype), linears, self.backend, adapted, gating)
 
     def by_rows(self, x: Array) -> Array:
         """Keeps `x` [B, ...] split by rows alone, as the residual stream is."""

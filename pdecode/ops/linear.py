@@ -2,34 +2,39 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from pallas_kernels import samples
+from pallas_kernels import fp8, samples
 from pallas_kernels.launch import dot_transposed
+from pallas_kernels.linear import Gating
 from pdecode import sharding
 from pdecode.ops import quantization
 from pdecode.ops.backend import Backend
-from pdecode.ops.operation import Operation
+from pdecode.ops.matmul import gated, matmul, matmul_in_parts, summed
+from pdecode.ops.operation import Operation, with_gradient_of
 from pdecode.ops.quantization import QuantizationConfig, Weights
-from pdecode.ops.self_test import SelfTest
+from pdecode.ops.trial import Trial, budget_of
 
-_FUSED_ROWS = 4  # Up to here a product is a reduction, into which XLA fuses dequantizing. A dot has it written out.
-
-
-def _embedding_test(backend: Backend, *_: Array) -> SelfTest:
-    def results(name: str) -> list[tuple[Array, Array]]:
-        _, weight, ids, _ = samples.chosen(5, 301, 256, jnp.int8, jnp.float32)
-        return [(EMBEDDING.bound(name, backend)(weight, ids), weight[ids])]
-
-    return SelfTest("rows of an int8 embedding", results, 0)
+_MOST_TRIED = 2**15 + 13  # rows of an embedding in a trial; the last lies in no whole block
 
 
-MATMUL = Operation()  # Its kernels take `x` and a list of `Weights` of one kind, and return a list of products.
-EMBEDDING = Operation(_embedding_test)  # Its kernels take a matrix and ids, and return those rows in float32.
+def _embedding_trial(backend: Backend, weight: Any, ids: Any) -> Trial:
+    count, (vocab, width) = budget_of(ids.size), (min(len(weight), _MOST_TRIED), weight.shape[1])
+
+    def sample() -> tuple[Array, Linear]:
+        matrix = Linear(samples.matrix(0, vocab, width, "int8").values, ("vocab", "width"))
+        return (vocab - 1 - 37 * jnp.arange(count)[None]) % vocab, matrix
+
+    title = f"{count} rows of an int8 embedding of {vocab} by {width}"
+    return Trial(title, lambda backend, ids, matrix: matrix.rows(ids, backend), sample, 0)
+
+
+EMBEDDING = Operation(_embedding_trial)  # Its kernels take a matrix and ids, and return those rows in float32.
 
 
 class Lora(struct.PyTreeNode):
@@ -49,6 +54,7 @@ class Linear(struct.PyTreeNode):
     lora: Lora | None = None
     zero: Array | None = None  # [out, groups] int8
     order: Array | None = None  # [in] gives the input's column for each stored one.
+    fp8_inputs: bool = struct.field(pytree_node=False, default=False)  # Whether each token is rounded to fp8 first.
 
     @property
     def grouped(self) -> bool:
@@ -96,77 +102,46 @@ class Linear(struct.PyTreeNode):
         return weight + dot_transposed(self.lora.up.astype(jnp.float32), self.lora.down.astype(jnp.float32).T)
 
 
-def project(x: Array, linears: Sequence[Linear], backend: Backend, adapted: Array | bool = True) -> list[Array]:
-    """Returns `x` [..., in] through each linear layer, in float32. `adapted` [...] says which tokens get the LoRAs."""
-    weights = [Weights(each.weight, each.scale if each.grouped else None, zero=each.zero) for each in linears]
-    if all(linear.order is None for linear in linears):
-        results = matmul(x, weights, linears[0].axes, backend)
+def project(
+    x: Array, linears: Sequence[Linear], backend: Backend, adapted: Array | bool = True, gating: Gating | None = None
+) -> list[Array]:
+    """Returns `x` [..., in] through each linear layer, in float32, in the parts that `matmul_in_parts` describes.
+
+    Args:
+        x: The tokens, in the type of the arithmetic.
+        linears: Layers that take the same input, and so can share a launch.
+        backend: The kernels that the user asked for, and the device.
+        adapted: [...] says which tokens get the LoRAs.
+        gating: With it, the one result is the gated product of two layers, in the type of `x`.
+    """
+    loras = {at: linear.lora for at, linear in enumerate(linears) if linear.lora is not None and adapted is not False}
+    if not loras and all(linear.order is None and not linear.fp8_inputs for linear in linears):
+        return matmul_in_parts(x, [linear.weights for linear in linears], linears[0].axes, backend, gating)
+    if all(linear.order is None and linear.fp8_inputs == linears[0].fp8_inputs for linear in linears):
+        results = _products(x, linears, backend)
     else:
         inputs = (x if linear.order is None else jnp.take(x, linear.order, -1, mode="clip") for linear in linears)
-        results = [matmul(own, [w], linears[0].axes, backend)[0] for own, w in zip(inputs, weights)]
-    for index, linear in enumerate(linears):
-        if linear.scale is not None and not linear.grouped:
-            results[index] *= linear.scale
-        if linear.bias is not None:
-            results[index] += linear.bias
-    loras = {index: linear.lora for index, linear in enumerate(linears) if linear.lora is not None}
-    if loras and adapted is not False:
-        lows = matmul(x, [Weights(lora.down) for lora in loras.values()], None, backend)
-        for (index, lora), low in zip(loras.items(), lows):
-            low = low if adapted is True else jnp.where(adapted[..., None], low, 0)
-            results[index] += dot_transposed(low.astype(x.dtype), lora.up.astype(x.dtype))
-    return results
+        results = [_products(own, [linear], backend)[0] for own, linear in zip(inputs, linears)]
+    lows = matmul(x, [Weights(lora.down) for lora in loras.values()], None, backend) if loras else []
+    for (at, lora), low in zip(loras.items(), lows):
+        low = low if isinstance(adapted, bool) else jnp.where(adapted[..., None], low, 0)
+        results[at] = (summed(results[at]) + dot_transposed(low.astype(x.dtype), lora.up.astype(x.dtype)))[None]
+    return gated(results, gating, x.dtype)
 
 
-def matmul(x: Array, matrices: Sequence[Weights], axes: tuple[str, str] | None, backend: Backend) -> list[Array]:
-    """Returns `x @ w.T` in float32 for each matrix. Only groups' scales are applied. `axes` gives their sharding."""
+def _products(x: Array, linears: Sequence[Linear], backend: Backend) -> list[Array]:
+    """Returns the products in parts, without the LoRAs."""
+    matrices, exact = [own.weights for own in linears], functools.partial(matmul, axes=linears[0].axes, backend=backend)
+    if not linears[0].fp8_inputs:
+        return matmul_in_parts(x, matrices, linears[0].axes, backend)
 
-    def reference(x: Array, matrices: list[Weights]) -> list[Array]:
-        dot = _mixed_precision if backend.training and x.dtype == jnp.bfloat16 else dot_transposed
-        return [dot(x, w.astype(x.dtype)) if s is None else _by_groups(x, w, s, z) for w, s, _, z in matrices]
+    def rounded(x: Array, matrices: list[Weights]) -> list[Array]:
+        codes, scale = fp8.by_rows(x)
+        in_fp8 = backend.device.multiplies_fp8 and x.dtype == jnp.bfloat16
+        results = exact(codes.astype(fp8.FP8 if in_fp8 else x.dtype), [w._replace(bias=None) for w in matrices])
+        return [y * scale if w.bias is None else y * scale + w.bias for y, w in zip(results, matrices)]
 
-    def on_shards(kernel: Callable, x: Array, matrices: list[Weights]) -> list[Array]:
-        shapes = [(w.values if w.scale is None else w.scale).shape for w in matrices]  # No group is cut in two.
-        specs = [sharding.weight_spec(mesh if axes else None, axes or ("", ""), shape) for shape in shapes]
-        if len({(matrix.kind, spec) for matrix, spec in zip(matrices, specs)}) > 1:
-            return [on_shards(kernel, x, [matrix])[0] for matrix in matrices]
-        outputs, inputs = specs[0]
-        summed = (lambda *operands: lax.psum(kernel(*operands), inputs)) if inputs else kernel
-        in_specs = (sharding.row_spec(mesh, x.shape, inputs), specs)
-        return sharding.per_shard(summed, mesh, in_specs, sharding.row_spec(mesh, x.shape, outputs))(x, matrices)
-
-    mesh = sharding.mesh_of(matrices[0].values)
-    run = MATMUL.select(backend, mesh, reference, lambda kernel: functools.partial(on_shards, kernel), x, matrices)
-    return list(run(x, list(matrices)))
-
-
-@jax.custom_vjp
-def _mixed_precision(x: Array, weight: Array) -> Array:
-    """Computes a product whose gradient is narrowed to the operands' type.
-
-    A wide gradient would widen the weights too.
-    """
-    return dot_transposed(x, weight)
-
-
-def _narrowed_gradients(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    x, weight = operands
-    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-    narrow = gradient.astype(x.dtype)
-    return product("...o,oi->...i", narrow, weight).astype(x.dtype), product("...o,...i->oi", narrow, x).astype(x.dtype)
-
-
-_mixed_precision.defvjp(lambda *operands: (dot_transposed(*operands), operands), _narrowed_gradients)
-
-
-def _by_groups(x: Array, codes: Array, scale: Array, zero: Array | None) -> Array:
-    weight = quantization.dequantize_for(x, codes, scale, zero)
-    return dot_transposed(x, weight) if x.size > _FUSED_ROWS * x.shape[-1] else as_a_reduction(x, weight)
-
-
-def as_a_reduction(x: Array, weight: Array) -> Array:
-    """Multiplies `x` [..., in] by `weight` [..., out, in], in a form into which XLA fuses what makes the weights."""
-    return (x[..., None, :].astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)
+    return [result[None] for result in with_gradient_of(exact, rounded)(x, matrices)]
 
 
 @jax.jit

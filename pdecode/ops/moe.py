@@ -6,60 +6,46 @@ another shard holds, their routing weights [N, k], and the stacked gate, up and 
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import samples
-from pallas_kernels.launch import power_of_two, precision
-from pallas_kernels.ragged import TILES, reference
+from pallas_kernels.launch import power_of_two
+from pallas_kernels.linear import TILES, Gating, Weights, reference
 from pdecode import sharding
-from pdecode.ops import quantization
 from pdecode.ops.backend import Backend
 from pdecode.ops.context import ForwardContext
-from pdecode.ops.linear import as_a_reduction
 from pdecode.ops.operation import Operation
-from pdecode.ops.quantization import Weights
-from pdecode.ops.self_test import SelfTest
+from pdecode.ops.quantization import describe
+from pdecode.ops.trial import Trial
+
+_TRIED_EXPERTS, _TRIED_SIZE = 8, 2048  # A trial has so many experts, whose inner size is at most this.
+_TRIED_TOKENS = 2, 16, 128  # Each chooses two.
 
 
-class Gating(NamedTuple):
-    """The experts' activation: g sigmoid(slope g + cubic g^3) (u + offset), with g under the limit and u within it."""
+def _trial(backend: Backend, dtype: str, choices: int, matrices: Sequence[Weights], count: int) -> Trial:
+    """It has fewer experts than the model, with about as many tokens for each."""
+    tokens = next((n for n in _TRIED_TOKENS if choices / count <= 2 * n / _TRIED_EXPERTS), _TRIED_TOKENS[-1])
+    width, inner = matrices[0].width, min(matrices[2].width, _TRIED_SIZE)
 
-    slope: float = 1.0
-    cubic: float = 0.0
-    limit: float = math.inf
-    offset: float = 0.0
+    def sample() -> tuple[Any, ...]:
+        sizes = zip(matrices, (inner, inner, width), (width, width, inner))
+        own = [samples.matrix_like(i, x, _TRIED_EXPERTS * outs, ins) for i, (x, outs, ins) in enumerate(sizes)]
+        ids = lax.top_k(samples.inputs(tokens, _TRIED_EXPERTS, "float32"), 2)[1].at[0, 0].set(-1)
+        return samples.inputs(tokens, width, dtype)[None], ids[None], jnp.full((1, tokens, 2), inner**-0.5), own
 
-    @staticmethod
-    def of(activation: str, clamp: tuple[float, float] | None) -> "Gating":
-        if clamp is not None:
-            return Gating(clamp[0], limit=clamp[1], offset=1.0)
-        slope = math.sqrt(8 / math.pi)  # tanh(x) is 2 sigmoid(2x) - 1.
-        return {"silu": Gating(), "gelu_tanh": Gating(slope, 0.044715 * slope)}[activation]
+    def run(backend: Backend, *operands: Any) -> Array:
+        return moe(ForwardContext(dtype, backend, None), *operands, Gating())  # type: ignore[call-arg]
 
-    def apply(self, gate: Array, up: Array) -> Array:
-        if self.limit < math.inf:
-            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
-        slope = self.slope + self.cubic * gate**2 if self.cubic else self.slope
-        return gate * jax.nn.sigmoid(slope * gate) * (up + self.offset)
+    title = f"experts of {inner} by {width} in {describe(matrices[0])}, for {tokens} tokens in {dtype}"
+    return Trial(title, run, sample, 1e-3 if dtype == "float32" else 2e-2)
 
 
-def ragged_test(backend: Backend, dtype: str, choices: int, matrices: Sequence[Weights], **_: object) -> SelfTest:
-    def results(name: str) -> Iterator[tuple[Array, Array]]:
-        for tile, outs in zip(TILES, (192, 256, 256)):
-            given = samples.ragged(tile, outs, 384, matrices[0].values.dtype, dtype)
-            yield jax.jit(RAGGED_DOT.bound(name, backend))(*given)[:-tile], reference.product(*given)[:-tile]
-
-    return SelfTest(f"ragged products ({dtype} with {matrices[0].values.dtype})", results, 1e-3)
-
-
-# A kernel is judged by the arithmetic's type, the number of choices in a shard's pass, and the matrices.
-MOE = Operation(ragged_test)
-RAGGED_DOT = Operation()  # Its kernels multiply each tile of rows by one expert. `in_tiles` builds an MoE on them.
+MOE = Operation(_trial)  # A kernel is judged by the arithmetic's type, the choices in a shard's pass, and the matrices.
 
 
 def moe(
@@ -98,23 +84,32 @@ def _reference(
 
 
 def in_tiles(
-    kernel: Callable, count: int, x: Array, ids: Array, weights: Array, matrices: Sequence[Weights], gating: Gating
+    product: Callable,
+    in_order: bool,
+    count: int,
+    x: Array,
+    ids: Array,
+    weights: Array,
+    matrices: Sequence[Weights],
+    gating: Gating,
 ) -> Array:
-    """Sorts the tokens so that each expert's fill whole tiles, and multiplies them with a `RAGGED_DOT` kernel."""
-    stacks, tile = _stacks(matrices, x), min(max(power_of_two(2 * ids.size // count), TILES[0]), TILES[-1])
-    held = len(stacks[0].values)
-    ranks, sizes = _ranks(ids, held)
-    tiles, ends = (ids.size + min(held, ids.size) * (tile - 1)) // tile, jnp.cumsum(-(-sizes // tile))
-    groups = (jnp.arange(tiles)[:, None] >= ends).sum(1, dtype=jnp.int32)
-    places = jnp.where(ids < 0, tiles * tile, jnp.append(0, ends)[ids] * tile + ranks)
+    """Deals the tokens out to tiles, each for one expert, and multiplies them with a kernel's `product`.
 
-    def product(x: Array, stack: Weights) -> Array:
-        result = kernel(x, stack.values, jnp.where(groups < held, groups, -1)).reshape(tiles, tile, -1)
-        result = result if stack.scale is None else result * jnp.take(stack.scale, groups, 0, mode="clip")[:, None]
-        result = result if stack.bias is None else result + jnp.take(stack.bias, groups, 0, mode="clip")[:, None]
-        return result.reshape(len(x), -1)
-
-    results = _gated(_placed(x, places, tiles * tile), stacks, gating, product)
+    While few choices can meet in one expert, each gets a tile of its own, unless the tiles must be `in_order`.
+    """
+    (gate, up, down), tile = _stacks(matrices, x), min(max(power_of_two(2 * ids.size // count), TILES[0]), TILES[-1])
+    if 2 * ids.size <= count and not in_order:
+        experts, places = ids.ravel(), tile * jnp.arange(ids.size).reshape(ids.shape)
+        rows = jnp.repeat(x, ids.shape[1] * tile, 0)
+    else:
+        held = len(gate.values)
+        ranks, sizes = _ranks(ids, held)
+        tiles, ends = (ids.size + min(held, ids.size) * (tile - 1)) // tile, jnp.cumsum(-(-sizes // tile))
+        experts = (jnp.arange(tiles)[:, None] >= ends).sum(1, dtype=jnp.int32)
+        places = jnp.where(ids < 0, tiles * tile, jnp.append(0, ends)[ids] * tile + ranks)
+        experts, rows = jnp.where(experts < held, experts, -1), _placed(x, places, tiles * tile)
+    [[hidden]] = product(rows, [gate, up], experts, gating)
+    [[results]] = product(hidden, [down], experts)
     return _weighted(jnp.take(results, places, 0, mode="clip"), weights, ids >= 0)
 
 
@@ -140,8 +135,7 @@ def _one_by_one(x: Array, ids: Array, stacks: Sequence[Weights], gating: Gating)
 
     def product(x: Array, stack: Weights) -> Array:
         chosen = jax.tree.map(lambda y: y.at[jnp.maximum(ids, 0)].get(mode="promise_in_bounds"), stack)
-        weight, scale, bias = _for_a_product(chosen, x)
-        return as_a_reduction(x, weight) * scale + bias
+        return reference.finished(reference.as_a_reduction(x, reference.widened(chosen, x)), chosen)
 
     return _gated(x[:, None], stacks, gating, product)
 
@@ -152,9 +146,12 @@ def _in_rounds(x: Array, ids: Array, weights: Array, stacks: Sequence[Weights], 
     ranks = _ranks(ids, held)[0]
 
     def product(x: Array, stack: Weights) -> Array:
-        weight, scale, bias = _for_a_product(stack, x)
-        options = {"precision": precision(x.dtype), "preferred_element_type": jnp.float32}
-        return jnp.einsum("eri,eoi->ero", x, weight, **options) * scale[:, None] + bias[:, None]  # type: ignore[call-overload]
+        if stack.scale is None:
+            return jax.vmap(reference.whole_product)(x, stack)
+        # Narrow weights are widened for a few experts at a time.
+        most = min(reference.MOST_WIDENED // (stack.outs * stack.width * x.dtype.itemsize), held // 2)
+        at_once = max(n for n in range(1, max(most, 1) + 1) if held % n == 0)
+        return lax.map(jax.checkpoint(lambda own: reference.whole_product(*own)), (x, stack), batch_size=at_once)
 
     def one(first: Array | int) -> Array:
         now = (ranks >= first) & (ranks < first + room)
@@ -177,13 +174,3 @@ def _gated(x: Array, stacks: Sequence[Weights], gating: Gating, product: Callabl
 
 def _weighted(results: Array, weights: Array, used: Array) -> Array:
     return jnp.where(used[..., None], results * weights[..., None], 0).sum(1)
-
-
-def _for_a_product(stack: Weights, x: Array) -> tuple[Array, Array, Array]:
-    """Returns weights [..., out, in] in the type of `x`, with the scale and the bias that each output still needs."""
-    values, scale, bias, zero = stack
-    ones = jnp.ones(values.shape[:-1])
-    bias = 0 * ones if bias is None else bias
-    if scale is None or scale.ndim < values.ndim:
-        return values.astype(x.dtype), ones if scale is None else scale, bias
-    return quantization.dequantize_for(x, values, scale, zero), ones, bias

@@ -13,7 +13,7 @@ from pdecode import sharding
 from pdecode.devices import KERNEL_PLATFORMS
 from pdecode.errors import SettingError
 from pdecode.ops.backend import Backend
-from pdecode.ops.self_test import SelfTest
+from pdecode.ops.trial import Trial
 
 _LOWERED_AS = {"cpu": "cpu", "tpu": "tpu", "gpu": "cuda"}
 
@@ -24,14 +24,17 @@ class Kernel:
 
     Attributes:
         run: Takes the `Backend`, then one shard's operands, then the operation's settings as keywords.
-        supports: Takes the `Backend` and the unsharded operands, or their shapes, and returns whether `run` can serve.
+        supports: Takes the `Backend` and the operands' shapes, and returns whether `run` can serve.
         optional: Whether it is a mere shortcut. If the user named its back end and it cannot serve, the reference then
             runs, where any other kernel would raise an error.
+        favoured: Takes what `supports` does, and returns whether it should beat the reference. The automatic choice
+            goes by this only for a device that is not here to be timed.
     """
 
     run: Callable[..., Any]
     supports: Callable[..., Any] = lambda *_, **__: True
     optional: bool = False
+    favoured: Callable[..., Any] = lambda *_, **__: True
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +42,11 @@ class Operation:
     """A table of kernels by back end.
 
     Attributes:
-        self_test: Takes the arguments of `Kernel.supports`, and returns the check that an accelerator's kernel must
-            pass before the automatic choice relies on it.
+        trial: Takes the arguments of `Kernel.supports`, and returns the `Trial` by which the automatic choice is made
+            on an accelerator.
     """
 
-    self_test: Callable[..., SelfTest] | None = None
+    trial: Callable[..., Trial] | None = None
     kernels: dict[str, Any] = field(default_factory=dict)
 
     def choose(self, backend: Backend, mesh: sharding.AnyMesh | None, *operands: Any, **settings: Any) -> list[str]:
@@ -53,16 +56,21 @@ class Operation:
             SettingError: The user named a back end whose kernel cannot take these operands.
         """
         offered = {name: self.kernels[name] for name in backend.candidates if name in self.kernels}
-        best: dict[str, str] = {}
-        for name, kernel in offered.items():
-            if not sharding.is_foreign(mesh) and kernel.supports(backend, *operands, **settings):
-                best.setdefault(KERNEL_PLATFORMS[name], name)
-        if backend.asked != "auto" and not best and not all(kernel.optional for kernel in offered.values()):
-            raise SettingError(f"kernels={backend.asked!r} cannot run this model's shapes, type or mesh; use 'auto'.")
-        here = best.get(backend.device.platform) if backend.asked == "auto" and backend.device.present else None
-        if here and self.self_test and not self.self_test(backend, *operands, **settings).passed_by(here):
-            del best[backend.device.platform]
-        return list(best.values())
+        able = [] if sharding.is_foreign(mesh) else [*offered]
+        able = [name for name in able if offered[name].supports(backend, *operands, **settings)]
+        if backend.asked != "auto":
+            if not able and not all(kernel.optional for kernel in offered.values()):
+                raise SettingError(
+                    f"kernels={backend.asked!r} cannot run this model's shapes, type or mesh; use 'auto'."
+                )
+            return _first_of_each_platform(able)
+        here = [name for name in able if backend.device.present and KERNEL_PLATFORMS[name] == backend.device.platform]
+        winner = self.trial(backend, *operands, **settings).winner(backend, here) if here and self.trial else None
+
+        def wanted(name: str) -> bool:
+            return name == winner if winner and name in here else offered[name].favoured(backend, *operands, **settings)
+
+        return _first_of_each_platform([*filter(wanted, able)])
 
     def bound(self, name: str, backend: Backend, **settings: Any) -> Callable:
         """Returns one back end's kernel as a function of the operands alone."""
@@ -89,11 +97,17 @@ class Operation:
         if not kernels:
             return reference
         if backend.asked != "auto" or (backend.device.certain and "cpu" in kernels):  # this saves tracing the reference
-            return _with_gradient_of(reference, *kernels.values())
-        return _with_gradient_of(reference, functools.partial(lax.platform_dependent, default=reference, **kernels))
+            return with_gradient_of(reference, *kernels.values())
+        return with_gradient_of(reference, functools.partial(lax.platform_dependent, default=reference, **kernels))
 
 
-def _with_gradient_of(reference: Callable, kernel: Callable) -> Callable:
+def _first_of_each_platform(names: list[str]) -> list[str]:
+    return [*{KERNEL_PLATFORMS[name]: name for name in reversed(names)}.values()]
+
+
+def with_gradient_of(reference: Callable, kernel: Callable) -> Callable:
+    """Returns a function with the values of `kernel` and the derivatives of `reference`."""
+
     def tangent_rule(primals: tuple, tangents: tuple) -> Any:
         # Operands without a tangent stay constants: frozen weights must not cost a product with zeros.
         leaves, structure = jax.tree.flatten(primals)

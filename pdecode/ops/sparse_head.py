@@ -1,9 +1,9 @@
 """The certified head's products, each on the shards of the vocabulary. `pallas_kernels.head.reference` defines them."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,43 +13,45 @@ from pdecode import sharding
 from pdecode.ops.backend import Backend
 from pdecode.ops.linear import Linear
 from pdecode.ops.operation import Operation
-from pdecode.ops.self_test import SelfTest
+from pdecode.ops.trial import Trial, budget_of
 
-_TESTED_VOCAB = 1000
+_MOST_TRIED = 2**15  # tokens of the vocabulary in a trial
 _TOLERANCE = 1e-3  # These products round only in their float32 sums.
 
 
-def _operation(plain: Callable, make_samples: Callable[..., list[tuple]]) -> Operation:
+def _operation(plain: Callable, make_sample: Callable[..., tuple]) -> Operation:
     """Its kernels are judged by `x`, the weights, and the shape of one shard's work."""
 
-    def self_test(backend: Backend, x: Array, weight: Array, shard: tuple[int, int]) -> SelfTest:
-        def results(name: str) -> Iterator[tuple[Any, Any]]:
-            ours, theirs = jax.jit(operation.bound(name, backend)), jax.jit(plain)
-            return ((ours(*sample), theirs(*sample)) for sample in make_samples(x, weight, *shard))
+    def trial(backend: Backend, x: Array, weight: Array, shard: tuple[int, int]) -> Trial:
+        def run(backend: Backend, *operands: Array) -> Any:
+            named = [operation.bound(name, backend) for name in backend.candidates if name in operation.kernels]
+            return [*named, plain][0](*operands)
 
-        title = f"{plain.__name__.replace('_', ' ')} ({x.dtype}, {weight.dtype}{list(weight.shape)})"
-        return SelfTest(title, results, _TOLERANCE)
+        rows = min(budget_of(x.size // x.shape[-1]), 128)
+        title = (
+            f"{plain.__name__.replace('_', ' ')} of {rows} rows in {x.dtype} ({weight.dtype}{weight.shape}, {shard})"
+        )
+        return Trial(title, run, functools.partial(make_sample, rows, x.dtype, weight, *shard), _TOLERANCE)
 
-    operation = Operation(self_test)
+    operation = Operation(trial)
     return operation
 
 
-def _sketch_samples(x: Array, codes: Array, tokens: int, width: int) -> list[tuple]:
-    bits = 8 * codes.shape[1] // width
-    return [samples.sketch(rows, _TESTED_VOCAB + tokens % 8, width, bits, x.dtype) for rows in (1, 70)]
+def _sketch_sample(rows: int, dtype: Any, codes: Array, tokens: int, width: int) -> tuple:
+    return samples.sketch(rows, min(tokens, _MOST_TRIED + tokens % 8), width, 8 * codes.shape[1] // width, dtype)
 
 
-def _bounds_samples(*given: Any) -> list[tuple]:
-    return [(*each, *samples.margins(len(each[0]), len(each[1]))) for each in _sketch_samples(*given)]
+def _bounds_sample(rows: int, *given: Any) -> tuple:
+    return *(sketch := _sketch_sample(rows, *given)), *samples.margins(rows, len(sketch[1]))
 
 
-def _rows_samples(x: Array, weight: Array, slots: int, columns: int) -> list[tuple]:
-    return [samples.chosen(slots, _TESTED_VOCAB, columns, weight.dtype, x.dtype)]
+def _rows_sample(rows: int, dtype: Any, weight: Array, slots: int, columns: int) -> tuple:
+    return samples.chosen(slots, min(len(weight), _MOST_TRIED // 8), columns, weight.dtype, dtype, rows)
 
 
-SKETCH_PRODUCT = _operation(reference.sketch_product, _sketch_samples)
-SKETCH_BOUNDS = _operation(reference.sketch_bounds, _bounds_samples)
-CHOSEN_ROWS = _operation(reference.chosen_rows, _rows_samples)
+SKETCH_PRODUCT = _operation(reference.sketch_product, _sketch_sample)
+SKETCH_BOUNDS = _operation(reference.sketch_bounds, _bounds_sample)
+CHOSEN_ROWS = _operation(reference.chosen_rows, _rows_sample)
 # This fuses the bounds with the search for the tokens that may have the largest logit. Its kernels take the centres
 # and the margins, with the setting `slots`, and return those tokens' ids and their number.
 CONTENDERS = Operation()

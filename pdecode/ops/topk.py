@@ -24,10 +24,16 @@ def _reference(values: Array, k: int) -> tuple[Array, Array]:
     """Finds the best blocks by their maxima, and searches only those."""
     if values.shape[-1] <= 2 * k * BLOCK:
         return tuple(lax.top_k(values, k))  # type: ignore[return-value]
-    blocks = in_blocks(values, BLOCK)
+    blocks, shape = rows_in_blocks(values), (*values.shape[:-1], k)
     best = lax.top_k(blocks.max(-1), k)[1]
-    top, at = lax.top_k(lax.collapse(jnp.take_along_axis(blocks, best[..., None], -2, mode="clip"), best.ndim - 1), k)
-    return top, jnp.take_along_axis(best, at // BLOCK, -1, mode="clip") * BLOCK + at % BLOCK
+    top, at = lax.top_k(lax.collapse(jnp.take_along_axis(blocks, best[..., None], 1, mode="clip"), 1), k)
+    ids = jnp.take_along_axis(best, at // BLOCK, 1, mode="clip") * BLOCK + at % BLOCK
+    return top.reshape(shape), ids.reshape(shape)
+
+
+def rows_in_blocks(values: Array) -> Array:
+    """Returns [rows, blocks, BLOCK]. All searches see the logits so, and XLA then finds their blocks' maxima once."""
+    return in_blocks(lax.collapse(values[None], 0, -1), BLOCK)
 
 
 def in_blocks(values: Array, size: int, fill: float = -jnp.inf) -> Array:

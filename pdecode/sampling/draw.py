@@ -90,7 +90,8 @@ class Draw(struct.PyTreeNode):
 
     def adjust(self, logits: Array, ids: Array | None = None) -> Array:
         """Biases, penalties and bans, on the vocabulary or on `ids`. It never swaps two values of a token's logit."""
-        return self._masked(_only_if(self._needs_history, self._with_history, logits, ids), ids)
+        choose: Any = _either if ids is None else lax.cond
+        return self._masked(choose(self._needs_history, lambda x: self._with_history(x, ids), lambda x: x, logits), ids)
 
     @property
     def _penalised(self) -> Array:
@@ -107,13 +108,18 @@ class Draw(struct.PyTreeNode):
 
     def _with_history(self, logits: Array, ids: Array | None) -> Array:
         """Applies the bias, then the penalties, and then `min_new_tokens`."""
-        if ids is None:
-            logits = _only_if(self._penalised.any() | self.sampler.biased.any(), self._with_penalties, logits, ids)
-        else:  # A draft asks in each of its rounds, where a further branch would cost more launches than it saves.
-            logits = self._with_penalties(logits, ids)
-        own, stops = self.every_id() if ids is None else ids, self._by_draw(self.history.stop_tokens)
-        ends = functools.reduce(jnp.logical_or, (own == stop[:, None] for stop in stops.T))
-        return jnp.where(ends & self._too_early[:, None], jnp.minimum(logits, _LAST_RESORT), logits)
+
+        def held_back(logits: Array) -> Array:
+            own, stops = self.every_id() if ids is None else ids, self._by_draw(self.history.stop_tokens)
+            ends = functools.reduce(jnp.logical_or, (own == stop[:, None] for stop in stops.T))
+            return jnp.where(ends & self._too_early[:, None], jnp.minimum(logits, _LAST_RESORT), logits)
+
+        if (
+            ids is not None
+        ):  # A draft asks in each round, where a further branch would cost more launches than it saves.
+            return held_back(self._with_penalties(logits, ids))
+        penalised = self._penalised.any() | self.sampler.biased.any()
+        return _either(penalised, lambda x: held_back(self._with_penalties(x, None)), held_back, logits)
 
     def _with_penalties(self, logits: Array, ids: Array | None) -> Array:
         """Each device makes whole tables, which takes no exchange."""
@@ -166,55 +172,75 @@ class Draw(struct.PyTreeNode):
         `outside` is the weight of tokens that `scaled` leaves out.
         """
         sampler = self.sampler
-        by_count = ranking.cutoff(scaled, 1.0, sampler.top_k, sampler.random & (sampler.top_k > 0), self.wide)
-        weights = jnp.where(scaled >= by_count, jnp.exp(scaled), 0)
-        target = sampler.top_p * (weights.sum(-1) + outside)
-        by_mass = ranking.cutoff(scaled, weights, target, sampler.random & (sampler.top_p < 1), self.wide)
+        by_count = ranking.cutoff(scaled, lambda: (1.0, sampler.top_k), sampler.random & (sampler.top_k > 0), self.wide)
+
+        def masses() -> tuple[Array, Array]:
+            weights = jnp.where(scaled >= by_count, jnp.exp(scaled), 0)
+            return weights, sampler.top_p * (weights.sum(-1) + outside)
+
+        by_mass = ranking.cutoff(scaled, masses, sampler.random & (sampler.top_p < 1), self.wide)
         return jnp.maximum(jnp.maximum(by_count, by_mass), jnp.log(sampler.min_p)[:, None])
 
     def pick(self, logits: Array) -> Pick:
-        """Greedy decoding pays for neither noise nor cut-offs, and nobody for penalties or scores unasked."""
-        sampler = self.sampler
+        """Greedy decoding reads the logits once, and once more for scores. Nobody pays for a setting unasked."""
+        (peak, total), best = ranking.peak_and_sum(logits), ranking.argmax(self._masked(logits))
+        top = self._masked(ranking.take(logits, best[:, None]), best[:, None])
 
         def plain() -> tuple[Array, Array, Array]:
-            token = ranking.argmax(self._masked(logits))
-            chosen = self._masked(ranking.take(logits, token[:, None]), token[:, None])[:, 0]
-            return token, no_scores(token.shape, sampler.room), chosen
+            return best, self._scores(logits, peak, best, lambda: self._only(best)), top
 
-        unusual = self._needs_history | jnp.any(sampler.random | (sampler.logprobs != Logprobs.NONE))
-        token, scores, chosen = lax.cond(unusual, lambda: self._pick_with_settings(logits), plain)
+        unusual = self._needs_history | self.sampler.random.any()
+        token, scores, top = lax.cond(unusual, lambda: self._pick_with_settings(logits, peak, top), plain)
         # A NaN or an infinity spoils the sum. A single -inf does not, since it is just a token that cannot occur.
-        return Pick(token, scores, (logits.sum(-1) < jnp.inf) & (chosen > -jnp.inf))
+        return Pick(token, scores, (total < jnp.inf) & (top[:, 0] > -jnp.inf))
 
-    def _pick_with_settings(self, logits: Array) -> tuple[Array, Array, Array]:
-        """Returns the tokens, their scores, and their adjusted logits."""
-        logits = ranking.kept_split(logits)
-        sampler, adjusted = self.sampler, self.adjust(logits)
+    def _pick_with_settings(self, logits: Array, peak: Array, top: Array) -> tuple[Array, Array, Array]:
+        """Returns the tokens, their scores, and the largest adjusted logits. Without a history, those are `top`."""
+        logits, sampler = ranking.kept_split(logits), self.sampler
 
-        def scaled() -> Array:
-            return (adjusted - adjusted.max(-1, keepdims=True)) / sampler.divisor
+        def scaled(adjusted: Array, top: Array) -> tuple[Array, Array]:
+            return ranking.kept_split((adjusted - top) / sampler.divisor), top
+
+        def after_history() -> tuple[Array, Array]:
+            adjusted = self._masked(self._with_history(ranking.kept_split(logits), None))
+            return scaled(adjusted, adjusted.max(-1, keepdims=True))
+
+        # Neither branch hands the logits on as they are, for which XLA would copy them in every pass.
+        levels, top = lax.cond(self._needs_history, after_history, lambda: scaled(self._masked(logits), top))
+        levels = ranking.kept_split(levels)
 
         def greedy() -> tuple[Array, Array]:
-            return ranking.argmax(adjusted), jnp.zeros((len(logits), 1), jnp.float32)
+            return ranking.argmax(levels), jnp.zeros((len(logits), 1), jnp.float32)
 
         def sample() -> tuple[Array, Array]:
-            floor = self.floor(levels := scaled())
+            floor = self.floor(levels)
             return ranking.argmax(jnp.where(levels >= floor, levels + self.noise(self.every_id()), -jnp.inf)), floor
 
-        def score() -> Array:
-            kept = (sampler.random[:, None] & ((levels := scaled()) >= floor)) | (self.every_id() == token[:, None])
-            mode = sampler.logprobs[:, None]
-            plain = logits / jnp.where(mode == Logprobs.TEMPERED, sampler.divisor, 1)
-            basis = jnp.where(mode == Logprobs.WARPED, jnp.where(kept, levels, -jnp.inf), plain)
-            return jnp.where(asked[:, None], scores_of(basis, token, sampler.room, sampler.top_logprobs.any()), 0)
+        def warped() -> Array:
+            return jnp.where(sampler.random[:, None], jnp.where(levels >= floor, levels, -jnp.inf), self._only(token))
 
         token, floor = lax.cond(sampler.random.any(), sample, greedy)
-        asked = sampler.logprobs != Logprobs.NONE
-        scores = lax.cond(asked.any(), score, lambda: no_scores(token.shape, sampler.room))
-        return token, scores, ranking.take(adjusted, token[:, None])[:, 0]
+        return token, self._scores(logits, peak, token, warped), top
+
+    def _only(self, token: Array) -> Array:
+        """Returns the logits that a greedy row draws from."""
+        return jnp.where(self.every_id() == token[:, None], 0.0, -jnp.inf)
+
+    def _scores(self, logits: Array, peak: Array, token: Array, warped: Callable[[], Array]) -> Array:
+        """`warped` gives the logits that the token was drawn from, whose largest is 0."""
+        sampler, asked = self.sampler, self.sampler.logprobs != Logprobs.NONE
+
+        def score() -> Array:
+            mode = sampler.logprobs[:, None]
+            divisor, of_warped = jnp.where(mode == Logprobs.TEMPERED, sampler.divisor, 1), mode == Logprobs.WARPED
+            basis = ranking.kept_split(jnp.where(of_warped, warped(), ranking.kept_split(logits) / divisor))
+            top = jnp.where(of_warped, 0, peak[:, None] / divisor)
+            return jnp.where(asked[:, None], scores_of(basis, token, sampler.room, sampler.top_logprobs.any(), top), 0)
+
+        return lax.cond(asked.any(), score, lambda: no_scores(token.shape, sampler.room))
 
 
-def _only_if(needed: Array, change: Callable[[Array, Any], Array], logits: Array, ids: Array | None) -> Array:
-    """Returns `change(logits, ids)` if that is `needed`, and otherwise the logits. It costs nothing then."""
-    pinned = ranking.kept_split if ids is None else lambda x: x
-    return pinned(lax.cond(needed, lambda x: pinned(change(pinned(x), ids)), pinned, pinned(logits)))
+def _either(first: Array, one: Callable[[Array], Array], other: Callable[[Array], Array], logits: Array) -> Array:
+    """Is `lax.cond` for logits [B, V], which stay on their shards."""
+    pinned = ranking.kept_split
+    return pinned(lax.cond(first, lambda x: pinned(one(pinned(x))), lambda x: pinned(other(pinned(x))), pinned(logits)))

@@ -100,35 +100,50 @@ def _of_all_shards(search: Callable[[Array], tuple[Array, Array]], values: Array
 def _argmax(values: Array) -> Array:
     if values.shape[-1] <= 4 * topk.BLOCK:
         return values.argmax(-1).astype(jnp.int32)
-    blocks = topk.in_blocks(values, topk.BLOCK)
+    blocks = topk.rows_in_blocks(values)
     best = blocks.max(-1).argmax(-1)
-    inside = jnp.take_along_axis(blocks, best[..., None, None], -2, mode="clip")[..., 0, :].argmax(-1)
-    return (best * topk.BLOCK + inside).astype(jnp.int32)
+    inside = jnp.take_along_axis(blocks, best[:, None, None], 1, mode="clip")[:, 0].argmax(-1)
+    return (best * topk.BLOCK + inside).astype(jnp.int32).reshape(values.shape[:-1])
 
 
-def cutoff(values: Array, weights: Array | float, target: Array, wanted: Array, wide: bool) -> Array:
-    """Returns [B, 1], the highest level such that the `values` [B, n] at or above it weigh at least `target` [B].
+def peak_and_sum(values: Array) -> tuple[Array, Array]:
+    """Returns both [B] for `values` [B, V].
 
-    Values are at most 0. The level is -inf where they weigh too little, and for rows that are not `wanted`. The bits
-    of the float are settled from the top: one in each step or, if `wide`, four. It costs nothing if no row is wanted.
+    They go by the same blocks as `argmax` and `top_k`, so that a GPU's compiler has one launch read the values for all.
+    """
+    if shards_of(values) > 1 or values.shape[-1] % topk.BLOCK:
+        return values.max(-1), values.sum(-1)
+    blocks = topk.rows_in_blocks(values)
+    maxima, sums = lax.optimization_barrier((blocks.max(-1), blocks.sum(-1)))  # XLA would merge the two steps.
+    return maxima.max(-1), sums.sum(-1)
+
+
+def cutoff(values: Array, weigh: Callable[[], tuple[Any, Array]], wanted: Array, wide: bool) -> Array:
+    """Returns [B, 1], the highest level such that the `values` [B, n] at or above it weigh at least a target.
+
+    `weigh` gives the weights and the targets [B]. Values are at most 0. The level is -inf where they weigh too little,
+    and for rows that are not `wanted`. The bits of the float are settled from the top: one in each step or, if `wide`,
+    four. So nothing is sorted, and it costs nothing if no row is wanted.
     """
     bits = _WIDE_DIGIT if wide else 1
     steps = -(-31 // bits)
     unknown = jnp.full(len(values), _INFINITY, jnp.uint32)
 
+    def level_at(depth: Array) -> Array:
+        return -lax.bitcast_convert_type(jnp.minimum(depth, _INFINITY), jnp.float32)
+
     def search() -> Array:
-        depths = lax.bitcast_convert_type(jnp.abs(values), jnp.uint32)
+        weights, target = weigh()
 
         def add_digit(step: Array, known: Array) -> Array:
             shift = ((steps - 1 - step) * bits).astype(jnp.uint32)
-            deepest = known[:, None] + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift) - 1  # with each digit
-            reached = jnp.where(depths[:, None] <= deepest[..., None], jnp.atleast_2d(weights)[:, None], 0.0).sum(-1)
+            lowest = level_at(known[:, None] + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift) - 1)  # by digit
+            reached = jnp.where(values[:, None] >= lowest[..., None], jnp.atleast_2d(weights)[:, None], 0.0).sum(-1)
             return known + ((~(reached >= target[:, None])).sum(-1, dtype=jnp.uint32) << shift)
 
-        depth = lax.fori_loop(0, steps, add_digit, jnp.zeros_like(unknown))
-        return jnp.where(wanted, jnp.minimum(depth, _INFINITY), unknown)
+        return jnp.where(wanted, lax.fori_loop(0, steps, add_digit, jnp.zeros_like(unknown)), unknown)
 
-    return -lax.bitcast_convert_type(lax.cond(wanted.any(), search, lambda: unknown), jnp.float32)[:, None]
+    return level_at(lax.cond(wanted.any(), search, lambda: unknown))[:, None]
 
 
 def compact(chosen: Array, slots: int) -> tuple[Array, Array]:

@@ -56,9 +56,13 @@ def no_scores(shape: tuple[int, ...], room: int) -> Array:
     return jnp.zeros((*shape, 1 + 2 * room), jnp.float32)
 
 
-def scores_of(logits: Array, tokens: Array, room: int, listed: Array) -> Array:
-    """Returns the packed scores [B, ..., 1 + 2 * room]. The likeliest are searched for only if `listed` holds."""
-    total = jax.nn.logsumexp(logits, -1, keepdims=True)
+def scores_of(logits: Array, tokens: Array, room: int, listed: Array, peak: Array | None = None) -> Array:
+    """Returns the packed scores [B, ..., 1 + 2 * room]. The likeliest are searched for only if `listed` holds.
+
+    A caller that knows the largest logits [B, ..., 1] saves a reading of them all by giving that `peak`.
+    """
+    peak = logits.max(-1, keepdims=True) if peak is None else peak
+    total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True)) + peak
     own = ranking.take(logits, tokens[..., None]) - total
     if not room:
         return own

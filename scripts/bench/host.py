@@ -17,7 +17,8 @@ from harness import LARGER, SMALL, Bench, benchmark, print_table
 
 import pdecode
 from pdecode.bench.methods import peak_bytes, reset_peak
-from pdecode.bench.steps import best_seconds, shape_config
+from pdecode.bench.models import shape_config
+from pdecode.bench.steps import best_seconds
 from pdecode.decoding.state import Status
 from pdecode.engine.request_state import RequestState
 from pdecode.engine.runner import Runner

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import jax
 import jsonschema
@@ -13,11 +14,14 @@ from peers import LlamaCpp
 from people import SCHEMA, held_out_examples
 
 import pdecode
+from pallas_kernels.fp8 import FP8, by_rows
 from pdecode import SetBlock
 from pdecode.bench.methods import Entrant, compare
 from pdecode.decoding.method import Method
 from pdecode.models import ForwardBatch, Transformer
 from pdecode.models.cache.layout import common_length
+from pdecode.models.names import named_linears, with_linears
+from pdecode.models.placement import READ_BY_ROWS, total_bytes, with_fp8_inputs
 from pdecode.skeleton.router import suits_skeleton
 
 QUESTIONS = (  # five each of advice, knowledge, common sense and what-ifs. No prompt was tuned on them
@@ -126,6 +130,47 @@ def logits(model: Transformer, tokens: np.ndarray) -> jax.Array:
     return model.logits(model.forward(None, ForwardBatch.chain(tokens[None], np.zeros(1, np.int32)))[0][0])
 
 
+def long_texts(lm: pdecode.LanguageModel, prompts: list[str], width: int, count: int) -> list[np.ndarray]:
+    return [np.array(ids[:width]) for ids in map(lm.tokenizer.encode, prompts) if len(ids) >= width][:count]
+
+
+def print_perplexities(title: str, entrants: dict[str, Any], texts: list[np.ndarray]) -> None:
+    """Each entrant is its weights' bytes, and a function from a text to its logits."""
+    figures: dict[str, list[np.ndarray]] = {name: [] for name in entrants}
+    for text in texts:
+        found = {name: np.asarray(jax.nn.log_softmax(run(text)))[:-1] for name, (_, run) in entrants.items()}
+        full = found["pdecode float32"]
+        for name, own in found.items():
+            losses, divergences = -own[range(len(text) - 1), text[1:]], (np.exp(full) * (full - own)).sum(1)
+            figures[name].append(np.mean([losses, divergences, own.argmax(1) == full.argmax(1)], 1))
+    rows = []
+    for name, own in figures.items():
+        loss, divergence, same = np.mean(own, 0)
+        rows.append(
+            (name, f"{entrants[name][0] / 1e6:.0f} MB", f"{np.exp(loss):.3f}", f"{divergence:.4f}", f"{same:.1%}")
+        )
+    print(f"{title}, on {len(texts)} texts of {len(texts[0])} tokens")
+    print_table(["", "weights", "perplexity", "KL from float32", "same top token"], rows)
+
+
+@benchmark
+def fp8(bench: Bench, count: int = 12) -> None:
+    """What a cache and activations in fp8 change, on the texts of `precision`.
+
+    The fp8 weights are made here, with a scale for each row.
+    """
+    lm, narrow = bench.load(), {}
+    for name, linear in named_linears(lm.model).items():
+        if linear.axes[0] not in ("experts", *READ_BY_ROWS):
+            codes, scale = by_rows(linear.weight)
+            narrow[name] = linear.replace(weight=codes.astype(FP8), scale=scale[:, 0])
+    models = {"float32": lm.model, "fp8 cache": lm.model.replace(fp8_cache=True)}
+    models["fp8 weights"] = with_linears(lm.model, narrow)
+    models["fp8 weights and activations"] = with_fp8_inputs(models["fp8 weights"])
+    entrants = {f"pdecode {name}": (total_bytes(x), functools.partial(logits, x)) for name, x in models.items()}
+    print_perplexities(lm.name, entrants, long_texts(lm, bench.prompts(), bench.size(512, 16), count))
+
+
 @benchmark
 def precision(bench: Bench, count: int = 12, recycling: bool = False) -> None:
     """What quantised weights and bfloat16 arithmetic change, beside llama.cpp's quantised weights.
@@ -137,27 +182,12 @@ def precision(bench: Bench, count: int = 12, recycling: bool = False) -> None:
     ours = {"float32": bench.load()} | {kind: bench.load(weights=kind) for kind in bench.some(("int8", "int4"))}
     ours |= {"bfloat16": bench.load(dtype="bfloat16")} if recycling else {}
     lm = ours["float32"]
-    texts = [np.array(ids[:width]) for ids in map(lm.tokenizer.encode, prompts) if len(ids) >= width][:count]
+    texts = long_texts(lm, prompts, width, count)
     entrants = {f"pdecode {name}": (m.weight_bytes, functools.partial(logits, m.model)) for name, m in ours.items()}
     for kind in bench.size(("Q8_0", "Q4_0"), ()):
         peer = LlamaCpp(lm, kind, bench.scratch, logits_all=True)
         entrants[f"llama.cpp {kind}"] = peer.bytes, peer.logits
-
-    figures: dict[str, list[np.ndarray]] = {name: [] for name in entrants}
-    for text in texts:
-        found = {name: np.asarray(jax.nn.log_softmax(run(text)))[:-1] for name, (_, run) in entrants.items()}
-        full = found["pdecode float32"]
-        for name, own in found.items():
-            losses, divergences = -own[range(width - 1), text[1:]], (np.exp(full) * (full - own)).sum(1)
-            figures[name].append(np.mean([losses, divergences, own.argmax(1) == full.argmax(1)], 1))
-    rows = []
-    for name, own in figures.items():
-        loss, divergence, same = np.mean(own, 0)
-        rows.append(
-            (name, f"{entrants[name][0] / 1e6:.0f} MB", f"{np.exp(loss):.3f}", f"{divergence:.4f}", f"{same:.1%}")
-        )
-    print(f"{lm.name}, on {len(texts)} texts of {width} tokens")
-    print_table(["", "weights", "perplexity", "KL from float32", "same top token"], rows)
+    print_perplexities(lm.name, entrants, texts)
     if recycling:
         methods, short = (pdecode.Autoregressive(), pdecode.Recycling(8)), [p for p in prompts if len(p) < 500][:6]
         pairs = [

@@ -11,6 +11,7 @@ import tiny
 import pdecode
 from pdecode.bench import steps
 from pdecode.bench.methods import before_loop
+from pdecode.bench.models import shape_json
 from pdecode.cli import display, main
 
 
@@ -219,7 +220,7 @@ def test_controls(run, lm):
 
 
 def test_info_plans_for_a_device_that_is_absent(run, tmp_path):
-    qwen = dict(zip(steps._KEYS, steps.SHAPES["qwen3-8b"])) | {"max_position_embeddings": 40_960}
+    qwen = shape_json("qwen3-8b") | {"max_position_embeddings": 40_960}
     (tmp_path / "config.json").write_text(json.dumps(qwen))
 
     def plan(*flags):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency", "opt-barrier"}
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
-_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\((.*)")
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)")
 
 
 class Instruction(NamedTuple):
+    name: str
     result: str
     operation: str
     rest: str
@@ -20,6 +21,10 @@ class Instruction(NamedTuple):
         """The type and the number of elements of each result."""
         found = re.findall(r"(\w+)\[([\d,]*)\]", self.result)
         return [(kind, math.prod(int(size) for size in sizes.split(",") if size)) for kind, sizes in found]
+
+    @property
+    def operands(self):
+        return re.findall(r"%[\w.-]+", self.rest.partition(")")[0])
 
     def called(self, *roles):
         lists = re.findall(rf"\b(?:{'|'.join(roles)})=(\{{.*?\}}|%[\w.-]+)", self.rest)
@@ -32,6 +37,7 @@ class Program:
         for name, body in re.findall(r"^(?:ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M):
             self.computations[name] = [Instruction(*m.groups()) for m in map(_INSTRUCTION.match, body.split("\n")) if m]
         self.instructions = [instruction for body in self.computations.values() for instruction in body]
+        self.results = {x.name: x.arrays for x in self.instructions}
 
     def loops(self, name):
         """The loops whose traced names end so."""
@@ -57,6 +63,20 @@ class Program:
         if instruction.operation == "call":
             return of(*instruction.called("to_apply"))
         return instruction.operation not in FREE and not instruction.operation.endswith("-done")
+
+    def launched(self, instruction):
+        """Yields the launches in order, for one trip round each loop and the cheapest branch of each conditional."""
+        roles = "body", "to_apply", "branch_computations", "true_computation", "false_computation"
+        if instruction.operation in ("while", "conditional", "call"):
+            bodies = [self.computations[name] for name in instruction.called(*roles)]
+            for inner in min(bodies, key=lambda body: sum(self.launches(x, min) for x in body)):
+                yield from self.launched(inner)
+        elif self.launches(instruction, min):
+            yield instruction
+
+    def readers(self, launches, shape):
+        """Those of the launches that take an array of this many elements and type, such as ("f32", 100)."""
+        return [x for x in launches if any(shape in self.results.get(name, ()) for name in x.operands)]
 
     def assuming(self, trips):
         """The same program, if each loop of unknown length goes round so often."""

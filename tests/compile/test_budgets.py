@@ -1,9 +1,5 @@
-"""Whole decodes at Qwen3-8B's shape, compiled for H100s and held to budgets. Nothing here is run or timed.
+"""Whole decodes at Qwen3-8B's shape, compiled for H100s and held to budgets. Nothing here is run or timed."""
 
-Tests that share programs share a group, so that each is compiled by one worker.
-"""
-
-import dataclasses
 import math
 import re
 from unittest import mock
@@ -11,7 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
-from h100 import CONFIG, CONTEXT, Job, compiled, mixed_step
+from h100 import CONFIG, CONTEXT, FOUR_CARDS, ONE_CARD, PER_LAYER, Job, compiled, mixed_step, within_memory
 from hlo import COLLECTIVES
 from jax import lax
 
@@ -19,10 +15,10 @@ from pallas_kernels.attention import mosaic
 from pallas_kernels.mosaic import H100
 from pdecode import Jacobi, Lookahead, Recycling, SetBlock, Speculative
 from pdecode.models.cache import kv
-from pdecode.ops import linear
+from pdecode.ops import matmul
 from pdecode.sampling import ranking
 
-PER_LAYER, GATHERED = 19, 150_000
+GATHERED = 150_000
 WHOLE = {"layers": CONFIG.num_layers}
 PLAIN, FOUR = Job(), Job(cards=4)
 # The launches that a job may add to a plain greedy pass on as many cards: when greedy, and at the most.
@@ -51,7 +47,6 @@ BUDGETS = {
     "four cards, EAGLE-3": (Job(Speculative(32), cards=4, draft="EAGLE-3"), 250, 1750),
     "four cards, DSpark": (Job(Speculative(16), cards=4, draft="DSpark"), 260, 1450),
 }
-ONE_CARD, FOUR_CARDS = pytest.mark.xdist_group("one card"), pytest.mark.xdist_group("four cards")
 # Each of these has a near relative among the others, and is left to `make test-long`.
 LONG = {
     "lookahead",
@@ -72,10 +67,6 @@ NAMES = [
     for name in BUDGETS
 ]
 EACH = pytest.mark.parametrize("name", NAMES)
-
-
-def within_memory(result):
-    return result.temporaries <= result.foreseen["cache"] + result.foreseen["scratch"]
 
 
 def largest_gather(result):
@@ -144,7 +135,7 @@ def test_plain_jax(job):
 def test_a_token_goes_through_its_own_experts_only(cards, weights):
     """At Qwen3-30B-A3B's shape, where it chooses 8 of 128."""
     result = compiled(Job(cards=cards, weights=weights, shape="qwen3-30b-a3b"))
-    largest = 8 * (768 * 2048 // 32 if weights == "int4" else 2048)  # the chosen ones' scales, or their results
+    largest = 8 * 2048 * (16 if weights == "int4" else 1)  # the chosen ones' results, in a kernel's tiles or not
     in_a_pass = [x for x in result.program.instructions if re.search(r"jit\(_finish\).*/mlp/", x.rest)]
     assert max(n for x in in_a_pass if x.operation in ("fusion", "custom-call") for _, n in x.arrays) == largest
     assert result.launches(min) <= compiled(FOUR if cards > 1 else PLAIN).launches(min) + 8 * 3
@@ -161,7 +152,7 @@ def test_a_token_goes_through_its_own_experts_only(cards, weights):
 )
 def test_many_tokens_take_ragged_products_and_nothing_computes_every_expert(job):
     result, stack = compiled(job), 128 // job.cards * 768 * 2048
-    ragged = [each for each in result.built if each.name == "ragged_product"]
+    ragged = [each for each in result.built if each.name == "expert_linear"]
     assert ragged and not [each for each in ragged if each.spilled or each.serialised] and within_memory(result)
     products = [x for x in result.program.instructions if "/mlp/" in x.rest and "dot_general" in x.rest]
     assert products and max(n for x in products for _, n in x.arrays) <= 512 * 2048  # the router's
@@ -289,4 +280,4 @@ def test_widened_weights_would_fail():
     def widening(x, weight):
         return x.astype(jnp.float32) @ lax.optimization_barrier(weight.astype(jnp.float32)).T
 
-    assert not within_memory(faulty(dataclasses.replace(PLAIN, weights="int8"), linear, "dot_transposed", widening))
+    assert not within_memory(faulty(Job(weights="int8", kernels="xla"), matmul, "dot_transposed", widening))

@@ -89,7 +89,7 @@ def test_a_cutoff_is_the_level_that_sorting_finds(wide):
     values = -np.float32(rng.lognormal(0, 20, (40, 30)))  # of every exponent
     values[:, :3], values[:, 3], values[:, 4] = values[:, 5:8], 0, -np.inf
     weights, target, wanted = rng.integers(0, 4, values.shape), rng.integers(1, 60, 40), np.arange(40) != 7
-    levels = ranking.cutoff(values, np.float32(weights), np.float32(target), wanted, wide)[:, 0]
+    levels = ranking.cutoff(values, lambda: (np.float32(weights), np.float32(target)), wanted, wide)[:, 0]
     for row, level in enumerate(levels.tolist()):
         enough = [x for x in values[row] if wanted[row] and weights[row, values[row] >= x].sum() >= target[row]]
         assert level == max(enough, default=-np.inf)

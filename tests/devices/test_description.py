@@ -10,7 +10,7 @@ import tiny
 from kernel_checks import absent
 
 import pdecode
-from pdecode.bench.steps import shape_config
+from pdecode.bench.models import shape_config
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device, device, probe
 from pdecode.engine import programs
@@ -98,7 +98,7 @@ def test_a_job_that_cannot_fit_is_refused_with_figures_before_it_compiles(lm, mo
 def test_a_pass_whose_logits_cannot_fit_is_refused(method):
     """Those of 16 rows of 512 tokens take 5 GB a copy, and 7 GB are free."""
     model = abstract_model(shape_config("qwen3-8b"), Placement("bfloat16", "int8", mesh=absent("tpu", "TPU v5 lite")))
-    with pytest.raises(pdecode.SettingError, match="largest batch that fits is 4"):
+    with pytest.raises(pdecode.SettingError, match="largest batch that fits is 7"):
         jax.eval_shape(lambda x: pdecode.decode(x, [[5]] * 16, [1] * 16, method=method, max_new_tokens=8), model)
 
 

@@ -14,7 +14,7 @@ from marks import slow
 
 import pdecode
 from pallas_kernels.embedding import tpu as tpu_embedding
-from pdecode.bench.steps import shape_config
+from pdecode.bench.models import shape_config
 from pdecode.decoding.drafting import successors
 from pdecode.models import Placement, abstract_model
 from pdecode.models.cache import kv

@@ -8,7 +8,7 @@ import tiny
 
 import pdecode
 from pdecode import Recycling, Sampling, Speculative
-from pdecode.bench.steps import shape_config
+from pdecode.bench.models import shape_config
 from pdecode.decoding.drafting.candidates import Candidates, blended
 from pdecode.decoding.loop import Decoder
 from pdecode.devices import Device

@@ -4,20 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 from kernel_checks import (
     CLUSTERED,
     INTERPRETABLE,
     INTERPRETS_MOSAIC,
     LOWERABLE,
     PLATFORMS,
+    absent,
     blackwell,
     interpreted,
     lowered,
     memory_checked,
 )
 
-from pallas_kernels import samples
-from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, reference, tiles, tpu, triton
+from pallas_kernels import fp8, samples
+from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, ragged_paged, reference, tiles, tpu, triton
 from pallas_kernels.mosaic import H100
 from pdecode import native
 from pdecode.native import calls
@@ -126,7 +128,7 @@ def test_soft_caps_and_the_log_sum_exp(name, capfd):
     "tokens, lengths, heads, size, page, cores, tiling",
     [
         (1, [[900]], 4, 128, 64, 2, (1, 1, 4)),
-        (37, [[450]], 7, 128, 64, 8, (4, 2, 2)),
+        (37, [[450]], 7, 128, 64, 16, (4, 2, 2)),
         (128, [[200]], 5, 64, 128, 1, (4, 3, 1)),
         (64, [[300, 64]], 4, 256, 64, 1, (2, 1, 1)),
     ],
@@ -158,16 +160,67 @@ def test_bfloat16(name, capfd):
     assert_right(attended(name, inputs, window, capfd), inputs, window, 0.03)
 
 
+@pytest.mark.parametrize("name", ["reference", "cudnn", *INTERPRETABLE])
+def test_a_cache_in_fp8(name, capfd):
+    inputs, window = make(*CASES["window over shared pages"], dim=smallest_head(name))
+    narrow = samples.held_as(inputs, fp8.FP8)
+    assert narrow.store.keys.dtype == fp8.FP8
+    assert_right(attended(name, narrow, window, capfd), narrow, window)
+
+
+@pytest.mark.parametrize("name", ["reference", "tpu"])
+def test_a_cache_whose_heads_are_padded(name, capfd):
+    inputs, window = make(*CASES["tree on shared pages"])
+    padded = samples.held_as(inputs, np.float32, 128)
+    assert_right(attended(name, padded, window, capfd), inputs, window)
+
+
+@pytest.mark.parametrize("case", ["one token on shared pages, in a window", "long chain, no cache", "block"])
+def test_the_kernel_that_jax_ships_for_tpus(case, monkeypatch):
+    """The interpreter cannot run it, so the plain version that comes with it stands in. It is lowered below."""
+    from jax.experimental.pallas.ops.tpu import ragged_paged_attention as shipped
+
+    calls = []
+
+    def plain(queries, *operands, num_kv_pages_per_block, num_queries_per_block, **options):
+        calls.append(operands)
+        return shipped.ref_ragged_paged_attention(queries, *operands, **options)
+
+    monkeypatch.setattr(shipped, "ragged_paged_attention", plain)
+    inputs, window = make(*CASES[case])
+    with jax.disable_jit():
+        assert_right(ragged_paged.attend(inputs, window, cap=3.0), inputs, window, cap=3.0)
+    assert len(calls) == (case != "block")
+
+
+def test_the_tpus_steps_follow_the_tokens_in_use(monkeypatch):
+    """The cache could hold 32,768 tokens for each text."""
+    added, add = [], tpu.Partial.add
+    monkeypatch.setattr(
+        tpu.Partial, "add", lambda *x, **y: (jax.debug.callback(lambda: added.append(1)), add(*x, **y))[1]
+    )
+    inputs = samples.attention(1, [[5], [700], [128]], 2, 1, 128, 128, np.float32)
+    table = jnp.pad(inputs.store.table, [(0, 0), (0, 0), (0, 256 - inputs.store.table.shape[2])], constant_values=-1)
+    inputs = inputs._replace(store=inputs.store._replace(table=table))
+    for window, pages in ((None, 1 + 6 + 1), (100, 1 + 2 + 1)):
+        added.clear()
+        assert_right(tpu.attend(inputs, window, pltpu.InterpretParams()), inputs, window)
+        jax.effects_barrier()
+        assert len(added) == pages + 3  # and each row's new token
+    assert "grid=(3, 1, 1)" in str(jax.make_jaxpr(tpu.attend)(inputs))
+
+
 def test_reference_takes_many_new_tokens():
     inputs, _ = make(530, "chain", None, 0, None)
     assert_right(jax.jit(reference.attend)(inputs), inputs, None)
 
 
-@pytest.mark.parametrize("name", ["tpu", "triton"])
-def test_memory(name, capfd):
-    inputs, window = make(*CASES["window over shared pages"])
+@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 2e-5), (jnp.bfloat16, 0.03)])
+@pytest.mark.parametrize("name, case", [("tpu", "tree on shared pages"), ("triton", "window over shared pages")])
+def test_memory(name, case, dtype, tolerance, capfd):
+    inputs, window = make(*CASES[case], dtype=dtype)
     result = memory_checked(name, lambda interpret: KERNELS[name].attend(inputs, window, interpret), capfd)
-    assert_right(result, inputs, window)
+    assert_right(result, inputs, window, tolerance)
 
 
 def shapes(tokens, heads, key_heads, dim, dtype, batch=2, page=64, runs=1):
@@ -183,6 +236,7 @@ def shapes(tokens, heads, key_heads, dim, dtype, batch=2, page=64, runs=1):
 @pytest.mark.parametrize("name", LOWERABLE)
 def test_lowers_and_fits_on_chip(name, model, tokens, runs):
     model = (*model[:3], jnp.bfloat16) if name == "mosaic" else model
+    model = (*model[:2], 128, model[3]) if name == "tpu" else model  # as its cache is padded
     inputs = shapes(tokens, *model, page=128 if name == "tpu" else 64, runs=runs)
     assert PLATFORMS[name][1] in lowered(lambda x: KERNELS[name].attend(x, 1024), name, inputs)
     if name == "mosaic":
@@ -191,10 +245,16 @@ def test_lowers_and_fits_on_chip(name, model, tokens, runs):
     height, item = max(sizes.group * sizes.tokens, 16), jnp.dtype(dtype).itemsize
     if name == "triton":  # shared memory: the queries, two stages of keys and values, and the weights
         assert item * (height * dim + 4 * sizes.stored * dim + height * sizes.stored) <= 99 * 1024
-    else:  # vector memory, in lanes of 128: double-buffered blocks, scratch, and four score-sized temporaries
-        stored = 2 * tpu.PAGES_PER_STEP * sizes.stored
-        blocks = 2 * 128 * (item * (2 * height + 2 * sizes.new + stored) + 4 * (height + sizes.tokens))
-        assert blocks + 4 * height * (3 * 128 + 4 * sizes.stored) <= 16 * 2**20
+    else:  # vector memory, in lanes of 128: the rings, tiles held twice, the running sums, and four arrays of scores
+        heads = tpu.heads_in_a_step(inputs)
+        rings = tpu.STAGES * 128 * (2 * item * heads * (sizes.new + sizes.stored) + 4 * sizes.tokens)
+        assert rings + 128 * height * (heads * (4 * item + 4 * 3 + 4 * 4) + 2 * 4) <= 16 * 2**20
+
+
+def test_the_kernel_that_jax_ships_is_lowered():
+    inputs = shapes(512, 32, 8, 64, jnp.bfloat16, page=128)
+    text = lowered(lambda x: ragged_paged.attend(x, 1024), "tpu", inputs, mesh=absent("tpu", "TPU v5 lite"))
+    assert "ragged_paged_attention_kernel" in text
 
 
 def test_triton_splits_keys_only_at_decode_widths():

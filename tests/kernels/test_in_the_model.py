@@ -12,7 +12,7 @@ from kernel_checks import HAS_MOSAIC, INTERPRETS_MOSAIC, LOWERABLE, PLATFORMS, l
 from marks import slow
 
 import pdecode
-from pdecode.bench.steps import shape_config
+from pdecode.bench.models import shape_config
 from pdecode.devices import Device
 from pdecode.loading.placement import choose_placement
 from pdecode.models import Placement, abstract_model, bytes_per_device
@@ -53,8 +53,9 @@ def lowered_decode(model, platform):
 
 
 @pytest.mark.parametrize("platform", LOWERABLE[:2])
-def test_no_platform_pays_for_another(lm, platform):
-    text = lowered_decode(lm.model, platform)
+def test_no_platform_pays_for_another(platform, tmp_path):
+    """A cache that is made for a CPU is not padded, so the TPU's kernel takes it only with heads of 128."""
+    text = lowered_decode(pdecode.load(tiny.write(tmp_path, "llama", tokenizer=False, head_dim=128)).model, platform)
     assert all(name in text for name in ("block_masked_attention", "sketch_product", "chosen_rows"))
     assert [marker in text for _, marker in PLATFORMS.values()] == [name == platform for name in PLATFORMS]
     assert "@pdecode_" not in text

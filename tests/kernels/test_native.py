@@ -17,7 +17,7 @@ from pdecode.models import ForwardBatch
 from pdecode.models.adapter import Adaptation
 from pdecode.native import calls
 from pdecode.ops import Backend, Weights
-from pdecode.ops.linear import matmul
+from pdecode.ops.matmul import matmul
 
 pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().detail)
 

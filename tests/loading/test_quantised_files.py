@@ -69,7 +69,7 @@ def test_products_with_each_form(form, kernels):
         np.float32(rng.normal(size=(9, width))),
     )
     expected = (x[:, matrix.order] if form.order else x) @ dense.T + matrix.bias
-    found = jax.jit(lambda x, matrix: project(x, [matrix], Backend(kernels, Device.default()))[0])(x, matrix)
+    found = jax.jit(lambda x, matrix: project(x, [matrix], Backend(kernels, Device.default()))[0][0])(x, matrix)
     np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 

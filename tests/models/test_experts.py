@@ -19,7 +19,7 @@ from pdecode.models.layers.moe import MoE, Router
 from pdecode.ops import Backend, ForwardContext, Linear, quantization
 
 FULL = pytest.mark.full
-COUNT, WIDTH, INNER = 6, 64, 32
+COUNT, WIDTH, INNER = 6, 64, 64
 KINDS = "float32", "bfloat16", "int8", "int4"
 PROMPT = list(range(10, 50))
 
@@ -47,7 +47,7 @@ def random_experts(rng, kind):
     "kernels, tokens, kind",
     [
         *((*way, kind) for way in [("auto", 1), ("auto", 37), ("xla", 3), ("xla", 37)] for kind in KINDS),
-        *[("tpu-interpret", 3, "int8"), ("gpu-interpret", 77, "float32")],
+        *[("tpu-interpret", 3, "int8"), ("gpu-interpret", 77, "float32"), ("gpu-interpret", 1, "int4")],
     ],
 )
 def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
@@ -65,7 +65,7 @@ def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
     context = ForwardContext("float32", Backend(kernels, Device.default()), None, real[None])
     run = jax.jit(lambda experts, x: experts(context, x))
     np.testing.assert_allclose(run(experts, x[None])[0], expected, atol=1e-4)
-    assert "interpret" not in kernels or "ragged_product" in str(run.trace(experts, x[None]).jaxpr)
+    assert "interpret" not in kernels or "expert_linear" in str(run.trace(experts, x[None]).jaxpr)
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,16 @@ import pytest
 
 from pallas_kernels import samples
 from pallas_kernels.attention import mosaic, reference
+from pallas_kernels.fp8 import FP8
 from pallas_kernels.head import reference as head_reference
+from pallas_kernels.linear import Gating
+from pallas_kernels.samples import FORMATS
 from pdecode.devices import Device
-from pdecode.ops import Backend, ForwardContext, Linear, Weights, attention, moe, sparse_head
+from pdecode.ops import Backend, ForwardContext, Linear, Norm, Stream, Weights, attention, moe, sparse_head
 from pdecode.ops.attention import Scoring
-from pdecode.ops.linear import matmul
+from pdecode.ops.heads import HEADS, HeadSettings, Rotation
+from pdecode.ops.matmul import MATMUL, matmul
+from pdecode.ops.residual import ADD_AND_NORM
 
 DEVICE = Device.default()
 SMALL = DEVICE.platform == "cpu"
@@ -57,6 +62,7 @@ def test_attention(backend, tokens, heads, key_heads, size, window, runs, dtype)
     skip_if_lacking(backend, dtype, size)
     lengths = np.array([[CONTEXT - 5], [CONTEXT // 2 + 1]]) - 63 * np.arange(runs)
     inputs = samples.attention(tokens, lengths, heads, key_heads, size, DEVICE.page_size, dtype)
+    inputs = samples.held_as(inputs, dtype, DEVICE.lanes)
 
     @jax.jit
     def both(inputs):
@@ -88,25 +94,64 @@ def test_the_sketch_product(backend, kind, columns, dtype):
 
 def test_a_soft_cap(backend):
     skip_if_lacking(backend, DTYPES[-1], 64, cap=0.5)
-    inputs = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1])
+    inputs = samples.attention(3, [[CONTEXT - 5]], 16, 2, 128, DEVICE.page_size, DTYPES[-1])
     ours = jax.jit(lambda inputs: attend(backend, inputs, Scoring(cap=0.5)))(inputs)
     assert_close(ours[:, :2], jax.jit(functools.partial(reference.attend, cap=0.5))(inputs)[:, :2], DTYPES[-1])
 
 
 def test_sinks(backend):
     skip_if_lacking(backend, DTYPES[-1], 64, sinks=True)
-    inputs, sinks = samples.attention(3, [[CONTEXT - 5]], 16, 2, 64, DEVICE.page_size, DTYPES[-1]), np.arange(16.0)
+    inputs, sinks = samples.attention(3, [[CONTEXT - 5]], 16, 2, 128, DEVICE.page_size, DTYPES[-1]), np.arange(16.0)
     ours = jax.jit(lambda inputs: attend(backend, inputs, Scoring(sinks=True), sinks))(inputs)
     plain, log_totals = jax.jit(functools.partial(reference.attend, with_log_totals=True))(inputs)
     assert_close(ours[:, :2], (plain / (1 + np.exp(sinks - log_totals))[..., None])[:, :2], DTYPES[-1])
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int8"])
-def test_ragged_products(backend, weights):
-    if not (names := [name for name in backend.candidates if name in moe.RAGGED_DOT.kernels]):
-        pytest.skip("it has no ragged product")
-    for ours, theirs in moe.ragged_test(backend, "bfloat16", 0, [Weights(jnp.zeros(1, weights))]).results(names[0]):
-        assert_close(ours, theirs, "float32")
+def assert_passes(operation, backend, *operands, **settings):
+    """The trial by which the automatic choice is made compares the kernel with plain JAX."""
+    if not operation.choose(backend, None, *operands, **settings):
+        pytest.skip("it has no kernel for this")
+    trial = operation.trial(backend, *operands, **settings)
+    sample, ways = trial.sample(), (backend, Backend("xla", DEVICE))
+    results = (jax.tree.leaves(jax.jit(functools.partial(trial.run, way))(*sample)) for way in ways)
+    assert trial.fault(*([np.float32(x) for x in own] for own in results)) is None
+
+
+@pytest.mark.parametrize("rows, gating", [(1, None), (32, Gating())] + [(128, None)] * (not SMALL))
+@pytest.mark.parametrize("form", ["AWQ"] if SMALL else FORMATS)
+def test_products(backend, form, rows, gating):
+    matrices = [samples.matrix(0, 64 if SMALL else 4608, 128 if SMALL else WIDTH, **FORMATS[form], bias=True)] * 2
+    assert_passes(MATMUL, backend, samples.inputs(rows, matrices[0].width, DTYPES[-1]), matrices, gating=gating)
+
+
+@pytest.mark.parametrize("choices", [2, 512][: 2 - SMALL])
+@pytest.mark.parametrize("form", ["MXFP4"] if SMALL else ["bfloat16", "int8", "MXFP4"])
+def test_experts(backend, form, choices):
+    width = 64 if SMALL else 2880
+    matrices = [samples.matrix(0, 4 * width, width, **FORMATS[form], bias=True)] * 3
+    assert_passes(moe.MOE, backend, DTYPES[-1], choices, matrices, count=4)
+
+
+@pytest.mark.parametrize("tokens", [1, 128])
+def test_norms_and_rotations(backend, tokens):
+    def floats(*shape):
+        return jax.ShapeDtypeStruct(shape, "float32")
+
+    stream, norm = Stream(floats(1, tokens, 4096), floats(4, 1, tokens, 4096)), Norm(jnp.ones(4096), None, 1e-6)
+    assert_passes(ADD_AND_NORM, backend, stream, norm, dtype="bfloat16")
+    parts, turn = [floats(2, 1, tokens, n) for n in (4096, 1024, 1024)], [floats(1, tokens, 1, n) for n in (64, 64, 1)]
+    norms, settings = [norm.replace(weight=jnp.ones(128))] * 2, HeadSettings(128, 0.1, "bfloat16")
+    assert_passes(HEADS, backend, parts, norms, Rotation(*turn), settings=settings)
+
+
+@pytest.mark.parametrize("tokens", [1, 128][: 2 - SMALL])
+def test_an_fp8_cache(backend, tokens):
+    skip_if_lacking(backend, DTYPES[-1])
+    if backend.asked == "native":
+        pytest.skip("it reads no fp8 cache")
+    inputs = samples.attention(tokens, [[300]], 8, 2, 128, DEVICE.page_size, DTYPES[-1])
+    inputs = samples.held_as(inputs, FP8)
+    assert_passes(attention.ATTENTION, backend, inputs, scoring=Scoring())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

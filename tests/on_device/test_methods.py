@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 import pdecode
-from pdecode.bench.steps import shape_config
+from pdecode.bench.models import shape_config
 from pdecode.cli import main
 from pdecode.devices import Device
 from pdecode.loading.placement import choose_placement

@@ -16,7 +16,7 @@ from pdecode.models import ForwardBatch, with_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays
 from pdecode.models.block_inputs import anchors
 from pdecode.ops import Weights
-from pdecode.ops.linear import matmul
+from pdecode.ops.matmul import matmul
 from pdecode.training.block_objective import Noiser, losses
 from pdecode.training.blocks import split_model
 from pdecode.training.data import Example, read_examples

@@ -63,7 +63,7 @@ class Recycling(Drafter):
     def prepare(self, model: PagedModel) -> "Recycling":
         super().prepare(model)
         if self.adaptive:
-            model.pass_cost(1)  # which cannot be measured once a program is being traced
+            widths.slowdown(model, 1, 1)  # which cannot be measured once a program is being traced
         return self
 
     def token_budgets(self, model: PagedModel, batch: int) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.attention import Store
-from pallas_kernels.launch import round_up
+from pallas_kernels.launch import pad_to, round_up
 from pdecode import sharding
 from pdecode.checks import check_integer
 from pdecode.devices import Device
@@ -47,8 +47,9 @@ class CacheSpec:
 
     def empty(self, layers: int, shards: int, pages: int, dtype: str, backend: Backend) -> "KVPool":
         # Keys and values are two arrays, since each may be donated.
-        stored = jnp.zeros((layers, shards * pages, self.num_kv_heads, backend.device.page_size, self.head_dim), dtype)
-        return KVPool((stored, jnp.copy(stored)), jnp.zeros((shards, 1), jnp.int32), shards, self.window)
+        page = backend.device.page_size, round_up(self.head_dim, backend.device.lanes)
+        stored = jnp.zeros((layers, shards * pages, self.num_kv_heads, *page), dtype)
+        return KVPool((stored, jnp.copy(stored)), jnp.zeros((shards, 1), jnp.int32), shards, self.window, self.head_dim)
 
 
 class NewKV(NamedTuple):
@@ -62,6 +63,7 @@ class KVPool(PagePool):
     """Its arrays are the keys and the values, [L, pages, K, S, D]."""
 
     window: int | None = struct.field(pytree_node=False)
+    head_dim: int = struct.field(pytree_node=False)  # The arrays' last axis may be padded beyond it.
     ring: bool = struct.field(pytree_node=False, default=False)  # Whether a table comes round to its pages again.
 
     @property
@@ -79,13 +81,13 @@ class KVPool(PagePool):
     def store(self, lengths: Array, segment_ids: Array | None) -> Store:
         return Store(self.keys, self.values, _by_run(self.table, segment_ids), _by_run(lengths, segment_ids))
 
-    def newest(self, lengths: Array, mesh: AnyMesh | None) -> NewKV:
+    def newest(self, lengths: Array, dtype: str, mesh: AnyMesh | None) -> NewKV:
         """Returns what is stored for the last token of each text, as [L, texts, K, D]. An empty text gives zeros."""
 
         def read(stored: Array, table: Array, at: Array) -> Array:
             pages = jnp.take_along_axis(table, at[:, None] // self.page_size, 1, mode="clip")[:, 0]
             found = stored.at[:, pages, :, at % self.page_size].get(mode="clip", wrap_negative_indices=False)
-            return jnp.where(at[:, None, None] < 0, 0, found.swapaxes(0, 1))
+            return jnp.where(at[:, None, None] < 0, 0, found.swapaxes(0, 1)[..., : self.head_dim].astype(dtype))
 
         spec, rows = self.spec(mesh), P(self.rows_axis)
         on_shards = sharding.per_shard(read, mesh, (spec, rows, rows), spec)
@@ -129,7 +131,8 @@ def _by_run(values: Array, segment_ids: Array | None) -> Array:
 
 def _write(stored: Array, new: Array, pages: Array, slots: Array) -> Array:
     """Each token [B, T] goes to a slot of a page, or nowhere for page -1."""
-    layers, count, kv_heads, size, _ = stored.shape
+    layers, count, kv_heads, size, padded = stored.shape
+    new = pad_to(new.astype(stored.dtype), 4, padded)
     pages, layer = pages[..., None], jnp.arange(layers).reshape(-1, 1, 1, 1)
     at = ((layer * count + pages) * kv_heads + jnp.arange(kv_heads)) * size + slots[..., None]
     return set_rows(stored, jnp.where(pages < 0, math.prod(stored.shape[:4]), at), new)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pallas_kernels.linear.reference import as_a_reduction
 from pdecode import sharding
 from pdecode.models.batch import ForwardBatch
 from pdecode.models.cache import Cache, CacheSpec, NewKV, PoolSpec
@@ -19,8 +20,7 @@ from pdecode.models.drafts.protocol import Guess
 from pdecode.models.drafts.reader import Reader
 from pdecode.models.layers.decoder import DecoderLayer, run_layer
 from pdecode.models.transformer import Transformer
-from pdecode.ops import ForwardContext, Linear, quantization
-from pdecode.ops.linear import as_a_reduction
+from pdecode.ops import ForwardContext, Linear, Stream, quantization
 
 _UNSCORED = -1e4
 
@@ -50,7 +50,9 @@ class Assistant(Reader):
         return (NewKV(*jnp.split(final.astype(target.dtype)[None, :, :, None], 2, -1)),), None
 
     def open(self, target: Transformer, cache: Cache, root: ForwardBatch, output: None) -> tuple[Guess, Array]:
-        before = jnp.concatenate(cache.pools[0].newest(cache.lengths, target.mesh), -1)[0].astype(jnp.float32)
+        before = jnp.concatenate(cache.pools[0].newest(cache.lengths, target.dtype, target.mesh), -1)[0].astype(
+            jnp.float32
+        )
         return self.guess(target, cache, root, before, before), before
 
     def guess(self, target: Transformer, cache: Cache, tree: ForwardBatch, inherited: Any, opened: Array) -> Guess:
@@ -61,7 +63,7 @@ class Assistant(Reader):
         batch = ForwardBatch(tree.tokens, jnp.broadcast_to(cache.lengths[:, None], tree.tokens.shape), mask)
         context, pools, metadata = target.context(batch), {pool.window: pool for pool in cache.target_pools}, {}
         for window, mixer in {layer.mixer.window: layer.mixer for layer in self.layers}.items():
-            newest = pools[window].newest(cache.lengths, target.mesh)
+            newest = pools[window].newest(cache.lengths, target.dtype, target.mesh)
             last = jax.tree.map(lambda x: jnp.repeat(x[-1, :, None], count, 1), newest)
             prepared = mixer.prepare(context, batch, batch.positions, pools[window], lengths)
             metadata[window] = prepared.replace(shared_kv=last)
@@ -71,7 +73,7 @@ class Assistant(Reader):
         x = sharding.constrain_rows(context.project(context.normed(None, both), self.fusion)[0], target.mesh)
         for layer in self.layers:
             index = jnp.int32(len(pools[layer.mixer.window].keys) - 1)
-            x = run_layer(context, layer, x, metadata[layer.mixer.window], index)[0] * layer.multiplier
+            x = run_layer(context, layer, Stream(x), metadata[layer.mixer.window], index)[0].total * layer.multiplier
         x = context.normed(self.final_norm, x)
         carried = sharding.constrain_rows(context.project(x, self.feedback)[0], target.mesh)
         return Guess(self.logits(target, context, x), carried=carried)

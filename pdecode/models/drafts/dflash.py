@@ -18,6 +18,7 @@ from pdecode.models.drafts.protocol import Guess
 from pdecode.models.drafts.reader import Reader
 from pdecode.models.layers.decoder import pools_of, run_layer
 from pdecode.models.transformer import Transformer
+from pdecode.ops import Stream
 
 
 class DFlash(Reader):
@@ -53,10 +54,11 @@ class DFlash(Reader):
         x = self.embed(target, jnp.where(blocks.masked, self.config.mask_token or 0, blocks.tokens))
         x *= target.config.embedding_scale if self.embedding is None else 1
         x = x if self.mask_embedding is None else jnp.where(blocks.masked[..., None], self.mask_embedding, x)
+        stream = Stream(x)
         for number, layer in enumerate(self.layers):
             metadata, index = attention(number)
-            x = run_layer(context, layer, x, metadata, jnp.int32(index))[0]
-        return context.normed(self.final_norm, x)
+            stream = run_layer(context, layer, stream, metadata, jnp.int32(index))[0]
+        return context.normed(self.final_norm, stream.total)
 
     def follow(self, target: Transformer, cache: Cache, batch: ForwardBatch, states: Array) -> tuple[Any, None]:
         by_pool: dict[Any, list[NewKV]] = {}

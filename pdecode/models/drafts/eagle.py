@@ -20,7 +20,7 @@ from pdecode.models.drafts.reader import Reader
 from pdecode.models.layers.attention import Attention
 from pdecode.models.layers.decoder import pools_of
 from pdecode.models.transformer import Transformer
-from pdecode.ops import ForwardContext, Residual
+from pdecode.ops import ForwardContext, Residual, Stream
 
 _ENDLESS = 2**24  # a window that no text outgrows
 
@@ -54,7 +54,7 @@ class Eagle(Reader):
         """Runs the layer on tokens that each come after a state in `before`."""
         (pair, x), layer = self._pair(target, context, tokens, before), self.layers[0]
         mixed, new_kv = self.mixer(context, pair, metadata, jnp.int32(0))
-        x = layer.mlp.added(Residual(context, context.by_rows(x + mixed), layer.mlp_norm, None, 1.0))
+        x = layer.mlp.added(Residual(context, Stream(context.by_rows(x + mixed)), layer.mlp_norm, None, 1.0)).total
         normed = context.normed(self.final_norm, x)
         return Guess(self.logits(target, context, normed), carried=normed if self.normed_feedback else x), new_kv
 
@@ -84,7 +84,7 @@ class Eagle(Reader):
         return self.step(target, context, metadata, tree.tokens, before)[0]
 
     def _newest_state(self, target: Transformer, cache: Cache) -> Array:
-        return jnp.concatenate(cache.pools[1].newest(cache.lengths, target.mesh), -1)[0, :, 0]
+        return jnp.concatenate(cache.pools[1].newest(cache.lengths, target.dtype, target.mesh), -1)[0, :, 0]
 
     def _pair(self, target: Transformer, context: ForwardContext, tokens: Array, before: Array) -> tuple[Array, Array]:
         """Returns what attention reads, and the residual stream."""

@@ -1,5 +1,6 @@
 """Full and sliding-window attention, with grouped queries."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pallas_kernels import fp8
 from pallas_kernels.attention import Inputs, Store
 from pdecode import sharding
 from pdecode.models.batch import ForwardBatch
@@ -15,11 +17,13 @@ from pdecode.models.cache import CacheSpec, KVPool, NewKV
 from pdecode.models.config import AttentionConfig, ModelConfig, Rope
 from pdecode.models.flat import Section, by_section
 from pdecode.models.layers.decoder import Mixer
-from pdecode.models.layers.rope import Rotation, rotation
+from pdecode.models.layers.rope import rotation
 from pdecode.models.placement import Placement
-from pdecode.ops import ForwardContext, Linear, Norm, Residual, attention, inverse_rms
+from pdecode.ops import ForwardContext, Linear, Norm, Residual, Stream, attention
 from pdecode.ops.attention import Plans, Scoring
 from pdecode.ops.fused import FUSED_ATTENTION
+from pdecode.ops.heads import HeadSettings, Rotation, prepare_heads
+from pdecode.ops.matmul import summed
 
 
 class AttentionMetadata(struct.PyTreeNode):
@@ -54,7 +58,8 @@ class AttentionMetadata(struct.PyTreeNode):
         self, context: ForwardContext, query: Array, new: NewKV, index: Array, sinks: Any
     ) -> tuple[Array, NewKV]:
         """Returns the result [B, T, H, D], and the new keys and values as they are to be cached."""
-        key, value = new
+        # New tokens are seen as they will be cached, or else a draft tree would give other tokens than plain decoding.
+        key, value = map(fp8.rounded, new) if context.fp8_cache else new
         if query.shape[1] > 1:
             # A weight of zero does not silence a NaN value, which would spoil the tokens that do not see it: other
             # texts, earlier tokens and other branches. So the NaN moves to the key, which the mask does silence.
@@ -120,29 +125,37 @@ class Attention(Mixer, kind="attention"):
         return None if self.rope is None else rotation(self.rope, self.config.head_dim, places)
 
     def __call__(self, context: ForwardContext, x: Array, metadata: Any, index: Array) -> tuple[Array, NewKV]:
-        query, key, value, gate = self._heads(context, x, self.query, self.key, self.value, self.gate)
-        value, turn = key if value is None else value, metadata.rotation
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self._normed_heads(query, key, self.query_norm, self.key_norm)
-        elif self.query_norm is not None:
-            query = self.query_norm(query)
-        query *= self.config.query_scale
-        query = query if turn is None else turn.apply(query) * turn.query_scale
-        if key is None:
-            new_kv = metadata.shared_kv
-        else:
-            key = key if turn is None else turn.apply(key)
-            value = value * inverse_rms(value, self.norm_eps) if self.config.value_norm else value
-            new_kv = NewKV(key.astype(context.dtype), value.astype(context.dtype))
-        mixed, new_kv = metadata.attend(context, query.astype(context.dtype), new_kv, index, self.sinks)
-        mixed = mixed if gate is None else mixed * jax.nn.sigmoid(gate)
-        return context.project(mixed.reshape(*x.shape[:2], -1), self.output)[0], new_kv
+        mixed, new_kv = self._mixed(context, x, metadata, index)
+        return context.project(mixed, self.output)[0], new_kv
 
-    def added(self, residual: Residual, metadata: Any, index: Array) -> tuple[Array, NewKV]:
+    def _mixed(self, context: ForwardContext, x: Array, metadata: Any, index: Array) -> tuple[Array, NewKV]:
+        """Returns what the output's matrix takes."""
+        config, linears = self.config, (self.query, self.key, self.value, self.gate)
+        products = iter(context.project_in_parts(x, *filter(None, linears)))
+        *parts, gate = (None if linear is None else next(products) for linear in linears)
+        value_eps, norms = self.norm_eps if config.value_norm else None, (self.query_norm, self.key_norm)
+        settings = HeadSettings(config.head_dim, config.query_scale, context.dtype, config.joint_qk_norm, value_eps)
+        query, key, value = prepare_heads(context.backend, context.mesh, parts, norms, metadata.rotation, settings)
+        new_kv = metadata.shared_kv if key is None else NewKV(key, value)
+        mixed, new_kv = metadata.attend(context, query, new_kv, index, self.sinks)
+        mixed = mixed.reshape(*x.shape[:2], -1)
+        return mixed if gate is None else mixed * jax.nn.sigmoid(summed(gate)), new_kv
+
+    def _unfused(self, residual: Residual, metadata: Any, index: Array) -> tuple[Stream, NewKV]:
+        return self._after_the_norm(*residual.opened(residual.context.dtype), metadata, index)
+
+    @functools.partial(jax.jit, inline=False)  # The first layer's norm differs, and the rest is not built twice for it.
+    def _after_the_norm(self, residual: Residual, x: Array, metadata: Any, index: Array) -> tuple[Stream, NewKV]:
+        mixed, new_kv = self._mixed(residual.context, x, metadata, index)
+        return residual.plus(residual.context.project_in_parts(mixed, self.output)[0]), new_kv
+
+    def added(self, residual: Residual, metadata: Any, index: Array) -> tuple[Stream, NewKV]:
         config, context, operands = self.config, residual.context, (self, residual, metadata, index)
-        unusual = self.gate or not self.value or config.joint_qk_norm or config.value_norm
-        if unusual or type(self) is not Attention or not isinstance(metadata, AttentionMetadata):
+        if type(self) is not Attention:
             return Mixer.added(*operands)
+        unusual = self.gate or not self.value or config.joint_qk_norm or config.value_norm
+        if unusual or not isinstance(metadata, AttentionMetadata):
+            return Attention._unfused(*operands)
 
         def arguments(own: Attention, residual: Residual, data: AttentionMetadata, index: Array) -> tuple[Any, ...]:
             sizes = config.num_heads, config.num_kv_heads, config.head_dim
@@ -154,26 +167,13 @@ class Attention(Mixer, kind="attention"):
             return lambda *operands: ((results := kernel(*arguments(*operands)))[0], NewKV(*results[1:]))
 
         settings = {"window": self.window, "query_scale": config.query_scale, "cap": config.logit_cap}
-        given = arguments(*operands)
-        return FUSED_ATTENTION.select(context.backend, context.mesh, Mixer.added, fused, *given, **settings)(*operands)
+        backend, mesh, given = context.backend, context.mesh, arguments(*operands)
+        return FUSED_ATTENTION.select(backend, mesh, Attention._unfused, fused, *given, **settings)(*operands)
 
     def keys_values(self, context: ForwardContext, x: Array, places: Array) -> NewKV:
         """Returns the keys and values [B, T, K, D] of tokens that are only looked at, and have no queries."""
-        (key, value), turn = self._heads(context, x, self.key, self.value), self.rotation(places)
+        assert self.key is not None and self.value is not None
+        products, turn = context.project(x, self.key, self.value), self.rotation(places)
+        key, value = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in products)
         key = key if self.key_norm is None else self.key_norm(key)
         return NewKV((key if turn is None else turn.apply(key)).astype(context.dtype), value.astype(context.dtype))
-
-    def _heads(self, context: ForwardContext, x: Array, *linears: Linear | None) -> list[Any]:
-        """Returns [B, T, heads, D] for each linear layer, and None for None."""
-        results = iter(context.project(x, *filter(None, linears)))
-        return [linear and next(results).reshape(*x.shape[:2], -1, self.config.head_dim) for linear in linears]
-
-    def _normed_heads(self, query: Array, key: Array, query_norm: Norm, key_norm: Norm) -> list[Array]:
-        """One reduction serves both, which saves a launch. Each key stands beside its queries, in their shard."""
-        if self.config.joint_qk_norm:
-            pairs = (query_norm, query), (key_norm, key)
-            return [norm(x.reshape(*x.shape[:2], -1)).reshape(x.shape) for norm, x in pairs]
-        heads = jnp.concatenate([query.reshape(*key.shape[:3], -1, self.config.head_dim), key[:, :, :, None]], 3)
-        factors = inverse_rms(heads, self.norm_eps)
-        query *= factors[:, :, :, :-1].reshape(*query.shape[:3], 1)
-        return [query_norm.scaled(query), key_norm.scaled(key * factors[:, :, :, -1])]

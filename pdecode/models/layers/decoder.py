@@ -17,7 +17,7 @@ from pdecode.models.layers.inputs import PerLayerInput
 from pdecode.models.layers.mlp import MLP
 from pdecode.models.layers.moe import MoE
 from pdecode.models.placement import Placement
-from pdecode.ops import ForwardContext, Norm, Residual
+from pdecode.ops import ForwardContext, Norm, Residual, Stream
 
 MIXERS: dict[str, Any] = {}  # It holds each mixer's class under the `kind` that a configuration names.
 
@@ -52,10 +52,11 @@ class Mixer(struct.PyTreeNode, kw_only=True):
         """Returns what it adds to the residual stream, and what its pool would need to commit any of these tokens."""
         raise NotImplementedError
 
-    def added(self, residual: Residual, metadata: Any, index: Array) -> tuple[Array, Any]:
+    def added(self, residual: Residual, metadata: Any, index: Array) -> tuple[Stream, Any]:
         """Returns the residual stream after it, in place of what it adds. A subclass may fuse the steps."""
-        mixed, new_kv = self(residual.context, residual.normed, metadata, index)
-        return residual.plus(mixed), new_kv
+        residual, x = residual.opened()
+        mixed, new_kv = self(residual.context, x, metadata, index)
+        return residual.plus(mixed[None]), new_kv
 
     @property
     def settings(self) -> Any:
@@ -93,18 +94,24 @@ def pools_of(layers: Sequence[DecoderLayer]) -> tuple[PoolSpec, ...]:
     return tuple(PoolSpec(*pair) for pair in Counter(layer.mixer.cache_spec for layer in layers).items())
 
 
+# Layers whose mixers or incoming streams differ still share this half's trace.
+_after_mlp = jax.jit(lambda mlp, residual: mlp.added(residual), inline=False)
+
+
 @functools.partial(jax.jit, inline=False)
-def run_layer(context: ForwardContext, layer: DecoderLayer, x: Array, metadata: Any, index: Array) -> tuple[Array, Any]:
+def run_layer(
+    context: ForwardContext, layer: DecoderLayer, x: Stream, metadata: Any, index: Array
+) -> tuple[Stream, Any]:
     """Returns the residual stream after a layer, and its mixer's new cache entries. Equal layers are traced once."""
     with jax.named_scope("attention"):
         residual = Residual(context, x, layer.mixer_norm, layer.mixer_output_norm, layer.residual_scale)
         x, new_kv = layer.mixer.added(residual, metadata, index)
     with jax.named_scope("mlp"):
         residual = Residual(context, x, layer.mlp_norm, layer.mlp_output_norm, layer.residual_scale)
-        return layer.mlp.added(residual), new_kv
+        return _after_mlp(layer.mlp, residual), new_kv
 
 
-def run_layer_twice(context: ForwardContext, *operands: Any) -> tuple[Array, Any]:
+def run_layer_twice(context: ForwardContext, *operands: Any) -> tuple[Stream, Any]:
     """Is `run_layer`, but its gradient computes the layer again rather than keep what is inside it.
 
     XLA's CPU back end drops the barrier of `jax.checkpoint`, and merges the two runs. It cannot see into a branch.
@@ -113,7 +120,7 @@ def run_layer_twice(context: ForwardContext, *operands: Any) -> tuple[Array, Any
     if context.backend.device.platform != "cpu":
         return run(context, *operands)
 
-    def never(*operands: Any) -> tuple[Array, Any]:
+    def never(*operands: Any) -> tuple[Stream, Any]:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run, *operands))
 
     return lax.cond(lax.optimization_barrier(operands[-1]) >= 0, run, never, context, *operands)

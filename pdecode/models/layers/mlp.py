@@ -7,9 +7,10 @@ import jax
 from flax import struct
 from jax import Array
 
+from pallas_kernels.linear import Gating
 from pdecode.models.config import ModelConfig
 from pdecode.models.placement import Placement
-from pdecode.ops import ForwardContext, Linear, Residual
+from pdecode.ops import ForwardContext, Linear, Residual, Stream
 from pdecode.ops.fused import FUSED_MLP
 
 ACTIVATIONS: dict[str, Any] = {
@@ -34,18 +35,24 @@ class MLP(struct.PyTreeNode):
         return MLP(up, down, up if own.gated else None, own.activation)
 
     def __call__(self, context: ForwardContext, x: Array) -> Array:
-        activation = ACTIVATIONS[self.activation]
-        if self.gate is None:
-            return context.project(activation(context.project(x, self.up)[0]), self.down)[0]
-        gates, ups = context.project(x, self.gate, self.up)
-        return context.project(activation(gates) * ups, self.down)[0]
+        return context.project(self._hidden(context, x), self.down)[0]
 
-    def added(self, residual: Residual) -> Array:
+    def _hidden(self, context: ForwardContext, x: Array) -> Array:
+        activation, gating = ACTIVATIONS[self.activation], Gating.of(self.activation)
+        if self.gate is None:
+            return activation(context.project(x, self.up)[0])
+        if gating is not None:
+            return context.project_in_parts(x, self.gate, self.up, gating=gating)[0][0]
+        gates, ups = context.project(x, self.gate, self.up)
+        return activation(gates) * ups
+
+    def added(self, residual: Residual) -> Stream:
         """Returns the residual stream after it."""
 
-        def unfused(residual: Residual, linears: Any) -> Array:
-            mlp = self.replace(**dict(zip(("gate", "up", "down"), linears)))
-            return residual.plus(mlp(residual.context, residual.normed))
+        def unfused(residual: Residual, linears: Any) -> Stream:
+            context, mlp = residual.context, self.replace(**dict(zip(("gate", "up", "down"), linears)))
+            residual, x = residual.opened(context.dtype)
+            return residual.plus(context.project_in_parts(mlp._hidden(context, x), mlp.down)[0])
 
         backend, mesh = residual.context.backend, residual.context.mesh
         operands = residual, (self.gate, self.up, self.down)

@@ -13,13 +13,14 @@ from flax import struct
 from jax import Array, lax
 
 from pallas_kernels.launch import dot_transposed
+from pallas_kernels.linear import Gating
 from pdecode import sharding
 from pdecode.errors import SettingError
 from pdecode.models.config import ModelConfig, MoEConfig
 from pdecode.models.layers.mlp import MLP
 from pdecode.models.placement import Placement
-from pdecode.ops import Backend, ForwardContext, Norm, Residual, Weights, inverse_rms
-from pdecode.ops.moe import MOE, Gating, moe
+from pdecode.ops import Backend, ForwardContext, Norm, Residual, Stream, Weights, inverse_rms
+from pdecode.ops.moe import MOE, moe
 
 
 class Router(struct.PyTreeNode):
@@ -89,19 +90,22 @@ class MoE(struct.PyTreeNode):
         routing_weights = routing_weights if self.router.gains is None else routing_weights * self.router.gains[ids]
         ids = ids if context.token_mask is None else jnp.where(context.token_mask[..., None], ids, -1)
         gating = Gating.of(self.experts.activation, self.config.clamp)
+        assert gating is not None
         return moe(context, x, ids, routing_weights, self._matrices, gating)
 
-    def added(self, residual: Residual) -> Array:
+    def added(self, residual: Residual) -> Stream:
         """Returns the residual stream after it."""
-        context, x, normed = residual.context, residual.x, residual.normed
+        residual, normed = residual.opened()
+        return residual.plus(self._with_shared_expert(residual.context, residual.stream.total, normed)[None])
+
+    def _with_shared_expert(self, context: ForwardContext, x: Array, normed: Array) -> Array:
         shared: Any = self.shared_expert and self.shared_expert(context, normed)
         if (norms := self.norms) is not None:
             routed_by = x * inverse_rms(x, norms.input.eps) * x.shape[-1] ** -0.5
-            routed = self(context, context.normed(norms.input, x), routed_by)
-            return residual.plus(norms.dense_output(shared) + norms.output(routed))
+            return norms.dense_output(shared) + norms.output(self(context, context.normed(norms.input, x), routed_by))
         if self.shared_expert_gate is not None:
-            return residual.plus(self(context, normed) + shared * jax.nn.sigmoid(self.shared_expert_gate(normed)))
-        return residual.plus(self(context, normed))
+            return self(context, normed) + shared * jax.nn.sigmoid(self.shared_expert_gate(normed))
+        return self(context, normed)
 
 
 def read_by_a_token(tree: Any, size: Callable[[Any], float]) -> float:

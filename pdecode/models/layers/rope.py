@@ -1,7 +1,6 @@
 """Rotary position embeddings (arXiv 2104.09864), with the stretching of Llama 3, YaRN and LongRoPE."""
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,17 +8,7 @@ from jax import Array
 
 from pallas_kernels.launch import dot_transposed
 from pdecode.models.config import Rope
-
-
-class Rotation(NamedTuple):
-    cos: Array  # [B, T, 1, pairs] for the first dimensions of a head
-    sin: Array  # [B, T, 1, pairs]
-    query_scale: Array  # [B, T, 1, 1]
-
-    def apply(self, x: Array) -> Array:
-        pairs = self.cos.shape[-1]
-        first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1)
+from pdecode.ops.heads import Rotation
 
 
 def rotation(rope: Rope, head_size: int, positions: Array) -> Rotation:

@@ -6,11 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.linear import Gating
 from pdecode.native import calls
-from pdecode.ops import attention, delta_rule, fused, linear, moe, sparse_head, topk
+from pdecode.ops import attention, delta_rule, fused, linear, matmul, moe, sparse_head, topk
 from pdecode.ops.backend import Backend
 from pdecode.ops.operation import Kernel, Operation
 from pdecode.ops.quantization import Weights
+from pdecode.ops.residual import Residual, Stream
 
 _LEAST_GROUP = 32  # The columns that share a scale must be a multiple of this.
 
@@ -32,11 +34,19 @@ def _readable(matrices: Sequence[Weights], dtype: Any) -> bool:
     return all(x.group % _LEAST_GROUP == 0 if grouped else x.values.dtype.name in types for x, grouped in pairs)
 
 
-def _loras(residual: fused.Residual, linears: Sequence[linear.Linear]) -> list[tuple[Array, Array]]:
+def _matmul(x: Array, matrices: Sequence[Weights], gating: Gating | None, splits: int) -> list[Array]:
+    """The kernel skips a row of zeros, and so would leave out its bias."""
+    products = calls.matmul(x, [matrix._replace(bias=None) for matrix in matrices])
+    return matmul.gated(
+        [(y if w.bias is None else y + w.bias)[None] for y, w in zip(products, matrices)], gating, x.dtype
+    )
+
+
+def _loras(residual: Residual, linears: Sequence[linear.Linear]) -> list[tuple[Array, Array]]:
     return [(x.lora.down, x.lora.up) for x in linears if residual.context.uses_lora and x.lora is not None]
 
 
-def _can_fuse(residual: fused.Residual, linears: Sequence[linear.Linear]) -> bool:
+def _can_fuse(residual: Residual, linears: Sequence[linear.Linear]) -> bool:
     """Returns whether one call can run half a layer with these linear layers, of which the last gives its result."""
     context, norm, loras = residual.context, residual.norm, _loras(residual, linears)
     if context.dtype != "float32" or context.mesh is not None or context.token_mask is None:
@@ -45,30 +55,31 @@ def _can_fuse(residual: fused.Residual, linears: Sequence[linear.Linear]) -> boo
         return False
     alike = len({x.weights.kind for x in linears[:-1]}) == 1 and len(loras) in (0, len(linears))
     matrices = [x.weights for x in linears] + [Weights(x) for lora in loras for x in lora]
-    return alike and _readable(matrices, context.dtype) and all(x.order is None for x in linears)
+    return alike and _readable(matrices, context.dtype) and all(x.order is None and not x.fp8_inputs for x in linears)
 
 
 def _half(residual: Any, linears: Sequence[linear.Linear]) -> tuple[calls.Stream, list[Weights]]:
     context, norm = residual.context, residual.norm
     adapted = context.token_mask if context.lora_mask is None else context.lora_mask
     numbers, loras = (norm.eps, norm.offset, residual.scale), _loras(residual, linears)
-    stream = calls.Stream(residual.x, context.token_mask, norm.weight, *numbers, adapted, loras)
+    stream = calls.Stream(residual.stream.total, context.token_mask, norm.weight, *numbers, adapted, loras)
     return stream, [x.weights for x in linears]
 
 
-def _fused_attention(residual: fused.Residual, linears: Any, norms: Any, *rest: Any, **settings: Any) -> list[Array]:
-    return calls.mix(*_half(residual, linears), [norm and norm.weight for norm in norms], *rest, **settings)
+def _fused_attention(residual: Residual, linears: Any, norms: Any, *rest: Any, **settings: Any) -> list[Any]:
+    x, *new_kv = calls.mix(*_half(residual, linears), [norm and norm.weight for norm in norms], *rest, **settings)
+    return [Stream(x), *new_kv]
 
 
-def _can_fuse_attention(residual: fused.Residual, linears: Any, *rest: Any, **_: Any) -> bool:
-    return rest[-1].keys.shape[3] % 8 == 0 and _can_fuse(residual, linears)
+def _can_fuse_attention(residual: Residual, linears: Any, *rest: Any, **_: Any) -> bool:
+    return rest[-1].keys.shape[3] % 8 == 0 and not residual.context.fp8_cache and _can_fuse(residual, linears)
 
 
-def _fused_mlp(residual: fused.Residual, linears: Any, activation: str) -> Array:
-    return calls.feed_forward(*_half(residual, linears))
+def _fused_mlp(residual: Residual, linears: Any, activation: str) -> Stream:
+    return Stream(calls.feed_forward(*_half(residual, linears)))
 
 
-def _can_fuse_mlp(residual: fused.Residual, linears: Any, activation: str) -> bool:
+def _can_fuse_mlp(residual: Residual, linears: Any, activation: str) -> bool:
     return activation == "silu" and _can_fuse(residual, linears)
 
 
@@ -84,7 +95,7 @@ def _attention_lacks(backend: Backend, head_dim: int, dtype: Any, scoring: atten
     return None if head_dim % 8 == 0 and dtype == jnp.float32 else "float32, and heads of 8, 16, 24, ..."
 
 
-_offer(linear.MATMUL, calls.matmul, lambda x, matrices: _readable(matrices, x.dtype))
+_offer(matmul.MATMUL, _matmul, lambda x, matrices, **_: _readable(matrices, x.dtype))
 # XLA's CPU back end would widen a whole bfloat16 matrix before it gathered its rows.
 _offer(linear.EMBEDDING, calls.take_rows, lambda weight, _: weight.dtype == jnp.bfloat16, optional=True)
 _offer(topk.TOP_K, lambda values, wanted, k: calls.top_k(values, k, wanted))
@@ -99,4 +110,5 @@ _offer(fused.FUSED_ATTENTION, _fused_attention, _can_fuse_attention, optional=Tr
 attention.ATTENTION.kernels["native"] = attention.AttentionKernel(
     lambda _, inputs, sinks, plans, scoring: calls.attention(inputs, scoring.window, sinks, scoring.cap),
     _attention_lacks,
+    takes=lambda _, inputs: inputs.store is None or inputs.store.keys.dtype == jnp.float32,
 )
