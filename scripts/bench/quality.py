@@ -154,7 +154,7 @@ def print_perplexities(title: str, entrants: dict[str, Any], texts: list[np.ndar
 
 
 @benchmark
-def fp8(bench: Bench, count: int = 12) -> None:
+def narrow_types(bench: Bench, count: int = 12) -> None:
     """What a cache and activations in fp8 change, on the texts of `precision`.
 
     The fp8 weights are made here, with a scale for each row.
