@@ -18,8 +18,8 @@ from pdecode.training import draft_objective
 
 SAMPLES = tiny.ROOT / "tests" / "data" / "formats"
 ARGUMENTS = {
-    "load": "name dtype mesh adapter weights activations cache_dtype kernels draft draft_weights long_context "
-    "revision subfolder token",
+    "load": "name dtype mesh adapter weights activations cache_dtype kernels invariant draft draft_weights "
+    "long_context revision subfolder token",
     "shipped": "name",
     "save": "lm folder to overwrite",
     "generate": "lm prompt",
@@ -84,7 +84,8 @@ ARGUMENTS = {
     "Transformer": "embedding layers final_norm config",
 }
 ERRORS = "PdecodeError SettingError PromptError CheckpointError ConstraintError DataError DecodingError QueueFullError"
-MODEL = "model dtype weights activations cache-dtype adapter mesh kernels draft draft-weights long-context revision"
+MODEL = "model dtype weights activations cache-dtype invariant no-invariant "
+MODEL += "adapter mesh kernels draft draft-weights long-context revision"
 DECODING = f"{MODEL} method max-new-tokens temperature top-k top-p min-p repetition-penalty presence-penalty seed stop"
 DECODING += " raw system thinking logprobs head json-schema grammar regex skeleton"
 CONTROLS = "top-logprobs prompt-logprobs min-new-tokens banned logit-bias frequency-penalty"

@@ -58,6 +58,7 @@ class Inputs(NamedTuple):
     positions: Array  # [B, T]
     layer: Array  # [] which layer of the store to read
     store: Store | None = None
+    key_positions: Array | None = None  # [B, N] is given where the new keys are not the queries' own, as in `aligned`.
 
     @property
     def runs(self) -> int:
@@ -66,7 +67,8 @@ class Inputs(NamedTuple):
     def windowed_mask(self, window: int | None) -> Array:
         if window is None:
             return self.mask
-        return self.mask & (self.positions[:, :, None] - self.positions[:, None, :] < window)
+        keys = self.positions if self.key_positions is None else self.key_positions
+        return self.mask & (self.positions[:, :, None] - keys[:, None, :] < window)
 
     def seen_values(self) -> Array:
         """Returns the new values, with zeros for those that nothing sees: a weight of zero does not silence a NaN."""

@@ -21,7 +21,7 @@ from pallas_kernels.launch import Interpret, pad_to, power_of_two
 from pallas_kernels.mosaic import H100, ROWS, Chip
 
 _HEAD_SIZES = (64, 128, 256)
-_KEYS = 64  # in a block
+KEYS = 64  # in a block
 _WIDENED = 128  # columns of an fp8 block at a time
 _MOST_SPLITS = 66
 # Once the card is filled, a split must read so many times the bytes of its result, which is written and read again.
@@ -52,13 +52,13 @@ class Plan(NamedTuple):
 
 
 def _stages(head_size: int) -> int:
-    return max(_STAGE_BYTES // (4 * _KEYS * head_size), 2)
+    return max(_STAGE_BYTES // (4 * KEYS * head_size), 2)
 
 
 def shared_memory(head_size: int, chip: Chip) -> int:
     """Returns the bytes of a program, with what Mosaic and CUDA keep for themselves."""
-    weights = 0 if chip.has_wgmma else ROWS * _KEYS
-    return 2 * (head_size * (ROWS + 2 * _stages(head_size) * _KEYS) + weights) + 4096
+    weights = 0 if chip.has_wgmma else ROWS * KEYS
+    return 2 * (head_size * (ROWS + 2 * _stages(head_size) * KEYS) + weights) + 4096
 
 
 def lacks(head_size: int, dtype: Any, chip: Chip) -> str | None:
@@ -71,38 +71,38 @@ def lacks(head_size: int, dtype: Any, chip: Chip) -> str | None:
     )
 
 
-def tiling(inputs: Inputs, window: int | None, chip: Chip) -> Tiling:
+def tiling(inputs: Inputs, window: int | None, chip: Chip, block: int | None = None) -> Tiling:
     (batch, tokens, heads, dim), key_heads = inputs.queries.shape, inputs.keys.shape[2]
     rows = tokens // inputs.runs * heads // key_heads
     peers = min(power_of_two(pl.cdiv(rows, ROWS)), chip.peers)
     tiles = pl.cdiv(rows, peers * ROWS)
-    reach = 0 if inputs.store is None else min(inputs.store.capacity, window + _KEYS if window else math.inf)
+    reach = 0 if inputs.store is None else min(inputs.store.capacity, window + KEYS if window else math.inf)
     resident = chip.cores * min(chip.shared_memory // shared_memory(dim, chip), 2)  # registers allow no more
     programs = batch * key_heads * inputs.runs * tiles * peers
     worthwhile = max(2 * reach // (_READ_PER_WRITTEN * rows), pl.cdiv(chip.cores, programs))
-    splits = min(resident // programs, worthwhile, reach // _KEYS + 1, _MOST_SPLITS)
-    return Tiling(rows, peers, tiles, max(int(splits), 1), _stages(dim))
+    splits = min(resident // programs, worthwhile, reach // KEYS + 1, _MOST_SPLITS)
+    return Tiling(rows, peers, tiles, 1 if block else max(int(splits), 1), _stages(dim))
 
 
-def plan(inputs: Inputs, window: int | None, chip: Chip) -> Plan:
+def plan(inputs: Inputs, window: int | None, chip: Chip, block: int | None = None) -> Plan:
     """Plans the tiles. Of the queries, keys and values, only the shapes matter."""
-    cut, store, (batch, tokens) = tiling(inputs, window, chip), inputs.store, inputs.positions.shape
+    cut, store, (batch, tokens) = tiling(inputs, window, chip, block), inputs.store, inputs.positions.shape
 
     def by_row(x: Array, fill: int) -> Array:
         x = jnp.repeat(x, cut.rows * inputs.runs // tokens, 1).reshape(batch, inputs.runs, cut.rows, *x.shape[2:])
         return pad_to(x, 2, cut.peers * ROWS, constant_values=fill)
 
-    horizon, mask = by_row(inputs.horizons(window), BLIND), by_row(pad_to(inputs.windowed_mask(window), 2, _KEYS), 0)
+    horizon, mask = by_row(inputs.horizons(window), BLIND), by_row(pad_to(inputs.windowed_mask(window), 2, KEYS), 0)
     hidden = horizon.reshape(batch, inputs.runs, cut.tiles, -1).min(3)
     seen = mask.reshape(*hidden.shape, cut.peers * ROWS, -1).any(3)
     nothing = jnp.zeros((batch, 1, 1), jnp.int32)
     table, length = (nothing, nothing) if store is None else (store.safe_table(), store.lengths[..., None])
-    first = jnp.maximum(hidden + 1, 0) // _KEYS
-    stored = jnp.where(hidden + 1 < length, -(-length // _KEYS) - first, 0)
-    blocks = jnp.arange(seen.shape[3]) // _KEYS
+    first = jnp.maximum(hidden + 1, 0) // KEYS
+    stored = jnp.where(hidden + 1 < length, -(-length // KEYS) - first, 0)
+    blocks = jnp.arange(seen.shape[3]) // KEYS
     first_new, end_new = jnp.where(seen, blocks, len(blocks)).min(3), jnp.where(seen, blocks + 1, 0).max(3)
     fields = length, hidden, first, stored, first_new, stored + jnp.maximum(end_new - first_new, 0)
-    table = table if store is None else pad_to(table, 2, max(_KEYS // store.page_size, 1))
+    table = table if store is None else pad_to(table, 2, max(KEYS // store.page_size, 1))
     spans = jnp.stack(jnp.broadcast_arrays(*fields), -1).astype(jnp.int32)
     return Plan(horizon.astype(jnp.int32), mask.astype(jnp.int8), seen.astype(jnp.int32), spans, table)
 
@@ -123,18 +123,18 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
     mosaic.fetch(refs.queries.at[row, head, run, rows], queries, queries_arrived)
     length, hidden, first, stored, first_new, blocks = (refs.plan.spans[row, run, tile, i] for i in range(BLOCKS + 1))
     horizon = mosaic.read(refs.plan.horizon.at[row, run, rows], mosaic.column)
-    layer, piece, shape = refs.layer[0], _piece(refs.stored), (ROWS, _KEYS)
+    layer, piece, shape = refs.layer[0], _piece(refs.stored), (ROWS, KEYS)
 
     def locate(step: Array) -> tuple[Array, Array]:
         """Whether the step's block is a stored one, and its first key's index among its kind."""
         block = split + step * cut.splits
-        return block < stored, lax.select(block < stored, first + block, first_new + block - stored) * _KEYS
+        return block < stored, lax.select(block < stored, first + block, first_new + block - stored) * KEYS
 
     def start(step: Array, stage: Array, arrived: Any) -> None:
         is_stored, begin = locate(step)
 
         def copy(sources: Any, place: Any) -> None:
-            for offset in range(0, _KEYS, piece):
+            for offset in range(0, KEYS, piece):
                 index = place(begin + offset)
                 for source, target in zip(sources, stages):
                     mosaic.fetch(source.at[index], target.at[stage, pl.ds(offset, piece)], arrived, cut.peers)
@@ -159,12 +159,12 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
 
         def silence(kept: Array) -> None:
             """Zeros the values that no row sees, since a weight of zero does not silence a NaN."""
-            for part in (values.at[:, pl.ds(i, _KEYS)] for i in range(0, dim, _KEYS)):
+            for part in (values.at[:, pl.ds(i, KEYS)] for i in range(0, dim, KEYS)):
                 part[...] = jnp.where(kept, mosaic.matrix(part[...]), 0)
             mosaic.publish()
 
         def mask_stored(scores: Array) -> Array:
-            @pl.when((begin <= hidden) | (begin + _KEYS > length))
+            @pl.when((begin <= hidden) | (begin + KEYS > length))
             def _() -> None:
                 places = begin + mosaic.indices(shape, 0)
                 silence((places > hidden) & (places < length))
@@ -173,7 +173,7 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
             return jnp.where((slots > mosaic.across(horizon, shape)) & (slots < length), scores, -jnp.inf)
 
         def mask_new(scores: Array) -> Array:
-            block = pl.ds(begin, _KEYS)
+            block = pl.ds(begin, KEYS)
             silence(mosaic.across(mosaic.read(refs.plan.seen.at[row, run, tile, block], mosaic.column), shape) != 0)
             visible = mosaic.read(refs.plan.mask.at[row, run, rows, block], mosaic.matrix)
             return jnp.where(visible.astype(jnp.int32) != 0, scores, -jnp.inf)
@@ -203,7 +203,7 @@ def _kernel(cut: Tiling, cap: float | None, chip: Chip, at: list[Array], refs: _
 
 def _piece(stored: Any) -> int:
     """Returns the keys of one copy, which lie in one page."""
-    return math.gcd(_KEYS, stored[0].shape[3]) if stored else _KEYS
+    return math.gcd(KEYS, stored[0].shape[3]) if stored else KEYS
 
 
 def _average(results: Array, log_totals: Array, like: Any, interpret: Interpret) -> Array:
@@ -241,20 +241,25 @@ def attend(
     cap: float | None = None,
     with_log_totals: bool = False,
     chip: Chip = H100,
+    block: int | None = None,
 ) -> Any:
-    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window, chip)`, for callers that have it."""
+    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window, chip)`, for callers that have it.
+
+    Give `block`, which must be `KEYS`, for inputs that are `aligned` to it. The keys are then not split, since the
+    splits would depend on the batch.
+    """
     (batch, tokens, heads, dim), dtype, key_heads = inputs.queries.shape, inputs.queries.dtype, inputs.keys.shape[2]
     if need := lacks(dim, dtype, chip):
         raise ValueError(f"The Mosaic kernel needs {need}.")
-    cut, tiles = tiling(inputs, window, chip), plan(inputs, window, chip) if tiles is None else tiles
+    cut, tiles = tiling(inputs, window, chip, block), plan(inputs, window, chip, block) if tiles is None else tiles
     by_head = (batch, tokens, key_heads, heads // key_heads)
     queries = inputs.queries.reshape(*by_head, dim).swapaxes(1, 2).reshape(batch, key_heads, inputs.runs, -1, dim)
     stored = tuple((inputs.store or ())[:2])
     held = stored[0].dtype if stored else dtype
     new = tuple(mosaic.in_tiles(x.astype(held), 1) for x in (inputs.keys, inputs.values))
     refs = _Refs(inputs.layer.reshape(1), tiles, mosaic.in_tiles(queries, 3), new, stored)
-    stages, widened = [mosaic.tiled((cut.stages, _KEYS, dim), held)] * 2, [mosaic.tiled((_KEYS, dim), dtype)] * 2
-    barriers = mosaic.pipeline_barriers(cut.stages, 2 * _KEYS // _piece(stored), cut.peers)
+    stages, widened = [mosaic.tiled((cut.stages, KEYS, dim), held)] * 2, [mosaic.tiled((KEYS, dim), dtype)] * 2
+    barriers = mosaic.pipeline_barriers(cut.stages, 2 * KEYS // _piece(stored), cut.peers)
     results, log_totals = mosaic.launch(
         functools.partial(_kernel, cut, cap, chip),
         "block_masked_attention",

@@ -33,11 +33,11 @@ def scalar_bytes(inputs: Inputs) -> int:
     return 4 * (2 * round_up(pages, LANES) + 3 * LANES)
 
 
-def block_sizes(inputs: Inputs) -> Sizes:
+def block_sizes(inputs: Inputs, block: int | None = None) -> Sizes:
     _, tokens, heads, _ = inputs.queries.shape
     group = heads // inputs.keys.shape[2]
     per_head = min(round_up(tokens, 8), max(_TILE_QUERIES // group // 8 * 8, 8))
-    new = min(round_up(tokens, 16), LANES)
+    new = block or min(round_up(tokens, 16), LANES)
     return Sizes(group, within_a_run(per_head, inputs), new, LANES if inputs.store is None else inputs.store.page_size)
 
 
@@ -47,9 +47,9 @@ def heads_in_a_step(inputs: Inputs) -> int:
     return max(count for count in range(1, max(most, 1) + 1) if key_heads % count == 0)
 
 
-def plan(inputs: Inputs, window: int | None) -> Plan:
+def plan(inputs: Inputs, window: int | None, block: int | None = None) -> Plan:
     """A tile's rows go head after head, and its mask block after block: [B, tiles, blocks, tokens, LANES]."""
-    sizes = block_sizes(inputs)
+    sizes = block_sizes(inputs, block)
     tiles = cut(inputs, window, sizes)
     blocks = jnp.arange(tiles.seen.shape[2], dtype=jnp.int32)
     new = jnp.where(tiles.seen, blocks, len(blocks)).min(2), jnp.where(tiles.seen, blocks + 1, 0).max(2)
@@ -143,10 +143,14 @@ def attend(
     tiles: Plan | None = None,
     cap: float | None = None,
     with_log_totals: bool = False,
+    block: int | None = None,
 ) -> Any:
-    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window)`, for callers that have it."""
-    sizes, at_once, store = block_sizes(inputs), heads_in_a_step(inputs), list((inputs.store or ())[:2])
-    tiles = plan(inputs, window) if tiles is None else tiles
+    """Computes what `reference.attend` does. `tiles` is `plan(inputs, window)`, for callers that have it.
+
+    Give `block`, which must be the size of a page, for inputs that are `aligned` to it.
+    """
+    sizes, at_once, store = block_sizes(inputs, block), heads_in_a_step(inputs), list((inputs.store or ())[:2])
+    tiles = plan(inputs, window, block) if tiles is None else tiles
     queries, keys, values = _as_tiles(inputs, sizes)
     batch, key_heads, count, height, dim = queries.shape
 

@@ -52,7 +52,7 @@ def time_steps(
     """Times the automatic choice of kernels against plain XLA, and on a GPU under each setting of CUDA graphs."""
     model = model.located()
     graphs = list(GRAPH_OPTIONS) if model.device.platform == "gpu" else ["default"]
-    models = {"auto": model, "xla": model.replace(kernels="xla")}
+    models = {"auto": model, "xla": model.replace(kernels="xla", invariant=False)}
     if model.device.platform == "cpu":  # as `load` does for plain XLA, which is very slow on narrow weights
         models["xla"] = jax.tree.map(lambda x: x.astype(model.dtype) if x.dtype == jnp.bfloat16 else x, models["xla"])
 

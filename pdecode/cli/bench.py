@@ -57,7 +57,17 @@ def bench(
 ) -> None:
     """Time the methods side by side on this model and device."""
     if report is not None:
-        others = prompts, method, shape, width, context, given["adapter"], given["draft"], given["mesh"]
+        others = (
+            prompts,
+            method,
+            shape,
+            width,
+            context,
+            given["adapter"],
+            given["draft"],
+            given["mesh"],
+            given["invariant"] is not None,
+        )
         usual = all(given[name] == "auto" for name in ("dtype", "weights", "activations", "cache_dtype", "kernels"))
         if any(others) or not usual or given["model"] != flags.DEFAULT_MODEL or as_json:
             raise pdecode.SettingError("--report makes its own models and prompts, and takes only --size.")
@@ -128,6 +138,7 @@ def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, 
     from pdecode.bench.models import SHAPES, shape_config
     from pdecode.bench.steps import bandwidth_probe, time_steps
     from pdecode.checks import check_choice
+    from pdecode.decoding.invariance import with_invariance
     from pdecode.loading.placement import check_room, choose_placement, for_checkpoint
     from pdecode.models import abstract_model, random_model
     from pdecode.sharding import make_mesh
@@ -141,5 +152,5 @@ def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, 
     placement = for_checkpoint(placement, "bfloat16")
     check_room(abstract_model(shape_config(shape), placement))
     config, sizes = shape_config(shape), (widths, contexts, bandwidth_probe()())
-    rows = list(time_steps(random_model(config, placement), *sizes))
+    rows = list(time_steps(with_invariance(random_model(config, placement), given["invariant"]), *sizes))
     return {"rows": rows, "kernel_rows": list(time_kernels(config, placement.dtype, *sizes))}

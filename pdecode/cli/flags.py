@@ -33,6 +33,10 @@ Dtype = Annotated[str, Option(help="The arithmetic: auto, float32 or bfloat16.")
 Weights = Annotated[str, Option(help="auto; int8 or int4 for a smaller, lossy model; or float32.")]
 Activations = Annotated[str, Option(help="auto, or fp8 for an fp8 checkpoint, which is lossy.")]
 CacheDtype = Annotated[str, Option(help="auto, or fp8 for a smaller, lossy KV cache.")]
+Invariant = Annotated[
+    bool | None,
+    Option("--invariant/--no-invariant", help="The same bits in any batch. By default, where that is cheap."),
+]
 Adapter = Annotated[str | None, Option(help="A folder from `pdecode train`, or a PEFT LoRA.")]
 Draft = Annotated[str | None, Option(help="A smaller model with the same tokens, a drafter, or native.")]
 DraftWeights = Annotated[str, Option(help="auto, or int8 or int4, which cannot change the output.")]
@@ -67,7 +71,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
     pdecode.enable_compilation_cache()
     names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights", "long_context", "revision"
-    chosen = {name: flags[name] for name in (*names, "activations", "cache_dtype") if name in flags}
+    chosen = {name: flags[name] for name in (*names, "activations", "cache_dtype", "invariant") if name in flags}
     return _noting(pdecode.load, flags["model"], mesh=flags.get("mesh"), **chosen)
 
 

@@ -63,6 +63,7 @@ def info(
         "devices": dict(Counter(present.device_kind for present in jax.devices())),
         "target": {"name": target.name, "platform": target.platform},
         "kernels": {**_kernels(placement, needs and needs.config), "native": cpu_kernels},
+        "invariance": _invariance(placement, needs and needs.config),
         "memory": {"available": target.memory},
     }
     largest = {}
@@ -90,9 +91,33 @@ def _kernels(placement: Any, config: Any) -> dict[str, str]:
     scoring = attention.Scoring(None, *(config.attention.sinks, config.attention.logit_cap) if config else ())
     head_dim = config.attention.head_dim if config else _USUAL_HEAD_SIZE
     needs = attention.needs(head_dim, placement.dtype, backend, scoring)
-    needs["native"] = needs["native"] or ("a cache in float32" if placement.fp8_cache else None)
     products = backend.summary({"mosaic": None if backend.chip.multiplies(placement.dtype) else "bfloat16"})
     return products | {"attention": backend.summary(needs)["attention"]} | backend.reasons(needs)
+
+
+def _invariance(placement: Any, config: Any) -> dict[str, str]:
+    """Says whether a token's logits are the same bits in every pass. A model's odd sizes may yet stand in the way."""
+    from pdecode.ops import Backend
+
+    chosen, recurrent = _kernels(placement, config)["backend"], config is not None and bool(config.recurrence.layers)
+    possible = Backend(placement.kernels, placement.device, invariant=True).candidates
+    if chosen not in possible or (config is not None and not config.autoregressive):
+        return {
+            "holds": "no",
+            "why": "only the CPU's, Mosaic's and the TPU's kernels can promise it, for causal models",
+        }
+    if chosen != "native":
+        if config is not None and config.recurrence.delta:
+            return {"holds": "no", "why": "the delta rule has no kernel here"}
+        return {
+            "holds": "with invariant=True, or by default if tuning finds that it costs under 5%",
+            "why": f"the {chosen} kernels can promise it",
+        }
+    holds = "across batches" if recurrent else "across batches, trees, chunks and score"
+    return {
+        "holds": holds if placement.mesh is None else f"{holds}, with invariant=True",
+        "why": "the CPU's kernels sum in one order",
+    }
 
 
 def _parse_bytes(text: str) -> int:

@@ -28,6 +28,7 @@ def model_options(
     draft_weights: flags.DraftWeights = "auto",
     mesh: flags.Mesh = None,
     kernels: flags.Kernels = "auto",
+    invariant: flags.Invariant = None,
     long_context: flags.LongContext = False,
     revision: flags.Revision = None,
 ) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.launch import power_of_two
 from pallas_kernels.linear.reference import MOST_WIDENED
@@ -84,6 +85,11 @@ class Footprint:
         prefill = at_once * (activations + 2 * new_kv + 8 * config.num_layers * config.per_layer_input_size)
         if self.widens:
             prefill += _WIDENED_AT_ONCE * MOST_WIDENED
+        if model.invariant and not model.skips_padding:  # Each node, and each run of a chunk, gets its text's end.
+            ends = (trees + at_once // device.run_size(False)) * (self.pass_width + 2 * layout.page_size)
+            prefill += (
+                ends * 2 * config.attention.num_kv_heads * config.attention.head_dim * jnp.dtype(model.dtype).itemsize
+            )
         plain = _LOGIT_COPIES * max(own * max(2 * config.canvas, 1), model.device.free_width)
         wide = _LOGIT_COPIES * trees
         scored = max(plain, wide, at_once if self.follows_prompts else 0)  # It may learn from a chunk's logits.

@@ -79,7 +79,8 @@ def _score(
         text, lengths = place(jnp.pad(text, [(0, 0), (0, targets.shape[1])]), targets, starts), starts + counts
     text = jnp.where(jnp.arange(text.shape[1]) < lengths[:, None], text, 0)
     places = starts[:, None] + jnp.arange(targets.shape[1])
-    hidden = model.forward(None, ForwardBatch.chain(text, jnp.zeros_like(lengths)), remat=True).hidden
+    batch = ForwardBatch.chain(text, jnp.zeros_like(lengths))._replace(only_chains=True)
+    hidden = model.forward(None, batch, remat=True).hidden
     before = at_places(hidden, jnp.maximum(places - 1, 0))
     scores = _in_chunks(model, before, targets, jnp.repeat(temperature, len(text) // temperature.size))
     known = ((text >= 0) & (text < model.config.vocab_size)).all(1, keepdims=True)  # traced code cannot raise
@@ -92,7 +93,7 @@ def _in_chunks(model: PagedModel, hidden: Array, targets: Array, temperature: Ar
 
     @jax.checkpoint
     def of_chunk(chunk: tuple[Array, Array]) -> Array:
-        return log_probability(model.logits(chunk[0]) / temperature[:, None, None], chunk[1])
+        return log_probability(model.logits(chunk[0]) / temperature[:, None, None], chunk[1], model.backend)
 
     chunks = (pad_to(x, 1, size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets))
     return lax.map(of_chunk, tuple(chunks)).swapaxes(0, 1).reshape(batch, -1)[:, :width]

@@ -134,7 +134,9 @@ class Rows(struct.PyTreeNode):
 
     def draw(self, allowed: Array | None = None) -> Draw:
         history = History(self.text, self.lengths, self.prompt_lengths, self.stop_tokens, self.bias)
-        return Draw(self.sampler, self.produced, history, self.banned, self.vocab, allowed, wide=self.wide)
+        return Draw(
+            self.sampler, self.produced, history, self.banned, self.vocab, allowed, None, self.wide, self.backend
+        )
 
     def may_contain(self, tokens: Array) -> Array:
         """Returns whether each of one row's `tokens` is in its text. Ids share slots, so a few others are too."""

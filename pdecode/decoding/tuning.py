@@ -21,6 +21,7 @@ from pdecode.sampling import ranking
 
 PASSES = 8  # in one timed call
 _WIDTHS, _CONTEXT = (1, 32, 128, 512), 1024
+_WIDEST_TREE = 128  # A wider pass stands for a chunk of prefill.
 _GRAPHS = "xla_gpu_enable_command_buffer"
 GRAPH_OPTIONS: dict[str, dict[str, str]] = {
     "default": {},  # A loop then asks the host at each trip whether to go on.
@@ -51,11 +52,16 @@ def pass_cost(model: PagedModel, tokens: int) -> float:
 
     Where it has not been measured and cannot be now, it is calculated.
     """
-    found = _timings("passes by width", model, _time_widths)
-    if not found or not all(map(math.isfinite, found.values())):
+    if not (found := seconds_by_width(model)):
         return model.pass_cost(tokens)
     costs = np.maximum.accumulate([found[str(width)] for width in _WIDTHS]) / found["1"]
     return float(np.interp(tokens, _WIDTHS, costs) * max(tokens / _WIDTHS[-1], 1))
+
+
+def seconds_by_width(model: PagedModel) -> Timings | None:
+    """Returns the measured time of a pass at a few widths, or None."""
+    found = _timings("passes by width", model, _time_widths)
+    return found if found and all(map(math.isfinite, found.values())) else None
 
 
 def graphs_for(model: PagedModel) -> str:
@@ -92,7 +98,8 @@ def run_passes(model: PagedModel, cache: Cache, tokens: Array) -> tuple[Cache, A
 
     def one(_: Array, carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
         cache, tokens = carry
-        hidden, new_kv, _ = model.forward(cache, ForwardBatch.chain(tokens, cache.lengths))
+        batch = ForwardBatch.chain(tokens, cache.lengths)._replace(only_chains=tokens.size > _WIDEST_TREE or None)
+        hidden, new_kv, _ = model.forward(cache, batch)
         best = ranking.argmax(model.logits(hidden))
         # The tokens stay unlike each other, so that they choose unlike experts.
         tokens = lax.cond(best[0, 0] >= 0, lambda: (tokens + best) % model.config.vocab_size, lambda: tokens)

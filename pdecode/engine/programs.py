@@ -180,7 +180,8 @@ def score(model: PagedModel, hidden: Array, places: Array, targets: Array, lists
     A place of -1 is none.
     """
     hidden = jnp.where(places[..., None] < 0, 0, at_places(hidden, places))  # the CPU's kernel skips rows of zeros
-    return sharding.replicate(scores_of(model.logits(hidden), targets, listed(model), jnp.bool_(lists)), model.mesh)
+    scores = scores_of(model.logits(hidden), targets, listed(model), jnp.bool_(lists), model.backend)
+    return sharding.replicate(scores, model.mesh)
 
 
 @functools.partial(jax.jit, donate_argnums=1)

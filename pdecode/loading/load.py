@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from pallas_kernels.launch import round_up
 from pdecode.checks import check_choice
 from pdecode.decoding.footprint import Footprint
+from pdecode.decoding.invariance import with_invariance
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.errors import CheckpointError, SettingError
@@ -51,6 +52,7 @@ def load(
     activations: str = "auto",
     cache_dtype: str = "auto",
     kernels: str = "auto",
+    invariant: bool | None = None,
     draft: Location | None = None,
     draft_weights: str = "auto",
     long_context: bool = False,
@@ -74,6 +76,9 @@ def load(
         kernels: "auto", or one back end, which then runs or fails: "xla", "native", "tpu", "jax-tpu", "mosaic",
             "triton", "cudnn", or "gpu" for the first of Mosaic and Triton that fits. "tpu-interpret", "gpu-interpret"
             (Triton's kernels) and "mosaic-interpret" run the kernels slowly on any device.
+        invariant: True makes a token's logits the same bits in any batch, tree or chunk, and refuses a model or a
+            device that cannot promise it. False allows any back end. By default an accelerator is invariant where its
+            tuning shows that this costs under 5%. The CPU's kernels are invariant in any case.
         draft: A smaller model with the same tokens, a drafter that was trained for this one, or "native" for the
             model's own multi-token prediction (MTP) head. It cannot change the output.
         draft_weights: The draft's own `weights`.
@@ -94,6 +99,7 @@ def load(
     placement = choose_placement(dtype, weights, kernels, make_mesh(mesh), cache_dtype=cache_dtype)
     check_choice("activations", activations, ("auto", "fp8"))
     check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
+    check_choice("invariant", invariant, (None, True, False))
     check_choice("long_context", long_context, (True, False))
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
     if (kind := str(folders.kind_of(folder))) in extras and extras[kind] is None:
@@ -115,6 +121,7 @@ def load(
     lm = _read(target, placement)
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
     lm = lm.replace(model=with_fp8_inputs(lm.model)) if activations == "fp8" else lm
+    lm = lm.replace(model=with_invariance(lm.model, invariant))
     if draft is not None:
         with _serving(draft, lm.name):
             lm = lm.replace(model=lm.model.replace(draft=_read_draft(lm, draft, target, draft_storage)))

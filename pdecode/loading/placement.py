@@ -5,7 +5,6 @@ from typing import Any
 
 from pdecode.checks import check_choice
 from pdecode.devices import Device
-from pdecode.errors import SettingError
 from pdecode.models import Placement, Transformer, bytes_per_device
 from pdecode.models.memory import check_fits
 from pdecode.ops import GROUPS, Backend
@@ -21,8 +20,6 @@ def choose_placement(
     check_choice("cache_dtype", cache_dtype, ("auto", "fp8"))
     device = target or Device.of_mesh(mesh)
     Backend(kernels, device).check()
-    if cache_dtype == "fp8" and kernels == "native":
-        raise SettingError("The CPU's attention kernel reads no fp8 cache. With cache_dtype='fp8', use kernels='auto'.")
     dtype = device.dtype if dtype == "auto" else dtype
     # An accelerator's compiler folds a row's scale into the product. It has no such rule for groups.
     grouped = weights == "int4" or device.platform == "cpu"

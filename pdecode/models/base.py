@@ -34,6 +34,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
         target: Its device. None stands for wherever the weights are.
         gated: Whether LoRAs act on a block's slots only.
         training: See `Backend`.
+        invariant: Likewise. The CPU's kernels are invariant even without it.
     """
 
     config: ModelConfig = struct.field(pytree_node=False)
@@ -45,6 +46,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     spelling: Spelling = struct.field(pytree_node=False, default=Spelling())
     gated: bool = struct.field(pytree_node=False, default=False)
     training: bool = struct.field(pytree_node=False, default=False)
+    invariant: bool = struct.field(pytree_node=False, default=False)
     draft: Draft | None = None
 
     @property
@@ -106,7 +108,8 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     @property
     def formats(self) -> str:
         """The types of its arithmetic, its cache and its weights, in words."""
-        return f"{self.dtype}{' with an fp8 cache' * self.fp8_cache} and weights in {self.anchor.dtype}"
+        extras = ", an fp8 cache" * self.fp8_cache + ", invariant" * self.invariant
+        return f"{self.dtype}{extras}, weights in {self.anchor.dtype}"
 
     def without_draft(self) -> Self:
         """Returns the model alone, for gradients and for methods that use no draft."""
@@ -126,7 +129,7 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
 
     @property
     def backend(self) -> Backend:
-        return Backend(self.kernels, self.device, self.training)
+        return Backend(self.kernels, self.device, self.training, self.invariant and not self.training)
 
     def context(self, batch: ForwardBatch) -> ForwardContext:
         """Returns what the operations of a pass over this batch have in common."""

@@ -22,6 +22,7 @@ class ForwardBatch(NamedTuple):
             does one for a recurrent model that is given no cache.
         expected: [B, T, E] marks a canvas to denoise. It is the `blend` of the last prediction, or zeros.
         sections: In a flat batch, the `flat.Section`s that it was made of.
+        only_chains: True says what `segment_ids` would: that it holds only chains, which are cheaper to make invariant.
     """
 
     tokens: Array
@@ -33,6 +34,7 @@ class ForwardBatch(NamedTuple):
     segment_ids: Array | None = None
     expected: Array | None = None
     sections: tuple[Any, ...] = ()
+    only_chains: bool | None = None
 
     @staticmethod
     def chain(tokens: Array, starts: Array) -> "ForwardBatch":
@@ -40,6 +42,10 @@ class ForwardBatch(NamedTuple):
         rows, width = tokens.shape
         mask = jnp.broadcast_to(jnp.tri(width, dtype=bool), (rows, width, width))
         return ForwardBatch(tokens, starts[:, None] + jnp.arange(width, dtype=jnp.int32), mask)
+
+    @property
+    def holds_only_chains(self) -> bool:
+        return self.only_chains is not None or (self.segment_ids is not None and not self.sections)
 
     def only(self, real: Array) -> "ForwardBatch":
         """Returns the batch with the tokens that are not `real` [B, T], or [B, 1], made padding."""

@@ -24,6 +24,7 @@ from pdecode.ops import Linear, Norm, Stream, quantization
 from pdecode.ops.linear import project
 from pdecode.ops.matmul import summed
 from pdecode.ops.residual import add_and_norm
+from pdecode.ops.totals import unfused
 
 
 class Transformer(PagedModel):
@@ -59,7 +60,7 @@ class Transformer(PagedModel):
 
     @property
     def skips_padding(self) -> bool:
-        return self.backend.has_linear_kernel and self.dtype == "float32" and not self.fp8_cache
+        return self.backend.has_linear_kernel
 
     def without_layers(self) -> "Transformer":
         return self.replace(layers=())
@@ -129,7 +130,7 @@ class Transformer(PagedModel):
             if layer.per_layer_input is not None and inputs is not None:
                 stream = Stream(layer.per_layer_input.added(context, stream.total, inputs[:, :, at]))
             multiplier = layer.multiplier if batch.expected is None else layer.canvas_multiplier
-            states.append(stream := stream if multiplier is None else Stream(stream.total * multiplier))
+            states.append(stream := stream if multiplier is None else Stream(unfused(stream.total * multiplier)))
         scale = self.config.logit_scale
         x, hidden = add_and_norm(context, stream, self.final_norm, self.dtype if scale == 1 else "float32")
         chosen = jnp.stack([states[at + (at >= 0)].total for at in layers], 2) if layers else x[:, :, None][:, :, :0]
@@ -151,7 +152,7 @@ class Transformer(PagedModel):
             tokens = jnp.where(batch.masked, config.mask_token, tokens)
         look_up = functools.partial(self.embedding.rows, backend=self.backend)
         x = block_inputs.with_masks(look_up(tokens), batch, look_up, self.mask_embedding, self.mask_offsets)
-        x *= config.embedding_scale
+        x = unfused(x * config.embedding_scale)
         if self.positions is not None:
             x += self.positions.rows(jnp.clip(places, 0, config.max_model_len - 1), self.backend)
         return sharding.constrain_rows(x, self.mesh)

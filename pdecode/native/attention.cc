@@ -2,11 +2,15 @@
 //
 // Queries that see the same keys go through them together. So rows whose texts begin with the same pages go through
 // those as one, and then each through its own.
+//
+// The keys are cut into blocks by their positions, whether they are stored or new, and taken in the order of those. So
+// a query's result is the same bits in any batch, tree or chunk.
 
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
+#include "narrow.h"
 #include "parallel.h"
 #include "softmax.h"
 
@@ -34,7 +38,9 @@ class Lanes {
       : p_(p), head_(head) {
     const int64_t group = p.heads / p.kv_heads, dim = p.dim;
     const int64_t vectors = dim * Softmax::kQueries / kLanes;
-    storage.assign(2 * vectors, Floats{});
+    storage.resize(2 * vectors + (p.store.precision == kFloat32Precision ? 0 : 2 * kKeys * dim / kLanes));
+    std::fill_n(storage.data(), 2 * vectors, Floats{});
+    widened_ = reinterpret_cast<float*>(storage.data() + 2 * vectors);
     float* queries = reinterpret_cast<float*>(storage.data());
     softmax.queries = storage.data(), softmax.sums = storage.data() + vectors, softmax.dim = dim, softmax.count = 0;
     softmax.cap = p.cap;
@@ -65,38 +71,56 @@ class Lanes {
   // A last block that is not full stays waiting.
   void AddStored(const int32_t* table, int64_t from, int64_t to) {
     const Store& s = p_.store;
+    const int64_t dim = p_.dim, bytes = dim * BytesOf(s.precision);
     auto place = [&](int64_t position) {
       const int64_t page = std::clamp<int64_t>(table[position / s.page_size], 0, s.pages - 1);
-      return ((page * p_.kv_heads + head_) * s.page_size + position % s.page_size) * p_.dim;
+      return ((page * p_.kv_heads + head_) * s.page_size + position % s.page_size) * bytes;
     };
     if (const int64_t first = std::max(from, earliest_); first < to)  // later blocks are asked for by the one before
-      for (int64_t at = place(first), end = at + std::min<int64_t>(to - first, kKeys) * p_.dim; at < end; at += 16)
+      for (int64_t at = place(first), end = at + std::min<int64_t>(to - first, kKeys) * bytes; at < end; at += 64)
         __builtin_prefetch(s.keys + at), __builtin_prefetch(s.values + at);
     for (int64_t position = std::max(from, earliest_); position < to;) {
-      const int64_t end = std::min(to, (position / s.page_size + 1) * s.page_size);
-      for (int64_t at = place(position); position < end; at += p_.dim) {
-        for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] = horizon_[n] < int32_t(position);
-        softmax.keys[softmax.count] = s.keys + at, softmax.values[softmax.count] = s.values + at;
-        ++position;
-        if (++softmax.count < kKeys) continue;
-        const int64_t next = position < to ? place(position) : at;
-        softmax.Flush(s.keys + next, s.values + next);
+      const int64_t at = place(position);
+      const int64_t end = std::min({to, (position / s.page_size + 1) * s.page_size, (position / kKeys + 1) * kKeys});
+      const float *key = reinterpret_cast<const float*>(s.keys + at), *value = reinterpret_cast<const float*>(s.values + at);
+      if (s.precision != kFloat32Precision) {
+        float* const spare = widened_ + softmax.count * dim;
+        Widen(s.precision, s.keys + at, (end - position) * dim, spare), key = spare;
+        Widen(s.precision, s.values + at, (end - position) * dim, spare + kKeys * dim), value = spare + kKeys * dim;
       }
+      for (block_ = position / kKeys; position < end; ++position, key += dim, value += dim) {
+        for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] = horizon_[n] < int32_t(position);
+        softmax.keys[softmax.count] = key, softmax.values[softmax.count++] = value;
+      }
+      if (position % kKeys) continue;
+      const int64_t next = position < to ? place(position) : at;
+      softmax.Flush(reinterpret_cast<const float*>(s.keys + next), reinterpret_cast<const float*>(s.values + next));
     }
   }
 
   // For lanes of one row.
   void AddNew() {
-    const int64_t row = token_[0] / p_.tokens;
-    for (int64_t key = 0; key < p_.tokens; ++key) {
-      int32_t allowed[N * kLanes] = {}, any = 0;
-      for (int i = 0; i < lanes_; ++i) any |= allowed[i] = -int(p_.mask[token_[i] * p_.tokens + key]);
-      if (!any) continue;
-      const int64_t index = row * p_.tokens + key, at = (index * p_.kv_heads + head_) * p_.dim;
+    const int64_t first = token_[0] / p_.tokens * p_.tokens;
+    const int32_t* positions = p_.positions + first;
+    thread_local std::vector<int32_t> seen;
+    seen.clear();
+    for (int64_t key = 0; key < p_.tokens; ++key)
+      for (int64_t token = token_[lanes_ - 1]; token >= token_[0]; --token)
+        if (p_.mask[token * p_.tokens + key]) {
+          seen.push_back(key);
+          break;
+        }
+    auto earlier = [&](int32_t a, int32_t b) { return positions[a] < positions[b]; };
+    if (!std::is_sorted(seen.begin(), seen.end(), earlier)) std::stable_sort(seen.begin(), seen.end(), earlier);
+    for (const int32_t key : seen) {
+      if (positions[key] / kKeys != block_ || softmax.count == kMostKeys) Flush();
+      block_ = positions[key] / kKeys;
+      int32_t allowed[N * kLanes] = {};
+      for (int i = 0; i < lanes_; ++i) allowed[i] = -int(p_.mask[token_[i] * p_.tokens + key]);
       std::memcpy(softmax.visible[softmax.count], allowed, sizeof allowed);
-      for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] &= horizon_[n] < p_.positions[index];
-      softmax.keys[softmax.count] = p_.keys + at, softmax.values[softmax.count] = p_.values + at;
-      if (++softmax.count == kKeys) Flush();
+      for (int n = 0; n < N; ++n) softmax.visible[softmax.count][n] &= horizon_[n] < positions[key];
+      const int64_t at = ((first + key) * p_.kv_heads + head_) * p_.dim;
+      softmax.keys[softmax.count] = p_.keys + at, softmax.values[softmax.count++] = p_.values + at;
     }
   }
 
@@ -118,6 +142,8 @@ class Lanes {
   const Problem& p_;
   const int64_t head_;
   int lanes_ = 0;
+  int64_t block_ = 0;  // of the keys that wait
+  float* widened_;     // a block of a narrow cache
   int64_t token_[N * kLanes], offset_[N * kLanes], earliest_ = INT32_MAX;
   Ints horizon_[N] = {};  // a key at this position or before is out of the window
 };
@@ -159,10 +185,10 @@ void AttendBundle(const Problem& p, int64_t head, const Bundle& bundle) {
     finish(*unit, &common, lane, bundle.shared);
 }
 
-// The keys that two units share from the start, in whole pages.
+// The keys that two units share from the start, in whole pages and whole blocks.
 inline int64_t Shared(const Unit& a, const Unit& b, int64_t page_size) {
   const int64_t pages = std::min(a.length, b.length) / page_size;
-  return (std::mismatch(a.table, a.table + pages, b.table).first - a.table) * page_size;
+  return (std::mismatch(a.table, a.table + pages, b.table).first - a.table) * page_size / kKeys * kKeys;
 }
 
 // Leaves padding out, and gives it zeros.

@@ -29,7 +29,9 @@ from pdecode.filesystem import replacing
 from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
-_TARGETS = "matmul chosen_rows take_rows top_k contenders attention mix feed_forward experts delta_rule delta_commit"
+_TARGETS = (
+    "matmul chosen_rows take_rows top_k totals contenders attention mix feed_forward experts delta_rule delta_commit"
+)
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
 _UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2", "delta.cc": "-O3"}
 _INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first

@@ -12,6 +12,7 @@ from pallas_kernels.attention import Inputs
 
 GROUPS = {"int8": 64, "int4": 32}  # the columns that share a scale, as in formats.h
 _NO_WINDOW = 2**30
+_PRECISIONS, _TERMS = ("float32", "bfloat16", "fp8"), ("values", "squares", "exponentials")  # as in kernels.h
 
 Weights = tuple[Any, Any, Any, Any]  # These are the values, scale, bias and zero points of `ops.quantization.Weights`.
 
@@ -25,6 +26,7 @@ class Stream(NamedTuple):
     epsilon: float
     offset: float
     scale: float  # of what the half adds
+    dtype: str  # to which the products' inputs are rounded
     adapted: Array  # [B, T] the tokens that the LoRAs act on
     loras: Sequence[tuple[Array, Array]]  # down and up, for each of the half's matrices or for none
 
@@ -74,6 +76,10 @@ def top_k(values: Array, k: int, wanted: Array | None = None) -> tuple[Array, Ar
     return best, ids
 
 
+def totals(x: Array, of: str) -> Array:
+    return _call("totals", [(*x.shape[:-1], 1)], _floats(x), terms=np.int32(_TERMS.index(of)))[0]
+
+
 def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots: int) -> tuple[Array, Array]:
     """Returns the ids [B, slots] and the number [B] of the tokens that may have the largest logit. See kernels.h."""
     shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((len(centres), slots), (len(centres),))]
@@ -82,7 +88,8 @@ def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots
 
 
 def attention(inputs: Inputs, window: int | None, sinks: Array | None = None, cap: float | None = None) -> Array:
-    return _attend("attention", [inputs.queries.shape], inputs, window, cap, inputs[:3], _floats(sinks))[0]
+    [result] = _attend("attention", [inputs.queries.shape], inputs, window, cap, _floats(*inputs[:3], sinks))
+    return result.astype(inputs.queries.dtype)
 
 
 def mix(
@@ -95,6 +102,7 @@ def mix(
     window: int | None,
     query_scale: float,
     cap: float | None,
+    fp8_cache: bool,
 ) -> list[Array]:
     """Returns the stream after attention, and the new keys and values.
 
@@ -107,7 +115,9 @@ def mix(
     shapes = [stream.x.shape, inputs.keys.shape, inputs.keys.shape]
     attributes["query_scale"] = np.float32(query_scale)
     attributes["pairs"] = np.int32(rotation[0].shape[-1] if rotation else 0)
-    return _attend("mix", shapes, inputs, window, cap, operands, turning, _floats(sinks), **attributes)
+    attributes["cached"] = np.int32(_PRECISIONS.index("fp8" if fp8_cache else "float32"))
+    x, *new = _attend("mix", shapes, inputs, window, cap, operands, turning, _floats(sinks), **attributes)
+    return [x, *(own.astype(stream.dtype) for own in new)]
 
 
 def feed_forward(stream: Stream, matrices: Sequence[Weights]) -> Array:
@@ -140,7 +150,10 @@ def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, A
     loras = (stream.adapted, [(x, None, None, None) for lora in stream.loras for x in lora]) if stream.loras else ()
     operands = _floats(stream.x), stream.real, _floats(stream.norm), loras, *map(_checked, matrices)
     attributes = {name: np.float32(getattr(stream, name)) for name in ("epsilon", "offset", "scale")}
-    return operands, attributes | {"loras": np.int32(len(stream.loras))}
+    return operands, attributes | {
+        "loras": np.int32(len(stream.loras)),
+        "operands": np.int32(_PRECISIONS.index(stream.dtype)),
+    }
 
 
 def _attend(

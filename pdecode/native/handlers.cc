@@ -50,7 +50,8 @@ struct Call {
 
   layer::Norm NextNorm() { return {Data<float>(Next()), Attribute<float>("epsilon"), Attribute<float>("offset")}; }
   layer::Stream NextStream() {
-    layer::Stream stream{NextRows(), Data<bool>(Next()), NextNorm(), Attribute<float>("scale"), Data<float>(NextResult())};
+    layer::Stream stream{NextRows(), Data<bool>(Next()), NextNorm(), Attribute<float>("scale"), Data<float>(NextResult()),
+                         Precision(Attribute<int32_t>("operands"))};
     const int32_t loras = Attribute<int32_t>("loras");
     if (loras) stream.adapted = Data<bool>(Next());
     for (int32_t i = 0; i < loras; ++i) stream.loras[i] = {NextMatrix(), NextMatrix()};
@@ -74,9 +75,11 @@ struct Call {
     if (taken == operands.size()) return problem;
     const ffi::AnyBuffer all_keys = Next(), all_values = Next(), table = Next();
     const auto stored = all_keys.dimensions();
-    const int64_t offset = layer * (all_keys.element_count() / stored[0]);
-    problem.store = {Data<float>(all_keys) + offset, Data<float>(all_values) + offset, Data<int32_t>(table),
+    const int64_t offset = layer * (all_keys.size_bytes() / stored[0]);
+    problem.store = {Data<char>(all_keys) + offset, Data<char>(all_values) + offset, Data<int32_t>(table),
                      Data<int32_t>(Next()), stored[1], stored[3], table.dimensions()[1], table.dimensions()[2]};
+    const ffi::DataType type = all_keys.element_type();
+    problem.store.precision = type == ffi::F32 ? kFloat32Precision : type == ffi::BF16 ? kBfloat16Precision : kFp8Precision;
     return problem;
   }
 };
@@ -112,6 +115,11 @@ void Largest(Call& call) {
   TopK(x, Data<bool>(call.Next()), values.dimensions().back(), Data<float>(values), Data<int32_t>(ids));
 }
 
+void Totalling(Call& call) {
+  const Rows x = call.NextRows();
+  Totals(x, Terms(call.Attribute<int32_t>("terms")), Data<float>(call.NextResult()));
+}
+
 void Contending(Call& call) {
   const Rows centres = call.NextRows(), factors = call.NextRows();
   const float *radii = Data<float>(call.Next()), *slack = Data<float>(call.Next());
@@ -134,7 +142,7 @@ void Mix(Call& call) {
                            call.NextNorm(), call.NextNorm(),
                            Data<float>(call.Next()), Data<float>(call.Next()), Data<float>(call.Next()),
                            call.Attribute<int32_t>("pairs"), call.Attribute<float>("query_scale"),
-                           Data<float>(keys), Data<float>(values)};
+                           Data<float>(keys), Data<float>(values), Precision(call.Attribute<int32_t>("cached"))};
   layer::Mix(call.pool, stream, mixer, call.NextProblem(mixer.inputs->outs / keys.dimensions()[3], keys));
 }
 
@@ -190,6 +198,7 @@ HANDLER(matmul, Matmul);
 HANDLER(chosen_rows, ChosenRows);
 HANDLER(take_rows, TakeRows);
 HANDLER(top_k, Largest);
+HANDLER(totals, Totalling);
 HANDLER(contenders, Contending);
 HANDLER(attention, Attention);
 HANDLER(mix, Mix);

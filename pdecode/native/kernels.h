@@ -13,6 +13,7 @@ struct Pool {
 
 // How a row of weights is stored; see formats.h, and codes.h for the last four.
 enum Kind { kFloat32, kBfloat16, kInt8, kInt4, kGroupedInt8, kGroupedInt4, kCodedInt8, kCodedFp8, kCodedInt4, kCodedFp4 };
+enum Precision { kFloat32Precision, kBfloat16Precision, kFp8Precision };
 enum ScaleType { kScaleFloat32, kScaleBfloat16, kScaleFloat16 };
 
 struct Matrix {
@@ -47,12 +48,17 @@ void TopK(Rows x, const bool* wanted, int64_t k, float* values, int32_t* ids);
 void Contenders(Rows centres, const float* radii, const float* slack, Rows factors, int64_t slots, int32_t* ids,
                 int32_t* counts);
 
+// Each row's sum, the sum of its squares, or its log-sum-exp. None depends on the other rows.
+enum Terms { kValues, kSquares, kExponentials };
+void Totals(Rows x, Terms terms, float* result);
+
 namespace attention {
 
 struct Store {                     // one layer of it
-  const float *keys, *values;      // [pages, kv_heads, page_size, dim]
+  const char *keys, *values;       // [pages, kv_heads, page_size, dim]
   const int32_t *table, *lengths;  // [batch, runs, width] and [batch, runs]
   int64_t pages, page_size = 1, runs = 1, width;
+  Precision precision;
 };
 
 struct Problem {
@@ -116,6 +122,7 @@ struct Stream {
   Norm norm;
   float scale;  // of what the half adds
   float* result;
+  Precision operands;   // to which the products' inputs, and the queries, keys and values, are rounded
   const bool* adapted;  // null, or [count]: the rows that the LoRAs act on. The others come out as they would without
   Lora loras[4];        // if so, one for each of the half's matrices
 };
@@ -127,6 +134,7 @@ struct Mixer {
   int32_t pairs;
   float query_scale;
   float *keys, *values;
+  Precision cached;  // to which they are rounded after that
 };
 
 // `problem` lacks its queries, keys, values and result.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "matmul.h"
+#include "narrow.h"
 
 using matmul::Block;
 using matmul::Gather;
@@ -103,8 +104,7 @@ class Half {
       : places(Places(s.x.count, [&](int64_t row) { return s.real[row]; })), pool_(pool), s_(s) {}
 
   Input Read(Kind kind) const {
-    return Gather(pool_, kind, places.size(), s_.x.width,
-                  [&](int64_t row, float* spare) { return Normalise(s_.norm, s_.x[places[row]], s_.x.width, spare); });
+    return Gather(pool_, kind, places.size(), s_.x.width, [&](int64_t row, float* spare) { return Normed(places[row], spare); });
   }
 
   // [rows, outs] what each of the first `count` LoRAs adds to its product with the normed stream; none without LoRAs.
@@ -113,13 +113,15 @@ class Half {
     if (!s_.adapted) return all;
     std::vector<float> x(s_.x.count * s_.x.width);
     for (int64_t row : places)
-      if (s_.adapted[row]) Normalise(s_.norm, s_.x[row], s_.x.width, &x[row * s_.x.width]);
+      if (s_.adapted[row]) Normed(row, &x[row * s_.x.width]);
     for (int i = 0; i < count; ++i) all.push_back(Through(s_.loras[i], {x.data(), s_.x.count, s_.x.width}));
     return all;
   }
 
   // Adds the product with the half's last matrix, which has this `index`.
-  void Add(Rows inner, const Matrix& m, int index) const {
+  void Add(float* values, int64_t width, const Matrix& m, int index) const {
+    const Rows inner{values, s_.x.count, width};
+    for (int64_t row : places) RoundTo(s_.operands, values + row * width, width);
     for (int64_t row = 0; row < s_.x.count; ++row)
       if (!s_.real[row]) std::copy_n(s_.x[row], m.outs, s_.result + row * m.outs);
     const Input x = Gather(pool_, m.kind, places.size(), inner.width, [&](int64_t row, float*) { return inner[places[row]]; });
@@ -138,10 +140,16 @@ class Half {
   const std::vector<int64_t> places;
 
  private:
+  float* Normed(int64_t row, float* to) const {
+    RoundTo(s_.operands, Normalise(s_.norm, s_.x[row], s_.x.width, to), s_.x.width);
+    return to;
+  }
+
   Additions Through(const Lora& lora, Rows x) const {
     Additions low(x.count * lora.down.outs), high(x.count * lora.up.outs);
     float* const results[] = {low.data(), high.data()};
     Project(pool_, x, &lora.down, results, 1);
+    RoundTo(s_.operands, low.data(), low.size());
     Project(pool_, {low.data(), x.count, lora.down.outs}, &lora.up, results + 1, 1);
     return high;
   }
@@ -210,6 +218,8 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Prob
       float *keys = m.keys + token * narrow, *values = m.values + token * narrow;
       Turn(m, token, m.query_norm, m.query_scale * (m.cos ? m.growth[token] : 1), *results + token * wide, p.heads, p.dim);
       Turn(m, token, m.key_norm, 1, keys, p.kv_heads, p.dim);
+      RoundTo(stream.operands, *results + token * wide, wide);
+      for (float* own : {keys, values}) RoundTo(stream.operands, own, narrow), RoundTo(m.cached, own, narrow);
       for (int64_t d = 0; d < narrow; ++d) {  // as in Attention.attend
         const float zero = 0 * values[d];
         keys[d] += zero, values[d] = zero == 0 ? values[d] : 0;
@@ -218,7 +228,7 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Prob
   });
   p.queries = *results, p.keys = m.keys, p.values = m.values, p.result = *results + rows * wide;
   attention::Attend(pool, p);
-  half.Add({p.result, rows, wide}, m.output, 3);
+  half.Add(p.result, wide, m.output, 3);
 }
 
 void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, const Matrix& up, const Matrix& down) {
@@ -231,7 +241,7 @@ void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, con
       (i ? ups : gates).Each([&](int64_t row, int64_t out, float& value) { value += additions[i][half.places[row] * up.outs + out]; });
   };
   Gated(pool, x, gate, up, {}, adapt, [&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
-  half.Add({inner, stream.x.count, up.outs}, down, 2);
+  half.Add(inner, up.outs, down, 2);
 }
 
 // A row's experts are added in the order of their numbers, so its result does not depend on the other rows.

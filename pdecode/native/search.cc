@@ -1,4 +1,4 @@
-// Searches over the vocabulary. Nearly every vector holds nothing of interest, and costs one comparison.
+// Searches and sums over the vocabulary. In a search, nearly every vector holds nothing of interest, and costs one comparison.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -48,5 +48,31 @@ void Contenders(Rows centres, const float* radii, const float* slack, Rows facto
     if (Sum(check) != 0) continue;
     for (const auto& [id, high] : found)
       if (high >= floor && count++ < slots) ids[count - 1] = id;
+  }
+}
+
+void Totals(Rows x, Terms terms, float* result) {
+  // Returns `fold` over a row's vectors, in four chains. The last vector is filled up with `nothing`.
+  auto over = [&](const float* row, float nothing, Floats first, auto fold, auto join) {
+    Floats chains[4] = {first, first, first, first};
+    int64_t at = 0;
+    for (; at + 4 * kLanes <= x.width; at += 4 * kLanes)
+      UNROLL for (int i = 0; i < 4; ++i) chains[i] = fold(LoadFloats(row + at + i * kLanes), chains[i]);
+    for (; at < x.width; at += kLanes) {
+      const int count = std::min<int64_t>(x.width - at, kLanes);
+      chains[0] = fold(Select(LaneNumbers() < count, LoadFirst(row + at, count), Splat(nothing)), chains[0]);
+    }
+    Floats all = join(join(chains[0], chains[1]), join(chains[2], chains[3]));
+    UNROLL for (int apart = kLanes / 2; apart; apart /= 2) all = join(all, Shuffle(all, LaneNumbers() ^ apart));
+    return all[0];
+  };
+  auto add = [](Floats a, Floats b) { return a + b; };
+  auto larger = [](Floats a, Floats b) { return Max(a, b); };
+  for (int64_t row = 0; row < x.count; ++row) {
+    if (terms == kValues) result[row] = over(x[row], 0, Floats{}, add, add);
+    if (terms == kSquares) result[row] = over(x[row], 0, Floats{}, [](Floats a, Floats sum) { return Fma(a, a, sum); }, add);
+    if (terms != kExponentials) continue;
+    const float peak = over(x[row], -INFINITY, Splat(-INFINITY), larger, larger);
+    result[row] = std::log(over(x[row], -INFINITY, Floats{}, [&](Floats a, Floats sum) { return sum + Exp(a - peak); }, add)) + peak;
   }
 }

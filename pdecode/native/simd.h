@@ -92,6 +92,40 @@ INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
   return sum;
 }
 
+// a * b + sum, rounded once wherever it stands. A compiler that fuses by itself may do so in one place and not another.
+INLINE Floats Fma(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512F__
+  return _mm512_fmadd_ps(a, b, sum);
+#else
+  return _mm256_fmadd_ps(a, b, sum);
+#endif
+}
+
+// Lane j of columns[i] is row(j)[i], for the first four columns of kLanes rows.
+template <typename Row>
+INLINE void LoadColumns(Row row, Floats* columns) {
+  Floats rows[4];
+  UNROLL for (int j = 0; j < 4; ++j) {
+#ifdef __AVX512F__
+    rows[j] = _mm512_broadcast_f32x4(_mm_loadu_ps(row(j)));
+    UNROLL for (int part = 1; part < 4; ++part)
+      rows[j] = _mm512_mask_broadcast_f32x4(rows[j], 15 << 4 * part, _mm_loadu_ps(row(4 * part + j)));
+#else
+    rows[j] = _mm256_loadu2_m128(row(4 + j), row(j));
+#endif
+  }
+#ifdef __AVX512F__
+#define WITHIN_FOURS(a, b, places) _mm512_shuffle_ps(a, b, places)
+#else
+#define WITHIN_FOURS(a, b, places) _mm256_shuffle_ps(a, b, places)
+#endif
+  const Floats low[] = {WITHIN_FOURS(rows[0], rows[1], 0x44), WITHIN_FOURS(rows[2], rows[3], 0x44)};
+  const Floats high[] = {WITHIN_FOURS(rows[0], rows[1], 0xEE), WITHIN_FOURS(rows[2], rows[3], 0xEE)};
+  columns[0] = WITHIN_FOURS(low[0], low[1], 0x88), columns[1] = WITHIN_FOURS(low[0], low[1], 0xDD);
+  columns[2] = WITHIN_FOURS(high[0], high[1], 0x88), columns[3] = WITHIN_FOURS(high[0], high[1], 0xDD);
+#undef WITHIN_FOURS
+}
+
 // What is in memory must be loaded again, and so holds no register meanwhile.
 INLINE void Forget() { asm volatile("" ::: "memory"); }
 
@@ -129,9 +163,9 @@ INLINE float Sum(Floats x) {
 // e^x for x <= 0, to float32 rounding: 2^n times a Taylor series on |r| <= ln(2) / 2.
 INLINE Floats Exp(Floats x) {
   const Floats rounder = Splat(12582912.0f);  // 1.5 * 2^23: adding it rounds to an integer
-  const Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const Floats shifted = Fma(x, Splat(1.44269504f), rounder), n = shifted - rounder;
+  const Floats r = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), x));
   Floats series = Splat(1.0f / 5040);
-  for (float c : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + c;
+  for (float c : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = Fma(series, r, Splat(c));
   return Select(x < -87.0f, Floats{}, series * (Floats)(((Words)shifted + 127) << 23));
 }

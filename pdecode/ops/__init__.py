@@ -9,6 +9,6 @@ import pdecode.ops.backends.pallas
 from pdecode.ops.backend import Backend
 from pdecode.ops.context import ForwardContext
 from pdecode.ops.linear import Linear, Lora, gathered
-from pdecode.ops.norm import Norm, inverse_rms
+from pdecode.ops.norm import Norm, normalized
 from pdecode.ops.quantization import GROUPS, QuantizationConfig, Weights, full_shape
 from pdecode.ops.residual import Residual, Stream

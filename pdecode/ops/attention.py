@@ -33,6 +33,7 @@ class Scoring(NamedTuple):
     window: int | None = None
     sinks: bool = False
     cap: float | None = None
+    aligned: str | None = None  # For an invariant model it says what the pass holds: "chains" or "trees".
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class AttentionKernel:
     Attributes:
         run: Takes the `Backend`, `Inputs`, the sinks and the `Plans`, with the setting `scoring`.
         lacks: Takes the `Backend`, the head size, the type and the `Scoring`. It returns what it misses, or None.
-        plan: Takes the `Backend`, `Inputs` and the window. It returns what all layers with that window can share.
+        plan: Takes the `Backend`, `Inputs` and the `Scoring`. It returns what all layers with those can share.
         takes: Takes the `Backend` and one shard's `Inputs`, and returns whether their shapes allow it.
         gathers: Whether it first copies the pages together. The automatic choice allows that only where it can pay.
     """
@@ -78,7 +79,7 @@ def plan(context: ForwardContext, inputs: Inputs, scoring: Scoring, rows_axis: s
     def of_shard(mask: Array, positions: Array, store: Store | None) -> Plans:
         queries, keys = (x.shape[2] // shards for x in inputs[:2])
         own = outline((queries, keys, inputs.keys.shape[3]), inputs.keys.dtype, mask, positions, inputs.layer, store)
-        return {name: ATTENTION.kernels[name].plan(backend, own, scoring.window) for name in names}
+        return {name: ATTENTION.kernels[name].plan(backend, own, scoring) for name in names}
 
     on_shards = sharding.per_shard(of_shard, mesh, (specs.mask, specs.positions, specs.store), specs.mask)
     return on_shards(inputs.mask, inputs.positions, inputs.store) if names else {}
@@ -121,13 +122,15 @@ def _trial(backend: Backend, inputs: Inputs, scoring: Scoring) -> Trial:
     (batch, tokens, heads, size), key_heads = inputs.queries.shape, inputs.keys.shape[2]
     dtype, cached = inputs.queries.dtype, inputs.store and inputs.store.keys.dtype
     run_size, tokens = power_of_two(tokens // inputs.runs), budget_of(tokens)
+    scoring = scoring._replace(aligned="chains") if scoring.aligned and tokens > 32 else scoring
     runs = 1 if inputs.runs == 1 else max(tokens // run_size, 1)
     batch = min(budget_of(batch), _MOST_QUERIES // tokens)
+    chain = tokens > 32 or scoring.aligned == "chains"
     longest = min(_TRIED_CONTEXT, _MOST_TRIED // (batch * runs))
 
     def sample() -> tuple[Array, Inputs]:
         lengths = longest - 171 * np.arange(batch * runs).reshape(batch, runs) % longest
-        own = samples.attention(tokens, lengths, heads, key_heads, size, backend.device.page_size, dtype, tokens > 32)
+        own = samples.attention(tokens, lengths, heads, key_heads, size, backend.device.page_size, dtype, chain)
         return own.queries, own._replace(store=None) if cached is None else samples.held_as(
             own, cached, backend.device.lanes
         )
@@ -150,4 +153,4 @@ def _specs(inputs: Inputs, mesh: sharding.AnyMesh | None, rows: str | None) -> A
     return Inputs(new, new, new, P(rows), P(rows), P(), store)  # type: ignore[arg-type]
 
 
-ATTENTION = Operation(_trial)
+ATTENTION = Operation(_trial, "attention")

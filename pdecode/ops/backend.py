@@ -12,6 +12,7 @@ from pdecode.errors import SettingError
 
 _INTERPRETED = {"tpu-interpret": "tpu", "gpu-interpret": "triton", "mosaic-interpret": "mosaic"}
 _GROUPS = {"auto": tuple(KERNEL_PLATFORMS), "gpu": ("mosaic", "triton"), "xla": ()}
+_INVARIANT = "native", "tpu", "mosaic"  # These sum in an order that the weights' shapes and the positions fix.
 BACKENDS = (*_GROUPS, *KERNEL_PLATFORMS, *_INTERPRETED)
 
 
@@ -21,6 +22,7 @@ class Backend(NamedTuple):
     asked: str
     device: Device
     training: bool = False  # Only reverse-mode gradients are taken, so they may have rules of their own.
+    invariant: bool = False  # Whether a token's bits must not depend on its pass. What cannot promise that is refused.
 
     def check(self) -> None:
         """Raises `SettingError` if the name is unknown, or if the device lacks what the named kernels need."""
@@ -31,7 +33,8 @@ class Backend(NamedTuple):
 
     @property
     def _named(self) -> tuple[str, ...]:
-        return _GROUPS.get(self.asked, (_INTERPRETED.get(self.asked, self.asked),))
+        named = _GROUPS.get(self.asked, (_INTERPRETED.get(self.asked, self.asked),))
+        return tuple(name for name in named if name in _INVARIANT or not self.invariant)
 
     def _lacks(self, kernel: str) -> str | None:
         return None if self.interprets else self.device.lacks(kernel)
@@ -46,6 +49,11 @@ class Backend(NamedTuple):
     def has_linear_kernel(self) -> bool:
         """Whether products run in the CPU's kernel, which reads weights of any type and skips rows of zeros."""
         return "native" in self.candidates
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its kernels' sums do not depend on the pass, so that it is worth keeping XLA's so as well."""
+        return self.invariant or (self.has_linear_kernel and not self.training)
 
     @property
     def interprets(self) -> bool:

@@ -26,11 +26,11 @@ class ForwardContext(struct.PyTreeNode):
     @property
     def mixes_segments(self) -> bool:
         """Whether attention can take a flat batch as it is. The CPU's kernel finds each segment's queries itself."""
-        return self.token_mask is not None and self.dtype == "float32" and not self.fp8_cache
+        return self.token_mask is not None
 
     def normed(self, norm: Norm | None, x: Array) -> Array:
         """Applies a norm, and turns padding into zeros, which as a rule stay so through the products that follow."""
-        x = x if norm is None else norm(x)
+        x = x if norm is None else norm(x, self.backend)
         return x if self.token_mask is None else jnp.where(self.token_mask[..., None], x, 0)
 
     def project(self, x: Array, *linears: Linear) -> list[Array]:

@@ -20,7 +20,7 @@ from pdecode.ops.operation import Operation
 
 # Its kernels take a pool's matrices, each token's text with each text's page and length, the layer, `Tokens` as
 # [B, T, K, G or 1, n], and the mask. They return what `in_blocks` does.
-DELTA_RULE = Operation()
+DELTA_RULE = Operation(varying="recurrent layers")
 # Its kernels take those matrices and texts, the keys, updates and decays of a pass, and each token's offset with each
 # text's count. They return the matrices after the tokens that are kept.
 DELTA_COMMIT = Operation()

@@ -13,8 +13,9 @@ from pallas_kernels import samples
 from pdecode import sharding
 from pdecode.ops.backend import Backend
 from pdecode.ops.matmul import summed
-from pdecode.ops.norm import Norm, inverse_rms
+from pdecode.ops.norm import Norm, inverse_rms, normalized
 from pdecode.ops.operation import Operation
+from pdecode.ops.totals import unfused
 from pdecode.ops.trial import Trial, budget_of
 
 
@@ -28,7 +29,10 @@ class Rotation(NamedTuple):
     def apply(self, x: Array) -> Array:
         pairs = self.cos.shape[-1]
         first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1)
+        (first_cos, first_sin), (second_cos, second_sin) = (
+            (unfused(half * self.cos), unfused(half * self.sin)) for half in (first, second)
+        )
+        return jnp.concatenate([first_cos - second_sin, second_cos + first_sin, rest], -1)
 
 
 class HeadSettings(NamedTuple):
@@ -74,7 +78,7 @@ def prepare_heads(
         rotation: None for a layer without one.
         settings: The rest of what the layer does.
     """
-    reference = functools.partial(_reference, settings=settings)
+    reference = functools.partial(_reference, settings=settings, backend=backend)
     if parts[1] is None or parts[2] is None:
         return reference(parts, norms, rotation)
     rows = sharding.axis_for(mesh, "data", parts[1].shape[1])
@@ -88,32 +92,37 @@ def prepare_heads(
     return HEADS.select(backend, mesh, reference, on_shards, *operands, settings=settings)(parts, norms, rotation)
 
 
-def _reference(parts: Any, norms: Any, rotation: Rotation | None, settings: HeadSettings) -> list[Any]:
+def _reference(
+    parts: Any, norms: Any, rotation: Rotation | None, settings: HeadSettings, backend: Backend
+) -> list[Any]:
     def by_head(x: Any) -> Any:
         return x if x is None else summed(x).reshape(*x.shape[1:3], -1, settings.head_dim)
 
     query, key, value = map(by_head, parts)
     value = key if value is None else value
     if all(norms):
-        query, key = _normed(query, key, norms[0], norms[1], settings)
+        query, key = _normed(query, key, norms[0], norms[1], settings, backend)
     elif norms[0] is not None:
-        query = norms[0](query)
+        query = norms[0](query, backend)
     query *= settings.query_scale
     query = query if rotation is None else rotation.apply(query) * rotation.query_scale
     if key is None:
         return [query.astype(settings.dtype), None, None]
     key = key if rotation is None else rotation.apply(key)
-    value = value if settings.value_eps is None else value * inverse_rms(value, settings.value_eps)
+    value = value if settings.value_eps is None else normalized(value, settings.value_eps, backend)
     return [x.astype(settings.dtype) for x in (query, key, value)]
 
 
-def _normed(query: Array, key: Array, query_norm: Norm, key_norm: Norm, settings: HeadSettings) -> list[Array]:
+def _normed(
+    query: Array, key: Array, query_norm: Norm, key_norm: Norm, settings: HeadSettings, backend: Backend
+) -> list[Array]:
     """One reduction serves both, which saves a launch. Each key stands beside its queries, in their shard."""
     if settings.joint_norm:
         return [
-            norm(x.reshape(*x.shape[:2], -1)).reshape(x.shape) for norm, x in ((query_norm, query), (key_norm, key))
+            norm(x.reshape(*x.shape[:2], -1), backend).reshape(x.shape)
+            for norm, x in ((query_norm, query), (key_norm, key))
         ]
     heads = jnp.concatenate([query.reshape(*key.shape[:3], -1, settings.head_dim), key[:, :, :, None]], 3)
-    factors = inverse_rms(heads, query_norm.eps)
+    factors = inverse_rms(heads, query_norm.eps, backend)
     query *= factors[:, :, :, :-1].reshape(*query.shape[:3], 1)
     return [query_norm.scaled(query), key_norm.scaled(key * factors[:, :, :, -1])]

@@ -125,7 +125,10 @@ def project(
     lows = matmul(x, [Weights(lora.down) for lora in loras.values()], None, backend) if loras else []
     for (at, lora), low in zip(loras.items(), lows):
         low = low if isinstance(adapted, bool) else jnp.where(adapted[..., None], low, 0)
-        results[at] = (summed(results[at]) + dot_transposed(low.astype(x.dtype), lora.up.astype(x.dtype)))[None]
+        low, up = low.astype(x.dtype), lora.up.astype(x.dtype)
+        in_order = backend.invariant or (backend.keeps_order and sharding.mesh_of(up) is None)
+        high = matmul(low, [Weights(up)], None, backend)[0] if in_order else dot_transposed(low, up)
+        results[at] = (summed(results[at]) + high)[None]
     return gated(results, gating, x.dtype)
 
 

@@ -17,11 +17,13 @@ from pdecode import sharding
 from pdecode.ops.backend import Backend
 from pdecode.ops.operation import Operation
 from pdecode.ops.quantization import describe
+from pdecode.ops.totals import row_sum
 from pdecode.ops.trial import Trial, budget_of
 
 Axes = tuple[str, str] | None  # These are a matrix's logical axes, which give its sharding.
 
 _MOST_TRIED = 2**15  # rows of a matrix in a trial
+_SMALL = 2**21  # weights
 
 
 def _trial(backend: Backend, x: Any, matrices: Sequence[Weights], gating: Gating | None, **_: Any) -> Trial:
@@ -40,7 +42,7 @@ def _trial(backend: Backend, x: Any, matrices: Sequence[Weights], gating: Gating
 
 # Its kernels take `x` [rows, in] and a list of `Weights` of one kind, with the settings `gating` and `splits`. They
 # return what `pallas_kernels.linear` describes, and may use fewer splits than they are offered.
-MATMUL = Operation(_trial)
+MATMUL = Operation(_trial, "products")
 
 
 def matmul(
@@ -82,6 +84,9 @@ def matmul_in_parts(
     in_specs = P(*rows, inputs), by_array
     own_x, own_matrices = sharding.shard_outlines((x, list(matrices)), mesh, in_specs)
     operands = own_x.update(shape=(own_x.size // own_x.shape[-1], own_x.shape[-1])), own_matrices
+    small = backend.invariant and all(w.outs * w.width <= _SMALL for w in matrices)
+    if small and not MATMUL.can_run(backend, *operands, gating=gating):
+        return gated([_by_row_sums(x, matrix, backend)[None] for matrix in matrices], gating, x.dtype)
     split = backend.device.platform == "gpu" and MATMUL.choose(backend, mesh, *operands, gating=gating)
     splits = grid.splits_for(own_matrices, backend.chip.cores) if split else 1
     parts = 1 if gating or inputs else splits
@@ -90,7 +95,7 @@ def matmul_in_parts(
         def on_shard(x: Array, matrices: list[Weights]) -> list[Array]:
             results = [y.reshape(len(y), *x.shape[:-1], -1) for y in kernel(x.reshape(-1, x.shape[-1]), matrices)]
             if inputs and not sharding.is_foreign(mesh):
-                return lax.psum([summed(y)[None] for y in results], inputs)
+                return [across_shards(summed(y), inputs, backend)[None] for y in results]
             return [pad_to(y, 0, parts) for y in results]
 
         return sharding.per_shard(on_shard, mesh, in_specs, P(None, *rows, outputs))
@@ -107,6 +112,18 @@ def matmul_in_parts(
 
     run = MATMUL.select(backend, mesh, plain, on_shards, *operands, gating=gating, splits=splits)
     return list(run(x, list(matrices)))
+
+
+def across_shards(x: Array, axis: str, backend: Backend) -> Array:
+    """Sums over a mesh axis. An all-reduce picks its order by the array's size, so an invariant model gathers."""
+    return summed(lax.all_gather(x, axis)) if backend.invariant else lax.psum(x, axis)
+
+
+def _by_row_sums(x: Array, matrix: Weights, backend: Backend) -> Array:
+    """Returns an invariant product with a matrix that is too small for the kernels, such as a router or a LoRA."""
+    x = x.astype(jnp.bfloat16) if x.dtype == FP8 else x
+    terms = x[..., None, :].astype(jnp.float32) * reference.widened(matrix, x).astype(jnp.float32)
+    return reference.finished(row_sum(terms, backend)[..., 0], matrix)
 
 
 def needs_widening(x: Array, matrix: Weights, backend: Backend) -> bool:

@@ -19,6 +19,7 @@ from pallas_kernels.linear import TILES, Gating, Weights, reference
 from pdecode import sharding
 from pdecode.ops.backend import Backend
 from pdecode.ops.context import ForwardContext
+from pdecode.ops.matmul import across_shards, summed
 from pdecode.ops.operation import Operation
 from pdecode.ops.quantization import describe
 from pdecode.ops.trial import Trial
@@ -45,7 +46,8 @@ def _trial(backend: Backend, dtype: str, choices: int, matrices: Sequence[Weight
     return Trial(title, run, sample, 1e-3 if dtype == "float32" else 2e-2)
 
 
-MOE = Operation(_trial)  # A kernel is judged by the arithmetic's type, the choices in a shard's pass, and the matrices.
+# A kernel is judged by the arithmetic's type, the number of choices in a shard's pass, and the matrices.
+MOE = Operation(_trial, "experts")
 
 
 def moe(
@@ -62,7 +64,7 @@ def moe(
             ids -= lax.axis_index(axis) * held if axis else 0
             operands = x, jnp.where((ids >= 0) & (ids < held), ids, -1), routing_weights
             result = kernel(*(y.reshape(-1, y.shape[-1]) for y in operands), matrices, gating).reshape(x.shape)
-            return lax.psum(result, axis) if axis else result
+            return across_shards(result, axis, backend) if axis else result
 
         rows = sharding.row_spec(mesh, x.shape)
         return sharding.per_shard(merged, mesh, (rows, rows, rows, sharding.P(axis)), rows)
@@ -173,4 +175,4 @@ def _gated(x: Array, stacks: Sequence[Weights], gating: Gating, product: Callabl
 
 
 def _weighted(results: Array, weights: Array, used: Array) -> Array:
-    return jnp.where(used[..., None], results * weights[..., None], 0).sum(1)
+    return summed(jnp.where(used[..., None], results * weights[..., None], 0).swapaxes(0, 1))

@@ -44,9 +44,12 @@ class Operation:
     Attributes:
         trial: Takes the arguments of `Kernel.supports`, and returns the `Trial` by which the automatic choice is made
             on an accelerator.
+        varying: Names the operation if its reference's bits depend on the batch, so that it cannot serve an invariant
+            model.
     """
 
     trial: Callable[..., Trial] | None = None
+    varying: str | None = None
     kernels: dict[str, Any] = field(default_factory=dict)
 
     def choose(self, backend: Backend, mesh: sharding.AnyMesh | None, *operands: Any, **settings: Any) -> list[str]:
@@ -56,8 +59,9 @@ class Operation:
             SettingError: The user named a back end whose kernel cannot take these operands.
         """
         offered = {name: self.kernels[name] for name in backend.candidates if name in self.kernels}
-        able = [] if sharding.is_foreign(mesh) else [*offered]
-        able = [name for name in able if offered[name].supports(backend, *operands, **settings)]
+        able = [] if sharding.is_foreign(mesh) else self.can_run(backend, *operands, **settings)
+        if backend.invariant:
+            return self._invariant(backend, able, *operands, **settings)
         if backend.asked != "auto":
             if not able and not all(kernel.optional for kernel in offered.values()):
                 raise SettingError(
@@ -71,6 +75,25 @@ class Operation:
             return name == winner if winner and name in here else offered[name].favoured(backend, *operands, **settings)
 
         return _first_of_each_platform([*filter(wanted, able)])
+
+    def can_run(self, backend: Backend, *operands: Any, **settings: Any) -> list[str]:
+        """Returns the back ends whose kernels can take the operands. An invariant model has only its own device's."""
+        names = [name for name in backend.candidates if name in self.kernels]
+        if backend.invariant and not backend.interprets:
+            names = [name for name in names if KERNEL_PLATFORMS[name] == backend.device.platform]
+        return [name for name in names if self.kernels[name].supports(backend, *operands, **settings)]
+
+    def _invariant(self, backend: Backend, able: list[str], *operands: Any, **settings: Any) -> list[str]:
+        """The choice must not depend on a pass's size, so speed has no say in it."""
+        here, tried = able[:1], able and backend.device.present and backend.asked == "auto"
+        if tried and self.trial and not self.trial(backend, *operands, **settings).passed(backend, here[0]):
+            raise SettingError(f"invariant=True needs the {here[0]} kernels, one of which failed its check here.")
+        if self.varying and not here:
+            raise SettingError(
+                f"invariant=True needs a kernel for this model's {self.varying}, and there is none on "
+                f"{backend.device.name} with kernels={backend.asked!r}. `pdecode info` says what would."
+            )
+        return here
 
     def bound(self, name: str, backend: Backend, **settings: Any) -> Callable:
         """Returns one back end's kernel as a function of the operands alone."""

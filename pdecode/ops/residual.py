@@ -16,6 +16,7 @@ from pdecode.ops.context import ForwardContext
 from pdecode.ops.matmul import summed
 from pdecode.ops.norm import Norm
 from pdecode.ops.operation import Operation
+from pdecode.ops.totals import unfused
 from pdecode.ops.trial import Trial, budget_of
 
 
@@ -92,5 +93,7 @@ class Residual(struct.PyTreeNode):
         """Returns the stream after a half whose result is the sum of `parts` [parts, B, T, E]."""
         if self.output_norm is None and self.scale == 1 and _has_kernel(self.context):
             return Stream(self.stream.total, parts)
-        addition = summed(parts) if self.output_norm is None else self.output_norm(summed(parts))
-        return Stream(self.context.by_rows(self.stream.total + addition * self.scale))
+        addition = summed(parts) if self.output_norm is None else self.output_norm(summed(parts), self.context.backend)
+        return Stream(
+            self.context.by_rows(self.stream.total + (addition if self.scale == 1 else unfused(addition * self.scale)))
+        )

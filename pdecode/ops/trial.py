@@ -42,9 +42,16 @@ class Trial(NamedTuple):
 
     def winner(self, backend: Backend, names: Sequence[str]) -> str | None:
         """Returns the fastest of the back ends that are right here, or `REFERENCE`. None says that it is not known."""
-        measure = functools.partial(self.measure, backend, names)
-        found = tuning.timings(f"{self.title}, by {', '.join(names)}", measure)
+        found = self._timings(backend, names)
         return None if found is None else tuning.fastest(found)
+
+    def passed(self, backend: Backend, name: str) -> bool:
+        """Returns False if the back end is known to be wrong here."""
+        return math.isfinite((self._timings(backend, [name]) or {}).get(name, 0))
+
+    def _timings(self, backend: Backend, names: Sequence[str]) -> tuning.Timings | None:
+        title = f"{self.title}, by {', '.join(names)}"
+        return tuning.timings(title, functools.partial(self.measure, backend._replace(invariant=False), names))
 
     def measure(self, backend: Backend, names: Sequence[str]) -> tuning.Timings:
         """Returns the seconds of one call by each back end and by the reference, and warns of those that fail."""

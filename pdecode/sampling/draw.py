@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array, lax
 
 from pdecode import sharding
+from pdecode.ops import Backend
 from pdecode.sampling import noise, ranking
 from pdecode.sampling.history import History, add_at, fold_text
 from pdecode.sampling.scores import Logprobs, no_scores, scores_of
@@ -68,6 +69,7 @@ class Draw(struct.PyTreeNode):
     allowed: Array | None = None  # [B, ceil(V / 32)] a constraint's bitmask
     drafts: Array | None = None  # [B, n] the tokens that follow the history; an id past the vocabulary is none
     wide: bool = struct.field(pytree_node=False, default=False)  # see `Device.wide`
+    backend: Backend | None = struct.field(pytree_node=False, default=None)
 
     def ahead(self, offsets: Array, allowed: Array | None, drafts: Array | None = None) -> "Draw":
         """Returns a draw [B * n] for each of the `offsets` [B, n] from this one.
@@ -235,7 +237,8 @@ class Draw(struct.PyTreeNode):
             divisor, of_warped = jnp.where(mode == Logprobs.TEMPERED, sampler.divisor, 1), mode == Logprobs.WARPED
             basis = ranking.kept_split(jnp.where(of_warped, warped(), ranking.kept_split(logits) / divisor))
             top = jnp.where(of_warped, 0, peak[:, None] / divisor)
-            return jnp.where(asked[:, None], scores_of(basis, token, sampler.room, sampler.top_logprobs.any(), top), 0)
+            scores = scores_of(basis, token, sampler.room, sampler.top_logprobs.any(), self.backend, top)
+            return jnp.where(asked[:, None], scores, 0)
 
         return lax.cond(asked.any(), score, lambda: no_scores(token.shape, sampler.room))
 

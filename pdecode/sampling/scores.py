@@ -7,12 +7,13 @@ likeliest ids, which float32 holds exactly, then theirs.
 import enum
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from pdecode.errors import SettingError
+from pdecode.ops import Backend
+from pdecode.ops.totals import log_total
 from pdecode.sampling import ranking
 
 
@@ -48,21 +49,22 @@ class Score(NamedTuple):
         return list(map(Score, scores[:, 0].tolist(), tops))
 
 
-def log_probability(logits: Array, tokens: Array) -> Array:
-    return ranking.take(logits, tokens[..., None])[..., 0] - jax.nn.logsumexp(logits, -1)
+def log_probability(logits: Array, tokens: Array, backend: Backend | None = None) -> Array:
+    return (ranking.take(logits, tokens[..., None]) - log_total(logits, backend))[..., 0]
 
 
 def no_scores(shape: tuple[int, ...], room: int) -> Array:
     return jnp.zeros((*shape, 1 + 2 * room), jnp.float32)
 
 
-def scores_of(logits: Array, tokens: Array, room: int, listed: Array, peak: Array | None = None) -> Array:
+def scores_of(
+    logits: Array, tokens: Array, room: int, listed: Array, backend: Backend | None, peak: Array | None = None
+) -> Array:
     """Returns the packed scores [B, ..., 1 + 2 * room]. The likeliest are searched for only if `listed` holds.
 
-    A caller that knows the largest logits [B, ..., 1] saves a reading of them all by giving that `peak`.
+    `peak` is as for `log_total`.
     """
-    peak = logits.max(-1, keepdims=True) if peak is None else peak
-    total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True)) + peak
+    total = log_total(logits, backend, peak)
     own = ranking.take(logits, tokens[..., None]) - total
     if not room:
         return own

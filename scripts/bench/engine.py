@@ -13,7 +13,7 @@ import numpy as np
 from harness import ROOT, Bench, benchmark, print_table
 
 TIMED: dict[str, Any] = {name: [()] for name in ("everything", "samples", "instructions", "tasks", "limits")}
-TIMED["single"] = [(part,) for part in range(12)]
+TIMED |= {name: [(part,) for part in range(parts)] for name, parts in (("single", 12), ("prefill", 5), ("plain", 4))}
 
 
 def ask(worker: Any, *message: Any) -> Any:

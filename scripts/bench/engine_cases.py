@@ -24,6 +24,7 @@ class Cases:
         self.lm, self.prompts = pdecode.load(model, dtype="float32"), prompts
         tokens = [self.lm.tokenizer.encode(prompt) for prompt in prompts]
         self.long = [own[:500] for own in tokens if len(own) >= 500]
+        self.cache = pdecode.PromptCache()
         self.short = [prompt for prompt, own in zip(prompts, tokens) if len(own) <= 40]
 
     def samples(self) -> Outputs:
@@ -57,6 +58,16 @@ class Cases:
     def single(self, part: int) -> Outputs:
         """twelve of them, one at a time, up to 96 new tokens"""
         return [pdecode.generate(self.lm, self.prompts[part * len(self.prompts) // 12], max_new_tokens=96).tokens]
+
+    def prefill(self, part: int) -> Outputs:
+        """the first token after prompts of 128 to 2,048 tokens"""
+        prompt = np.random.default_rng(part).integers(100, 300, 128 << part % 5).tolist()
+        return [pdecode.generate(self.lm, prompt, method=pdecode.Autoregressive(), max_new_tokens=1).tokens]
+
+    def plain(self, part: int) -> Outputs:
+        """plain decoding of 128 tokens after 16 to 1,024, without their prefill"""
+        prompt, options = list(range(100, 116)) * 4 ** (part % 4), {"max_new_tokens": 128, **FULL_LENGTH}
+        return [pdecode.generate(self.lm, prompt, method=pdecode.Autoregressive(), cache=self.cache, **options).tokens]
 
     def cache_bytes(self) -> int:
         """For one row of 4,000 tokens among fifteen of 100: the largest keys and values that are seen to exist."""

@@ -1,6 +1,7 @@
 """What the lossy choices change in the output: unverified blocks, narrow weights and skeletons."""
 
 import functools
+import itertools
 import json
 import random
 from pathlib import Path
@@ -169,6 +170,21 @@ def narrow_types(bench: Bench, count: int = 12) -> None:
     models["fp8 weights and activations"] = with_fp8_inputs(models["fp8 weights"])
     entrants = {f"pdecode {name}": (total_bytes(x), functools.partial(logits, x)) for name, x in models.items()}
     print_perplexities(lm.name, entrants, long_texts(lm, bench.prompts(), bench.size(512, 16), count))
+
+
+@benchmark
+def same_bits(bench: Bench, dtype: str = "float32", count: int = 8, tokens: int = 128) -> None:
+    """How many tokens get another log-probability than in plain decoding of one request, in each other way."""
+    import same_bits as ways
+
+    lm, count, tokens = bench.load(dtype=dtype), bench.size(count, 2), bench.size(tokens, 4)
+    prompts = [
+        lm.tokenizer.encode(prompt)[: 60 + 40 * at]
+        for at, prompt in enumerate(itertools.islice(itertools.cycle(bench.prompts()), 0, 3 * count, 3))
+    ]
+    found, preemptions, cached = ways.differing(lm, prompts, tokens, bench.some(ways.METHODS), pdecode.Sampling(0.8))
+    print(f"{lm.name} in {lm.model.dtype}; {preemptions} preemptions, and {cached} tokens from the prefix cache")
+    print_table(["", f"of {len(prompts) * tokens} tokens"], [*found.items(), ("in all", sum(found.values()))])
 
 
 @benchmark

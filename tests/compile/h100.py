@@ -91,6 +91,7 @@ class Job:
     weights: str = "bfloat16"  # one of `samples.FORMATS`
     fp8_cache: bool = False
     fp8_inputs: bool = False
+    invariant: bool = False
     card: str = "h100"
     certified: bool = False
     wide: bool = True  # False: with the forms that suit a CPU
@@ -171,6 +172,7 @@ def model_of(job, mesh):
         axes = ["experts"] if config.moe.num_experts else ["heads", "key_heads", "mlp", "width"]
         names = [name for name, linear in named_linears(model).items() if linear.axes[0] in axes]
         model = placement.with_quantization(model, dict.fromkeys(names, form))
+    model = model.replace(invariant=job.invariant)
     model = with_fp8_inputs(model) if job.fp8_inputs else model
     if isinstance(job.method, pdecode.SetBlock):
         model = Adaptation(8).attach(model)

@@ -1,5 +1,6 @@
 """The launches of a layer and the bytes that a pass moves, in every weight format. Nothing here is run or timed."""
 
+import dataclasses
 import re
 
 import pytest
@@ -50,6 +51,20 @@ def test_a_greedy_pass_reads_its_logits_once_and_nothing_sorts_them(job):
     uses = [{x.operation for x in program.readers(body, logits)} - {"bitcast"} for body in bodies]
     assert [own for own in uses if not own <= {"gather", "dynamic-slice"}] == [{"reduce"}]
     assert all(n <= 8192 * rows for x in result.program.instructions if x.operation == "sort" for _, n in x.arrays)
+
+
+@ONE_CARD
+@pytest.mark.parametrize("job", [Job(), Job(Recycling(32), weights="int4")], ids=["plain", "recycling, int4"])
+def test_invariance_takes_at_most_one_more_launch_in_a_layer_and_no_product_of_xlas(job):
+    free, fixed = compiled(job), compiled(dataclasses.replace(job, invariant=True))
+    print(f"{fixed.launches_in_a_layer()} launches in a layer; {fixed.written() / 1e6:.1f} MB")
+    assert fixed.launches_in_a_layer() <= min(free.launches_in_a_layer() + 1, PER_LAYER)
+    assert within_memory(fixed) and not fixed.cache_copies() and not any(each.spilled for each in fixed.built)
+    assert "average_splits" not in {each.name for each in fixed.built}
+    products = [
+        [x for x in own.program.instructions if re.search("run_layer.*dot_general", x.rest)] for own in (free, fixed)
+    ]
+    assert products[0] and not products[1]  # The free one leaves its prefill to XLA.
 
 
 @MORE_FORMATS

@@ -19,7 +19,7 @@ from kernel_checks import (
 )
 
 from pallas_kernels import fp8, samples
-from pallas_kernels.attention import Inputs, Store, cudnn, mosaic, ragged_paged, reference, tiles, tpu, triton
+from pallas_kernels.attention import Inputs, Store, aligned, cudnn, mosaic, ragged_paged, reference, tiles, tpu, triton
 from pallas_kernels.mosaic import H100
 from pdecode import native
 from pdecode.native import calls
@@ -154,13 +154,13 @@ def test_the_cpu_kernels_forms_for_each_head_size(dim):
         assert_right(calls.attention(inputs, window), inputs, window)
 
 
-@pytest.mark.parametrize("name", ["cudnn", *INTERPRETABLE])
+@pytest.mark.parametrize("name", ["native", "cudnn", *INTERPRETABLE])
 def test_bfloat16(name, capfd):
     inputs, window = make(*CASES["tree on shared pages"], dtype=jnp.bfloat16, dim=smallest_head(name))
     assert_right(attended(name, inputs, window, capfd), inputs, window, 0.03)
 
 
-@pytest.mark.parametrize("name", ["reference", "cudnn", *INTERPRETABLE])
+@pytest.mark.parametrize("name", ["reference", "native", "cudnn", *INTERPRETABLE])
 def test_a_cache_in_fp8(name, capfd):
     inputs, window = make(*CASES["window over shared pages"], dim=smallest_head(name))
     narrow = samples.held_as(inputs, fp8.FP8)
@@ -208,6 +208,14 @@ def test_the_tpus_steps_follow_the_tokens_in_use(monkeypatch):
         jax.effects_barrier()
         assert len(added) == pages + 3  # and each row's new token
     assert "grid=(3, 1, 1)" in str(jax.make_jaxpr(tpu.attend)(inputs))
+
+
+@pytest.mark.parametrize("case", ["window over shared pages", "block", "packed prompts"])
+@pytest.mark.parametrize("name", ["tpu", pytest.param("mosaic", marks=INTERPRETS_MOSAIC)])
+def test_keys_that_are_aligned_to_their_positions(name, case, capfd):
+    (inputs, window), block = make(*CASES[case], dim=smallest_head(name)), 64 if name == "mosaic" else PAGE
+    moved = jax.jit(lambda x: aligned.aligned(x, aligned.alignment(x, block, case == "packed prompts"), block))(inputs)
+    assert_right(attended(name, moved, window, capfd, block=block), inputs, window)
 
 
 def test_reference_takes_many_new_tokens():

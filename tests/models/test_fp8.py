@@ -116,7 +116,6 @@ def test_fp8_products_round_alike_at_every_batch_size_and_pass_gradients(card, g
         ({"activations": "fp8"}, "needs a checkpoint whose attention or dense MLPs have fp8 weights"),
         ({"activations": "int8"}, "activations"),
         ({"cache_dtype": "int4"}, "cache_dtype"),
-        ({"cache_dtype": "fp8", "kernels": "native"}, "reads no fp8 cache|needs the CPU kernels"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(folder, settings, message):

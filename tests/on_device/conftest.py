@@ -14,3 +14,6 @@ def pytest_configure(config):
 def pytest_terminal_summary(terminalreporter):
     kernels = pdecode.kernels() | Backend("auto", Device.default()).reasons()
     terminalreporter.write_line(f"{len(jax.devices())} x {jax.devices()[0].device_kind}; kernels: {kernels}")
+    reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
+    for name, fact in (pair for report in reports for pair in report.user_properties):
+        terminalreporter.write_line(f"{name}: {fact}")

@@ -147,8 +147,6 @@ def test_norms_and_rotations(backend, tokens):
 @pytest.mark.parametrize("tokens", [1, 128][: 2 - SMALL])
 def test_an_fp8_cache(backend, tokens):
     skip_if_lacking(backend, DTYPES[-1])
-    if backend.asked == "native":
-        pytest.skip("it reads no fp8 cache")
     inputs = samples.attention(tokens, [[300]], 8, 2, 128, DEVICE.page_size, DTYPES[-1])
     inputs = samples.held_as(inputs, FP8)
     assert_passes(attention.ATTENTION, backend, inputs, scoring=Scoring())

@@ -12,6 +12,7 @@ import tiny
 import pdecode
 from pdecode.bench.models import shape_config
 from pdecode.cli import main
+from pdecode.decoding import invariance
 from pdecode.devices import Device
 from pdecode.loading.placement import choose_placement
 from pdecode.models import Placement, abstract_model, bytes_per_device, random_model, with_arrays
@@ -161,3 +162,18 @@ def test_the_benchmark(monkeypatch, capsys):
     assert {row["width"] for row in rows} == {1, 32} and all(row["milliseconds"] > 0 for row in rows)
     timed = {row["kernels"] for row in kernel_rows if row["operation"] == "attention"}
     assert timed >= {*Backend("auto", DEVICE).candidates, "xla"}
+
+
+def test_the_same_bits_in_every_pass(record_property):
+    """The summary says what holds by default. Where the device can be invariant, it must be."""
+    usual = random_model(CONFIG, choose_placement("auto", "auto", "auto", None))
+    tokens = TOKENS[0, : 25 if SMALL else None].astype(np.int32)
+    try:
+        fixed = invariance.with_invariance(usual, True)
+    except pdecode.SettingError as error:
+        fixed, facts = None, [str(error)]
+    else:
+        facts = [] if SMALL else [f"an invariant pass takes up to {invariance.cost_of_invariance(usual):.2f}x as long"]
+    found = invariance.differing_ways(invariance.with_invariance(usual, None), tokens)
+    record_property("invariance", "; ".join([f"by default, of {len(tokens)} tokens these differ: {found}", *facts]))
+    assert fixed is None or not any(invariance.differing_ways(fixed, tokens).values())

@@ -35,7 +35,7 @@ class Reader(struct.PyTreeNode):
     def fuse(self, context: ForwardContext, states: Array) -> Array:
         """Returns [B, T, E] from the target's `states` [B, T, n, E]."""
         parts = jnp.unstack(states.astype(jnp.float32), axis=2)
-        x = jnp.concatenate([norm(x) for norm, x in zip(self.part_norms, parts)] or parts, -1)
+        x = jnp.concatenate([norm(x, None) for norm, x in zip(self.part_norms, parts)] or parts, -1)
         x = context.normed(self.joint_norm, x)
         if self.fusion is not None:
             x = context.project(sharding.constrain_rows(x, context.mesh), self.fusion)[0]

@@ -47,6 +47,8 @@ class AttentionMetadata(struct.PyTreeNode):
             shared = pool, lengths, heads, spec, scoring
             sections = tuple((x, AttentionMetadata.build(context, x.batch, *shared)) for x in batch.sections)
             return AttentionMetadata(batch.mask, batch.positions, None, {}, scoring, None, sections=sections)
+        if context.backend.invariant and not context.mixes_segments:
+            scoring = scoring._replace(aligned="chains" if batch.holds_only_chains else "trees")
         store = None if pool is None else pool.store(lengths, batch.segment_ids)
         rows = sharding.axis_for(context.mesh, "data", len(batch.tokens)) if pool is None else pool.rows_axis
         sizes = heads, spec.num_kv_heads, spec.head_dim
@@ -175,5 +177,5 @@ class Attention(Mixer, kind="attention"):
         assert self.key is not None and self.value is not None
         products, turn = context.project(x, self.key, self.value), self.rotation(places)
         key, value = (y.reshape(*x.shape[:2], -1, self.config.head_dim) for y in products)
-        key = key if self.key_norm is None else self.key_norm(key)
+        key = key if self.key_norm is None else self.key_norm(key, context.backend)
         return NewKV((key if turn is None else turn.apply(key)).astype(context.dtype), value.astype(context.dtype))

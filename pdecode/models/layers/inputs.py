@@ -11,7 +11,8 @@ from pdecode.models.batch import ForwardBatch
 from pdecode.models.config import ModelConfig
 from pdecode.models.layers.mlp import ACTIVATIONS, MLP
 from pdecode.models.placement import Placement
-from pdecode.ops import ForwardContext, Linear, Norm, inverse_rms
+from pdecode.ops import ForwardContext, Linear, Norm, normalized
+from pdecode.ops.totals import unfused
 
 
 class LayerInputs(struct.PyTreeNode):
@@ -24,10 +25,10 @@ class LayerInputs(struct.PyTreeNode):
     def __call__(self, context: ForwardContext, batch: ForwardBatch, embedded: Array) -> Array:
         """Returns [B, T, L, P]. A mask has no token to look up."""
         shape = (*batch.tokens.shape, -1, len(self.norm.weight))
-        own = self.embedding.rows(batch.tokens, context.backend) * shape[-1] ** 0.5
+        own = unfused(self.embedding.rows(batch.tokens, context.backend) * shape[-1] ** 0.5)
         own = own if batch.masked is None else jnp.where(batch.masked[..., None], 0, own)
         projected = context.project(embedded, self.projection)[0] * embedded.shape[-1] ** -0.5
-        return context.by_rows((own.reshape(shape) + self.norm(projected.reshape(shape))) * 0.5**0.5)
+        return context.by_rows((own.reshape(shape) + self.norm(projected.reshape(shape), context.backend)) * 0.5**0.5)
 
 
 class PerLayerInput(struct.PyTreeNode):
@@ -47,7 +48,7 @@ class PerLayerInput(struct.PyTreeNode):
     @functools.partial(jax.jit, inline=False)
     def added(self, context: ForwardContext, x: Array, own: Array) -> Array:
         gate = ACTIVATIONS[self.activation](context.project(x, self.gate)[0])
-        return context.by_rows(x + self.norm(context.project(gate * own, self.projection)[0]))
+        return context.by_rows(x + self.norm(context.project(gate * own, self.projection)[0], context.backend))
 
 
 class Conditioning(struct.PyTreeNode):
@@ -58,4 +59,4 @@ class Conditioning(struct.PyTreeNode):
 
     def __call__(self, context: ForwardContext, embedded: Array, expected: Array) -> Array:
         x = embedded + self.mlp(context, context.normed(self.norm, expected))
-        return context.by_rows(x * inverse_rms(x, self.norm.eps))
+        return context.by_rows(normalized(x, self.norm.eps, context.backend))

@@ -12,15 +12,16 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from pallas_kernels.launch import dot_transposed
 from pallas_kernels.linear import Gating
 from pdecode import sharding
 from pdecode.errors import SettingError
 from pdecode.models.config import ModelConfig, MoEConfig
 from pdecode.models.layers.mlp import MLP
 from pdecode.models.placement import Placement
-from pdecode.ops import Backend, ForwardContext, Norm, Residual, Stream, Weights, inverse_rms
+from pdecode.ops import Backend, ForwardContext, Norm, Residual, Stream, Weights, normalized
+from pdecode.ops.matmul import matmul
 from pdecode.ops.moe import MOE, moe
+from pdecode.ops.totals import log_total, unfused
 
 
 class Router(struct.PyTreeNode):
@@ -29,9 +30,9 @@ class Router(struct.PyTreeNode):
     input_gains: Array | None = None  # [E]
     gains: Array | None = None  # [experts] multiplies the routing weights.
 
-    def __call__(self, x: Array) -> Array:
-        logits = dot_transposed(x if self.input_gains is None else x * self.input_gains, self.weight)
-        return logits if self.bias is None else logits + self.bias
+    def __call__(self, x: Array, backend: Backend) -> Array:
+        x = x if self.input_gains is None else x * self.input_gains
+        return matmul(x, [Weights(self.weight, bias=self.bias)], None, backend)[0]
 
 
 class ExpertNorms(struct.PyTreeNode):
@@ -83,10 +84,9 @@ class MoE(struct.PyTreeNode):
 
     def __call__(self, context: ForwardContext, x: Array, routed_by: Array | None = None) -> Array:
         """Returns the routed experts' part [B, T, E] for the normed `x`. Padding chooses no expert."""
-        logits = self.router(x if routed_by is None else routed_by)
+        logits = self.router(x if routed_by is None else routed_by, context.backend)
         best, ids = lax.top_k(logits, self.config.top_k)
-        log_total = jax.nn.logsumexp(best if self.config.renormalize else logits, -1, keepdims=True)
-        routing_weights = jnp.exp(best - log_total)
+        routing_weights = jnp.exp(best - log_total(best if self.config.renormalize else logits, context.backend))
         routing_weights = routing_weights if self.router.gains is None else routing_weights * self.router.gains[ids]
         ids = ids if context.token_mask is None else jnp.where(context.token_mask[..., None], ids, -1)
         gating = Gating.of(self.experts.activation, self.config.clamp)
@@ -101,10 +101,13 @@ class MoE(struct.PyTreeNode):
     def _with_shared_expert(self, context: ForwardContext, x: Array, normed: Array) -> Array:
         shared: Any = self.shared_expert and self.shared_expert(context, normed)
         if (norms := self.norms) is not None:
-            routed_by = x * inverse_rms(x, norms.input.eps) * x.shape[-1] ** -0.5
-            return norms.dense_output(shared) + norms.output(self(context, context.normed(norms.input, x), routed_by))
+            routed_by = normalized(x, norms.input.eps, context.backend) * x.shape[-1] ** -0.5
+            routed = self(context, context.normed(norms.input, x), routed_by)
+            return norms.dense_output(shared, context.backend) + norms.output(routed, context.backend)
         if self.shared_expert_gate is not None:
-            return self(context, normed) + shared * jax.nn.sigmoid(self.shared_expert_gate(normed))
+            return self(context, normed) + unfused(
+                shared * jax.nn.sigmoid(self.shared_expert_gate(normed, context.backend))
+            )
         return self(context, normed)
 
 

@@ -20,7 +20,8 @@ from pdecode.models.config import ModelConfig
 from pdecode.models.flat import Section, by_section
 from pdecode.models.layers.decoder import Mixer
 from pdecode.models.placement import Placement
-from pdecode.ops import ForwardContext, Linear, Norm, delta_rule, inverse_rms
+from pdecode.ops import ForwardContext, Linear, Norm, delta_rule, normalized
+from pdecode.ops.totals import sum_of_squares
 
 _BLOCK = 64  # So many tokens of a long text are solved at once.
 _LEAST_SQUARE = 1e-6  # It is added to the squared length of a query or a key.
@@ -161,7 +162,7 @@ class GatedDeltaNet(Mixer, kind="gated_delta_net"):
         taps = by_head(*jnp.split(self.convolution.weight[:, 0].T, [heads * size, 2 * heads * size], 1))
         mixed = jax.nn.silu(metadata.convolved(context, inputs, taps, index))
         directions = mixed[..., : 2 * size].reshape(rows, count, heads, 2, size)
-        directions *= lax.rsqrt(jnp.square(directions).sum(-1, keepdims=True) + _LEAST_SQUARE)
+        directions *= lax.rsqrt(sum_of_squares(directions, context.backend) + _LEAST_SQUARE)
         decays = by_head(-jnp.exp(self.log_rates) * jax.nn.softplus(decays + self.decay_bias))
         tokens = delta_rule.Tokens(
             directions[:, :, :, :1] * size**-0.5,
@@ -171,7 +172,7 @@ class GatedDeltaNet(Mixer, kind="gated_delta_net"):
             decays[..., None],
         )
         results, updates = _delta_rule(context, tokens, metadata, index)
-        results *= inverse_rms(results, self.norm.eps) * self.norm.weight
+        results = normalized(results, self.norm.eps, context.backend) * self.norm.weight
         added = context.project(results.reshape(gate.shape) * jax.nn.silu(gate), self.output)[0]
         return added, Steps(inputs, directions[:, :, :, 1], updates.reshape(rows, count, heads, -1), decays)
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.linear import Gating
 from pdecode.native import calls
-from pdecode.ops import attention, delta_rule, fused, linear, matmul, moe, sparse_head, topk
+from pdecode.ops import attention, delta_rule, fused, linear, matmul, moe, sparse_head, topk, totals
 from pdecode.ops.backend import Backend
 from pdecode.ops.operation import Kernel, Operation
 from pdecode.ops.quantization import Weights
@@ -49,7 +49,7 @@ def _loras(residual: Residual, linears: Sequence[linear.Linear]) -> list[tuple[A
 def _can_fuse(residual: Residual, linears: Sequence[linear.Linear]) -> bool:
     """Returns whether one call can run half a layer with these linear layers, of which the last gives its result."""
     context, norm, loras = residual.context, residual.norm, _loras(residual, linears)
-    if context.dtype != "float32" or context.mesh is not None or context.token_mask is None:
+    if context.mesh is not None or context.token_mask is None:
         return False
     if norm is None or norm.bias is not None or residual.output_norm is not None:
         return False
@@ -62,17 +62,20 @@ def _half(residual: Any, linears: Sequence[linear.Linear]) -> tuple[calls.Stream
     context, norm = residual.context, residual.norm
     adapted = context.token_mask if context.lora_mask is None else context.lora_mask
     numbers, loras = (norm.eps, norm.offset, residual.scale), _loras(residual, linears)
-    stream = calls.Stream(residual.stream.total, context.token_mask, norm.weight, *numbers, adapted, loras)
+    stream = calls.Stream(
+        residual.stream.total, context.token_mask, norm.weight, *numbers, context.dtype, adapted, loras
+    )
     return stream, [x.weights for x in linears]
 
 
 def _fused_attention(residual: Residual, linears: Any, norms: Any, *rest: Any, **settings: Any) -> list[Any]:
+    settings["fp8_cache"] = residual.context.fp8_cache
     x, *new_kv = calls.mix(*_half(residual, linears), [norm and norm.weight for norm in norms], *rest, **settings)
     return [Stream(x), *new_kv]
 
 
 def _can_fuse_attention(residual: Residual, linears: Any, *rest: Any, **_: Any) -> bool:
-    return rest[-1].keys.shape[3] % 8 == 0 and not residual.context.fp8_cache and _can_fuse(residual, linears)
+    return rest[-1].keys.shape[3] % 8 == 0 and _can_fuse(residual, linears)
 
 
 def _fused_mlp(residual: Residual, linears: Any, activation: str) -> Stream:
@@ -92,13 +95,14 @@ def _can_choose_rows(x: Array, weight: Array, _: Array) -> bool:
 
 
 def _attention_lacks(backend: Backend, head_dim: int, dtype: Any, scoring: attention.Scoring) -> str | None:
-    return None if head_dim % 8 == 0 and dtype == jnp.float32 else "float32, and heads of 8, 16, 24, ..."
+    return None if head_dim % 8 == 0 else "heads of 8, 16, 24, ..."
 
 
 _offer(matmul.MATMUL, _matmul, lambda x, matrices, **_: _readable(matrices, x.dtype))
 # XLA's CPU back end would widen a whole bfloat16 matrix before it gathered its rows.
 _offer(linear.EMBEDDING, calls.take_rows, lambda weight, _: weight.dtype == jnp.bfloat16, optional=True)
 _offer(topk.TOP_K, lambda values, wanted, k: calls.top_k(values, k, wanted))
+_offer(totals.TOTAL, calls.totals)
 _offer(delta_rule.DELTA_RULE, calls.delta_rule, optional=True)
 _offer(delta_rule.DELTA_COMMIT, calls.delta_commit, optional=True)
 _offer(sparse_head.SKETCH_PRODUCT, lambda x, codes, scales: calls.matmul(x, [Weights(codes, scales)])[0])
@@ -110,5 +114,4 @@ _offer(fused.FUSED_ATTENTION, _fused_attention, _can_fuse_attention, optional=Tr
 attention.ATTENTION.kernels["native"] = attention.AttentionKernel(
     lambda _, inputs, sinks, plans, scoring: calls.attention(inputs, scoring.window, sinks, scoring.cap),
     _attention_lacks,
-    takes=lambda _, inputs: inputs.store is None or inputs.store.keys.dtype == jnp.float32,
 )

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention import Inputs, cudnn, mosaic, ragged_paged, tpu, triton
+from pallas_kernels.attention import Inputs, aligned, cudnn, mosaic, ragged_paged, tpu, triton
 from pallas_kernels.embedding import tpu as tpu_embedding
 from pallas_kernels.head import mosaic as mosaic_head
 from pallas_kernels.head import triton as triton_head
@@ -51,12 +51,21 @@ def _tuned(name: str, module: ModuleType, function: str) -> Callable:
 def _offer_attention(name: str, lacks: Callable[..., str | None], takes: Callable = lambda *_: True) -> None:
     module = import_module(f"pallas_kernels.attention.{name}")
 
-    def run(backend: Backend, inputs: Inputs, sinks: Array | None, plans: Plans, scoring: Scoring) -> Array:
-        arguments = inputs, scoring.window, backend.interprets, plans.get(name), scoring.cap
-        return with_sinks(functools.partial(module.attend, *arguments, **_tuning(name, backend)), sinks)
+    def options(backend: Backend, scoring: Scoring) -> dict[str, Any]:
+        block = mosaic.KEYS if name == "mosaic" else backend.device.page_size
+        return _tuning(name, backend) | ({"block": block} if scoring.aligned else {})
 
-    def plan(backend: Backend, inputs: Inputs, window: int | None) -> Any:
-        return module.plan(inputs, window, **_tuning(name, backend))
+    def plan(backend: Backend, inputs: Inputs, scoring: Scoring) -> Any:
+        own = options(backend, scoring)
+        layout = aligned.alignment(inputs, own["block"], scoring.aligned == "chains") if scoring.aligned else None
+        inputs = inputs if layout is None else aligned.outline(inputs, layout, own["block"])
+        return layout, module.plan(inputs, scoring.window, **own)
+
+    def run(backend: Backend, inputs: Inputs, sinks: Array | None, plans: Plans, scoring: Scoring) -> Array:
+        own, (layout, tiles) = options(backend, scoring), plans.get(name) or plan(backend, inputs, scoring)
+        inputs = inputs if layout is None else aligned.aligned(inputs, layout, own["block"])
+        arguments = inputs, scoring.window, backend.interprets, tiles, scoring.cap
+        return with_sinks(functools.partial(module.attend, *arguments, **own), sinks)
 
     ATTENTION.kernels[name] = AttentionKernel(run, lacks, plan, takes)
 
