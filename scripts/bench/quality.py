@@ -20,7 +20,6 @@ from pdecode import SetBlock
 from pdecode.bench.methods import Entrant, compare
 from pdecode.decoding.method import Method
 from pdecode.models import ForwardBatch, Transformer
-from pdecode.models.cache.layout import common_length
 from pdecode.models.names import named_linears, with_linears
 from pdecode.models.placement import READ_BY_ROWS, total_bytes, with_fp8_inputs
 from pdecode.skeleton.router import suits_skeleton
@@ -188,15 +187,13 @@ def same_bits(bench: Bench, dtype: str = "float32", count: int = 8, tokens: int 
 
 
 @benchmark
-def precision(bench: Bench, count: int = 12, recycling: bool = False) -> None:
-    """What quantised weights and bfloat16 arithmetic change, beside llama.cpp's quantised weights.
+def precision(bench: Bench, count: int = 12) -> None:
+    """What quantised weights change, beside llama.cpp's quantised weights.
 
-    The texts are those prompts of --data that have 512 tokens or more. --recycling also counts the outputs that
-    recycling changes in bfloat16.
+    The texts are those prompts of --data that have 512 tokens or more.
     """
     prompts, width = bench.prompts(), bench.size(512, 16)
     ours = {"float32": bench.load()} | {kind: bench.load(weights=kind) for kind in bench.some(("int8", "int4"))}
-    ours |= {"bfloat16": bench.load(dtype="bfloat16")} if recycling else {}
     lm = ours["float32"]
     texts = long_texts(lm, prompts, width, count)
     entrants = {f"pdecode {name}": (m.weight_bytes, functools.partial(logits, m.model)) for name, m in ours.items()}
@@ -204,13 +201,6 @@ def precision(bench: Bench, count: int = 12, recycling: bool = False) -> None:
         peer = LlamaCpp(lm, kind, bench.scratch, logits_all=True)
         entrants[f"llama.cpp {kind}"] = peer.bytes, peer.logits
     print_perplexities(lm.name, entrants, texts)
-    if recycling:
-        methods, short = (pdecode.Autoregressive(), pdecode.Recycling(8)), [p for p in prompts if len(p) < 500][:6]
-        pairs = [
-            [pdecode.generate(ours["bfloat16"], p, method=m, max_new_tokens=96).tokens for m in methods] for p in short
-        ]
-        changed, shared = sum(a != b for a, b in pairs), sum(common_length(*pair) for pair in pairs)
-        print(f"bfloat16: recycling left plain decoding in {changed} of {len(pairs)} outputs, in {shared} tokens")
 
 
 @benchmark
