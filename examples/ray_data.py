@@ -28,7 +28,6 @@ ANSWER = pyarrow.schema({"text": pyarrow.string(), "finish_reason": pyarrow.stri
 
 class Answerer:
     def __init__(self, model: str, batch_size: int, **options) -> None:
-        pdecode.enable_compilation_cache()
         self.engine, self.options = pdecode.Engine(pdecode.load(model), batch_size), options
 
     def __call__(self, rows: pyarrow.Table) -> pyarrow.Table:

@@ -170,6 +170,7 @@ def answer(core: Core, jobs: Sequence[Job], streams: bool = False) -> Iterator[t
                     for tag, order in orders[:size]:
                         core.start(order, Ticket(functools.partial(tell, tag), streams))
                     del orders[:size]
+            core.resources.extras.wait()
         except BaseException:
             core.fail(None)
             raise

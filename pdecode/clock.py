@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from pdecode.background import is_background
 from pdecode.disk_cache import cache_folder, private_folder
 from pdecode.progress import working
 
@@ -35,7 +36,7 @@ def timed(announces: bool = False) -> Iterator[Lap]:
             announces, lap.announced = False, stack.enter_context(working("Compiling"))
 
     def listen(event: str, start_time: float, end_time: float, **_: Any) -> None:
-        if event.startswith(_COMPILING):
+        if event.startswith(_COMPILING) and not is_background():  # Whoever waits for that is `preparing`.
             spans.append((start_time, end_time))
 
     lap, start = Lap(), time.perf_counter()
@@ -63,7 +64,10 @@ def preparing() -> Iterator[None]:
 
 
 def enable_compilation_cache() -> None:
-    """Keeps compiled programs on disk between runs, as the command line does, unless JAX's cache is already set up."""
+    """Turns on JAX's own cache of compiled programs, in pdecode's cache folder, unless it is already set up.
+
+    pdecode keeps its programs without it. It serves those of your own `jax.jit`, and training.
+    """
     if not jax.config.values["jax_compilation_cache_dir"]:
         with contextlib.suppress(OSError):  # in a folder that cannot be written, JAX only warns
             private_folder("programs")

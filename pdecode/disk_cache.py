@@ -5,6 +5,7 @@ An entry that is missing, damaged or cannot be written is simply made again.
 
 import contextlib
 import os
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,19 @@ def private_folder(name: str) -> Path:
         folder.mkdir(_OWNER_ONLY, parents=True)
     folder.chmod(_OWNER_ONLY)
     return folder
+
+
+def own_file(folder: str, name: str) -> Path:
+    """Returns the path of a file in a private folder, for one that holds code.
+
+    Raises:
+        OSError: It is missing, or someone else owns it or its folder, or may write to it.
+    """
+    path = private_folder(folder) / name
+    for status in (path.parent.stat(), path.lstat()) if hasattr(os, "geteuid") else ():
+        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"Someone else may have written {path}")
+    return path
 
 
 def path_of(kind: str, *facts: Any) -> Path:

@@ -13,8 +13,10 @@ from rich.console import Console
 T = TypeVar("T")
 
 LOG_SECONDS = 10.0, 60.0  # before the first line in a log, and the most between two; the wait doubles
+PATIENCE_SECONDS = 1.0  # before a log is told what a first call waits for
 
 _open = threading.local()
+_said: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -37,7 +39,7 @@ def progress_bar() -> Iterator[progress.Progress]:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=getattr(_open, "quiet", False) or not _shows_bars(console),
     )
     _open.bar = bar
     try:
@@ -84,6 +86,38 @@ def track(items: Sequence[T], description: str) -> Iterator[T]:
 @contextlib.contextmanager
 def working(description: str) -> Iterator[bool]:
     """Shows a bar for work of unknown length, and yields whether anybody sees it."""
-    with progress_bar() as bar:
+    with progress_bar() as bar, waiting(description):
         bar.add_task(description, total=None)
         yield not bar.disable
+
+
+@contextlib.contextmanager
+def waiting(description: str) -> Iterator[None]:
+    """Where no bar can be shown, says in a line what takes so long. Each is said once in a process."""
+
+    def announce() -> None:
+        if description not in _said:
+            _said.add(description)
+            say(f"pdecode: {description}. The result is kept for later runs.")
+
+    timer = threading.Timer(PATIENCE_SECONDS, announce)
+    if description not in _said and not _shows_bars(Console(stderr=True)):
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Shows no bars for this thread's work, since another may be printing an answer."""
+    _open.quiet = True
+    try:
+        yield
+    finally:
+        _open.quiet = False
+
+
+def _shows_bars(console: Console) -> bool:
+    return console.is_terminal or console.is_jupyter

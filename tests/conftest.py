@@ -4,6 +4,7 @@ import uuid
 import warnings
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 # Tests run tiny models, so compiling is what takes the time. The notebook runs with XLA's defaults.
 os.environ["XLA_FLAGS"] = (
@@ -27,6 +28,7 @@ import tiny
 
 import pdecode
 from pdecode import native
+from pdecode.program_cache import entries
 
 native.available()  # The first process builds the kernels on all cores, before its workers would each do so on one.
 gc.freeze()
@@ -44,6 +46,13 @@ def shared(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error reading persistent compilation cache")  # another worker is writing it
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_stored_programs():
+    """Tests patch what is traced, which no key can know of. So only the processes that they start store programs."""
+    with mock.patch.multiple(entries, read=lambda key: None, write=lambda *_: None, save=lambda *_: None):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -65,6 +65,13 @@ class Weights:
 logits = Weights(tiny.weights("llama")).logits
 
 
+def in_bytes(x):
+    """Each block of 32 columns in 127 steps of its largest size, as the CPU's integer products read it."""
+    blocks = np.float64(x).reshape(*x.shape[:-1], -1, 32)
+    step = np.abs(blocks).max(-1, keepdims=True) / 127
+    return (np.round(blocks / np.where(step > 0, step, 1)) * step).reshape(x.shape)
+
+
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)

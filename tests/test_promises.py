@@ -121,7 +121,8 @@ def test_public_names():
 
 def test_flags():
     for name, command in typer.main.get_command(app).commands.items():
-        assert {f"--{flag}" for flag in FLAGS[name].split()} <= {flag for p in command.params for flag in p.opts}
+        offered = {flag for p in command.params for flag in (*p.opts, *p.secondary_opts)}
+        assert {f"--{flag}" for flag in FLAGS[name].split()} <= offered
 
 
 @pytest.mark.full

@@ -69,7 +69,6 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def load_model(flags: Mapping[str, Any]) -> "pdecode.LanguageModel":
-    pdecode.enable_compilation_cache()
     names = "dtype", "adapter", "weights", "kernels", "draft", "draft_weights", "long_context", "revision"
     chosen = {name: flags[name] for name in (*names, "activations", "cache_dtype", "invariant") if name in flags}
     return _noting(pdecode.load, flags["model"], mesh=flags.get("mesh"), **chosen)

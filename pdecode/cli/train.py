@@ -64,5 +64,6 @@ def train(
     settings = {name: given[name] for name in Training.__dataclass_fields__ if given.get(name) is not None}
     Training(**settings)
     expand(data)
+    pdecode.enable_compilation_cache()
     pdecode.train(flags.load_model(given), data, out, report=report, encoding=encoding, **settings)
     note(f"Wrote {out}.")

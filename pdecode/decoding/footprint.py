@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,17 @@ from pdecode.models import CacheLayout, PagedModel, bytes_per_device, total_byte
 from pdecode.models.cache.layout import with_snapshots
 from pdecode.models.memory import check_fits, weight_bytes
 from pdecode.models.placement import is_quantised
+from pdecode.program_cache import Program
 
 _MOST_ROWS = 2**24
 _WHOLE_QUESTION = 64  # tokens: a short one with its template, which a second chunk would read the weights again for
 _LOGIT_COPIES = 3  # as they are, after the penalties, and as the cut-offs weigh them
 _WIDENED_AT_ONCE = 3  # blocks of narrow weights
+
+
+@Program
+def new_memory(decoder: Decoder) -> Any:
+    return decoder.method.new_memory(decoder.model)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Footprint:
     def of(decoder: Decoder, together: bool = False, weights: int | None = None) -> "Footprint":
         model = decoder.model
         index = total_bytes(decoder.head)
-        tables = bytes_per_device(jax.eval_shape(lambda: decoder.method.new_memory(model)))
+        tables = bytes_per_device(new_memory.eval_shape(decoder))
         index //= sharding.axis_size(model.mesh, "model")
         weights = (weight_bytes(model) if weights is None else weights) + bytes_per_device(_arrays(decoder.method))
         widens = not model.backend.has_linear_kernel and is_quantised(model)

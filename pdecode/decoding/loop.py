@@ -120,8 +120,10 @@ class Decoder:
         first = rows.running & (rows.produced == 0) & self.method.causal
         rows = rows.replace(passes=rows.passes + first)
         if self.method.autoregressive:
-            estimates = self.head.scan(self.model, hidden[:, None], rows.sampler)[:, 0]
-            rows, _ = extend(self.model, self.head, rows, hidden, estimates, allowed, first)
+            # One token is not worth the time that the automatic head takes to compile.
+            head = DenseHead() if isinstance(self.head, GreedyHead) else self.head
+            estimates = head.scan(self.model, hidden[:, None], rows.sampler)[:, 0]
+            rows, _ = extend(self.model, head, rows, hidden, estimates, allowed, first)
         return rows, self.method.new_scratch(self.model, rows)
 
     def step(self, state: State, draft: Any = None, allowed: Array | None = None) -> State:

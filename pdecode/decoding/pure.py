@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -24,6 +25,7 @@ from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.grammar import Constraint
 from pdecode.head import CertifiedHead, Head
 from pdecode.models import PagedModel, model_of
+from pdecode.program_cache import Program, stored_jit
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.history import NO_TOKEN, Bias
 from pdecode.sampling.noise import row_keys
@@ -130,32 +132,28 @@ def init(
 
     def per_row(name: str, value: Any, dtype: Any) -> Array:
         with failures_named(SettingError, f"{name} must be numbers"):
-            value = jnp.asarray(value, dtype)
+            value = as_array(value, dtype)
         if value.shape not in ((), (batch,), (len(tokens),)):
             raise SettingError(f"{name} must be one value or one for each of the {batch} rows, not {value.shape}.")
-        return jnp.repeat(value, batch // value.size)
+        return value.repeat(batch // value.size)
 
     with failures_named(SettingError, "stop_tokens must be a list of ids"):
-        stops = jnp.asarray(model.config.end_tokens if stop_tokens is None else stop_tokens, jnp.int32).ravel()
+        stops = as_array(model.config.end_tokens if stop_tokens is None else stop_tokens, np.int32).ravel()
     mode = Logprobs.parse(not isinstance(head, CertifiedHead) if logprobs is None else logprobs)
     sampling.check_ids(model.config.vocab_size)
     check_number("min_new_tokens", min_new_tokens, 0, max_new_tokens)
-    bias = sampling.logit_bias or {NO_TOKEN: 0.0}
-    sampler = Sampler.greedy(batch).replace(
-        keys=jnp.asarray(row_keys(key, batch, n)),
-        logprobs=per_row("logprobs", int(mode), jnp.int32),
-        min_new_tokens=per_row("min_new_tokens", min_new_tokens, jnp.int32),
-        biased=jnp.full(batch, bool(sampling.logit_bias)),
-        **{name: per_row(name, getattr(sampling, name), jnp.float32) for name in Sampling.numbers},
+    biases = sampling.logit_bias or {NO_TOKEN: 0.0}
+    sampler = Sampler(
+        keys=row_keys(key, batch, n),
+        logprobs=per_row("logprobs", int(mode), np.int32),
+        top_logprobs=per_row("top_logprobs", 0, np.int32),
+        min_new_tokens=per_row("min_new_tokens", min_new_tokens, np.int32),
+        biased=per_row("logit_bias", bool(sampling.logit_bias), bool),
+        **{name: per_row(name, getattr(sampling, name), np.float32) for name in Sampling.numbers},  # type: ignore[arg-type]
     )
-    prompts = Prompts(
-        text=jnp.repeat(jnp.pad(tokens, [(0, 0), (0, shape.text - width)]), n, 0),
-        lengths=jnp.repeat(jnp.where(lengths > width, 0, lengths), n),
-        limits=jnp.minimum(per_row("limits", max_new_tokens if limits is None else limits, jnp.int32), max_new_tokens),
-        stop_tokens=jnp.tile(jnp.pad(stops, (0, -len(stops) % 8 if len(stops) else 8), constant_values=-1), (batch, 1)),
-        sampler=sampler,
-        bias=Bias(*(jnp.tile(jnp.array(list(x)), (batch, 1)) for x in (bias, bias.values()))),
-    )
+    limits = per_row("limits", max_new_tokens if limits is None else limits, np.int32).clip(max=max_new_tokens)
+    bias = Bias(as_array(list(biases), np.int32), as_array(list(biases.values()), np.float32))
+    prompts = _prompts(tokens, lengths, limits, stops, sampler, bias, shape.text)
     method = decoder.method
     masks = None if constraint is None else device_masks_for(method, model, constraint, stop_tokens, len(tokens), n)
     return DecodeState(method, decoder.head, _begin(decoder, prompts, memory, masks, layout), max_new_tokens)
@@ -202,14 +200,39 @@ def decode(model: PagedModel, tokens: Any, lengths: Any, key: Any = 0, **options
     return _trim(_finish(decoder, started.state)[0], started.max_new_tokens)
 
 
+def as_array(value: Any, dtype: Any = None) -> Array:
+    """Leaves the host's values on the host, since each operation on a device's would compile a program of its own."""
+    if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
+        return jnp.asarray(value, dtype)
+    if (kind := np.asarray(value).dtype).kind in "OSU":
+        raise TypeError(f"their type is {kind}")
+    return np.asarray(value, dtype)  # type: ignore[return-value]
+
+
 def check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
     with failures_named(PromptError, "tokens and lengths must be integer arrays, the tokens padded on the right"):
-        tokens, lengths = jnp.asarray(tokens), jnp.asarray(lengths)
-    whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (tokens, lengths))
+        given, narrowed = ([as_array(x, dtype) for x in (tokens, lengths)] for dtype in (None, np.int32))
+    (tokens, lengths), whole = narrowed, all(jnp.issubdtype(x.dtype, jnp.integer) for x in given)
     if not whole or tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
-        found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in (tokens, lengths))
+        found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in given)
         raise PromptError(f"tokens and lengths must be integer arrays of shapes [rows, n] and [rows], not {found}.")
-    return tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+    return tokens, lengths
+
+
+@stored_jit(static_argnums=6)
+def _prompts(
+    tokens: Array, lengths: Array, limits: Array, stops: Array, sampler: Sampler, bias: Bias, room: int
+) -> Prompts:
+    """Gives each row its prompt, in a text of so much `room`, and the lists that all rows share."""
+    batch, width, samples = len(limits), tokens.shape[1], len(limits) // len(tokens)
+    return Prompts(
+        text=jnp.repeat(jnp.pad(tokens, [(0, 0), (0, room - width)]), samples, 0),
+        lengths=jnp.repeat(jnp.where(lengths > width, 0, lengths), samples),
+        limits=limits,
+        stop_tokens=jnp.tile(jnp.pad(stops, (0, -len(stops) % 8 if len(stops) else 8), constant_values=-1), (batch, 1)),
+        sampler=sampler,
+        bias=Bias(*(jnp.tile(x, (batch, 1)) for x in bias)),
+    )
 
 
 def on_any_axes(function: Any) -> Any:
@@ -223,7 +246,7 @@ def on_any_axes(function: Any) -> Any:
     return wrapped
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@stored_jit(static_argnums=4)
 def _begin(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks | None, layout: Layout) -> State:
     return _start(decoder, prompts, memory, masks, layout=layout)
 
@@ -238,7 +261,7 @@ def _start(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks |
     return state.replace(rows=state.rows.replace(status=jnp.where(stale, Status.STALE_HEAD, state.rows.status)))
 
 
-_step = jax.jit(on_any_axes(Decoder.step))
+_step = Program(on_any_axes(Decoder.step))
 
 
 @TunedLoop
@@ -255,4 +278,10 @@ def _result(state: State) -> Decoded:
 
 
 def _trim(decoded: Decoded, size: int) -> Decoded:
-    return decoded._replace(**{name: getattr(decoded, name)[:, :size] for name in ("tokens", "logprobs", "commits")})
+    by_token = {name: getattr(decoded, name) for name in ("tokens", "logprobs", "commits")}
+    return decoded._replace(**_first_columns(by_token, size))
+
+
+@stored_jit(static_argnums=1)
+def _first_columns(arrays: dict[str, Array], size: int) -> dict[str, Array]:
+    return {name: x[:, :size] for name, x in arrays.items()}

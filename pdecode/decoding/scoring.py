@@ -12,9 +12,10 @@ from jax import Array, lax
 
 from pallas_kernels.launch import pad_to
 from pdecode.checks import check_number, check_type
-from pdecode.decoding.pure import Decoded, check_tokens, on_any_axes
+from pdecode.decoding.pure import Decoded, as_array, check_tokens, on_any_axes
 from pdecode.errors import PromptError, SettingError
 from pdecode.models import ForwardBatch, PagedModel, at_places, model_of
+from pdecode.program_cache import Program
 from pdecode.sampling.scores import log_probability
 
 _SCORED_AT_ONCE = 1024  # positions, of all rows together, whose logits exist at one time
@@ -51,7 +52,7 @@ def score(
     check_type("outputs", outputs, Decoded, "the result of pdecode.decode")
     if tokens.shape[1] > (limit := model.config.max_model_len):
         raise PromptError(f"{tokens.shape[1]} tokens are more than the model's context of {limit}.")
-    rows, temperature = len(tokens if outputs is None else outputs.tokens), jnp.asarray(temperature, jnp.float32)
+    rows, temperature = len(tokens if outputs is None else outputs.tokens), as_array(temperature, jnp.float32)
     if rows % len(tokens):
         raise SettingError(f"outputs has {rows} rows, which is no multiple of the {len(tokens)} prompts.")
     if temperature.shape not in ((), (rows,), (len(tokens),)):
@@ -66,7 +67,7 @@ def check_scorable(model: PagedModel, what: str) -> None:
         raise SettingError(f"{what} needs a causal model: a diffusion model has no left-to-right probabilities.")
 
 
-@jax.jit
+@Program
 @on_any_axes
 def _score(
     model: PagedModel, text: Array, lengths: Array, temperature: Array, outputs: tuple[Array, Array] | None

@@ -17,6 +17,7 @@ from jax import Array, lax
 from pdecode.devices import tracing, tuning
 from pdecode.devices.tuning import Timings
 from pdecode.models import Cache, ForwardBatch, PagedModel, model_of
+from pdecode.program_cache import Program
 from pdecode.sampling import ranking
 
 PASSES = 8  # in one timed call
@@ -75,14 +76,20 @@ class TunedLoop:
 
     def __init__(self, function: Callable) -> None:
         self._jitted = {
-            name: jax.jit(function, donate_argnums=1, compiler_options=options or None)
+            name: Program(function, donate_argnums=1, compiler_options=options or None)
             for name, options in GRAPH_OPTIONS.items()
         }
         self.lower = self._jitted["default"].lower
 
     def __call__(self, decoder: Any, *operands: Any) -> Any:
+        return self._program(decoder)(decoder, *operands)
+
+    def prepare(self, decoder: Any, *operands: Any) -> None:
+        self._program(decoder).prepare(decoder, *operands)
+
+    def _program(self, decoder: Any) -> Program:
         in_our_hands = decoder.model.device.present and not tracing()  # Only the outermost jit can have options.
-        return self._jitted[decoder.graphs if in_our_hands else "default"](decoder, *operands)
+        return self._jitted[decoder.graphs if in_our_hands else "default"]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)

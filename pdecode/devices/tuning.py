@@ -1,4 +1,4 @@
-"""Timings that are taken once on an accelerator, kept on disk, and shared by all the hosts of a program."""
+"""Timings that are taken once on a device, kept on disk, and shared by all the hosts of a program."""
 
 import contextlib
 import functools
@@ -23,9 +23,8 @@ from pdecode.progress import working
 
 Timings = dict[str, float]  # It holds seconds by name. They are infinite for what failed.
 
-_ROUNDS = 5
 _WAIT_MILLISECONDS = 60_000
-_known: dict[str, Timings] = {}
+_known: dict[str, Timings | None] = {}
 _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -44,25 +43,30 @@ def timings(title: str, measure: Callable[[], Timings] | None) -> Timings | None
     if jax.process_count() > 1 and distributed.global_state.client is None:
         return None
     with _locks[title]:
-        if title not in _known and (stored := _stored(title)):
-            _known[title] = stored
-        if title not in _known and measure is not None:
+        if title not in _known:
+            _known[title] = _stored(title) or None
+        if _known[title] is None and measure is not None:
             # The caller may be tracing, perhaps under a mesh. Another thread knows of neither.
-            with working("Tuning for this device, which is done once"), ThreadPoolExecutor(1) as thread:
+            with working("Tuning for this device"), ThreadPoolExecutor(1) as thread:
                 _known[title] = found = _agreed(f"measured {title}", thread.submit(measure).result())
             if all(map(math.isfinite, found.values())):  # A failure may pass, as when memory was short.
                 disk_cache.write(_path(title), found)
-        return _known.get(title)
+        return _known[title]
+
+
+def consulted() -> dict[str, Timings | None]:
+    """Returns all the timings that this process has asked for, by title."""
+    return dict(_known)
 
 
 def fastest(found: Timings) -> str:
     return min(sorted(found), key=found.__getitem__)
 
 
-def seconds_of(runs: Mapping[str, Callable[[], Any]]) -> Timings:
+def seconds_of(runs: Mapping[str, Callable[[], Any]], rounds: int = 5) -> Timings:
     """Returns the best time of each of some compiled functions. They take turns, so that a drift treats all alike."""
     best = dict.fromkeys(runs, math.inf)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
             start = time.perf_counter()
             jax.block_until_ready(run())
@@ -70,7 +74,6 @@ def seconds_of(runs: Mapping[str, Callable[[], Any]]) -> Timings:
     return best
 
 
-@functools.cache
 def _stored(title: str) -> Timings:
     arrays = disk_cache.read(_path(title)) or {}
     return _agreed(f"stored {title}", {name: np.asarray(x).item() for name, x in arrays.items()})

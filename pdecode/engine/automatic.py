@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdecode.clock import preparing
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.methods.choice import narrowed_for
 from pdecode.decoding.methods.recycling import Recycling
+from pdecode.engine.extras import Extras
 from pdecode.engine.plans import Limits
 from pdecode.engine.primed import first_tables
 from pdecode.engine.runner import Decoders
 from pdecode.head import GreedyHead
-from pdecode.loading.heads import kept_head
+from pdecode.loading.heads import blank_head, kept_head, stored_head
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 
@@ -23,7 +23,9 @@ _SMALLEST_HEAD = 2**24  # bytes; the bounds cost about as much as reading a quar
 _LEAST_SHARE = 0.04  # of all the weights
 
 
-def decoders_for(lm: LanguageModel, options: Options, widest: Decoder, limits: Limits, open_ended: bool) -> Decoders:
+def decoders_for(
+    lm: LanguageModel, options: Options, widest: Decoder, limits: Limits, open_ended: bool, extras: Extras
+) -> Decoders:
     """A call has as many rows as its work needs, and so one batch size. An `open_ended` engine has several."""
     shards, rows = limits.shards, limits.rows // limits.shards
 
@@ -32,17 +34,17 @@ def decoders_for(lm: LanguageModel, options: Options, widest: Decoder, limits: L
         own = widest
         if options.method is None:
             own = widest.replace(method=narrowed_for(widest.method, widest.model, busy and busy * shards))
-        return with_its_head(lm, options, own, size * shards)
+        return with_its_head(lm, options, own, size * shards, extras)
 
     if not open_ended:
-        only = with_its_head(lm, options, widest, limits.rows)
+        only = with_its_head(lm, options, widest, limits.rows, extras)
         return Decoders(only, {rows: only}, for_load(rows, None) if limits.beside_decoding else only)
     sizes = [*(_GROWTH**power for power in range(rows.bit_length()) if _GROWTH**power < rows), rows]
     by_rows = {size: for_load(size, -(-size // 2)) for size in sizes}
     return Decoders(widest.replace(head=by_rows[rows].head), by_rows, for_load(rows, None))
 
 
-def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: int) -> Decoder:
+def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: int, extras: Extras) -> Decoder:
     """Adds the certified head where it pays.
 
     The sketch halves the bytes of the head but not its arithmetic, so it pays while a pass waits for memory.
@@ -58,16 +60,17 @@ def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: i
         return decoder
     if not model.skips_padding or model.pass_cost(2 * rows) > 1.2 * model.pass_cost(1):
         return decoder
-    if lm.lineage.head is None and not lm.updated:
-        with preparing():
-            lm.lineage.head = kept_head(lm)
-    if (head := lm.lineage.head) is None:
+    lineage = lm.lineage
+    if not lineage.has_real_head and not lm.updated:
+        real = extras.get("Building the head's index", lambda: stored_head(lm), lambda: kept_head(lm))
+        lineage.head, lineage.has_real_head = real or lineage.head or blank_head(lm), real is not None
+    if (head := lineage.head) is None:
         return decoder
-    stale = not np.array_equal(jax.device_get(head.fingerprint), lm.head_fingerprint)
+    stale = not lineage.has_real_head or not np.array_equal(jax.device_get(head.fingerprint), lm.head_fingerprint)
     return decoder.replace(head=GreedyHead(head, jax.device_put(np.bool_(stale), head.fingerprint.sharding)))
 
 
-def first_memory(lm: LanguageModel, decoder: Decoder) -> Any:
+def first_memory(lm: LanguageModel, decoder: Decoder, extras: Extras) -> Any:
     if not isinstance(decoder.method, Recycling) or not getattr(decoder.method, "recycle", True):
         return None
-    return first_tables(lm)
+    return first_tables(lm, extras)

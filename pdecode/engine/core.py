@@ -203,6 +203,9 @@ class Core:
         arrivals = list(self._arrivals)
         queries = [self._states[sequence].query for sequence in arrivals]
         self.resources.prepare(queries)
+        loops = (query.limit > 1 and not self._states[own].constrained for own, query in zip(arrivals, queries))
+        if not self._open_ended and all(loops):
+            self.runner.prepare_run()
         for index in range(len(arrivals)) if self._open_ended else best_order(queries):
             self.scheduler.add(arrivals[index])
         self._arrivals = {}

@@ -3,7 +3,6 @@
 The state has all of an engine's rows, with their texts, settings and page tables. A step names those that decode.
 """
 
-import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from jax import Array
 from pdecode import sharding
 from pdecode.checks import MOST_LISTED
 from pdecode.decoding.device_masks import DeviceMasks
+from pdecode.decoding.footprint import new_memory
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.blocks import OpenBlock, Proposal
 from pdecode.decoding.prefill import Chunk, Pieces, PrefillBatch
@@ -24,6 +24,7 @@ from pdecode.engine.batch import Batch, put_rows, take_rows
 from pdecode.engine.plans import AHEAD
 from pdecode.engine.step import Report
 from pdecode.models import Cache, PagedModel, at_places
+from pdecode.program_cache import Program, stored_jit
 from pdecode.sampling import Sampler
 from pdecode.sampling.history import Bias
 from pdecode.sampling.scores import scores_of
@@ -82,7 +83,7 @@ def _vacant(decoder: Decoder, sizes: Sizes, ring: int = 1) -> State:
     return State(cache, rows, decoder.method.new_scratch(model, rows), decoder.method.new_memory(model))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3), keep_unused=True)  # only the unused weights tell it where to run
+@stored_jit(static_argnums=(1, 3), keep_unused=True)  # only the unused weights tell it where to run
 def vacant(decoder: Decoder, sizes: Sizes, memory: Any, reach: int) -> State:
     """`memory` is copied, or made anew for None. No pass commits more than `reach` tokens, forced ones aside."""
     state = _vacant(decoder, sizes, AHEAD + reach + 1)  # A forced end token may come on top.
@@ -91,29 +92,23 @@ def vacant(decoder: Decoder, sizes: Sizes, memory: Any, reach: int) -> State:
     return decoder.sharded(state)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@stored_jit(static_argnums=1)
 def _as_long_as_a_commit(decoder: Decoder, sizes: Sizes) -> Array:
     return jnp.zeros(decoder.method.longest_commit(_vacant(decoder, sizes)))
 
 
 def longest_commit(decoder: Decoder, rows: int, shape: Shape) -> int:
-    """Returns the most tokens that a pass can commit, which it finds by tracing.
-
-    A call is the cheapest way to have `jax.jit` remember that.
-    """
-    return len(_as_long_as_a_commit(decoder, Sizes(rows, shape, (1,) * len(decoder.cache_layout.pools))))
-
-
-_new_memory = jax.jit(lambda decoder: decoder.method.new_memory(decoder.model))
+    """Returns the most tokens that a pass can commit, which it finds by tracing."""
+    return len(_as_long_as_a_commit.eval_shape(decoder, Sizes(rows, shape, (1,) * len(decoder.cache_layout.pools))))
 
 
 def memory_form(decoder: Decoder) -> Hashable:
     """Returns the structure, shapes and types of the method's memory. Nothing is compiled."""
-    arrays, structure = jax.tree.flatten(_new_memory.eval_shape(decoder))
+    arrays, structure = jax.tree.flatten(new_memory.eval_shape(decoder))
     return structure, tuple((x.shape, x.dtype) for x in arrays)
 
 
-@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
+@stored_jit(static_argnums=2, donate_argnums=0)
 def write(arrays: list[Array], changes: Array, mesh: Any) -> list[Array]:
     """Applies `changes` [4, n]: the index of an array [rows] or [rows, columns], a row, a column and the new value."""
     which, row, column, value = changes
@@ -124,7 +119,7 @@ def write(arrays: list[Array], changes: Array, mesh: Any) -> list[Array]:
     return sharding.constrain_rows([changed(*pair) for pair in enumerate(arrays)], mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@stored_jit(static_argnums=(1, 2, 3))
 def with_longer_lists(rows: Rows, stop_tokens: int, biases: int, mesh: Any) -> Rows:
     """Makes room for so many more stop tokens and biases in each row."""
 
@@ -138,7 +133,7 @@ def with_longer_lists(rows: Rows, stop_tokens: int, biases: int, mesh: Any) -> R
     return sharding.constrain_rows(rows, mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), donate_argnums=1)
+@stored_jit(static_argnums=(4, 5, 6), donate_argnums=1)
 def prefill(
     model: PagedModel, cache: Cache, text: Array, pieces: Pieces, size: int, run: int, layers: tuple[int, ...]
 ) -> tuple[Cache, Chunk, Array]:
@@ -147,7 +142,7 @@ def prefill(
     return _prefilled(model, *PrefillBatch.of(cache, text, pieces, size, run).run(model, cache, layers))
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6), donate_argnums=1)
+@stored_jit(static_argnums=(5, 6), donate_argnums=1)
 def run_pass_beside_prefill(
     decoder: Decoder, state: State, batch: Batch, tree: Tree, pieces: Pieces, size: int, run: int
 ) -> tuple[State, Pass, Chunk, Array]:
@@ -173,7 +168,7 @@ def _placed(model: PagedModel, seen: Pass) -> Pass:
     return seen if sharding.tree_shards(model.mesh) > 1 else seen._replace(estimates=model.by_token(seen.estimates))
 
 
-@jax.jit
+@Program
 def score(model: PagedModel, hidden: Array, places: Array, targets: Array, lists: bool) -> Array:
     """Returns the scores of `targets` [B, n] after the `places` of a chunk's `hidden` [B, T, E].
 
@@ -184,13 +179,13 @@ def score(model: PagedModel, hidden: Array, places: Array, targets: Array, lists
     return sharding.replicate(scores, model.mesh)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@stored_jit(donate_argnums=1)
 def follow(decoder: Decoder, memory: Any, chunk: Chunk, text: Array) -> Any:
     chunk = chunk._replace(texts=text.reshape(len(chunk.hidden), -1, text.shape[1]))
     return sharding.replicate(decoder.follow(memory, chunk), decoder.model.mesh)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@stored_jit(donate_argnums=1)
 def enter(
     decoder: Decoder, into: tuple[Rows, Any], prompts: Prompts, hidden: Any, allowed: Array, places: Array
 ) -> tuple[tuple[Rows, Any], Array]:
@@ -244,7 +239,7 @@ def run_blocks(
     return *_ending(decoder, state, batch, after), opened, draft.logits
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@stored_jit(donate_argnums=1)
 def open_pass(decoder: Decoder, state: State, batch: Batch) -> tuple[State, Any, Any]:
     """Returns the draft in two parts: one that the host may read, and a block's logits."""
     after, draft = decoder.method.open_pass(decoder.model, decoder.sharded(batch.decoding(state)))
@@ -253,7 +248,7 @@ def open_pass(decoder: Decoder, state: State, batch: Batch) -> tuple[State, Any,
     return decoder.sharded(state), sharding.replicate(readable, decoder.model.mesh), logits
 
 
-@jax.jit
+@Program
 def run_pass(decoder: Decoder, state: State, batch: Batch, tree: Tree) -> Pass:
     method: Any = decoder.method
     own = decoder.sharded(batch.decoding(state))
@@ -261,13 +256,13 @@ def run_pass(decoder: Decoder, state: State, batch: Batch, tree: Tree) -> Pass:
     return _placed(decoder.model, seen)
 
 
-@jax.jit
+@Program
 def propose_again(decoder: Decoder, state: State, batch: Batch, logits: Array, allowed: Array) -> Proposal:
     method: Any = decoder.method
     return sharding.replicate(method.propose(batch.decoding(state), logits, allowed), decoder.model.mesh)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@stored_jit(donate_argnums=1)
 def close_pass(
     decoder: Decoder, state: State, batch: Batch, seen: Pass | Proposal, allowed: Array | None
 ) -> tuple[State, Array]:
@@ -281,19 +276,21 @@ def close_pass(
     return _ending(decoder, state, batch, method.accept(*operands, seen, allowed), seen.tree.tokens.shape[1])
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+@stored_jit(static_argnums=3, donate_argnums=0)
 def copy_pages(cache: Cache, sources: Array, targets: Array, mesh: Any) -> Cache:
     return cache.copy_pages(sources, targets, mesh).sharded(mesh)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@stored_jit(static_argnums=2)
 def take_pages(pool: Any, pages: Array, mesh: Any) -> tuple[Array, ...]:
     return pool.take(pages, mesh)
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+@stored_jit(static_argnums=3, donate_argnums=0)
 def put_pages(pool: Any, taken: tuple[Array, ...], pages: Array, mesh: Any) -> Any:
     return pool.put(taken, pages, mesh).sharded(mesh)
 
 
-copy_of = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+@Program
+def copy_of(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)

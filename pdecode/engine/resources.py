@@ -5,6 +5,7 @@ from typing import Any
 
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.engine import automatic, programs
+from pdecode.engine.extras import SHORT_CALL, Extras, When
 from pdecode.engine.plans import Limits
 from pdecode.engine.programs import Sizes
 from pdecode.engine.runner import Runner
@@ -30,7 +31,7 @@ class Resources:
         self._lm, self._options, self._batch_size, self._open_ended = lm, options, batch_size, open_ended
         self._sizer, self._memory = Sizer(lm, options, cache_tokens, open_ended), options.memory or DraftMemory()
         self._sizes: Any = self._sizer.for_engine(self._sizer.whole_shards(batch_size)) if open_ended else None
-        self.decoder = self._sizer.decoder(1)
+        self.decoder, self.extras, self._asked = self._sizer.decoder(1), Extras(), 0
         self.scheduler: Any = None
         self.runner: Any = None
 
@@ -69,7 +70,9 @@ class Resources:
         self.decoder = Decoder.assemble(lm.pinned, self.decoder.method, self._options.head, 1)
         if self.runner is not None:
             self._schedule_anew(limits := self.runner.limits)
-            self.runner.use(automatic.decoders_for(lm, self._options, self.decoder, limits, self._open_ended))
+            self.runner.use(
+                automatic.decoders_for(lm, self._options, self.decoder, limits, self._open_ended, self.extras)
+            )
 
     def hand_back_memory(self) -> None:
         """Copies the drafter's memory to the caller, since the runner's own is donated to its next program."""
@@ -80,6 +83,7 @@ class Resources:
         self.scheduler = self.runner = None
 
     def _size_round(self, queries: Sequence[Query]) -> None:
+        self._plan_extras(queries)
         most = max(self._batch_size, ladder(max(query.abreast for query in queries)))
         sizes = self._sizer.for_call(queries, self._sizer.whole_shards(min(ladder(len(queries)), most)))
         decoder = self._sizer.decoder(sizes.rows)
@@ -87,6 +91,20 @@ class Resources:
         if self.runner and decoder.method.causal and self.runner.sizes.covers(sizes):
             sizes = self.runner.sizes
         self._resize(sizes, decoder)
+
+    def _plan_extras(self, queries: Sequence[Query]) -> None:
+        """A later round takes the real parts in place of their stand-ins. So does a memory that the caller keeps."""
+        self._asked += sum(query.limit for query in queries)
+        self.extras.wait()
+        if self.extras.has_stand_ins:
+            self.extras.has_stand_ins, self.runner = False, None
+        model = self._lm.model
+        if self._options.memory is not None:
+            self.extras.when = When.NOW
+        elif self._asked <= SHORT_CALL:
+            self.extras.when = When.LATER
+        else:  # On an accelerator both might not fit, and the collectives of two threads could deadlock.
+            self.extras.when = When.NOW if model.device.platform != "cpu" or model.mesh else When.BESIDE
 
     def _resize(self, sizes: Sizes, decoder: Decoder) -> None:
         if self.runner is not None:
@@ -96,8 +114,8 @@ class Resources:
         self._schedule_anew(limits := self._sizer.limits(sizes))
         self.runner, self.decoder = None, decoder  # The old pages go before the new ones come.
         if (memory := self._memory.tables.get(_memory_key(decoder))) is None:
-            memory = automatic.first_memory(self._lm, decoder)
-        decoders = automatic.decoders_for(self._lm, self._options, decoder, limits, self._open_ended)
+            memory = automatic.first_memory(self._lm, decoder, self.extras)
+        decoders = automatic.decoders_for(self._lm, self._options, decoder, limits, self._open_ended, self.extras)
         self.runner = Runner(decoders, sizes, limits, memory)
 
     def _schedule_anew(self, limits: Limits) -> None:

@@ -103,6 +103,12 @@ class Runner:
         self.state, report = programs.run(step.decoder, self.state, step.batch, step.passes, *masks)
         step.expect(report, step.slots)
 
+    def prepare_run(self) -> None:
+        """Has the loop compiled or loaded in another thread, while this one sees to the prefill."""
+        [(rows, decoder)] = self.decoders.by_rows.items()
+        batch, _ = inputs.batch_of(Plan.empty(self.limits.shards), self.limits, [rows])
+        programs.run.prepare(decoder, self.state, batch, 1)
+
     def run_blocks(self, step: Step, *masks: DeviceMasks | np.ndarray) -> tuple[Proposal, Any] | None:
         """Loops, and waits for that. If it has stopped inside a pass, returns what `open_pass` would for that pass."""
         results = programs.run_blocks(step.decoder, self.state, step.batch, step.passes, *masks)

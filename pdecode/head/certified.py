@@ -80,7 +80,7 @@ class CertifiedHead(struct.PyTreeNode):
 
     def pick(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         ways = (functools.partial(way, model, hidden, estimates, draw) for way in (self._sample, self.greedy))
-        return or_dense(model, hidden, draw, used, *lax.cond(draw.sampler.random.any(), *ways))
+        return or_dense(model, lambda: model.logits(hidden), draw, used, *lax.cond(draw.sampler.random.any(), *ways))
 
     def greedy(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
         """Returns the best token's slot in a shortlist."""
@@ -157,9 +157,9 @@ class CertifiedHead(struct.PyTreeNode):
 
 
 def or_dense(
-    model: PagedModel, hidden: Array, draw: Draw, used: Used, slot: Array, shortlist: Shortlist
+    model: PagedModel, logits: Callable[[], Array], draw: Draw, used: Used, slot: Array, shortlist: Shortlist
 ) -> tuple[Pick, Tally]:
-    """Returns the token in each row's `slot` where that is proved, and the dense head's elsewhere."""
+    """Returns the token in each row's `slot` where that is proved, and elsewhere that of the dense `logits`."""
     # A log-probability needs every logit.
     proved = shortlist.certified & (draw.sampler.logprobs == Logprobs.NONE)
     proved &= jnp.isfinite(shortlist.logits.max(-1))
@@ -167,7 +167,7 @@ def or_dense(
     certain = Pick(token, no_scores(token.shape, draw.sampler.room), jnp.ones_like(proved))
 
     def fall_back() -> Pick:
-        return Pick(*(jnp.where(proved, a.T, b.T).T for a, b in zip(certain, draw.pick(model.logits(hidden)))))
+        return Pick(*(jnp.where(proved, a.T, b.T).T for a, b in zip(certain, draw.pick(logits()))))
 
     # The first unproved node on the true path is on the path that these tokens give too.
     pick = lax.cond((used(token) & ~proved).any(), fall_back, lambda: certain)

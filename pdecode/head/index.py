@@ -13,6 +13,7 @@ from pdecode import sharding
 from pdecode.head.bounds import Bound, Clusters, Sketch, length, rounding
 from pdecode.models import PagedModel
 from pdecode.ops import Linear
+from pdecode.program_cache import Program, stored_jit
 from pdecode.sampling.noise import hashed
 
 Progress = Callable[[Sequence], Iterable]
@@ -56,7 +57,7 @@ def _rows(model: PagedModel, matrix: Linear, ids: Array) -> Array:
     return lax.reduce_precision(rows, 8, 7) if model.dtype == "bfloat16" and matrix.scale is None else rows
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@stored_jit(static_argnums=2)
 def _chunk(model: PagedModel, start: int, count: int) -> Array:
     return _on_shards(lambda matrix: _rows(model, matrix, start + jnp.arange(count)), model, sharding.P("model"))
 
@@ -66,7 +67,7 @@ def fingerprint(model: PagedModel) -> Array:
     return _fingerprint(model.located().without_layers())
 
 
-@jax.jit
+@Program
 def _fingerprint(model: PagedModel) -> Array:
     def of_shard(matrix: Linear) -> Array:
         held, width = matrix.weight.shape
@@ -98,7 +99,7 @@ def build_sketch(model: PagedModel, bits: int, progress: Progress) -> Sketch:
     return Sketch(codes, scales, mean, columns, radii, slack)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@stored_jit(static_argnums=3)
 def _sketch_rows(rows: Array, mean: Array, columns: Array, bits: int) -> tuple[Array, ...]:
     even = (rows - mean) / columns
     top = 2 ** (bits - 1) - 1
@@ -143,7 +144,7 @@ def build_clusters(model: PagedModel, progress: Progress) -> Clusters:
     return Clusters(means, _join(model, parts), radii)
 
 
-@jax.jit
+@Program
 def _nearest(rows: Array, means: Array) -> Array:
     return (jnp.square(means).sum(1) - 2 * dot_transposed(rows, means)).argmin(1).astype(jnp.int32)
 

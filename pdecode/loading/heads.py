@@ -101,16 +101,37 @@ def certified_head(
     return head
 
 
+def stored_head(lm: LanguageModel) -> CertifiedHead | None:
+    """Returns the default one, for a model on one device, if the cache folder has its index."""
+    stored = disk_cache.read(_sketch_path(lm))
+    if stored is None or not np.array_equal(stored.pop("fingerprint"), lm.head_fingerprint):
+        return None
+    return _default_head(lm, Sketch(**stored), lm.head_fingerprint)
+
+
 def kept_head(lm: LanguageModel) -> CertifiedHead:
-    """Returns the default one, for a model on one device. The cache folder keeps the last index of each checkpoint."""
-    path, stamp = disk_cache.path_of("sketch", _SKETCH_LAYOUT, lm.source.sample_hash), lm.head_fingerprint
-    stored = disk_cache.read(path)
-    if stored is None or not np.array_equal(stored.pop("fingerprint"), stamp):
-        stored = jax.device_get(vars(certified_head(lm, measure=False).bound))
-        disk_cache.write(path, {"fingerprint": stamp, **stored})
+    """Builds the default one. The cache folder keeps the last index of each checkpoint."""
+    arrays = jax.device_get(vars(certified_head(lm, measure=False).bound))
+    disk_cache.write(_sketch_path(lm), {"fingerprint": lm.head_fingerprint, **arrays})
+    return _default_head(lm, Sketch(**arrays), lm.head_fingerprint)
+
+
+def blank_head(lm: LanguageModel) -> CertifiedHead:
+    """Returns one with the default one's shapes, and so its programs. It must be marked as stale."""
+    vocab, width = lm.model.output.weight.shape
+    by_row, by_column = np.zeros(vocab, np.float32), np.zeros(width, np.float32)
+    arrays: Any = np.zeros((vocab, width), np.int8), by_row, by_column, by_column, by_row, by_row
+    return _default_head(lm, Sketch(*arrays), np.zeros(2, np.uint32))
+
+
+def _default_head(lm: LanguageModel, sketch: Sketch, stamp: Any) -> CertifiedHead:
     vocab = lm.model.config.vocab_size
-    head = CertifiedHead(Sketch(**stored), jnp.asarray(stamp), jnp.float32(0), min(_usual_budget(vocab, "int8"), vocab))
+    head = CertifiedHead(sketch, stamp, np.float32(0), min(_usual_budget(vocab, "int8"), vocab))  # type: ignore[arg-type]
     return jax.device_put(head, lm.model.output.weight.sharding)
+
+
+def _sketch_path(lm: LanguageModel) -> Path:
+    return disk_cache.path_of("sketch", _SKETCH_LAYOUT, lm.source.sample_hash)
 
 
 def _usual_budget(vocab: int, bound: str) -> int:

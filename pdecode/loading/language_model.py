@@ -31,6 +31,7 @@ class Lineage:
     """What a model shares with those that `with_weights` makes of it."""
 
     head: CertifiedHead | None = None  # the automatic one, for the first weights
+    has_real_head: bool = False  # and not a blank one, which only keeps the programs the same
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pdecode.errors import CheckpointError, failures_named
 from pdecode.loading.checkpoint.files import read_json
+from pdecode.loading.tokenizer_class import AUTOMATIC, class_for
 from pdecode.models import ModelConfig
 
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -17,6 +18,7 @@ def load_tokenizer(folder: Path, kind: str) -> Any:
     files = (*_FILES, "tekken.json") if importlib.util.find_spec("mistral_common") else _FILES
     if not any((folder / name).exists() for name in files):
         return None
+    kind = class_for(folder) if kind == AUTOMATIC else kind
     import transformers
 
     with failures_named(CheckpointError, f"The tokenizer in {folder} cannot be loaded"):

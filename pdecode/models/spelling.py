@@ -1,14 +1,15 @@
 """A model's tokenizer, as a static part of its pytree. That is how `decode` can take a constraint inside `jax.jit`."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 
+@dataclass(eq=False, repr=False)
 class Spelling:
     """Two differ only if both have a tokenizer and the vocabularies differ. So models keep one pytree structure."""
 
-    def __init__(self, tokenizer: Any = None) -> None:
-        self.tokenizer = tokenizer
+    tokenizer: Any = field(default=None, compare=False)  # No program depends on it.
 
     @functools.cached_property
     def _digest(self) -> int:

@@ -14,6 +14,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -23,18 +24,30 @@ import jaxlib
 from numpy._core._multiarray_umath import __cpu_features__
 
 from pdecode.checks import check_choice
-from pdecode.disk_cache import cache_folder
+from pdecode.disk_cache import own_file, private_folder
 from pdecode.errors import SettingError
 from pdecode.filesystem import replacing
 from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
 _TARGETS = (
-    "matmul chosen_rows take_rows top_k totals contenders attention mix feed_forward experts delta_rule delta_commit"
+    "matmul chosen_rows take_rows set_rows top_k totals contenders "
+    "attention mix feed_forward experts delta_rule delta_commit"
 )
-_FLAGS = ("-std=c++17", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-w")
-_UNITS = {"products.cc": "-O3", "attention.cc": "-O3", "handlers.cc": "-O1", "search.cc": "-O2", "delta.cc": "-O3"}
-_INSTRUCTIONS = {"avx512": ("AVX512BW", "-mavx512bw"), "avx2": ("AVX2", "-mavx2")}  # best first
+_FLAGS = ("-std=c++17", "-ffp-contract=fast", "-ftree-vectorize", "-fPIC", "-fvisibility=hidden", "-w")
+# Each unit is compiled by itself, and has to read the same headers. So there are few.
+_UNITS = {"products.cc": "-O2", "attention.cc search.cc delta.cc": "-O2", "handlers.cc": "-O1"}
+_X86 = "-mfma", "-mf16c"
+# For each instruction set, the best first: the features that NumPy must report, and the compiler's flags.
+_INSTRUCTIONS = {
+    "avx512-vnni": (("AVX512BW", "AVX512VNNI"), ("-mavx512bw", "-mavx512vnni", *_X86)),
+    "avx512": (("AVX512BW",), ("-mavx512bw", *_X86)),
+    "avx2": (("AVX2", "FMA3"), ("-mavx2", *_X86)),
+    "neon-dot": (("ASIMDDP",), ("-march=armv8.2-a+dotprod", "-fsigned-char")),
+    "neon": (("ASIMD",), ("-fsigned-char",)),
+}
+_FOLDER = "kernels"
+_loading = threading.Lock()
 
 
 class BuildStatus(NamedTuple):
@@ -51,9 +64,14 @@ def available() -> bool:
     return status().available
 
 
-@functools.cache
 def status() -> BuildStatus:
     """Loads the kernels, once. `PDECODE_CPU_KERNEL` is `auto`, `off`, or an instruction set that then must work."""
+    with _loading:
+        return _status()
+
+
+@functools.cache
+def _status() -> BuildStatus:
     wanted = os.environ.get("PDECODE_CPU_KERNEL", "auto")
     check_choice("PDECODE_CPU_KERNEL", wanted, ("auto", "off", *_INSTRUCTIONS))
     if wanted == "off":
@@ -72,10 +90,12 @@ def status() -> BuildStatus:
 
 
 def _instructions(wanted: str) -> str:
-    for name, (feature, _) in _INSTRUCTIONS.items():
-        if wanted in ("auto", name) and __cpu_features__.get(feature) and __cpu_features__.get("FMA3"):
+    for name, (features, _) in _INSTRUCTIONS.items():
+        if wanted in ("auto", name) and all(map(__cpu_features__.get, features)):
             return name
-    raise _UnavailableError(f"this {platform.machine()} processor lacks {'avx2' if wanted == 'auto' else wanted}")
+    raise _UnavailableError(
+        f"this {platform.machine()} processor lacks {'AVX2 and NEON' if wanted == 'auto' else wanted}"
+    )
 
 
 def _build_name(instructions: str) -> str:
@@ -86,17 +106,16 @@ def _build_name(instructions: str) -> str:
 
 
 def _library(instructions: str) -> ctypes.CDLL:
-    path = cache_folder() / f"kernels-{_build_name(instructions)}.so"
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError:
-        pass  # not built yet, or damaged
+    name = f"{_build_name(instructions)}.so"
+    with contextlib.suppress(OSError):  # It is not built yet, or damaged, or someone else's.
+        return ctypes.CDLL(str(own_file(_FOLDER, name)))
     with tempfile.TemporaryDirectory() as scratch:
-        built = Path(scratch) / path.name
+        built = Path(scratch) / name
         with working("Building the CPU kernels"):
             _compile(instructions, built)
-        with contextlib.suppress(OSError), replacing(path) as partial:  # A read-only home costs a build per process.
-            shutil.copy(built, partial)
+        # A read-only home costs a build per process.
+        with contextlib.suppress(OSError), replacing(private_folder(_FOLDER) / name, 0o700) as partial:
+            shutil.copyfile(built, partial)
         return ctypes.CDLL(str(built))
 
 
@@ -105,7 +124,7 @@ def _compile(instructions: str, output: Path) -> None:
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
         raise _UnavailableError("no C++ compiler was found")
-    options = [*_FLAGS, _INSTRUCTIONS[instructions][1], "-mfma", "-mf16c", "-I", jax.ffi.include_dir()]
+    options = [*_FLAGS, *_INSTRUCTIONS[instructions][1], "-I", jax.ffi.include_dir()]
 
     def make(target: Path, *arguments: str | Path) -> Path:
         run = subprocess.run([*compiler, *arguments, "-o", target], capture_output=True, text=True)
@@ -113,8 +132,10 @@ def _compile(instructions: str, output: Path) -> None:
             raise _UnavailableError(f"{compiler[0]} failed: {run.stderr.strip()[-300:]}")
         return target
 
-    def unit(name: str) -> Path:
-        return make(output.with_name(f"{name}.o"), *options, _UNITS[name], "-c", _SOURCES / name)
+    def unit(names: str) -> Path:
+        *included, last = (_SOURCES / name for name in names.split())
+        includes = [part for path in included for part in ("-include", path)]
+        return make(output.with_name(f"{last.stem}.o"), *options, _UNITS[names], *includes, "-c", last)
 
     with ThreadPoolExecutor(len(_UNITS)) as threads:
         make(output, "-shared", *threads.map(unit, _UNITS))

@@ -69,6 +69,11 @@ def take_rows(weight: Array, ids: Array) -> Array:
     return _call("take_rows", [(*ids.shape, weight.shape[1])], weight, ids.astype(jnp.int32))[0]
 
 
+def set_rows(stored: Array, at: Array, new: Array) -> Array:
+    call = jax.ffi.ffi_call("pdecode_set_rows", stored, vmap_method="sequential", input_output_aliases={0: 0})
+    return call(stored, *_integers(at), new.astype(stored.dtype))  # type: ignore
+
+
 def top_k(values: Array, k: int, wanted: Array | None = None) -> tuple[Array, Array]:
     """Computes `lax.top_k` for a small k. NaN counts as -inf. Rows that are not `wanted` [...] are not searched."""
     shape = (*values.shape[:-1], k)

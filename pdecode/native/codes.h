@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "kernels.h"
+#include "narrow.h"
 #include "simd.h"
 
 namespace matmul {
@@ -16,29 +17,11 @@ inline int64_t ScaleBytes(const Matrix& m) { return m.groups ? m.groups * (m.sca
 INLINE float GroupScale(const Matrix& m, int64_t at) {
   if (m.scale_type == kScaleFloat32) return static_cast<const float*>(m.scales)[at];
   const uint16_t bits = static_cast<const uint16_t*>(m.scales)[at];
-  return m.scale_type == kScaleFloat16 ? _cvtsh_ss(bits) : ((Floats)(Words{} + (uint32_t(bits) << 16)))[0];
+  return m.scale_type == kScaleFloat16 ? HalfToFloat(bits) : FromBits(uint32_t(bits) << 16);
 }
 
 // An e4m3 number in each lane, over 256: its bits are those of a half, moved by one place.
-INLINE Floats LoadFp8(const char* bytes) {
-  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
-#ifdef __AVX512F__
-  const Halves wide = (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
-  return _mm512_cvtph_ps((__m256i)(wide << 7 & int16_t(0xBF80)));
-#else
-  const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
-  return _mm256_cvtph_ps((__m128i)(wide << 7 & int16_t(0xBF80)));
-#endif
-}
-
-// One of 16 values for the low four bits of each lane.
-INLINE Floats LookUp(const Floats* table, Ints codes) {
-#ifdef __AVX512F__
-  return Shuffle(table[0], codes);
-#else
-  return _mm256_blendv_ps(Shuffle(table[0], codes), Shuffle(table[1], codes), (Floats)(codes << 28));
-#endif
-}
+INLINE Floats LoadFp8(const char* bytes) { return WidenHalves(LoadBytesAsHalves(bytes) << 7 & int16_t(0xBF80)); }
 
 alignas(64) constexpr float kInt4Values[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
 alignas(64) constexpr float kFp4Values[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
@@ -55,7 +38,7 @@ void CodedTiles(const Matrix m, const int64_t* rows, int64_t outs, int64_t first
     Floats held[kOuts][Rows];
     UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) held[o][n] = first ? sums[out + o * step][n] : Floats{};
     for (int64_t group = first_group, at = first; at < last; ++group) {
-      Floats factors[kOuts][2];  // a scale and an offset, or the values of the half bytes
+      Floats factors[kOuts][std::max(2, 16 / kLanes)];  // a scale and an offset, or the values of the half bytes
       const char* codes[kOuts];
       UNROLL for (int o = 0; o < kOuts; ++o) {
         const int64_t row = rows[out + o * step], index = row * m.groups + group;
@@ -72,7 +55,7 @@ void CodedTiles(const Matrix m, const int64_t* rows, int64_t outs, int64_t first
             const Floats wide = K == kCodedFp8    ? LoadFp8(own) * factors[o][0]
                                 : K == kCodedInt8 ? MultiplyAdd(AsFloats(LoadBytes(own)), factors[o][0], factors[o][1])
                                                   : LookUp(factors[o], LoadBytes(own) >> 4 * part);
-            UNROLL for (int n = 0; n < Rows; ++n) held[o][n] += wide * x[(at / kLanes + part) * Rows + n];
+            UNROLL for (int n = 0; n < Rows; ++n) held[o][n] = Fma(wide, x[(at / kLanes + part) * Rows + n], held[o][n]);
           }
         }
     }

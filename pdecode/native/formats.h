@@ -11,8 +11,8 @@ namespace matmul {
 template <int Bits, int Parts, bool Interleaved>
 struct Format {
   static constexpr int kParts = Parts, kSpan = Parts * kLanes, kSpanBytes = kSpan * Bits / 8;
-  static constexpr int kGroup = 0;  // the columns that share a bfloat16 scale; 0: the whole row, or no scale
-  static constexpr int kVectors = Parts;  // of x, for each span; one more is what a group's sum starts from
+
+  static INLINE Floats Accumulate(Floats weights, Floats x, Floats sum) { return MultiplyAdd(weights, x, sum); }
 
   static INLINE void Arrange(const float* span, Floats* to) {
     UNROLL for (int part = 0; part < Parts; ++part) to[part] = LoadFloats(span + part * kLanes);
@@ -37,48 +37,30 @@ struct Bfloat16 : Format<16, 2, true> {
   }
 };
 
-template <int Parts>
-struct Bytes : Format<8, Parts, false> {
+#ifdef __AVX512VNNI__
+// For an x that is bfloat16 too. Nothing is widened: a lane holds two columns of each.
+struct Bfloat16Pairs : Bfloat16 {
+  static constexpr int kParts = 1;
+  static INLINE Floats Widen(const char* span, int) { return (Floats)Load(span); }
+  static INLINE Floats Accumulate(Floats weights, Floats x, Floats sum) { return MultiplyAddPairs(weights, x, sum); }
+
+  static INLINE void Arrange(const float* span, Floats* to) {
+    Floats columns[2];
+    Bfloat16::Arrange(span, columns);
+    *to = (Floats)((Words)columns[0] >> 16 | (Words)columns[1] & 0xFFFF0000u);
+  }
+};
+#else
+using Bfloat16Pairs = Bfloat16;
+#endif
+
+struct Int8 : Format<8, 4, false> {
   static INLINE Floats Widen(const char* span, int part) { return AsFloats(LoadBytes(span + kLanes * part)); }
 };
-
-using Int8 = Bytes<4>;
 
 // The head's sketch: two's complement, the even column in the low half of a byte.
 struct Int4 : Format<4, 8, true> {
   static INLINE Floats Widen(const char* span, int part) { return AsFloats((Ints)(Load(span) << (28 - 4 * part)) >> 28); }
-};
-
-struct GroupedInt8 : Bytes<64 / kLanes> {
-  static constexpr int kGroup = 64;
-  static INLINE Floats Scales(const uint16_t* scales) {
-    using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
-    return (Floats)((Words)(Halves{} + *scales) << 16);
-  }
-};
-
-// A weight is its half of a byte, less 8. A code is masked where it lies: x makes up for its place, and brings the sum
-// that the 8 takes away.
-struct GroupedInt4 : Format<4, 8, true> {
-  static constexpr int kGroup = 32, kVectors = kParts + 1;
-
-  static INLINE void Arrange(const float* span, Floats* to) {
-    Format::Arrange(span, to);
-    to[kParts] = Floats{};
-    UNROLL for (int part = 0; part < kParts; ++part) {
-      to[kParts] -= 8 * to[part];
-      if (part < 7) to[part] *= 1.0f / (1 << 4 * part);
-    }
-  }
-  static INLINE Floats Widen(const char* span, int part) {
-    return AsFloats((Ints)(part < 7 ? Load(span) & (15u << 4 * part) : Load(span) >> 28));
-  }
-  static INLINE Floats Scales(const uint16_t* scales) {
-    using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
-    uint64_t all = 0;
-    std::memcpy(&all, scales, kLanes / 2);
-    return (Floats)ShuffleBytes((Words)(Pairs{} + all), (Words)LaneNumbers() / 4 * 0x02020000 + 0x01008080);
-  }
 };
 
 }  // namespace matmul

@@ -1,4 +1,5 @@
 // The XLA FFI entry points of the CPU kernels. calls.py supplies matching types and shapes, in the order read here.
+#include <cstring>
 #include <vector>
 
 #include "kernels.h"
@@ -20,6 +21,7 @@ struct Call {
   ffi::Dictionary attributes;
   Pool pool;
   size_t taken = 0, given = 0;
+  Kind bfloat16 = kBfloat16;
 
   ffi::AnyBuffer Next() { return *operands.get<ffi::AnyBuffer>(taken++); }
   ffi::AnyBuffer NextResult() { return **results.get<ffi::AnyBuffer>(given++); }
@@ -44,7 +46,7 @@ struct Call {
              : type == ffi::U8       ? !m.groups ? kInt4 : own(16) ? kGroupedInt4 : kCodedInt4
              : type == ffi::U16      ? kCodedFp4
              : type == ffi::F8E4M3FN ? kCodedFp8
-             : type == ffi::BF16     ? kBfloat16 : kFloat32;
+             : type == ffi::BF16     ? bfloat16 : kFloat32;
     return m;
   }
 
@@ -55,6 +57,7 @@ struct Call {
     const int32_t loras = Attribute<int32_t>("loras");
     if (loras) stream.adapted = Data<bool>(Next());
     for (int32_t i = 0; i < loras; ++i) stream.loras[i] = {NextMatrix(), NextMatrix()};
+    if (stream.operands == kBfloat16Precision && HasPairProducts()) bfloat16 = kBfloat16Pairs;
     return stream;
   }
 
@@ -107,6 +110,15 @@ void TakeRows(Call& call) {
   uint32_t* to = Data<uint32_t>(call.NextResult());
   for (const int32_t *id = Data<int32_t>(ids), *end = id + ids.element_count(); id < end; ++id)
     for (int64_t k = 0; k < width; ++k) *to++ = *id < 0 || *id >= rows ? 0 : uint32_t(from[*id * width + k]) << 16;
+}
+
+void SetRows(Call& call) {
+  const ffi::AnyBuffer stored = call.Next(), at = call.Next(), rows = call.Next();  // The first shares its memory with the result.
+  char* const to = Data<char>(call.NextResult());
+  for (size_t i = 0; i < at.element_count(); ++i) {
+    const size_t bytes = rows.size_bytes() / at.element_count(), place = Data<uint32_t>(at)[i] * bytes;
+    if (place < stored.size_bytes()) std::memcpy(to + place, Data<char>(rows) + i * bytes, bytes);
+  }
 }
 
 void Largest(Call& call) {
@@ -197,6 +209,7 @@ using Body = decltype(&Run<Matmul>);
 HANDLER(matmul, Matmul);
 HANDLER(chosen_rows, ChosenRows);
 HANDLER(take_rows, TakeRows);
+HANDLER(set_rows, SetRows);
 HANDLER(top_k, Largest);
 HANDLER(totals, Totalling);
 HANDLER(contenders, Contending);

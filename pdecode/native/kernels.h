@@ -11,10 +11,13 @@ struct Pool {
   std::function<void(void (*)())> schedule;
 };
 
-// How a row of weights is stored; see formats.h, and codes.h for the last four.
-enum Kind { kFloat32, kBfloat16, kInt8, kInt4, kGroupedInt8, kGroupedInt4, kCodedInt8, kCodedFp8, kCodedInt4, kCodedFp4 };
+// How a row of weights is stored; see formats.h for the first five, integers.h for the next two, and codes.h.
+enum Kind { kFloat32, kBfloat16, kBfloat16Pairs, kInt8, kInt4, kGroupedInt8, kGroupedInt4, kCodedInt8, kCodedFp8, kCodedInt4, kCodedFp4 };
 enum Precision { kFloat32Precision, kBfloat16Precision, kFp8Precision };
 enum ScaleType { kScaleFloat32, kScaleBfloat16, kScaleFloat16 };
+
+// Whether this processor multiplies kBfloat16Pairs, and faster than it widens them.
+bool HasPairProducts();
 
 struct Matrix {
   Kind kind;

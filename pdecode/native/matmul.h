@@ -1,4 +1,4 @@
-// x @ W.T in float32. W is an ordinary row-major [out, in] array, which is never copied or repacked.
+// x @ W.T in float32, or as integers.h does it. W is an ordinary row-major [out, in] array, which is never copied or repacked.
 //
 // Each lane of a sum takes its columns in order, and the lanes are added last. So a row of the result does not depend
 // on how many other rows there are, or on how the work is cut up.
@@ -9,6 +9,7 @@
 
 #include "codes.h"
 #include "formats.h"
+#include "integers.h"
 #include "parallel.h"
 
 namespace matmul {
@@ -20,12 +21,13 @@ constexpr int64_t kPanel = 32, kStripsPerTask = 11;  // a task's outputs, and it
 constexpr int kStreams = kLanes > 8 ? 4 : 1, kSegment = kPanel / kStreams;
 constexpr int64_t kLineBytes = 64, kLeadBytes = kStreams > 1 ? 1024 : 6144;
 constexpr int64_t kColumns = 768;  // so many of a tile's rows of x stay in the nearest cache
+constexpr int64_t kRoundedBytes = 12288;  // and so many of all its rounded rows
 
 // Into how many parts of at most `size` a `count` falls.
 constexpr int64_t Parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-// Rows of x, as a kind of matrix reads them: in strips of up to kRows, whose vectors alternate. A thread has one
-// input at a time.
+// Rows of x, as a kind of matrix reads them: in strips of up to kRows, whose vectors alternate, or else rounded. A
+// thread has one input at a time.
 class Input {
  public:
   Input(Kind kind, int64_t rows, int64_t width);
@@ -33,6 +35,7 @@ class Input {
   int64_t FirstRow(int64_t strip) const { return rows * strip / strips; }
   int Rows(int64_t strip) const { return FirstRow(strip + 1) - FirstRow(strip); }
   Floats* Strip(int64_t strip) const { return data_ + FirstRow(strip) * vectors_; }
+  RoundedBlock* Rounded() const { return reinterpret_cast<RoundedBlock*>(data_); }  // [width / kBlock, rows]
   const Kind kind;
   const int64_t rows, width, strips;
 
@@ -41,69 +44,48 @@ class Input {
   Floats* data_;
 };
 
-// The stretch of some rows of weights that a tile goes through.
-struct Stretch {
-  const char* weights[kPanel];
-  const uint16_t* scales[kPanel];
-};
-
 // Asks for weights ahead of their use, in the order in which they lie: `pace` bytes for each cache line that is read.
 struct Prefetcher {
   const char* ahead;
   int64_t pace, apart;  // from one stream to the next
+
+  INLINE void operator()(int bytes) {
+    UNROLL for (int line = 0; line < bytes; line += kStreams * kLineBytes, ahead += pace)
+      UNROLL for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(ahead + stream * apart);
+  }
 };
 
 using Sums = Floats[kPanel][kRows];
 
-// Adds the products of `count` spans, from span `first` of the weights, to `sums`, or starts them if `fresh`.
+// Adds the products of `count` spans of kPanel `rows` of weights, from span `first`, to `sums`, or starts them if `fresh`.
 template <typename F, int Rows>
-void Tiles(const Stretch& w, int64_t first, int64_t count, const Floats* x, bool fresh, Prefetcher& prefetcher,
-           Sums& sums) {
-  constexpr int kOuts = Rows <= 2 || kLanes > 8 ? 4 : 2;
-  const char* ahead = prefetcher.ahead;
-  const int64_t pace = prefetcher.pace, apart = prefetcher.apart;
-  // Sums that are scaled a group at a time need a second set of registers, or else stay in memory.
-  constexpr bool kByGroup = F::kVectors > F::kParts, kInMemory = kByGroup && kOuts * Rows > (kLanes > 8 ? 12 : 4);
-  constexpr int kStep = kPanel / kOuts;
+void Tiles(const char* const* rows, int64_t first, int64_t count, const Floats* x, bool fresh, Prefetcher& prefetcher, Sums& sums) {
+  constexpr int kOuts = Rows <= 2 || kRegisters > 16 ? 4 : 2, kStep = kPanel / kOuts;
+  Prefetcher prefetch = prefetcher;
   for (int64_t tile = 0; tile < kStep; ++tile) {
     const int64_t out = kStreams > 1 ? tile : tile * kOuts, step = kStreams > 1 ? kStep : 1;
-    Floats held[kOuts][Rows], totals[kOuts][Rows];
-    auto total = [&](int o, int n) -> Floats& { return kInMemory ? sums[out + o * step][n] : kByGroup ? totals[o][n] : held[o][n]; };
+    Floats held[kOuts][Rows];
     const char* weights[kOuts];
-    const uint16_t* scales[kOuts];
     UNROLL for (int o = 0; o < kOuts; ++o) {
-      weights[o] = w.weights[out + o * step], scales[o] = w.scales[out + o * step];
-      UNROLL for (int n = 0; n < Rows; ++n) total(o, n) = fresh ? Floats{} : sums[out + o * step][n];
+      weights[o] = rows[out + o * step];
+      UNROLL for (int n = 0; n < Rows; ++n) held[o][n] = fresh ? Floats{} : sums[out + o * step][n];
     }
     const Floats* values = x;
-    for (int64_t span = first; span < first + count; ++span, values += F::kVectors * Rows) {
-      UNROLL for (int line = 0; line < kOuts * F::kSpanBytes; line += kStreams * kLineBytes, ahead += pace)
-        UNROLL for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(ahead + stream * apart);
-      if constexpr (kByGroup)
-        UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) held[o][n] = values[F::kParts * Rows + n];
+    for (int64_t span = first; span < first + count; ++span, values += F::kParts * Rows) {
+      prefetch(kOuts * F::kSpanBytes);
       UNROLL for (int part = 0; part < F::kParts; ++part) {
         Floats wide[kOuts];
-        UNROLL for (int o = 0; o < kOuts; ++o) {
-          wide[o] = F::Widen(weights[o] + span * F::kSpanBytes, part);
-          if constexpr (F::kGroup && !kByGroup) wide[o] *= F::Scales(scales[o] + span);
-        }
+        UNROLL for (int o = 0; o < kOuts; ++o) wide[o] = F::Widen(weights[o] + span * F::kSpanBytes, part);
         UNROLL for (int n = 0; n < Rows; ++n) {
           const Floats value = values[part * Rows + n];
-          UNROLL for (int o = 0; o < kOuts; ++o) held[o][n] = MultiplyAdd(wide[o], value, held[o][n]);
+          UNROLL for (int o = 0; o < kOuts; ++o) held[o][n] = F::Accumulate(wide[o], value, held[o][n]);
         }
-        if constexpr (Rows > 4 && (!F::kGroup || kByGroup)) Forget();  // no register is left to keep the words in
-      }
-      if constexpr (kByGroup) {
-        UNROLL for (int o = 0; o < kOuts; ++o) {
-          const Floats scale = F::Scales(scales[o] + span * (F::kSpan / F::kGroup));
-          UNROLL for (int n = 0; n < Rows; ++n) total(o, n) = MultiplyAdd(held[o][n], scale, total(o, n));
-        }
-        if constexpr (kInMemory) Forget();
+        if constexpr (Rows > 4) Forget();  // no register is left to keep the words in
       }
     }
-    UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) sums[out + o * step][n] = total(o, n);
+    UNROLL for (int o = 0; o < kOuts; ++o) UNROLL for (int n = 0; n < Rows; ++n) sums[out + o * step][n] = held[o][n];
   }
-  prefetcher.ahead = ahead;
+  prefetcher = prefetch;
 }
 
 // A row of x goes to every `step`-th vector of `to`.
@@ -113,27 +95,26 @@ void Arrange(const float* values, int64_t width, Floats* to, int step) {
   for (int64_t at = 0; at < width; at += F::kSpan) {
     const bool whole = at + F::kSpan <= width;
     if (!whole) std::memcpy(rest, values + at, 4 * (width - at));
-    Floats vectors[F::kVectors];
+    Floats vectors[F::kParts];
     F::Arrange(whole ? values + at : rest, vectors);
-    UNROLL for (int vector = 0; vector < F::kVectors; ++vector, to += step) *to = vectors[vector];
+    UNROLL for (int vector = 0; vector < F::kParts; ++vector, to += step) *to = vectors[vector];
   }
 }
 
 // A format, for code that is compiled only once.
 struct Routines {
-  int span, span_bytes, group, vectors;
+  int span, span_bytes, vectors;
   decltype(&Arrange<Float32>) arrange;
   decltype(&Tiles<Float32, 1>) tiles[kRows];
 };
 
 template <typename F, typename Order = F>
-constexpr Routines kRoutines = {F::kSpan, F::kSpanBytes, F::kGroup, F::kVectors, Arrange<Order>,
+constexpr Routines kRoutines = {F::kSpan, F::kSpanBytes, F::kParts, Arrange<Order>,
                                 {Tiles<F, 1>, Tiles<F, 2>, Tiles<F, 3>, Tiles<F, 4>, Tiles<F, 5>, Tiles<F, 6>}};
-// In the order of `Kind`. The coded kinds take only the arrangement from here.
-constexpr Routines kKinds[] = {kRoutines<Float32>, kRoutines<Bfloat16>,    kRoutines<Int8>,
-                               kRoutines<Int4>,    kRoutines<GroupedInt8>, kRoutines<GroupedInt4>,
-                               kRoutines<Float32>, kRoutines<Float32>,     kRoutines<Float32, Bfloat16>,
-                               kRoutines<Float32, Bfloat16>};
+// In the order of `Kind`. The coded kinds take only the arrangement from here, and the rounded ones only their room.
+constexpr Routines kKinds[] = {kRoutines<Float32>, kRoutines<Bfloat16>, kRoutines<Bfloat16Pairs>, kRoutines<Int8>, kRoutines<Int4>,
+                               kRoutines<Float32>, kRoutines<Float32>,  kRoutines<Float32>, kRoutines<Float32>,
+                               kRoutines<Float32, Bfloat16>, kRoutines<Float32, Bfloat16>};
 
 struct CodedRoutines {
   decltype(&CodedTiles<kCodedInt8, 1, kRows>) tiles[kRows];
@@ -153,6 +134,7 @@ inline Input::Input(Kind kind, int64_t rows, int64_t width)
 }
 
 inline void Input::Set(int64_t row, const float* values) const {
+  if (RoundsInputs(kind)) return RoundRow(kind, values, width, Rounded() + row, rows);
   const int64_t strip = ((row + 1) * strips - 1) / rows;
   kKinds[kind].arrange(values, width, Strip(strip) + row - FirstRow(strip), Rows(strip));
 }
@@ -177,12 +159,11 @@ class Panel {
     int64_t last = 0;
     for (int64_t o = 0; o < kPanel; ++o) {
       const int64_t row = rows_[o] = std::clamp<int64_t>(row_of(o), 0, m.outs - 1);
-      w_.weights[o] = m.weights + row * m.row_bytes;
-      w_.scales[o] = static_cast<const uint16_t*>(m.scales) + row * m.groups;
+      w_[o] = m.weights + row * m.row_bytes;
       last = std::max(last, row);
     }
     // A last span may run on into the next row, where x has zeros, unless that row could hold an infinity.
-    const bool runs_on = m.kind != kFloat32 && m.kind != kBfloat16 && (m.outs - 1 - last) * m.row_bytes >= f_.span_bytes;
+    const bool runs_on = m.kind >= kInt8 && (m.outs - 1 - last) * m.row_bytes >= f_.span_bytes;
     spans_ = (m.row_bytes + runs_on * (f_.span_bytes - 1)) / f_.span_bytes;
   }
 
@@ -203,16 +184,25 @@ class Panel {
       for (int n = 0; n < rows; ++n) Store(results + n * kPanel + out, SumEach<kRows>(sums[out] + n));
   }
 
+  // Writes kPanel results for so many rounded rows from the `first`.
+  template <int Bits>
+  __attribute__((noinline)) void ComputeRounded(int64_t first, int64_t count, Prefetcher prefetcher, float* results) const {
+    const int64_t groups = std::max<int64_t>(kRoundedBytes / (count * sizeof(RoundedBlock) * Bits / 4) / 8, 1) * 8;
+    std::fill_n(results, count * kPanel, 0.0f);
+    for (int64_t group = 0; group < m_.groups; group += groups)
+      for (int64_t out = 0; out < kPanel; out += kSideBySide * kLanes)
+        IntegerTiles<Bits>(m_, rows_ + out, group, std::min(group + groups, m_.groups), x_.Rounded() + first, count, x_.rows,
+                           results + out, kPanel, [&](int bytes) { prefetcher(bytes); });
+  }
+
  private:
   // The columns after the last whole span, from a padded copy.
   __attribute__((noinline)) void AddRest(int64_t spans, int64_t strip, Sums& sums) const {
     char bytes[kPanel][8 * kLanes] = {};
-    uint16_t scales[kPanel][4] = {};
-    Stretch rest;
+    const char* rest[kPanel];
     for (int64_t o = 0; o < kPanel; ++o) {
-      std::memcpy(bytes[o], w_.weights[o] + spans * f_.span_bytes, m_.row_bytes - spans * f_.span_bytes);
-      if (f_.group) std::copy(w_.scales[o] + spans * f_.span / f_.group, w_.scales[o] + x_.width / f_.group, scales[o]);
-      rest.weights[o] = bytes[o], rest.scales[o] = scales[o];
+      std::memcpy(bytes[o], w_[o] + spans * f_.span_bytes, m_.row_bytes - spans * f_.span_bytes);
+      rest[o] = bytes[o];
     }
     Prefetcher none{m_.weights};
     const int rows = x_.Rows(strip);
@@ -222,7 +212,7 @@ class Panel {
   const Routines& f_;
   const Input& x_;
   const Matrix& m_;
-  Stretch w_;
+  const char* w_[kPanel];
   int64_t rows_[kPanel], spans_;
 };
 
@@ -243,7 +233,10 @@ class Block : public Part {
     for (int64_t stream = 0, bytes = m.groups ? ScaleBytes(m) : 0; stream < kStreams; ++stream)
       for (int64_t at = 0; at < kSegment * bytes; at += kLineBytes)
         __builtin_prefetch(static_cast<const char*>(m.scales) + (Out(stream) + kSegment) * bytes + at);
-    for (int64_t strip = 0; strip < strips; ++strip) {
+    const Prefetcher next_panel{m.weights + (Out(0) + kSegment) * m.row_bytes, kLineBytes, apart_ * m.row_bytes};
+    if (m.kind == kGroupedInt8) rows.ComputeRounded<8>(first, last - first, next_panel, values_);
+    if (m.kind == kGroupedInt4) rows.ComputeRounded<4>(first, last - first, next_panel, values_);
+    for (int64_t strip = 0; strip < strips && !RoundsInputs(m.kind); ++strip) {
       const char* ahead = m.weights + Out(0) * m.row_bytes + kSegment * m.row_bytes * strip / strips + lead;
       rows.Compute(first_strip + strip, strips > 1 ? kColumns : x.width, {ahead, pace, apart_ * m.row_bytes},
                    Row(x.FirstRow(first_strip + strip)));

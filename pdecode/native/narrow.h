@@ -1,6 +1,7 @@
 // bfloat16 and fp8 (e4m3) as activations and as the cache. The arithmetic stays float32.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 

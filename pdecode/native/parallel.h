@@ -4,14 +4,13 @@
 // next before it goes back to the pool. The caller works too, and never waits for a helper that has not arrived.
 #pragma once
 
-#include <immintrin.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <thread>
 
 #include "kernels.h"
+#include "simd.h"
 
 class Team {
  public:
@@ -31,7 +30,7 @@ class Team {
     job.Work();
     job_ = nullptr;
     for (int spins = 0; working_ > 0; ++spins) {
-      if (spins < kSpinsBeforeYield) _mm_pause();
+      if (spins < kSpinsBeforeYield) Pause();
       else std::this_thread::yield();
     }
     taken_ = false;
@@ -74,7 +73,7 @@ class Team {
   static void Help() {
     using Clock = std::chrono::steady_clock;
     uint64_t seen = 0;
-    for (auto until = Clock::now() + kLinger; Clock::now() < until; _mm_pause()) {
+    for (auto until = Clock::now() + kLinger; Clock::now() < until; Pause()) {
       if (serial_ == seen) continue;
       seen = serial_;
       ++working_;  // announced before the job is read, so that its owner waits for us

@@ -31,9 +31,8 @@ bool AllZero(const float* x, int64_t width) {
 
 // A long row is cleared without being read into the caches.
 void Clear(float* row, int64_t size) {
-  if (size < 8192 || size % 4 || reinterpret_cast<uintptr_t>(row) % 16) return void(std::fill_n(row, size, 0.0f));
-  for (int64_t at = 0; at < size; at += 4) _mm_stream_ps(row + at, _mm_setzero_ps());
-  _mm_sfence();
+  if (size < 8192 || size % 4 || reinterpret_cast<uintptr_t>(row) % 16) std::fill_n(row, size, 0.0f);
+  else StreamZeros(row, size);
 }
 
 // The input's rows belong in these `places` among `rows` rows. The others get zeros.
@@ -49,6 +48,14 @@ void Scatter(const Pool& pool, const Input& x, const std::vector<int64_t>& place
 }
 
 }  // namespace
+
+bool HasPairProducts() {
+#ifdef __AVX512VNNI__
+  return FastPairs();
+#else
+  return false;
+#endif
+}
 
 void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count) {
   const auto places = Places(x.count, [&](int64_t row) { return !AllZero(x[row], x.width); });

@@ -1,24 +1,74 @@
-// Vectors of the widest kind that the build targets: AVX-512 or AVX2.
+// Vectors of the widest kind that the build targets: AVX-512, AVX2 or NEON. Only x86.h and neon.h name instructions.
 #pragma once
-
-#include <immintrin.h>
 
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
 
-#ifdef __AVX512F__
-constexpr int kLanes = 16;
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+
+// 0, 1, 2, ...
+INLINE Ints LaneNumbers() {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// Each processor's file defines these.
+
+// a * b + sum, rounded once wherever it stands. A compiler that fuses by itself may do so in one place and not another.
+INLINE Floats Fma(Floats a, Floats b, Floats sum);
+// The same, from registers and in the order written. A compiler would load b again for each product, or spill.
+INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum);
+// A signed byte for each lane.
+INLINE Ints LoadBytes(const char* bytes);
+INLINE Halves LoadBytesAsHalves(const char* bytes);
+// These read their bits as float16.
+INLINE Floats WidenHalves(Halves halves);
+INLINE float HalfToFloat(uint16_t bits);
+// A bit for each lane of a comparison.
+INLINE uint32_t Bits(Ints mask);
+// Lane i of the result is lane places[i] of x.
+INLINE Floats Shuffle(Floats x, Ints places);
+// One of 16 values for the low four bits of each lane.
+INLINE Floats LookUp(const Floats* table, Ints codes);
+// Every other lane from `First`: those of `a`, then those of `b`.
+template <int First>
+INLINE Floats EveryOther(Floats a, Floats b);
+// A step of SumEach: `a` and `b` each hold the partial sums of N / 2 vectors, and the result those of all N.
+template <int N>
+INLINE Floats AddNeighbours(Floats a, Floats b);
+// Lane j of columns[i] is row(j)[i], for the first four columns of kLanes rows.
+template <typename Row>
+INLINE void LoadColumns(Row row, Floats* columns);
+// Adds to each lane of `sum` the exact products of its four bytes in weights[i] with the signed bytes of x[i], for eight
+// values of i. No byte of x is -128. Weights of 4 bits are unsigned, and those of 8 have had `kByteOffset` added.
+template <int Bits>
+INLINE Ints DotBytes(const Words* weights, const int32_t* x, Ints sum);
+// Clears a multiple of four aligned floats without reading them into the caches.
+inline void StreamZeros(float* to, int64_t count);
+// One turn of a loop that waits.
+INLINE void Pause();
+
+#ifdef __aarch64__
+#include "neon.h"
+#else
+#include "x86.h"
+#endif
 
 INLINE Floats Splat(float x) { return x - Floats{}; }
 INLINE Floats Select(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
@@ -43,116 +93,14 @@ INLINE Floats LoadFirst(const float* values, int count) {
 INLINE void Store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 INLINE Floats AsFloats(Ints values) { return __builtin_convertvector(values, Floats); }
 
-// A signed byte for each lane.
-INLINE Ints LoadBytes(const char* bytes) {
-#ifdef __AVX512F__
-  return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
-#else
-  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
-#endif
-}
-
-// A bit for each lane of a comparison.
-INLINE uint32_t Bits(Ints mask) {
-#ifdef __AVX512F__
-  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
-#else
-  return _mm256_movemask_ps((__m256)mask);
-#endif
-}
-
-// 0, 1, 2, ...
-INLINE Ints LaneNumbers() {
-  Ints lanes;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  return lanes;
-}
-
-// Lane i of the result is lane places[i] of x.
-INLINE Floats Shuffle(Floats x, Ints places) {
-#ifdef __AVX512F__
-  return _mm512_permutexvar_ps((__m512i)places, x);
-#else
-  return _mm256_permutevar8x32_ps(x, (__m256i)places);
-#endif
-}
-
-// Within each 16 bytes, byte i of the result is byte places[i] of x, or 0 where that has its top bit set.
-INLINE Words ShuffleBytes(Words x, Words places) {
-#ifdef __AVX512F__
-  return (Words)_mm512_shuffle_epi8((__m512i)x, (__m512i)places);
-#else
-  return (Words)_mm256_shuffle_epi8((__m256i)x, (__m256i)places);
-#endif
-}
-
-// a * b + sum, from registers and in the order written. A compiler would load b again for each product, or spill.
-INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) {
-  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-
-// a * b + sum, rounded once wherever it stands. A compiler that fuses by itself may do so in one place and not another.
-INLINE Floats Fma(Floats a, Floats b, Floats sum) {
-#ifdef __AVX512F__
-  return _mm512_fmadd_ps(a, b, sum);
-#else
-  return _mm256_fmadd_ps(a, b, sum);
-#endif
-}
-
-// Lane j of columns[i] is row(j)[i], for the first four columns of kLanes rows.
-template <typename Row>
-INLINE void LoadColumns(Row row, Floats* columns) {
-  Floats rows[4];
-  UNROLL for (int j = 0; j < 4; ++j) {
-#ifdef __AVX512F__
-    rows[j] = _mm512_broadcast_f32x4(_mm_loadu_ps(row(j)));
-    UNROLL for (int part = 1; part < 4; ++part)
-      rows[j] = _mm512_mask_broadcast_f32x4(rows[j], 15 << 4 * part, _mm_loadu_ps(row(4 * part + j)));
-#else
-    rows[j] = _mm256_loadu2_m128(row(4 + j), row(j));
-#endif
-  }
-#ifdef __AVX512F__
-#define WITHIN_FOURS(a, b, places) _mm512_shuffle_ps(a, b, places)
-#else
-#define WITHIN_FOURS(a, b, places) _mm256_shuffle_ps(a, b, places)
-#endif
-  const Floats low[] = {WITHIN_FOURS(rows[0], rows[1], 0x44), WITHIN_FOURS(rows[2], rows[3], 0x44)};
-  const Floats high[] = {WITHIN_FOURS(rows[0], rows[1], 0xEE), WITHIN_FOURS(rows[2], rows[3], 0xEE)};
-  columns[0] = WITHIN_FOURS(low[0], low[1], 0x88), columns[1] = WITHIN_FOURS(low[0], low[1], 0xDD);
-  columns[2] = WITHIN_FOURS(high[0], high[1], 0x88), columns[3] = WITHIN_FOURS(high[0], high[1], 0xDD);
-#undef WITHIN_FOURS
-}
-
 // What is in memory must be loaded again, and so holds no register meanwhile.
 INLINE void Forget() { asm volatile("" ::: "memory"); }
-
-// Every other lane from `First`: those of `a`, then those of `b`.
-template <int First>
-INLINE Floats EveryOther(Floats a, Floats b) {
-#ifdef __AVX512F__
-  return _mm512_permutex2var_ps(a, (__m512i)(2 * LaneNumbers() + First), b);
-#else
-  return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, First ? 0xDD : 0x88), 0xD8);
-#endif
-}
 
 // Lane i of the result is the sum of v[i * Step]. Every sum is taken in the same order, whatever its place.
 template <int Step = 1, int N = kLanes>
 INLINE Floats SumEach(const Floats* v) {
   if constexpr (N == 1) return v[0];
-  else {
-    const Floats a = SumEach<Step, N / 2>(v), b = SumEach<Step, N / 2>(v + Step * N / 2);
-#ifdef __AVX512F__
-    return EveryOther<0>(a, b) + EveryOther<1>(a, b);
-#else  // a blend costs less than a shuffle
-    if constexpr (N == 2) return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
-    else if constexpr (N == 4) return _mm256_blend_ps(a, b, 0xCC) + _mm256_shuffle_ps(a, b, 0x4E);
-    else return _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
-#endif
-  }
+  else return AddNeighbours<N>(SumEach<Step, N / 2>(v), SumEach<Step, N / 2>(v + Step * N / 2));
 }
 
 INLINE float Sum(Floats x) {

@@ -12,7 +12,7 @@
 namespace attention {
 
 constexpr int kKeys = 32;            // positions in a block, which is one softmax update
-constexpr int kChains = kLanes / 2;  // independent sums in flight, per vector of queries
+constexpr int kChains = kRegisters / 4;  // independent sums in flight, per vector of queries
 constexpr int kFew = 4;
 constexpr int kMostKeys = 2 * kLanes * kKeys;  // in a block: a tree's queries may each see their own
 
@@ -87,7 +87,7 @@ struct Many : Running<N> {
 
 // `queries` and `sums` are [queries, dim], so no lane is idle. For the scores, each lane is a key.
 struct Few : Running<1> {
-  static constexpr int kQueries = kFew, kSide = kLanes / kFew, kAtOnce = 16 / kLanes;  // vectors of values, and of keys
+  static constexpr int kQueries = kFew, kSide = kRegisters / 8, kAtOnce = 16 / kLanes;  // vectors of values, and of keys
   static bool Suits(int lanes, int64_t dim) { return lanes <= kFew && dim % (kSide * kLanes) == 0; }
   int64_t Index(int64_t d, int query) const { return query * dim + d; }
 

@@ -27,8 +27,10 @@ class Backend(NamedTuple):
     def check(self) -> None:
         """Raises `SettingError` if the name is unknown, or if the device lacks what the named kernels need."""
         check_choice("kernels", self.asked, BACKENDS)
+        if self.asked == "auto":
+            return
         needs = [mosaic.lacks(True)] if self.asked == "mosaic-interpret" else [*map(self._lacks, self._named)]
-        if self.asked != "auto" and needs and all(needs):
+        if needs and all(needs):
             raise SettingError(f"kernels={self.asked!r} needs {'; or else '.join(dict.fromkeys(map(str, needs)))}.")
 
     @property

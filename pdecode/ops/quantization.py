@@ -3,10 +3,8 @@
 What pdecode quantises itself has bfloat16 scales for its `GROUPS`. A quantised checkpoint keeps its own format.
 """
 
-import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,6 +14,7 @@ from pallas_kernels.linear.formats import dequantize as dequantize
 from pallas_kernels.linear.formats import full_shape as full_shape
 from pallas_kernels.linear.formats import kind_of, stored_type
 from pdecode.native.calls import GROUPS as GROUPS
+from pdecode.program_cache import stored_jit
 
 # The code that a group's largest weight may get. Its sign goes into the scale, since the codes reach further below 0.
 _PEAKS = {"int8": (-127.0,), "int4": (-8.0, -7.5, -8.5, -7.0, -9.0, 7.0)}
@@ -45,7 +44,7 @@ def by_rows(weight: Any) -> tuple[Any, Any]:
     return xp.round(wide / scale[:, None]).astype(xp.int8), scale
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@stored_jit(static_argnums=1)
 def by_groups(weight: Array, kind: str) -> tuple[Array, Array]:
     """Returns codes and scales. Each group tries a few scales, fitted by least squares, and takes the closest."""
     groups, top = weight.astype(jnp.float32).reshape(-1, GROUPS[kind]), 2 ** (int(kind[3:]) - 1)

@@ -38,7 +38,19 @@ EVERYDAY = (  # Nothing was tuned on these.
     "Explain what a mortgage is.",
     "How can I start running without getting injured?",
 )
-_MODULES = "speed", "quality", "constraints", "holes", "host", "engine", "overlap", "pipelines", "formats"
+_MODULES = (
+    "speed",
+    "loads",
+    "interfaces",
+    "quality",
+    "constraints",
+    "holes",
+    "host",
+    "engine",
+    "overlap",
+    "pipelines",
+    "formats",
+)
 _BENCHMARKS: dict[str, Callable[..., None]] = {}
 
 T = TypeVar("T")
@@ -123,7 +135,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             own.add_argument(f"--{flag.replace('_', '-')}", default=parameter.default, **kind)
     flags = vars(parser.parse_args(arguments))
     print_machine()
-    pdecode.enable_compilation_cache()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), *(flags.pop(name) for name in ("model", "data", "toy")))
         _BENCHMARKS[flags.pop("benchmark")](bench, **flags)

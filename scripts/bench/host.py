@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,18 +31,8 @@ from pdecode.skeleton.outline import Heading
 from pdecode.text.query import make_query
 from pdecode.text.results import Event
 
-NEWCOMER = """
-import json, sys, time
-start, times = time.perf_counter(), []
-import pdecode
-pdecode.enable_compilation_cache()
-times.append(time.perf_counter() - start)
-lm = pdecode.load(sys.argv[1])
-times.append(time.perf_counter() - start)
-for piece in pdecode.stream(lm, "Why do cats purr?", max_new_tokens=8):
-    times.append(time.perf_counter() - start)
-print(json.dumps(times[:4]))
-"""
+TRIVIAL = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
+NEWCOMER = "import sys, pdecode; pdecode.generate(pdecode.load(sys.argv[1]), 'Why do cats purr?', max_new_tokens=8)"
 
 
 def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
@@ -80,18 +71,23 @@ def host(bench: Bench) -> None:
 
 
 @benchmark
-def first_call(bench: Bench) -> None:
-    """The seconds from `import pdecode` to the first tokens, in new processes. The model must be downloaded already."""
+def first_call(bench: Bench, rounds: int = 5) -> None:
+    """The life of a process that asks for eight tokens, beside one that runs a trivial program with JAX.
 
-    def seconds() -> list[float]:
-        fresh = {"PDECODE_CACHE": str(bench.scratch / "cache"), "JAX_COMPILATION_CACHE_DIR": ""}
-        environment = {name: x for name, x in (os.environ | bench.size(fresh, {})).items() if x}
-        command = [sys.executable, "-c", NEWCOMER, bench.name()]
-        return json.loads(subprocess.check_output(command, env=environment | {"HF_HUB_OFFLINE": "1"}))
+    The model must be downloaded already.
+    """
+    environment = {name: x for name, x in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
-    rows = [("empty", *seconds())]
-    rows += [] if bench.toy else [("warm", *map(statistics.median, zip(*(seconds() for _ in range(3)))))]
-    print_table(["cache", "imported", "loaded", "first piece", "second piece"], rows)
+    def seconds(script: str, cache: str) -> float:
+        fresh = bench.size({"PDECODE_CACHE": str(bench.scratch / cache)}, {})
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", script, bench.name()], env=environment | fresh, check=True)
+        return time.perf_counter() - start
+
+    scripts = bench.some({"trivial": TRIVIAL, "empty cache folder": NEWCOMER, "warm": NEWCOMER}, 2)
+    runs = [[seconds(script, str(turn)) for script in scripts.values()] for turn in range(bench.size(rounds, 1))]
+    medians = list(map(statistics.median, zip(*runs)))
+    print_table(["", "seconds", "over the trivial one"], [(n, x, x / medians[0]) for n, x in zip(scripts, medians)])
 
 
 def growth(run: Callable[[], Any]) -> float:

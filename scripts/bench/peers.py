@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import pdecode
 from pdecode.models import named_arrays
 
 DTYPES = ("float32", "bfloat16")  # which is faster in PyTorch depends on the processor
+QUANTISED = {"int8": "Q8_0", "int4": "Q4_0"}
 _GGUF_NAMES = {
     "embedding": "token_embd",
     "final_norm": "output_norm",
@@ -87,14 +89,17 @@ class LlamaCpp:
         options |= {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
         self._llama = llama_cpp.Llama(str(path), n_ctx=2048, flash_attn=True, use_mmap=False, verbose=False, **options)
         self.bytes = path.stat().st_size
-        self._config = lm.model.config
+        self.model, self._config = self._llama.model, lm.model.config
 
-    def _next(self, tokens: list[int]) -> int:
+    def best_token(self, context: Any, place: int) -> int:
         import llama_cpp
 
-        self._llama.eval(tokens)
-        logits = llama_cpp.llama_get_logits_ith(self._llama.ctx, -1)
+        logits = llama_cpp.llama_get_logits_ith(context, place)
         return int(np.ctypeslib.as_array(logits, (self._config.vocab_size,)).argmax())
+
+    def _next(self, tokens: list[int]) -> int:
+        self._llama.eval(tokens)
+        return self.best_token(self._llama.ctx, -1)
 
     def logits(self, tokens: np.ndarray) -> np.ndarray:
         """After each token. It needs the option `logits_all`."""
@@ -109,6 +114,51 @@ class LlamaCpp:
         while len(tokens) < limit and tokens[-1] not in self._config.end_tokens:
             tokens.append(self._next(tokens[-1:]))
         return Run(tokens, 1, first - start, time.perf_counter() - first)
+
+
+class LlamaCppBatch:
+    """Decodes several rows together, as llama.cpp's own batched example does. No end token stops a row."""
+
+    def __init__(self, peer: LlamaCpp, rows: int, context: int, flash: bool) -> None:
+        import llama_cpp
+
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_seq_max, settings.flash_attn_type = rows, int(flash)
+        settings.n_ctx = settings.n_batch = rows * -(-context // 256) * 256
+        settings.n_threads = settings.n_threads_batch = os.cpu_count()
+        self._peer, self._batch = peer, llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
+        self._context = llama_cpp.llama_init_from_model(peer.model, settings)
+        weakref.finalize(self, llama_cpp.llama_free, self._context)
+
+    def _next(self, texts: list[list[int]], done: list[int]) -> None:
+        """Reads each text from where it is `done`, and adds its best token."""
+        import llama_cpp
+
+        batch, at, ends = self._batch, 0, []
+        for row, text in enumerate(texts):
+            for position in range(done[row], len(text)):
+                batch.token[at], batch.pos[at], batch.logits[at] = text[position], position, position == len(text) - 1
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
+                at += 1
+            ends.append(at - 1)
+        batch.n_tokens = at
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp could not decode the batch.")
+        for row, end in enumerate(ends):
+            done[row] = len(texts[row])
+            texts[row].append(self._peer.best_token(self._context, end))
+
+    def __call__(self, prompts: list[list[int]], limit: int) -> tuple[float, float]:
+        """Returns the seconds of the prefill, and those of the later tokens."""
+        import llama_cpp
+
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+        texts, done, start = [list(prompt) for prompt in prompts], [0] * len(prompts), time.perf_counter()
+        self._next(texts, done)
+        first = time.perf_counter()
+        for _ in range(limit - 1):
+            self._next(texts, done)
+        return first - start, time.perf_counter() - first
 
 
 class LlamaServer:

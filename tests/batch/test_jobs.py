@@ -253,7 +253,7 @@ def test_killed_at_random_moments(lm, folder, tmp_path, kills):
     command = ["batch", str(source), str(output), "--model", str(folder), *flags.split()]
     processes = multiprocessing.get_context("forkserver")  # each run is a new process, with the slow imports done
     theirs = ["transformers.models.auto.tokenization_auto", "transformers.models.llama.configuration_llama"]
-    processes.set_forkserver_preload(["pdecode._public", "pdecode.cli", *theirs])
+    processes.set_forkserver_preload(["pdecode.batch", "pdecode.loading.load", "pdecode.cli", *theirs])
 
     def start():
         job = processes.Process(target=exec, args=(f"from pdecode.cli import app; app({command!r})", {}))

@@ -64,8 +64,8 @@ def test_a_card_that_is_here_decides_the_kernels_the_type_and_the_memory(monkeyp
 def test_nothing_is_timed_while_a_caller_traces(lm, monkeypatch, tmp_path):
     timed = []
     monkeypatch.setenv("PDECODE_CACHE", str(tmp_path))
-    monkeypatch.setattr(probe, "_known", {})
-    monkeypatch.setattr(probe, "_time_ridge", lambda *_: timed.append("ridge") or 8.0)
+    monkeypatch.setattr(probe.tuning, "_known", {})
+    monkeypatch.setattr(probe, "_time_products", lambda *_: timed.append("ridge") or {"one": 1.0, "many": 4.0})
     monkeypatch.setattr(heads, "_speed_ratio", lambda *_: timed.append("head") or 2.0)
 
     def run(model):
@@ -76,7 +76,7 @@ def test_nothing_is_timed_while_a_caller_traces(lm, monkeypatch, tmp_path):
     assert not timed
     pdecode.certified_head(lm)
     measured = choose_method(lm.model, 1)
-    probe._known.clear()
+    probe.tuning._known.clear()
     assert jax.eval_shape(lambda model: choose_method(model, 1), lm.model) == measured and timed == ["head", "ridge"]
 
 

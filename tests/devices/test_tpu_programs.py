@@ -81,7 +81,7 @@ def test_so_does_a_drafts_cache(draft):
 
 
 def test_each_check_sees_its_fault(monkeypatch):
-    def windows_on_both_sides(stored, new, pages, slots):
+    def windows_on_both_sides(stored, new, pages, slots, **_):
         numbers = lax.ScatterDimensionNumbers((0, 3, 4), (1, 3), (1, 3))
         return lax.scatter(stored, jnp.stack([pages, slots], -1), new, numbers, mode="drop")
 

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import threading
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from pdecode import native, progress
 from pdecode.clock import timed
 from pdecode.decoding.drafting import priming
 from pdecode.engine import automatic, primed
+from pdecode.engine.extras import SHORT_CALL
 
 
 @pytest.fixture
@@ -23,6 +25,7 @@ def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("PDECODE_CACHE", str(tmp_path))
     monkeypatch.setattr(primed, "_TOY", 0)
     monkeypatch.setattr(primed, "_MOST", 1536)
+    monkeypatch.setattr(primed, "_known", {})
     return tmp_path
 
 
@@ -45,24 +48,34 @@ def test_the_tables_hold_the_models_own_predictions(folder, mesh):
 
 
 @pytest.mark.full
-def test_primed_tables_save_passes_and_are_built_once(lm, cache, monkeypatch):
-    reciter = tiny.scripted(lm, [*primed._opening(lm)[-1:], *range(100, 120)])
+def test_primed_tables_are_built_once_beside_a_long_call_and_save_passes(lm, cache, monkeypatch):
+    reciter, answering = tiny.scripted(lm, [*primed._opening(lm)[-1:], *range(100, 120)]), threading.Event()
+    options, write = {"method": pdecode.Recycling(2), "max_new_tokens": 14}, priming.write
 
     def run():
         primed._known.clear()  # as in a new process
-        return pdecode.generate(reciter, "go C", method=pdecode.Recycling(2), max_new_tokens=14)
+        return pdecode.generate(reciter, "go C", **options)
 
-    first = run()
-    [file] = cache.glob("tables-*")
+    short = run()
+    assert not any(cache.glob("tables-*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(priming, "write", lambda *given: answering.wait(60) and write(*given))
+        for _ in pdecode.stream(reciter, "go C", **options | {"max_new_tokens": SHORT_CALL + 1}):
+            assert answering.is_set() or not any(cache.glob("tables-*"))
+            answering.set()
+    [file], first = cache.glob("tables-*"), run()
     with monkeypatch.context() as patch:
         patch.setattr(priming, "write", None)
         assert run().commits == first.commits
         patch.setenv("PDECODE_PRIME", "off")
         unprimed = run()
+    assert unprimed.commits == short.commits
     assert unprimed.tokens == first.tokens and unprimed.stats.forward_passes > first.stats.forward_passes + 3
     whole = file.read_bytes()
     for damaged in (whole[:1000], whole[:-9] + b"\xff" + whole[-8:]):
         file.write_bytes(damaged)
+        assert run().commits == short.commits
+        pdecode.generate(reciter, "go C", memory=pdecode.DraftMemory(), **options)  # which waits for them
         assert run().commits == first.commits and file.read_bytes() == whole
 
 
@@ -79,6 +92,9 @@ def test_the_automatic_head_is_exact_and_follows_the_weights(lm, cache, monkeypa
     monkeypatch.setattr(automatic, "_SMALLEST_HEAD", 0)
     monkeypatch.setenv("PDECODE_PRIME", "off")
     lm, prompt, options = tiny.on_device(lm, ridge=4.0), [5, 9, 4], {"max_new_tokens": 12, "stop_tokens": [], "seed": 1}
+    early = pdecode.generate(lm, prompt, **options)
+    assert early.tokens == oracle.greedy(prompt, 12) and early.stats.head_fallback_rate is None
+    pdecode.generate(lm, prompt, **options | {"max_new_tokens": SHORT_CALL + 1})
     for penalty in (1.0, 1.5):
         result = pdecode.generate(lm, prompt, sampling=pdecode.Sampling(repetition_penalty=penalty), **options)
         assert result.tokens == oracle.greedy(prompt, 12, penalty) and result.stats.head_fallback_rate == 0

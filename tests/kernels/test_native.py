@@ -18,6 +18,7 @@ from pdecode.models.adapter import Adaptation
 from pdecode.native import calls
 from pdecode.ops import Backend, Weights
 from pdecode.ops.matmul import matmul
+from pdecode.ops.scatter import set_rows
 
 pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().detail)
 
@@ -39,6 +40,30 @@ def test_products(rows, width, dtype):
     ids = np.int32(rng.integers(0, 130, (rows, 7)))
     chosen = calls.chosen_rows(x, weights[2], ids, np.full(rows, 5, np.int32))
     np.testing.assert_array_equal(chosen, np.take_along_axis(np.array(products[2]), ids, 1) * (np.arange(7) < 5))
+
+
+@pytest.mark.parametrize("rows, width, inner", [(1, 8, 40), (6, 64, 96), (29, 70, 34)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_half_a_layer_with_bfloat16_weights(rows, width, inner, dtype):
+    """Signs and whole numbers, with gates that are wide open or shut, so that only the last input is rounded."""
+    rng = np.random.default_rng(rows)
+    x, norm = np.float32(rng.choice([-1, 1], (1, rows, width))), np.float32(rng.integers(1, 4, width))
+    gate, up, down = (rng.integers(-3, 4, shape) for shape in [(inner, width)] * 2 + [(width, inner)])
+    stream = calls.Stream(x, np.ones((1, rows), bool), norm, 0.0, 0.0, 1.0, dtype, None, ())
+    ours = calls.feed_forward(stream, [Weights(jnp.asarray(w, jnp.bfloat16)) for w in (128 * gate, up, down)])
+    gated = np.maximum(128 * (x * norm) @ gate.T, 0) * ((x * norm) @ up.T)
+    np.testing.assert_allclose(ours, x + np.float64(np.float32(gated).astype(dtype)) @ down.T, atol=8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn])
+def test_a_narrow_cache_is_written_where_it_lies(dtype):
+    stored, new = np.zeros((2, 300, 5), dtype), np.arange(20.0).reshape(2, 2, 5).astype(dtype)
+    at, backend = np.int32([[599, 600], [0, 2**31 - 1]]), Backend("auto", Device.default())
+    write = jax.jit(lambda stored, at, new: set_rows(stored, at, new, backend, None), donate_argnums=0)
+    assert write.lower(stored, at, new).compile().memory_analysis().temp_size_in_bytes < stored.nbytes
+    expected = stored.copy()
+    expected[1, 299], expected[0, 0] = new[0, 0], new[1, 0]
+    np.testing.assert_array_equal(np.float32(write(stored, at, new)), np.float32(expected))
 
 
 def test_calls_from_many_threads():

@@ -33,7 +33,6 @@ array = jax.ShapeDtypeStruct
 def forget():
     """Does to the timings what a new process would."""
     tuning._known.clear()
-    tuning._stored.cache_clear()
 
 
 def present(card):
@@ -194,7 +193,9 @@ def test_a_sound_kernel_passes_its_operations_trial(name):
 def test_the_widths_follow_the_measured_cost_of_a_pass(lm, monkeypatch):
     model = lm.model.replace(target=present("v5e"), kernels="xla")
     calculated = choose_method(jax.eval_shape(lambda: model), 1)
-    assert calculated.width >= 16 and not tuning._known  # Without its weights, a model cannot be timed.
+    assert calculated.width >= 16 and not any(
+        tuning.consulted().values()
+    )  # Without its weights, a model cannot be timed.
     monkeypatch.setattr(passes, "_time_widths", lambda _: {"1": 1.0, "32": 32.0, "128": 30.0, "512": 512.0})
     assert choose_method(model, 1) == pdecode.Autoregressive()
     assert [passes.pass_cost(model, n) for n in (1, 16, 128, 1024)] == [1, 16, 32, 1024]

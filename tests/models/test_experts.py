@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 import pdecode
+from pdecode import native
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.devices import Device
 from pdecode.models import named_arrays
@@ -55,16 +56,18 @@ def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
     experts, (gate, up, down) = random_experts(rng, kind)
     x, real = np.float32(rng.normal(size=(tokens, WIDTH))), np.arange(tokens) != 1
     x[:, 0], expected = 2, np.zeros(x.shape)
+    in_integers = (kernels, kind) == ("auto", "int4") and native.available()
+    read = oracle.in_bytes if in_integers else np.asarray
     for token in np.flatnonzero(real):
         shares = oracle.softmax(np.float64(experts.router.weight) @ x[token])
         for chosen in np.argsort(-shares)[:2]:
-            opened = gate[chosen] @ x[token]
-            expected[token] += (
-                shares[chosen] * down[chosen] @ (opened / (1 + np.exp(-opened)) * (up[chosen] @ x[token]))
-            )
+            opened, inner = gate[chosen] @ read(x[token]), up[chosen] @ read(x[token])
+            expected[token] += shares[chosen] * down[chosen] @ read(opened / (1 + np.exp(-opened)) * inner)
     context = ForwardContext("float32", Backend(kernels, Device.default()), None, real[None])
     run = jax.jit(lambda experts, x: experts(context, x))
-    np.testing.assert_allclose(run(experts, x[None])[0], expected, atol=1e-4)
+    errors = np.sort(np.abs(run(experts, x[None])[0] - expected).max(1))
+    # A value that lies halfway between two steps may be rounded either way. Few tokens have one.
+    assert errors[-1 - in_integers * (tokens // 16)] < 1e-4 and errors[-1] < 0.02
     assert "interpret" not in kernels or "expert_linear" in str(run.trace(experts, x[None]).jaxpr)
 
 

@@ -46,12 +46,34 @@ def test_groups_keep_small_columns_beside_large_ones(kind):
 @pytest.mark.parametrize("rows, groups", [(1, 1), (2, 3), (3, 6), (5, 9), (70, 27)])
 def test_the_kernels_products(kind, rows, groups):
     rng = np.random.default_rng(rows)
-    x, weight = (np.float32(rng.normal(size=(n, groups * quantization.GROUPS[kind]))) for n in (rows, 37))
+    weight = np.float32(rng.normal(size=(37, width := groups * quantization.GROUPS[kind])))
+    # No value lies halfway between two steps, where a processor's rounding could choose.
+    steps = rng.integers(-126, 127, (rows, width // 32, 32)) + rng.uniform(-0.4, 0.4, (rows, width // 32, 32))
+    steps[..., 5], steps[1:2, 0] = rng.choice([-127, 127], steps.shape[:2]), 0
+    x = np.float32(steps * rng.uniform(1e-4, 0.02, (rows, width // 32, 1))).reshape(rows, width)
     codes, scale = quantization.by_groups(weight, kind)
     matrix = Weights(codes, scale, jnp.arange(37.0))
     [product] = calls.matmul(x, [matrix])
-    np.testing.assert_allclose(product, x @ decoded(codes, scale).T + np.arange(37), atol=5e-4)
+    np.testing.assert_allclose(product, oracle.in_bytes(x) @ decoded(codes, scale).T + np.arange(37), atol=5e-4)
     np.testing.assert_array_equal(calls.matmul(x[-1:], [matrix])[0], product[-1:])
+
+
+@pytest.mark.skipif(not native.available(), reason=native.status().detail)
+@KINDS
+def test_the_largest_codes_do_not_overflow_and_a_bad_value_spoils_only_its_row(kind):
+    codes = np.repeat(np.int8([[-128], [127]]) if kind == "int8" else np.uint8([[0], [255]]), 64, 1)
+    scale = jnp.ones((2, decoded(codes, np.ones(2)).shape[1] // quantization.GROUPS[kind]), jnp.bfloat16)
+    weight = decoded(codes, scale)
+    x = np.repeat(np.float32([[127], [-127], [1], [1]]), weight.shape[1], 1)
+    x[2, 40], x[3, 3] = np.nan, -np.inf
+    [product] = calls.matmul(x, [Weights(codes, scale)])
+    np.testing.assert_array_equal(product[:2], x[:2] @ weight.T)
+    assert not np.isfinite(product[2:]).any()
+
+
+class RoundingInputs(oracle.Weights):
+    def linear(self, x, name):
+        return super().linear(x if name == "lm_head" else oracle.in_bytes(x), name)
 
 
 @pytest.mark.parametrize(
@@ -74,8 +96,14 @@ def test_a_model_computes_with_its_codes(folder, kind, how):
         weight = decoded(arrays[name.replace("scale", "weight")], arrays[name])
         assert np.std(weight - tensors[source]) < {"int8": 0.01, "int4": 0.1}[kind] * tensors[source].std()
         tensors[source] = weight
-    truth = np.log(oracle.softmax(oracle.Weights(tensors).logits(tiny.PROBE)))[range(39), tiny.PROBE[1:]]
-    np.testing.assert_allclose(scores(lm), truth, atol=1e-3)
+    truth, rounded = (
+        np.log(oracle.softmax(kind(tensors).logits(tiny.PROBE)))[range(39), tiny.PROBE[1:]]
+        for kind in (oracle.Weights, RoundingInputs)
+    )
+    if "kernels" in how or not native.available():
+        np.testing.assert_allclose(scores(lm), truth, atol=1e-3)
+    else:  # One value that is rounded the other way changes all that follows, so only the size of the error is known.
+        assert np.std(scores(lm) - truth) < 1.5 * np.std(rounded - truth)
 
 
 def test_int4_is_stored_and_is_not_quantised_again(folder, lm, tmp_path):
@@ -85,6 +113,7 @@ def test_int4_is_stored_and_is_not_quantised_again(folder, lm, tmp_path):
     for again in (pdecode.load(tmp_path / "small"), pdecode.load(tmp_path / "full", weights="int4")):
         np.testing.assert_equal(*({n: np.asarray(x) for n, x in named_arrays(m.model).items()} for m in (again, small)))
     pdecode.save(small, tmp_path / "theirs", to="hf")
-    np.testing.assert_allclose(scores(pdecode.load(tmp_path / "theirs")), scores(small), atol=1e-3)
+    unrounded = pdecode.load(tmp_path / "small", kernels="xla")
+    np.testing.assert_allclose(scores(pdecode.load(tmp_path / "theirs")), scores(unrounded), atol=1e-3)
     with pytest.raises(pdecode.SettingError, match="holds int4 weights"):
         pdecode.load(tmp_path / "small", weights="int8")

@@ -15,7 +15,6 @@ import tiny
 from marks import long, slow
 
 import pdecode
-from pdecode import _public
 from pdecode.decoding.loop import Decoder
 from pdecode.engine import programs
 from pdecode.engine.batch import Batch
@@ -49,7 +48,7 @@ def on_meshes(method):
 
 @pytest.mark.parametrize("mesh, method", [case for method in METHODS for case in on_meshes(method)])
 def test_tokens_of_one_device(block_folder, diffusion_folder, mesh, method):
-    folder, method = diffusion_folder if "Diffusion" in method else block_folder, eval(method, vars(_public))
+    folder, method = diffusion_folder if "Diffusion" in method else block_folder, eval(f"pdecode.{method}")
     alone, sharded = (decoded(pdecode.load(folder, mesh=m).model, method) for m in (None, mesh))
     np.testing.assert_array_equal(sharded.tokens, alone.tokens)
 
@@ -124,14 +123,13 @@ address, host, scratch, blocks, diffusion, *methods = sys.argv[1:]
 local_only = dict(coordinator_bind_address=address, cluster_detection_method="deactivate")
 jax.distributed.initialize(address, 2, int(host), **local_only)
 import pdecode
-from pdecode import _public
 models = [pdecode.load(folder, mesh="data=2,model=2") for folder in (blocks, diffusion)]
 pdecode.save(models[0], scratch + "/saved")
 models[0] = pdecode.load(scratch + "/saved", mesh="data=2,model=2")
 options = dict(sampling=pdecode.Sampling(1.5), max_new_tokens=12, seed=4)
 tokens = []
 for text in methods:
-    lm, method = models["Diffusion" in text], eval(text, vars(_public))
+    lm, method = models["Diffusion" in text], eval(f"pdecode.{text}")
     tokens.append([r.tokens for r in pdecode.generate_batch(lm, ["go C", "K"], method=method, **options)])
 pdecode.run_batch(models[0], scratch + "/in.txt", scratch + "/together.jsonl", **options)
 local = pdecode.load(blocks)
@@ -160,7 +158,7 @@ def test_two_processes(block_folder, diffusion_folder, block_lm, diffusion_lm, t
     assert first == second
     options = {"sampling": pdecode.Sampling(1.5), "max_new_tokens": 12, "seed": 4}
     for method, tokens in zip(methods, first[0], strict=True):
-        lm, method = diffusion_lm if "Diffusion" in method else block_lm, eval(method, vars(_public))
+        lm, method = diffusion_lm if "Diffusion" in method else block_lm, eval(f"pdecode.{method}")
         assert tokens == [r.tokens for r in pdecode.generate_batch(lm, ["go C", "K"], method=method, **options)]
     expected = [r.tokens for r in pdecode.generate_batch(block_lm, ["go C", "K", "from M"], **options)]
     for output in ("together.jsonl", "shares"):

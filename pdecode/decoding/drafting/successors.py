@@ -1,5 +1,7 @@
 """Tables of what the model predicted after the last one, two and three tokens. Their size is fixed: 7.1 MB."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -25,8 +27,8 @@ class Successors(struct.PyTreeNode):
     words: Array  # [ORDERS * SLOTS * (1 + SUCCESSORS)] flat, since a TPU would pad so short a last axis sixteenfold
 
     @staticmethod
-    def empty() -> "Successors":
-        return Successors(jnp.zeros(ORDERS * SLOTS * (1 + SUCCESSORS), jnp.int32))
+    def empty(xp: Any = jnp) -> "Successors":
+        return Successors(xp.zeros(ORDERS * SLOTS * (1 + SUCCESSORS), jnp.int32))
 
     def lookup(self, contexts: Array) -> tuple[Array, Array]:
         """Returns the tokens after `contexts` [..., ORDERS], and `weight_of` their chances, both [..., ORDERS,

@@ -1,6 +1,7 @@
 """Finds a model's folder, downloading only the files that pdecode reads."""
 
 import contextlib
+import functools
 import glob
 import os
 from collections.abc import Iterator
@@ -29,18 +30,30 @@ class HubName(str):
     subfolder: str = ""
     token: str | None = None
 
+    @functools.cached_property
+    def commit(self) -> str | None:
+        """The commit of the config as it is served. The hub is asked once, so that all the files belong together.
+
+        A mirror's record of a repository may name a newer one than it holds.
+        """
+        from huggingface_hub import errors, hf_hub_download
+
+        with contextlib.suppress(errors.EntryNotFoundError):  # an adapter has none
+            return Path(hf_hub_download(self, "config.json", revision=self.revision, token=self.token)).parent.name
+        return self.revision
+
 
 def pinned(name: Location, revision: str | None, subfolder: str | None = None, token: str | None = None) -> Location:
     for option, value in (("revision", revision), ("subfolder", subfolder), ("token", token)):
         if value is not None and not (isinstance(value, str) and value):
             raise SettingError(f"{option} must be text that is not empty.")
-    if revision is None and subfolder is None and token is None:
-        return name
     if not isinstance(name, str) or is_url(name) or os.path.isdir(os.path.expanduser(name)):
         if revision or token:
             raise SettingError(f"revision and token are for a model on the hub, and {name} is a folder.")
-        return f"{str(name).rstrip('/')}/{subfolder}"
+        return name if subfolder is None else f"{str(name).rstrip('/')}/{subfolder}"
     found = HubName(name)
+    if isinstance(name, HubName) and (revision, subfolder, token) == (None, None, None):
+        revision, subfolder, token = name.revision, name.subfolder, name.token
     found.revision, found.subfolder, found.token = revision, (subfolder or "").strip("/"), token
     return found
 
@@ -126,7 +139,7 @@ def _download(name: str, patterns: list[str], top_only: bool = True) -> Path:
     files: Any = {"allow_patterns": [inside + pattern for pattern in patterns]}
     files["ignore_patterns"] = [f"{inside}*/*"] if top_only else None
     try:
-        return Path(snapshot_download(name, revision=_commit(name), token=name.token, **files), name.subfolder)
+        return Path(snapshot_download(name, revision=name.commit, token=name.token, **files), name.subfolder)
     except errors.RevisionNotFoundError:
         raise CheckpointError(f"{name} has no revision {name.revision!r}.") from None
     except errors.GatedRepoError:
@@ -144,15 +157,3 @@ def _download(name: str, patterns: list[str], top_only: bool = True) -> Path:
         raise CheckpointError(
             f"{name!r} could not be downloaded. What has arrived is kept. The cause: {cause}"
         ) from error
-
-
-def _commit(name: HubName) -> str | None:
-    """Returns the commit of the config as it is served.
-
-    A mirror's record of a repository may name a newer one than it holds.
-    """
-    from huggingface_hub import errors, hf_hub_download
-
-    with contextlib.suppress(errors.EntryNotFoundError):  # an adapter has none
-        return Path(hf_hub_download(name, "config.json", revision=name.revision, token=name.token)).parent.name
-    return name.revision

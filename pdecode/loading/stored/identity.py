@@ -17,6 +17,7 @@ from pdecode import sharding
 from pdecode.models import PagedModel
 from pdecode.models.adapter import adapter_arrays
 from pdecode.ops import gathered
+from pdecode.program_cache import Program
 
 _ROUNDED_AT_ONCE = 2**20  # weights, so that the rounded copy stays in the processor's cache
 
@@ -81,6 +82,6 @@ def sample_hash_of(arrays: dict[str, jax.Array]) -> str:
     return hash_samples(jax.device_get(_samples(arrays)))
 
 
-@jax.jit
+@Program
 def _samples(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     return {name: sharding.replicate(sample(x), sharding.mesh_of(x)) for name, x in arrays.items()}

@@ -1,6 +1,8 @@
 """The KV cache of attention layers. Only this file and the kernels know their layout."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,8 +17,9 @@ from pdecode import sharding
 from pdecode.checks import check_integer
 from pdecode.devices import Device
 from pdecode.models.cache.layout import PoolLayout
-from pdecode.models.cache.pool import Accepted, PagePool, set_rows
+from pdecode.models.cache.pool import Accepted, PagePool
 from pdecode.ops import Backend
+from pdecode.ops.scatter import set_rows
 from pdecode.sharding import AnyMesh
 
 
@@ -49,7 +52,8 @@ class CacheSpec:
         # Keys and values are two arrays, since each may be donated.
         page = backend.device.page_size, round_up(self.head_dim, backend.device.lanes)
         stored = jnp.zeros((layers, shards * pages, self.num_kv_heads, *page), dtype)
-        return KVPool((stored, jnp.copy(stored)), jnp.zeros((shards, 1), jnp.int32), shards, self.window, self.head_dim)
+        table = jnp.zeros((shards, 1), jnp.int32)
+        return KVPool((stored, jnp.copy(stored)), table, shards, backend, self.window, self.head_dim)
 
 
 class NewKV(NamedTuple):
@@ -116,7 +120,8 @@ class KVPool(PagePool):
         pages = jnp.take_along_axis(table, positions // self.page_size, 2, mode="clip")
         at = jnp.where(kept, pages, -1).reshape(batch, tokens), (positions % self.page_size).reshape(batch, tokens)
         _, rows, heads = spec = self.spec(mesh)
-        write = sharding.per_shard(_write, mesh, (spec, P(None, rows, None, heads), P(rows), P(rows)), spec)
+        write: Callable = functools.partial(_write, backend=self.backend, mesh=mesh)
+        write = sharding.per_shard(write, mesh, (spec, P(None, rows, None, heads), P(rows), P(rows)), spec)
         return self.replace(arrays=tuple(write(stored, new, *at) for stored, new in zip(self.arrays, new_kv)))
 
 
@@ -129,10 +134,10 @@ def _by_run(values: Array, segment_ids: Array | None) -> Array:
     return jnp.take_along_axis(values, indices, 1, mode="clip")
 
 
-def _write(stored: Array, new: Array, pages: Array, slots: Array) -> Array:
+def _write(stored: Array, new: Array, pages: Array, slots: Array, backend: Backend, mesh: AnyMesh | None) -> Array:
     """Each token [B, T] goes to a slot of a page, or nowhere for page -1."""
     layers, count, kv_heads, size, padded = stored.shape
     new = pad_to(new.astype(stored.dtype), 4, padded)
     pages, layer = pages[..., None], jnp.arange(layers).reshape(-1, 1, 1, 1)
     at = ((layer * count + pages) * kv_heads + jnp.arange(kv_heads)) * size + slots[..., None]
-    return set_rows(stored, jnp.where(pages < 0, math.prod(stored.shape[:4]), at), new)
+    return set_rows(stored, jnp.where(pages < 0, math.prod(stored.shape[:4]), at), new, backend, mesh)

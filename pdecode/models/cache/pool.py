@@ -1,6 +1,5 @@
 """What all pools of pages have in common: arrays [L, pages, K, ...], whose pages are copied and moved whole."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -14,6 +13,7 @@ from pdecode import sharding
 from pdecode.devices import Device
 from pdecode.models.cache.layout import PoolLayout
 from pdecode.ops import Backend
+from pdecode.ops.scatter import set_rows
 from pdecode.sharding import AnyMesh
 
 
@@ -47,6 +47,7 @@ class PagePool(struct.PyTreeNode):
     arrays: tuple[Array, ...]
     table: Array  # [B, n] is each row's page table.
     shards: int = struct.field(pytree_node=False)
+    backend: Backend = struct.field(pytree_node=False)
 
     @property
     def rows_axis(self) -> str | None:
@@ -83,7 +84,7 @@ class PagePool(struct.PyTreeNode):
         def put(stored: Array, taken: Array, pages: Array) -> Array:
             layers, count = stored.shape[:2]
             at = jnp.where(pages < 0, layers * count, count * jnp.arange(layers)[:, None] + pages)
-            return set_rows(stored, at, taken)
+            return set_rows(stored, at, taken, self.backend, mesh)
 
         on_shards = self._on_shards(put, mesh, P(None, None, self.spec(mesh)[2]), self.spec(mesh))
         return self.replace(arrays=tuple(on_shards(*pair, pages) for pair in zip(self.arrays, taken)))
@@ -107,27 +108,3 @@ def after_reading(new: Array, read: Array) -> Array:
     Otherwise XLA copies the pool to write it. Barriers are dropped too early to prevent that.
     """
     return new + (0 * read[:, :, :1, None]).astype(new.dtype)
-
-
-def set_rows(stored: Array, at: Array, new: Array) -> Array:
-    """Writes rows at `at`, which indexes the leading axes of `stored` as if they were one. It drops those past the end.
-
-    Every compiler scatters whole rows in place. With a window on both sides of the indexed axes, the TPU's picks a
-    layout that the kernels cannot read, and so copies the cache at every pass.
-    """
-    row, at = new.shape[at.ndim :], at.ravel()
-    leading = stored.shape[: -len(row)]
-    count = math.prod(leading)
-    at = jnp.where(at < count, at, count + jnp.arange(len(at)))  # They are unique, so no write need be atomic.
-    new = new.reshape(-1, *row)
-
-    def flattened(stored: Array) -> Array:
-        return stored.reshape(count, *row).at[at].set(new, mode="drop", unique_indices=True).reshape(stored.shape)
-
-    def as_it_is(stored: Array) -> Array:
-        """The CPU's compiler copies an array that is reshaped in a loop, if it has an axis of size 1."""
-        strides = [math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
-        index = (lax.div(at, strides[0]), *(lax.rem(lax.div(at, s), n) for s, n in zip(strides[1:], leading[1:])))
-        return stored.at[index].set(new, mode="drop", unique_indices=True)
-
-    return lax.platform_dependent(stored, cpu=as_it_is, default=flattened)

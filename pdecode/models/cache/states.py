@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
@@ -53,8 +52,6 @@ class StatePool(PagePool):
 
     A text of no tokens has a state of zeros, whatever its page holds.
     """
-
-    backend: Backend = struct.field(pytree_node=False)
 
     def dealt(self, rows: int, capacity: int, pages: int) -> "StatePool":
         return self.replace(table=self._firsts(rows, pages))

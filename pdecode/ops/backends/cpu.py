@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.linear import Gating
 from pdecode.native import calls
-from pdecode.ops import attention, delta_rule, fused, linear, matmul, moe, sparse_head, topk, totals
+from pdecode.ops import attention, delta_rule, fused, linear, matmul, moe, scatter, sparse_head, topk, totals
 from pdecode.ops.backend import Backend
 from pdecode.ops.operation import Kernel, Operation
 from pdecode.ops.quantization import Weights
@@ -101,6 +101,8 @@ def _attention_lacks(backend: Backend, head_dim: int, dtype: Any, scoring: atten
 _offer(matmul.MATMUL, _matmul, lambda x, matrices, **_: _readable(matrices, x.dtype))
 # XLA's CPU back end would widen a whole bfloat16 matrix before it gathered its rows.
 _offer(linear.EMBEDDING, calls.take_rows, lambda weight, _: weight.dtype == jnp.bfloat16, optional=True)
+# To write a few rows of a narrow cache, it would widen the whole and narrow it again.
+_offer(scatter.SET_ROWS, calls.set_rows, lambda stored: stored.dtype.itemsize < 4, optional=True)
 _offer(topk.TOP_K, lambda values, wanted, k: calls.top_k(values, k, wanted))
 _offer(totals.TOTAL, calls.totals)
 _offer(delta_rule.DELTA_RULE, calls.delta_rule, optional=True)
