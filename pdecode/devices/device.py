@@ -191,7 +191,11 @@ class Device:
         if ridge is None:
             slowdown = _FLOAT32_SLOWDOWN if dtype == "float32" and self.platform != "cpu" else 1
             ridge = (self.ridge or _TYPICAL_RIDGES["cpu"]) * probe.bits(weights) / 16 / slowdown
-        return math.cbrt(1 + (tokens / ridge) ** 3) + _PER_TOKEN * tokens * min(2 * _TYPICAL_RIDGES["cpu"] / ridge, 1)
+        further = _PER_TOKEN * tokens * min(2 * _TYPICAL_RIDGES["cpu"] / ridge, 1)
+        if kernel and self.platform == "cpu" and (bits := probe.bits(weights)) < 16:
+            # Unpacking hides less arithmetic behind the reading, and the rest is a larger share of a shorter pass.
+            return math.hypot(1, tokens / ridge) + further * 16 / bits
+        return math.cbrt(1 + (tokens / ridge) ** 3) + further
 
 
 @functools.cache

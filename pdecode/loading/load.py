@@ -35,7 +35,7 @@ from pdecode.loading.stored import folders
 from pdecode.loading.stored.description import is_base_of, matrix_type, restored_plan, restored_source
 from pdecode.loading.stored.identity import Source, hash_array, hash_samples, identity_of, joined, sample
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
-from pdecode.loading.tokenizer_class import class_for
+from pdecode.loading.tokenizer_class import import_class_for
 from pdecode.models import Draft, ModelConfig, Placement, Transformer, abstract_model, unquantized_arrays
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.models.names import named_arrays, with_arrays
@@ -106,7 +106,7 @@ def load(
     check_choice("long_context", long_context, (True, False))
     in_background(Backend(kernels, placement.device).summary)  # On a CPU, this builds its kernels.
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
-    asking = in_background(class_for, folder)
+    importing = in_background(import_class_for, folder)
     if (kind := str(folders.kind_of(folder))) in extras and extras[kind] is None:
         with folders.reading(folder, kind) as manifest:
             name, extras[kind] = manifest["base"]["name"], name
@@ -124,7 +124,7 @@ def load(
         with _serving(draft, name):
             judge_draft(draft, target, draft_storage)
     ahead.start(target.plan)
-    asking.result()
+    importing.result()
     lm = _read(target, placement)
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
     lm = lm.replace(model=with_fp8_inputs(lm.model)) if activations == "fp8" else lm

@@ -47,6 +47,12 @@ def class_for(folder: Path) -> str:
     return AUTOMATIC
 
 
+def import_class_for(folder: Path) -> None:
+    """Does ahead of time what takes longest in loading the folder's tokenizer."""
+    if (name := class_for(folder)) != AUTOMATIC:
+        getattr(importlib.import_module("transformers"), name, None)
+
+
 def _path(folder: Path) -> Path:
     """transformers knows some models by their hub names, which a relative path may spell."""
     contents = [

@@ -25,24 +25,31 @@ struct RoundedBlock {
 };
 
 // A row of x goes to every `step`-th block of `to`. A byte of int4 has an even column in its low half, and the next in
-// its high one, so of each eight columns the even ones come first.
+// its high one, so there a block's even columns come first.
 inline void RoundRow(Kind kind, const float* values, int64_t width, RoundedBlock* to, int64_t step) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  constexpr int kVectors = kBlock / kLanes;
   for (const float* const end = values + width; values < end; values += kBlock, to += step) {
+    Floats x[kVectors], sum = {};
+    UNROLL for (int v = 0; v < kVectors; v += 2) {
+      const Floats a = LoadFloats(values + v * kLanes), b = LoadFloats(values + (v + 1) * kLanes);
+      if (kind == kGroupedInt4) x[v / 2] = EveryOther<0>(a, b), x[(kVectors + v) / 2] = EveryOther<1>(a, b);
+      else x[v] = a, x[v + 1] = b;
+    }
     Ints sizes = {};  // as bits, among which a NaN is the largest
     auto raise = [&](Ints other) { sizes = (Ints)Select(other > sizes, (Floats)other, (Floats)sizes); };
-    UNROLL for (int at = 0; at < kBlock; at += kLanes) raise((Ints)LoadFloats(values + at) & INT32_MAX);
+    UNROLL for (int v = 0; v < kVectors; ++v) raise((Ints)x[v] & INT32_MAX);
     UNROLL for (int apart = kLanes / 2; apart; apart /= 2) raise((Ints)Shuffle((Floats)sizes, LaneNumbers() ^ apart));
     const float largest = FromBits(sizes[0]), inverse = largest > 1e-30f ? 127 / largest : 0;
-    const float rounder = 12582912.0f;  // Adding it leaves the nearest integer in the low bits.
-    float shifted[kBlock];
-    UNROLL for (int at = 0; at < kBlock; at += kLanes) Store(shifted + at, Fma(LoadFloats(values + at), Splat(inverse), Splat(rounder)));
-    int8_t codes[kBlock], dealt[kBlock];
-    int32_t sum = 0;
-    _Pragma("GCC unroll 1") for (int at = 0; at < kBlock; ++at) sum += codes[at] = int8_t(BitsOf(shifted[at]));
-    for (int at = 0; at < kBlock; at += 8)
-      UNROLL for (int i = 0; i < 8; ++i) dealt[at + i] = codes[at + i % 4 * 2 + i / 4];
-    std::memcpy(to->codes, kind == kGroupedInt4 ? dealt : codes, kBlock);
-    to->start = -sum * (kind == kGroupedInt4 ? 8 : kByteOffset), to->scale = largest / 127;
+    const Floats rounder = Splat(12582912.0f);  // Adding it leaves the nearest integer in the low bits.
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats shifted = Fma(x[v], Splat(inverse), rounder);
+      const Bytes codes = __builtin_convertvector((Ints)shifted, Bytes);
+      std::memcpy(to->codes + v * kLanes / 4, &codes, kLanes);
+      sum += shifted - rounder;
+    }
+    to->start = BitsOf(rounder[0]) - BitsOf(rounder[0] + Sum(sum) * (kind == kGroupedInt4 ? 8 : kByteOffset));
+    to->scale = largest / 127;
   }
 }
 
@@ -80,7 +87,7 @@ INLINE void IntegerTiles(const Matrix& m, const int64_t* rows, int64_t first, in
       UNROLL for (int at = 0; at < kBlockBytes; at += 16)
         LoadColumns([&](int j) { return reinterpret_cast<const float*>(starts[v][j] + block * kBlockBytes + at); }, words + at / 4);
       UNROLL for (int i = 0; i < 8; ++i)
-        weights[v][i] = Bits == 4 ? (Words)words[i / 2] >> i % 2 * 4 & 0x0F0F0F0F : (Words)words[i] ^ kByteOffset * 0x01010101u;
+        weights[v][i] = Bits == 4 ? (Words)words[i % 4] >> i / 4 * 4 & 0x0F0F0F0F : (Words)words[i] ^ kByteOffset * 0x01010101u;
       scale[v] = scales[v][done / kBlocksInGroup % 8];
     }
     float* sum = sums;

@@ -1,6 +1,5 @@
 """`jax.jit` with a second cache, on disk, which is asked before anything is traced."""
 
-import collections
 import contextlib
 import functools
 import operator
@@ -41,10 +40,10 @@ class _Call(NamedTuple):
         ]
 
 
-class _InMemory(collections.OrderedDict):
+class _InMemory(dict):
     """Holds a future for each kind of call, until `jax.clear_caches`."""
 
-    cache_clear = collections.OrderedDict.clear
+    cache_clear = dict.clear
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
@@ -93,7 +92,8 @@ class Program:
 
     def _key(self, what: str, call: _Call) -> str:
         name = self._function.__module__, self._function.__qualname__
-        placed = {device for *_, sharding in call.forms if sharding for device in sharding.device_set}
+        real = (x for *_, x in call.forms if x and not isinstance(getattr(x, "mesh", None), jax.sharding.AbstractMesh))
+        placed = {device for sharding in real for device in sharding.device_set}
         devices = sorted(placed, key=lambda device: device.id) or jax.local_devices()[:1]
         return key_of((what, name, self._options, call, jax.sharding.get_abstract_mesh()), devices)
 
@@ -152,16 +152,18 @@ def _once(make: Callable[[_Call], Any], call: _Call) -> Any:
     """Returns `make(call)`, which one thread works out for all. It is None where a user's own code is involved."""
     signature = _signature(make, call)
     with _lock:
-        future = _in_memory.setdefault(signature, own := Future[Any]())
-        if len(_in_memory) > _MOST_IN_MEMORY:
-            _in_memory.popitem(last=False)
+        future: Any = _in_memory.get(signature)
+        if is_first := future is None:
+            if len(_in_memory) >= _MOST_IN_MEMORY:
+                del _in_memory[next(iter(_in_memory))]
+            future = _in_memory[signature] = Future()
     with contextlib.nullcontext() if future.done() else preparing():
-        if future is own:
+        if is_first:
             try:
-                own.set_result(make(call))
+                future.set_result(make(call))
             except UnknownCodeError:
-                own.set_result(None)
+                future.set_result(None)
             except BaseException as error:
                 _in_memory.pop(signature, None)
-                own.set_exception(error)
+                future.set_exception(error)
         return future.result()

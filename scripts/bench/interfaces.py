@@ -17,6 +17,7 @@ import pdecode
 
 Work = Callable[[], Any]
 PLAIN = pdecode.Autoregressive()
+_PARTS = "decoding,scoring,training,storing"
 _serial = itertools.count()
 
 
@@ -42,10 +43,10 @@ def decoding(bench: Bench, lm: pdecode.LanguageModel, tokens: np.ndarray, limit:
     source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     options: dict[str, Any] = {"method": PLAIN, "max_new_tokens": limit, "stop_tokens": []}
     decode = functools.partial(pdecode.decode, logprobs=False, **options)
-    with pdecode.Engine(lm, batch_size=len(tokens), **options) as engine:
+    with pdecode.Engine(lm, batch_size=len(tokens), method=PLAIN) as engine:
 
         def submit() -> list[pdecode.Request]:
-            return [engine.submit(prompt, cache_salt=str(next(_serial))) for prompt in prompts]
+            return [engine.submit(prompt, cache_salt=str(next(_serial)), **options) for prompt in prompts]
 
         works: dict[str, Work] = {
             "`decode` under `jax.jit`": functools.partial(jax.jit(decode), lm.model, tokens, lengths),
@@ -77,6 +78,15 @@ def scoring(bench: Bench, lm: pdecode.LanguageModel, tokens: np.ndarray, _: int,
     return compared(works, rounds)
 
 
+def training(bench: Bench, lm: pdecode.LanguageModel, tokens: np.ndarray, _: int, rounds: int) -> dict[str, str]:
+    """A step's time is that between two reports, and so includes the checkpoint."""
+    rows, half, reported = tokens.tolist(), tokens.shape[1] // 2, list[float]()
+    data = [{"prompt": row[:half], "completion": row[half:]} for row in rows]
+    settings: dict[str, Any] = {"batch_size": len(rows), "steps": 2 * (rounds + 1), "save_every": 2, "validation": 0}
+    pdecode.train(lm, data, fresh(bench), report=lambda _: reported.append(time.perf_counter()), **settings)
+    return {"a step of `train`": f"{np.diff(reported).min() / 2:.3f} s"}
+
+
 def storing(bench: Bench, lm: pdecode.LanguageModel, rounds: int) -> dict[str, str]:
     pdecode.save(lm, ours := bench.scratch / "ours")
     pdecode.save(lm, theirs := bench.scratch / "theirs", to="hf")
@@ -93,11 +103,11 @@ def storing(bench: Bench, lm: pdecode.LanguageModel, rounds: int) -> dict[str, s
 
 
 @benchmark
-def interfaces(bench: Bench, parts: str = "decoding,scoring,storing", dtype: str = "float32", rounds: int = 2) -> None:
-    """Decoding and scoring one row of 16 tokens and sixteen of 64, which get 8 and 32 more; then saving and loading."""
+def interfaces(bench: Bench, parts: str = _PARTS, dtype: str = "float32", rounds: int = 2) -> None:
+    """One row of 16 tokens and sixteen of 64, for which 8 and 32 more are decoded; then saving and loading."""
     lm, rng = bench.load(dtype=dtype), np.random.default_rng(0)
     sizes = bench.size({"small": (1, 16, 8), "large": (16, 64, 32)}, {"small": (1, 4, 2)})
-    for part in (part for part in (decoding, scoring) if part.__name__ in parts):
+    for part in (part for part in (decoding, scoring, training) if part.__name__ in parts):
         columns = [
             part(bench, lm, rng.integers(10, lm.model.config.vocab_size, size[:2]), size[2], bench.size(rounds, 1))
             for size in sizes.values()
