@@ -98,13 +98,16 @@ class Resources:
         self.extras.wait()
         if self.extras.has_stand_ins:
             self.extras.has_stand_ins, self.runner = False, None
-        model = self._lm.model
+        model, lineage = self._lm.model, self._lm.lineage
+        # On an accelerator both might not fit, and the collectives of two threads could deadlock.
+        can_overlap = model.device.platform == "cpu" and not model.mesh
         if self._options.memory is not None:
             self.extras.when = When.NOW
         elif self._asked <= SHORT_CALL:
             self.extras.when = When.LATER
-        else:  # On an accelerator both might not fit, and the collectives of two threads could deadlock.
-            self.extras.when = When.NOW if model.device.platform != "cpu" or model.mesh else When.BESIDE
+        else:  # A later call has little to compile meanwhile, and would only be slowed.
+            self.extras.when = When.BESIDE if can_overlap and not lineage.has_been_called else When.NOW
+        lineage.has_been_called = True
 
     def _resize(self, sizes: Sizes, decoder: Decoder) -> None:
         if self.runner is not None:

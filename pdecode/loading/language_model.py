@@ -32,6 +32,7 @@ class Lineage:
 
     head: CertifiedHead | None = None  # the automatic one, for the first weights
     has_real_head: bool = False  # and not a blank one, which only keeps the programs the same
+    has_been_called: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -134,7 +134,7 @@ def _hugging_face_tensors(lm: LanguageModel, dtype: str) -> Iterator[tuple[str, 
     config = lm.model.config.replace(tied=lm.model.head is None)
     sources = family_of(lm.config).sources(abstract_model(config, Placement()))
     for _, group in itertools.groupby(sources, lambda name: sources[name].tensors):
-        parts = {name: np.asarray(gathered(nodes[name])).astype(dtype) for name in group}
+        parts = {name: np.asarray(gathered(nodes[name])).astype(dtype, copy=False) for name in group}
         yield from sources[next(iter(parts))].written(list(parts.values())).items()
 
 

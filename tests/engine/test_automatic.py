@@ -60,7 +60,7 @@ def test_primed_tables_are_built_once_beside_a_long_call_and_save_passes(lm, cac
     assert not any(cache.glob("tables-*"))
     with monkeypatch.context() as patch:
         patch.setattr(priming, "write", lambda *given: answering.wait(60) and write(*given))
-        for _ in pdecode.stream(reciter, "go C", **options | {"max_new_tokens": SHORT_CALL + 1}):
+        for _ in pdecode.stream(reciter.replace(), "go C", **options | {"max_new_tokens": SHORT_CALL + 1}):
             assert answering.is_set() or not any(cache.glob("tables-*"))
             answering.set()
     [file], first = cache.glob("tables-*"), run()
