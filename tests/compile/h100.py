@@ -250,7 +250,10 @@ def mixed_step(job, budget):
     operands = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())), operands
     )
-    step = functools.partial(programs.run_pass_beside_prefill, size=budget, run=model.device.run_size(False))
+
+    def step(*operands):
+        return programs.run_pass_beside_prefill(*operands, budget, model.device.run_size(False))
+
     with ptxas.watching() as built:
         result = compile_for(mesh, step, decoder, *operands, donated=(1,))
     foreseen = dataclasses.replace(Footprint.of(decoder), open_ended=True).parts(*sizes)

@@ -61,9 +61,8 @@ def test_invariance_takes_at_most_one_more_launch_in_a_layer_and_no_product_of_x
     assert fixed.launches_in_a_layer() <= min(free.launches_in_a_layer() + 1, PER_LAYER)
     assert within_memory(fixed) and not fixed.cache_copies() and not any(each.spilled for each in fixed.built)
     assert "average_splits" not in {each.name for each in fixed.built}
-    products = [
-        [x for x in own.program.instructions if re.search("run_layer.*dot_general", x.rest)] for own in (free, fixed)
-    ]
+    in_a_layer = 'op_name="[^"]*run_layer[^"]*dot_general'
+    products = [[x for x in own.program.instructions if re.search(in_a_layer, x.rest)] for own in (free, fixed)]
     assert products[0] and not products[1]  # The free one leaves its prefill to XLA.
 
 
