@@ -64,6 +64,18 @@ def optimised(code, *arguments):
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
+@pytest.mark.full
+def test_score_at_a_temperature_when_xla_optimises(folder):
+    code = (
+        "lm, prompts = pdecode.load(sys.argv[1]), ([[5, 6, 7], [8, 9, 0]], [3, 2]); "
+        "options = {'method': pdecode.Jacobi(3), 'logprobs': 'tempered', 'max_new_tokens': 40, 'stop_tokens': []}; "
+        "out = pdecode.decode(lm, *prompts, sampling=pdecode.Sampling(0.7), **options); "
+        "print([out.logprobs.tolist(), pdecode.score(lm, *prompts, temperature=0.7, outputs=out).tolist()])"
+    )
+    sampled, scored = optimised(code, folder)
+    assert sampled == scored and np.all(sampled)
+
+
 FAMILIES = [name for name in tiny.CONFIGS if name not in ("dream", "llada", "diffusion_gemma", "gemma4_assistant")]
 IN_CI = ["gemma4_moe", "gpt2", "granitemoe", "qwen3_5_moe"]
 

@@ -16,7 +16,7 @@ from pdecode.decoding.pure import Decoded, as_array, check_tokens, on_any_axes
 from pdecode.errors import PromptError, SettingError
 from pdecode.models import ForwardBatch, PagedModel, at_places, model_of
 from pdecode.program_cache import Program
-from pdecode.sampling.scores import log_probability
+from pdecode.sampling.scores import log_probability, tempered
 
 _SCORED_AT_ONCE = 1024  # positions, of all rows together, whose logits exist at one time
 
@@ -94,7 +94,7 @@ def _in_chunks(model: PagedModel, hidden: Array, targets: Array, temperature: Ar
 
     @jax.checkpoint
     def of_chunk(chunk: tuple[Array, Array]) -> Array:
-        return log_probability(model.logits(chunk[0]) / temperature[:, None, None], chunk[1], model.backend)
+        return log_probability(tempered(model.logits(chunk[0]), temperature[:, None, None]), chunk[1], model.backend)
 
     chunks = (pad_to(x, 1, size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets))
     return lax.map(of_chunk, tuple(chunks)).swapaxes(0, 1).reshape(batch, -1)[:, :width]

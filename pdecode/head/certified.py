@@ -20,7 +20,7 @@ from pdecode.head.index import fingerprint
 from pdecode.models import PagedModel
 from pdecode.ops.sparse_head import CONTENDERS, exact_logits
 from pdecode.sampling import Draw, Logprobs, Pick, Sampler, ranking
-from pdecode.sampling.scores import no_scores
+from pdecode.sampling.scores import no_scores, tempered
 
 _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
 _MASS_ROUNDING = 1 + 2.0**-12
@@ -125,7 +125,7 @@ class CertifiedHead(struct.PyTreeNode):
 
         exact = draw.adjust(shortlist.logits, shortlist.ids)
         peak = exact.max(-1, keepdims=True)
-        scaled = (exact - peak) / sampler.divisor
+        scaled = tempered(exact - peak, sampler.divisor)
         counted = wanted | closed[:, None]
         rest_low, rest_high = (jnp.where(counted, -jnp.inf, (x - peak) / sampler.divisor) for x in (low, high))
         least, most = jnp.exp(rest_low).sum(-1) / _MASS_ROUNDING, jnp.exp(rest_high).sum(-1) * _MASS_ROUNDING

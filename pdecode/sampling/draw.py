@@ -13,7 +13,7 @@ from pdecode import sharding
 from pdecode.ops import Backend
 from pdecode.sampling import noise, ranking
 from pdecode.sampling.history import History, add_at, fold_text
-from pdecode.sampling.scores import Logprobs, no_scores, scores_of
+from pdecode.sampling.scores import Logprobs, no_scores, scores_of, tempered
 from pdecode.sampling.settings import Sampling
 
 _LAST_RESORT = -1e30  # an end token's logit before `min_new_tokens`: it wins only where a constraint allows no other
@@ -201,7 +201,7 @@ class Draw(struct.PyTreeNode):
         logits, sampler = ranking.kept_split(logits), self.sampler
 
         def scaled(adjusted: Array, top: Array) -> tuple[Array, Array]:
-            return ranking.kept_split((adjusted - top) / sampler.divisor), top
+            return ranking.kept_split(tempered(adjusted - top, sampler.divisor)), top
 
         def after_history() -> tuple[Array, Array]:
             adjusted = self._masked(self._with_history(ranking.kept_split(logits), None))
@@ -235,8 +235,8 @@ class Draw(struct.PyTreeNode):
         def score() -> Array:
             mode = sampler.logprobs[:, None]
             divisor, of_warped = jnp.where(mode == Logprobs.TEMPERED, sampler.divisor, 1), mode == Logprobs.WARPED
-            basis = ranking.kept_split(jnp.where(of_warped, warped(), ranking.kept_split(logits) / divisor))
-            top = jnp.where(of_warped, 0, peak[:, None] / divisor)
+            basis = ranking.kept_split(jnp.where(of_warped, warped(), tempered(ranking.kept_split(logits), divisor)))
+            top = jnp.where(of_warped, 0, tempered(peak[:, None], divisor))
             scores = scores_of(basis, token, sampler.room, sampler.top_logprobs.any(), self.backend, top)
             return jnp.where(asked[:, None], scores, 0)
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from pdecode.errors import SettingError
 from pdecode.ops import Backend
-from pdecode.ops.totals import log_total
+from pdecode.ops.totals import log_total, unfused
 from pdecode.sampling import ranking
 
 
@@ -47,6 +47,11 @@ class Score(NamedTuple):
         ids, values = (part[:, :count].tolist() for part in np.split(scores[:, 1:], 2, 1))
         tops = ([(int(token), x) for token, x in zip(*pair) if x > -np.inf] for pair in zip(ids, values))
         return list(map(Score, scores[:, 0].tolist(), tops))
+
+
+def tempered(logits: Array, temperature: Array) -> Array:
+    """Divides by the temperature in one way. XLA would take the reciprocal in some programs, and fuse it in some."""
+    return unfused(logits * (1 / temperature))
 
 
 def log_probability(logits: Array, tokens: Array, backend: Backend | None = None) -> Array:
