@@ -40,8 +40,8 @@ def read(key: str) -> Any:
 
 def write(key: str, value: Any) -> None:
     """Stores the value if it can, and removes the entries that have gone longest unused until the folder fits."""
-    _Pickler(body := io.BytesIO()).dump(value)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, pickle.PicklingError, TypeError, AttributeError):  # Pickle raises all three.
+        _Pickler(body := io.BytesIO()).dump(value)
         folder = disk_cache.private_folder(_FOLDER)
         with replacing(folder / key, 0o600) as partial:
             partial.write_bytes(_checksum(key, body.getvalue()) + body.getvalue())

@@ -17,7 +17,6 @@ import pdecode
 from pdecode.models import named_arrays
 
 DTYPES = ("float32", "bfloat16")  # which is faster in PyTorch depends on the processor
-QUANTISED = {"int8": "Q8_0", "int4": "Q4_0"}
 _GGUF_NAMES = {
     "embedding": "token_embd",
     "final_norm": "output_norm",

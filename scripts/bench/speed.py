@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from harness import EVERYDAY, LARGER, LARGEST, OURS, SMALL, THEIRS, Bench, benchmark, encoded, figure, print_table
-from peers import DTYPES, QUANTISED, LlamaCpp, LlamaServer, Run, Transformers, write_gguf
+from peers import DTYPES, LlamaCpp, LlamaServer, Run, Transformers, write_gguf
 
 import pdecode
 from pdecode import Autoregressive, Recycling, Speculative
@@ -27,6 +27,7 @@ from pdecode.models import ForwardBatch, Transformer, bytes_per_device
 
 Racer = Callable[[list[int], int], Run]
 PLAIN = "pdecode, plain"
+QUANTISED = {"int8": "Q8_0", "int4": "Q4_0"}
 FOR_DRAFTS = (
     *PROMPTS,
     "What should I cook tonight with eggs, rice and spinach?",
