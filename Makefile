@@ -50,8 +50,10 @@ test-avx2: $(VENV)/.installed
 	PDECODE_CPU_KERNEL=avx2 $(PYTEST) $(KERNEL_TESTS)
 
 # The NEON kernels, under emulation. It needs Debian's qemu-user and g++-aarch64-linux-gnu, and micromamba.
+# It shares no compiled programs with the other tests.
 test-arm: $(ARM)/.installed
-	QEMU_LD_PREFIX=/usr/aarch64-linux-gnu CXX=aarch64-linux-gnu-g++ PDECODE_CPU_KERNEL=$(INSTRUCTIONS) \
+	env -u JAX_COMPILATION_CACHE_DIR -u TEST_FOLDER \
+	  QEMU_LD_PREFIX=/usr/aarch64-linux-gnu CXX=aarch64-linux-gnu-g++ PDECODE_CPU_KERNEL=$(INSTRUCTIONS) \
 	  PYTHONPATH=$(ARM)/packages $(FASTER) qemu-aarch64 -cpu neoverse-n1 $(ARM)/bin/python3.11 -m pytest -q $(KERNEL_TESTS)
 
 # A Python whose JAX sees an accelerator is used as it is, so that nothing is downloaded. Otherwise it is $(VENV)'s.

@@ -12,7 +12,7 @@ import jax
 import jaxlib
 import numpy as np
 import xxhash
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 from numpy._core._multiarray_umath import __cpu_features__
 
@@ -52,7 +52,7 @@ def described(value: Any) -> str:
         return described((value.abstract_mesh, value.device_ids.tolist()))
     if isinstance(value, NamedSharding):
         return described((value.mesh, value.spec, value.memory_kind))
-    if isinstance(value, SingleDeviceSharding):
+    if isinstance(value, Sharding) and value.num_devices == 1:
         return repr(value)
     kind = _name(type(value))
     if isinstance(value, _SAID_BY_REPR):

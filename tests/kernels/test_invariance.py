@@ -9,7 +9,7 @@ import pytest
 from kernel_checks import INTERPRETS_MOSAIC
 
 from pallas_kernels import mosaic, samples
-from pallas_kernels.attention import Inputs, Store
+from pallas_kernels.attention import Inputs, Store, softmax
 from pallas_kernels.attention import tpu as tpu_attention
 from pallas_kernels.linear import mosaic as mosaic_linear
 from pallas_kernels.linear import tpu as tpu_linear
@@ -19,6 +19,29 @@ from pdecode.ops.attention import Scoring
 
 NAMES = pytest.mark.parametrize("name", ["tpu", pytest.param("mosaic", marks=INTERPRETS_MOSAIC)])
 PAGE, LENGTH, LAST = 32, 131, 6  # The last tokens of the text cross the edge of a block.
+
+
+def sixteen_at_a_time(total, left, right):
+    """Stands in for a matrix unit, whose order of summing depends only on the column. bfloat16 products are exact."""
+    for start in range(0, left.shape[1], 16):
+        terms = left[:, None, start : start + 16].astype("float32") * right[None, :, start : start + 16]
+        while (half := terms.shape[2] // 2) > 0:
+            terms = terms[..., :half] + terms[..., half:]
+        total += terms[..., 0]
+    return total
+
+
+@pytest.fixture
+def matrix_unit(monkeypatch):
+    """The interpreters take the host's products, whose order may depend on the shape and on the row."""
+
+    def multiply_add(total, left, right, chip, transposed=False):
+        return sixteen_at_a_time(total, left[...], right[...] if transposed else right[...].T)
+
+    monkeypatch.setattr(mosaic, "multiply_add", multiply_add)
+    monkeypatch.setattr(jnp, "dot", lambda left, right, **_: sixteen_at_a_time(0, left, right.T))
+    for module in (tpu_linear, softmax):
+        monkeypatch.setattr(module, "dot_transposed", functools.partial(sixteen_at_a_time, 0))
 
 
 def attended(name, inputs, scoring):
@@ -37,8 +60,8 @@ def text_after(cached, tokens, mask):
 
 
 @NAMES
-def test_a_query_gets_the_same_bits_alone_in_a_tree_in_a_chunk_and_without_a_cache(name, monkeypatch):
-    monkeypatch.setattr(tpu_attention, "_TILE_QUERIES", 16)  # The host's products have an order for each shape.
+def test_a_query_gets_the_same_bits_alone_in_a_tree_in_a_chunk_and_without_a_cache(name, matrix_unit, monkeypatch):
+    monkeypatch.setattr(tpu_attention, "_TILE_QUERIES", 16)  # The host's sums have an order for each shape.
 
     def chain(first, end, aligned):
         inputs = text_after(first, np.arange(first, end), np.tri(end - first, dtype=bool))
@@ -57,20 +80,8 @@ def test_a_query_gets_the_same_bits_alone_in_a_tree_in_a_chunk_and_without_a_cac
     assert (tree(None) != alone).any()
 
 
-def sixteen_at_a_time(total, left, right):
-    """Stands in for a matrix unit, whose order of summing depends only on the column. bfloat16 products are exact."""
-    for start in range(0, left.shape[1], 16):
-        terms = left[:, None, start : start + 16].astype("float32") * right[None, :, start : start + 16]
-        while (half := terms.shape[2] // 2) > 0:
-            terms = terms[..., :half] + terms[..., half:]
-        total += terms[..., 0]
-    return total
-
-
 @NAMES
-def test_a_row_of_a_product_gets_the_same_bits_among_any_others(name, monkeypatch):
-    monkeypatch.setattr(mosaic, "multiply_add", lambda a, b, c, *_, **__: sixteen_at_a_time(a, b[...], c[...]))
-    monkeypatch.setattr(tpu_linear, "dot_transposed", functools.partial(sixteen_at_a_time, 0))
+def test_a_row_of_a_product_gets_the_same_bits_among_any_others(name, matrix_unit):
     kernel = {"tpu": tpu_linear.product, "mosaic": functools.partial(mosaic_linear.product, chip=mosaic.IMAGINED)}[name]
     run = jax.jit(lambda x, stack: kernel(x, [stack], splits=2, interpret=True)[0])
     x = samples.inputs(141, 384, "bfloat16")
