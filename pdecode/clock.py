@@ -56,9 +56,11 @@ def timed(announces: bool = False) -> Iterator[Lap]:
 
 
 @contextlib.contextmanager
-def preparing() -> Iterator[None]:
+def preparing(announced: bool = True) -> Iterator[None]:
     """Counts the work inside it as compiling, since that work too is done only once."""
-    jax.monitoring.record_scalar(_PREPARING, start := time.time())
+    start = time.time()
+    if announced:
+        jax.monitoring.record_scalar(_PREPARING, start)
     yield
     jax.monitoring.record_event_time_span(_PREPARING, start, time.time())
 

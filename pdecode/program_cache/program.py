@@ -157,7 +157,7 @@ def _once(make: Callable[[_Call], Any], call: _Call) -> Any:
             if len(_in_memory) >= _MOST_IN_MEMORY:
                 del _in_memory[next(iter(_in_memory))]
             future = _in_memory[signature] = Future()
-    with contextlib.nullcontext() if future.done() else preparing():
+    with contextlib.nullcontext() if future.done() else preparing(announced=False):  # It may only be loaded.
         if is_first:
             try:
                 future.set_result(make(call))
