@@ -14,7 +14,7 @@ from pdecode.engine.plans import Limits
 from pdecode.engine.primed import first_tables
 from pdecode.engine.runner import Decoders
 from pdecode.head import GreedyHead
-from pdecode.loading.heads import blank_head, kept_head, stored_head
+from pdecode.loading.heads import blank_head, build_default_head, stored_head
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 
@@ -62,7 +62,7 @@ def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: i
         return decoder
     lineage = lm.lineage
     if not lineage.has_real_head and not lm.updated:
-        real = extras.get("Building the head's index", lambda: stored_head(lm), lambda: kept_head(lm))
+        real = extras.get("Building the head's index", lambda: stored_head(lm), lambda: build_default_head(lm))
         lineage.head, lineage.has_real_head = real or lineage.head or blank_head(lm), real is not None
     if (head := lineage.head) is None:
         return decoder

@@ -102,22 +102,22 @@ def certified_head(
 
 
 def stored_head(lm: LanguageModel) -> CertifiedHead | None:
-    """Returns the default one, for a model on one device, if the cache folder has its index."""
+    """Returns the default certified head, for a model on one device, if the cache folder has its index."""
     stored = disk_cache.read(_sketch_path(lm))
     if stored is None or not np.array_equal(stored.pop("fingerprint"), lm.head_fingerprint):
         return None
     return _default_head(lm, Sketch(**stored), lm.head_fingerprint)
 
 
-def kept_head(lm: LanguageModel) -> CertifiedHead:
-    """Builds the default one. The cache folder keeps the last index of each checkpoint."""
+def build_default_head(lm: LanguageModel) -> CertifiedHead:
+    """Builds that head. The cache folder keeps the last index of each checkpoint."""
     arrays = jax.device_get(vars(certified_head(lm, measure=False).bound))
     disk_cache.write(_sketch_path(lm), {"fingerprint": lm.head_fingerprint, **arrays})
     return _default_head(lm, Sketch(**arrays), lm.head_fingerprint)
 
 
 def blank_head(lm: LanguageModel) -> CertifiedHead:
-    """Returns one with the default one's shapes, and so its programs. It must be marked as stale."""
+    """Returns a head of zeros with the default one's shapes, and so its programs. It must be marked as stale."""
     vocab, width = lm.model.output.weight.shape
     by_row, by_column = np.zeros(vocab, np.float32), np.zeros(width, np.float32)
     arrays: Any = np.zeros((vocab, width), np.int8), by_row, by_column, by_column, by_row, by_row

@@ -10,7 +10,7 @@ from jax import Array
 
 from pallas_kernels.attention import Inputs
 
-GROUPS = {"int8": 64, "int4": 32}  # the columns that share a scale, as in formats.h
+GROUPS = {"int8": 64, "int4": 32}  # the columns that share a scale, as in integers.h
 _NO_WINDOW = 2**30
 _PRECISIONS, _TERMS = ("float32", "bfloat16", "fp8"), ("values", "squares", "exponentials")  # as in kernels.h
 

@@ -14,6 +14,7 @@ import numpy as np
 from harness import Bench, benchmark, print_table
 
 import pdecode
+from pdecode.devices.tuning import seconds_of
 
 Work = Callable[[], Any]
 PLAIN = pdecode.Autoregressive()
@@ -30,11 +31,8 @@ def fresh(bench: Bench) -> Path:
 
 def compared(works: dict[str, Work], rounds: int) -> dict[str, str]:
     """Returns each one's best time and its ratio to the first's. They take turns, after a round that compiles."""
-    best = dict.fromkeys(works, np.inf)
-    for turn, (name, work) in itertools.product(range(rounds + 1), works.items()):
-        start = time.perf_counter()
-        jax.block_until_ready(work())
-        best[name] = min(best[name], time.perf_counter() - start if turn else np.inf)
+    seconds_of(works, rounds=1)
+    best = seconds_of(works, rounds)
     return {name: f"{x:.3f} s, {x / next(iter(best.values())):.2f}x" for name, x in best.items()}
 
 
