@@ -248,8 +248,8 @@ def _stored_plan(folder: Path, config: ModelConfig, placement: Placement) -> tup
 def _from_pdecode(folder: Path, config: ModelConfig, placement: Placement) -> tuple[Transformer, Source]:
     plan, stored, source = _stored_plan(folder, config, placement)
     if placement.weights in GROUPS and stored not in GROUPS:
-        targets = unquantized_arrays(plan)
-        return _fill(plan, lambda name: folders.read_arrays(folder, {name: targets[name]}, on_host=True)[name])
+        targets, arrays = unquantized_arrays(plan), folders.StoredArrays(folder)
+        return _fill(plan, lambda name: arrays.read(name, targets[name].shape))
     check_room(plan)
     return with_arrays(plan, folders.read_arrays(folder, named_arrays(plan))), source
 

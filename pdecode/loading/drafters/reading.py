@@ -120,5 +120,5 @@ def read_trained(folder: Path, lm: LanguageModel, placement: Placement) -> Any:
         warnings.warn(
             f"The drafter {folder} was trained for other weights ({base['name']}), and may guess badly.", stacklevel=4
         )
-    wanted = unquantized_arrays(plan)
-    return with_the_targets_head(fill(plan, folders.read_arrays(folder, wanted, on_host=True).__getitem__), lm.model)
+    wanted, arrays = unquantized_arrays(plan), folders.StoredArrays(folder)
+    return with_the_targets_head(fill(plan, lambda name: arrays.read(name, wanted[name].shape)), lm.model)

@@ -1,6 +1,7 @@
 """What pdecode's folders hold: `pdecode.json`, with a checksum of itself and of every file, and an Orbax checkpoint."""
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -18,13 +19,15 @@ from pdecode.loading.storage import MANIFEST
 
 FORMAT_VERSION = 3
 _ARRAYS = "arrays"
+_READ_AT_ONCE = 4  # arrays
+_CACHED_BYTES = 2**24  # They hold the index of the checkpoint, which would otherwise be read for each array.
 
 
 def write(staging: Path, kind: str, facts: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """The manifest covers whatever else `staging` holds by now."""
     import orbax.checkpoint as ocp
 
-    with ocp.StandardCheckpointer() as checkpointer:
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False)) as checkpointer:
         checkpointer.save(staging / _ARRAYS, dict(arrays))
     if jax.process_index() == 0:
         for marker in (staging / _ARRAYS).glob("commit_success.txt"):
@@ -80,29 +83,36 @@ def verify(folder: Path, kind: str) -> None:
             raise CheckpointError(f"{folder} is {fault}. Restore the folder from a copy.")
 
 
-def read_arrays(folder: Path, targets: Mapping[str, jax.ShapeDtypeStruct], on_host: bool = False) -> dict[str, Any]:
-    """Restores the named arrays, each straight into its target's sharding and type; or `on_host`, as NumPy arrays."""
-    import orbax.checkpoint as ocp
+def read_arrays(folder: Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    """Restores the named arrays in their targets' types. Each host reads only the parts that its devices hold."""
+    stored = StoredArrays(folder)
 
-    default = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    def restored(name: str) -> jax.Array:
+        target = targets[name]
+        sharding = target.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        return jax.make_array_from_callback(
+            target.shape,
+            sharding,
+            lambda index: stored.read(name, target.shape, index).astype(target.dtype, copy=False),
+        )
 
-    def arguments(target: jax.ShapeDtypeStruct) -> Any:
-        if on_host:
-            return ocp.RestoreArgs(restore_type=np.ndarray)
-        return ocp.ArrayRestoreArgs(sharding=target.sharding or default, global_shape=target.shape, dtype=target.dtype)
+    with ThreadPoolExecutor(_READ_AT_ONCE) as threads:
+        return dict(zip(targets, threads.map(restored, targets)))
 
-    request = ocp.args.PyTreeRestore(
-        dict(targets), restore_args={name: arguments(target) for name, target in targets.items()}, partial_restore=True
-    )
-    alone = all(target.sharding is None or target.sharding.is_fully_addressable for target in targets.values())
-    own = jax.process_index()  # a host that shares no array with the others must not wait for them
-    hosts = ocp.options.MultiprocessingOptions(*((own, {own}) if alone and jax.process_count() > 1 else ()))
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=hosts)
-    with (
-        failures_named(CheckpointError, f"The arrays in {folder} are damaged or incomplete"),
-        ocp.Checkpointer(handler, multiprocessing_options=hosts) as checkpointer,
-    ):
-        arrays = checkpointer.restore((folder / _ARRAYS).resolve(), request)
-    if missing := [name for name in targets if not isinstance(arrays.get(name), jax.Array | np.ndarray)]:
-        raise CheckpointError(f"{folder} lacks the array {missing[0]}.")
-    return arrays
+
+class StoredArrays:
+    """Reads a folder's checkpoint with TensorStore, as Orbax does, but without Orbax's cost for each call and array."""
+
+    def __init__(self, folder: Path) -> None:
+        import tensorstore
+
+        self._folder, self._open = folder, functools.partial(tensorstore.open, read=True, recheck_cached=False)
+        self._context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHED_BYTES}})
+        self._base = {"driver": "file", "path": f"{(folder / _ARRAYS).resolve()}/"}
+
+    def read(self, name: str, shape: tuple[int, ...], index: Any = ...) -> np.ndarray:
+        """Returns an array, which must have this shape, or a part of it."""
+        store = {"driver": "ocdbt", "base": self._base, "path": name}
+        spec = {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}
+        with failures_named(CheckpointError, f"The array {name} in {self._folder} is damaged or missing"):
+            return self._open(spec, shape=shape, context=self._context).result()[index].read().result()
