@@ -20,7 +20,7 @@ class Limits(NamedTuple):
         pieces: The most prompts among those tokens.
         run: Each of them takes a multiple of this.
         reach: The most tokens that a pass commits.
-        beside_decoding: The most tokens of prompts in a step that also decodes. With 0, prompts go first and alone.
+        beside_decoding: The most tokens of prompts in a step in which most rows decode. With 0, prompts go alone.
         causal: Without it no prompt is prefilled, and no page is shared.
         autoregressive: Whether the end of a prefill gives the first token.
     """

@@ -36,7 +36,9 @@ class Scheduler:
         plan = self._plan = Plan.empty(self.limits.shards)
         self._find_pages_for_a_pass()
         decoding = [sequence for sequence in self.running if sequence.decoding]
-        self._plan_prefill(self.limits.beside_decoding if decoding else 0)
+        # Small chunks spare the rows that decode, at the cost of those that do not yet. The larger group has its way.
+        unstarted = len(self.running) - len(decoding) + len(self.upcoming())
+        self._plan_prefill(self.limits.beside_decoding if len(decoding) >= unstarted else 0)
         if self.limits.beside_decoding or not plan.budget:
             spare = [self._growing(shard) - 1 for shard in range(self.limits.shards)]
             plan.pauses = {sequence: self._pause(sequence, spare[self.shard_of(sequence)]) for sequence in decoding}

@@ -195,6 +195,18 @@ def test_short_prompts_share_a_chunk():
     assert [(piece.size, piece.last) for piece in scheduler.schedule().prefills] == [(3, True), (2, True), (3, False)]
 
 
+@pytest.mark.parametrize("arrivals, tokens", [(1, 8), (2, 8), (3, 32)])
+def test_prompts_get_small_chunks_while_most_rows_decode(arrivals, tokens):
+    scheduler = Scheduler(Limits(CacheLayout(SIZE, (WHOLE,)), (200,), 8, 1, (32,), 8, 1, 1, beside_decoding=8))
+    for first in range(2):
+        submit(scheduler, [first], 20)
+    scheduler.schedule()
+    for first in range(arrivals):
+        submit(scheduler, [2 + first] * 40, 60)
+    plan = scheduler.schedule()
+    assert sum(chunk.size for chunk in plan.prefills) == tokens and len(plan.pauses) == 2
+
+
 def test_a_budget_is_taken_only_if_the_prompts_fill_half_of_it():
     def budgets(length):
         scheduler = Scheduler(Limits(CacheLayout(SIZE, (WHOLE,)), (200,), 1, 1, (8, 32, 128), 1, 1, 1))
