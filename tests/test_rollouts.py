@@ -59,6 +59,9 @@ def test_score_agrees_with_sampling(lm):
         np.testing.assert_allclose(scored[row, : out.lengths[row]], expected[-out.lengths[row] :], atol=1e-3)
     with pytest.raises(SettingError, match="temperature"):
         pdecode.score(lm.model, tokens, lengths, temperature=0)
+    for huge in ([[1, 2**32 + 1]], np.array([[1, 2**32 + 1]])):
+        with pytest.raises(pdecode.PromptError, match="32 bits"):
+            pdecode.score(lm.model, huge, [2])
 
 
 def test_a_lora_changes_nothing_at_first_and_its_gradient_is_numpys(lm):

@@ -3,6 +3,7 @@
 import base64
 import copy
 import dataclasses
+import functools
 import hashlib
 import json
 import warnings
@@ -27,7 +28,7 @@ from pdecode.models.placement import has_fp8_inputs
 from pdecode.options import Options, with_trait
 from pdecode.sampling import Sampling
 from pdecode.skeleton import Skeleton
-from pdecode.tokenizer import frozen
+from pdecode.tokenizer import FrozenTokenizer, frozen
 
 FORMAT = "batch output"
 _APART = {"method", "sampling", "head", "constraint", "skeleton", "seed", "date"}  # the others are stored as they are
@@ -56,7 +57,6 @@ def describe(
     del config["block_size"]  # which a lossy method names itself
     config["ropes"] = [rope and _where_set(rope) for rope in config["ropes"]]
     tokenizer, templated = lm.tokenizer, not options.raw or "raw" in survey.settings
-    spelled = None if tokenizer is None else [tokenizer.get_vocab(), frozen(tokenizer).encode(_PROBE, True)]
     quantised = is_quantised_by_us(lm.model)
     cut = not {"top_k", "top_p", "min_p"}.isdisjoint(survey.settings)
     settings = {
@@ -83,7 +83,7 @@ def describe(
         "skeleton": skeleton,
         **{f"model's {name}": value for name, value in (config | {"gated": lm.model.gated}).items()},
         "set of end tokens": sorted(set(ends)) if options.stop_tokens is None else None,
-        "tokenizer": spelled and _digest(spelled),
+        "tokenizer": None if tokenizer is None else _tokenizer_digest(frozen(tokenizer)),
         "chat template": _template_digest(tokenizer) if templated and tokenizer is not None else None,
         "start rule": getattr(options.constraint, "start", None),
         "head": lossy and [lossy.budget, [x.shape for x in jax.tree.leaves(lossy.bound)]],
@@ -100,6 +100,11 @@ def _where_set(rope: dict[str, Any]) -> dict[str, Any]:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@functools.lru_cache(1)
+def _tokenizer_digest(tokenizer: FrozenTokenizer) -> str:
+    return _digest([tokenizer.backend.get_vocab(), tokenizer.encode(_PROBE, True)])
 
 
 def _template_digest(tokenizer: Any) -> str:

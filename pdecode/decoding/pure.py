@@ -211,11 +211,14 @@ def as_array(value: Any, dtype: Any = None) -> Array:
 
 def check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
     with failures_named(PromptError, "tokens and lengths must be integer arrays, the tokens padded on the right"):
-        given, narrowed = ([as_array(x, dtype) for x in (tokens, lengths)] for dtype in (None, np.int32))
-    (tokens, lengths), whole = narrowed, all(jnp.issubdtype(x.dtype, jnp.integer) for x in given)
+        given = [as_array(tokens), as_array(lengths)]
+        tokens, lengths = (as_array(x, np.int32) for x in given)
+    whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in given)
     if not whole or tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
         found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in given)
         raise PromptError(f"tokens and lengths must be integer arrays of shapes [rows, n] and [rows], not {found}.")
+    if any(isinstance(x, np.ndarray) and (x != narrow).any() for x, narrow in zip(given, (tokens, lengths))):
+        raise PromptError("tokens and lengths must fit in 32 bits.")
     return tokens, lengths
 
 

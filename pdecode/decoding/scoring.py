@@ -92,9 +92,10 @@ def _in_chunks(model: PagedModel, hidden: Array, targets: Array, temperature: Ar
     batch, width = targets.shape
     size = min(max(_SCORED_AT_ONCE // batch, 1), width)
 
-    @jax.checkpoint
     def of_chunk(chunk: tuple[Array, Array]) -> Array:
         return log_probability(tempered(model.logits(chunk[0]), temperature[:, None, None]), chunk[1], model.backend)
 
+    if size == width:  # A loop's gradient would add the head's to a matrix of zeros.
+        return of_chunk((hidden, targets))
     chunks = (pad_to(x, 1, size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets))
-    return lax.map(of_chunk, tuple(chunks)).swapaxes(0, 1).reshape(batch, -1)[:, :width]
+    return lax.map(jax.checkpoint(of_chunk), tuple(chunks)).swapaxes(0, 1).reshape(batch, -1)[:, :width]

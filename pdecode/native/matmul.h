@@ -229,7 +229,10 @@ class Block : public Part {
     const Panel rows(m, x, [&](int64_t o) { return Out(o / kSegment) + o % kSegment; });
     // The strips share the prefetching of the next panel, so that memory stays busy during all the arithmetic.
     const int64_t pace = Parts(kLineBytes, strips);
-    const int64_t lead = strips > 1 ? kSegment * m.row_bytes : std::max(kLeadBytes, kStreams > 1 ? 0 : 4 * m.row_bytes);
+    // A lone strip reads whole rows of weights, and prefetches just ahead, unless it outgrows the nearest cache.
+    const bool in_columns = strips > 1 || (x.rows > 3 && x.rows * x.width > 2 * kRows * kColumns);
+    const int64_t near = kStreams > 1 ? kLeadBytes << (x.rows > 1) : std::max(kLeadBytes, 4 * m.row_bytes);
+    const int64_t lead = in_columns ? kSegment * m.row_bytes : near;
     for (int64_t stream = 0, bytes = m.groups ? ScaleBytes(m) : 0; stream < kStreams; ++stream)
       for (int64_t at = 0; at < kSegment * bytes; at += kLineBytes)
         __builtin_prefetch(static_cast<const char*>(m.scales) + (Out(stream) + kSegment) * bytes + at);
@@ -238,7 +241,7 @@ class Block : public Part {
     if (m.kind == kGroupedInt4) rows.ComputeRounded<4>(first, last - first, next_panel, values_);
     for (int64_t strip = 0; strip < strips && !RoundsInputs(m.kind); ++strip) {
       const char* ahead = m.weights + Out(0) * m.row_bytes + kSegment * m.row_bytes * strip / strips + lead;
-      rows.Compute(first_strip + strip, strips > 1 ? kColumns : x.width, {ahead, pace, apart_ * m.row_bytes},
+      rows.Compute(first_strip + strip, in_columns ? kColumns : x.width, {ahead, pace, apart_ * m.row_bytes},
                    Row(x.FirstRow(first_strip + strip)));
     }
     const float* scales = m.groups ? nullptr : static_cast<const float*>(m.scales);

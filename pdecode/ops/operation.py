@@ -120,16 +120,21 @@ class Operation:
         if not kernels:
             return reference
         if backend.asked != "auto" or (backend.device.certain and "cpu" in kernels):  # this saves tracing the reference
-            return with_gradient_of(reference, *kernels.values())
-        return with_gradient_of(reference, functools.partial(lax.platform_dependent, default=reference, **kernels))
+            [kernel] = kernels.values()
+        else:
+            kernel = functools.partial(lax.platform_dependent, default=reference, **kernels)
+        return with_gradient_of(reference, kernel, same_values=not backend.training)
 
 
 def _first_of_each_platform(names: list[str]) -> list[str]:
     return [*{KERNEL_PLATFORMS[name]: name for name in reversed(names)}.values()]
 
 
-def with_gradient_of(reference: Callable, kernel: Callable) -> Callable:
-    """Returns a function with the values of `kernel` and the derivatives of `reference`."""
+def with_gradient_of(reference: Callable, kernel: Callable, same_values: bool = True) -> Callable:
+    """Returns a function with the values of `kernel` and the derivatives of `reference`.
+
+    Without `same_values`, it has the reference's values while it is differentiated, which saves running both.
+    """
 
     def tangent_rule(primals: tuple, tangents: tuple) -> Any:
         # Operands without a tangent stay constants: frozen weights must not cost a product with zeros.
@@ -139,7 +144,8 @@ def with_gradient_of(reference: Callable, kernel: Callable) -> Callable:
         def of_live(values: dict[int, Any]) -> Any:
             return reference(*jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-        return jax.jvp(of_live, ({i: leaves[i] for i in live},), (live,))
+        values, derivatives = jax.jvp(of_live, ({i: leaves[i] for i in live},), (live,))
+        return function(*primals) if same_values else values, derivatives
 
     function = jax.custom_jvp(lambda *operands: kernel(*operands))
     function.defjvp(tangent_rule, symbolic_zeros=True)

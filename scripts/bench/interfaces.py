@@ -62,6 +62,15 @@ def decoding(bench: Bench, lm: pdecode.LanguageModel, tokens: np.ndarray, limit:
         return compared(works, rounds)
 
 
+def peers_gradient(name: str, tokens: np.ndarray) -> Work:
+    import torch
+    import transformers
+
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), torch.tensor(tokens)
+    model.train().gradient_checkpointing_enable()
+    return lambda: torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, [*model.parameters()]) and None
+
+
 def scoring(bench: Bench, lm: pdecode.LanguageModel, tokens: np.ndarray, _: int, rounds: int) -> dict[str, str]:
     lengths, half = np.full(len(tokens), tokens.shape[1]), tokens.shape[1] // 2
     forward = jax.jit(lambda model: model.logits(model.forward(None, chain).hidden))
@@ -72,6 +81,7 @@ def scoring(bench: Bench, lm: pdecode.LanguageModel, tokens: np.ndarray, _: int,
         "`score`": lambda: pdecode.score(lm, tokens, lengths),
         "`loglikelihood`": lambda: pdecode.loglikelihood(lm, tokens[:, :half].tolist(), tokens[:, half:].tolist()),
         "the gradient of `score`": lambda: gradient(lm.model),
+        "transformers' gradient, with checkpointing": peers_gradient(lm.name, tokens),
     }
     return compared(works, rounds)
 
@@ -96,6 +106,7 @@ def storing(bench: Bench, lm: pdecode.LanguageModel, rounds: int) -> dict[str, s
         "`load`, from Hugging Face's": lambda: pdecode.load(theirs).model,
         '`load(weights="int8")`': lambda: pdecode.load(theirs, weights="int8").model,
         '`load(weights="int4")`': lambda: pdecode.load(theirs, weights="int4").model,
+        '`load(weights="int4")`, from pdecode\'s folder': lambda: pdecode.load(ours, weights="int4").model,
     }
     return compared(works, rounds)
 

@@ -15,6 +15,7 @@ from pdecode import native
 from pdecode.devices import Device
 from pdecode.models import ForwardBatch
 from pdecode.models.adapter import Adaptation
+from pdecode.models.cache.pool import PagePool
 from pdecode.native import calls
 from pdecode.ops import Backend, Weights
 from pdecode.ops.matmul import matmul
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().d
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint8"])
-@pytest.mark.parametrize("rows, width", [(1, 2), (2, 34), (3, 70), (6, 128), (9, 66), (67, 202)])
+@pytest.mark.parametrize("rows, width", [(1, 2), (2, 34), (3, 70), (6, 128), (9, 66), (67, 202), (5, 2002)])
 def test_products(rows, width, dtype):
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows, width)).astype(np.float32)
@@ -144,3 +145,23 @@ def test_loras_inside_the_halves_of_a_layer(lm, gated, dtype):
     ours, base = states(model), states(lm.model)
     np.testing.assert_allclose(ours, states(model.replace(kernels="xla")), atol=1e-4)
     np.testing.assert_array_equal((ours != base).any(-1), batch.slots[:, :10] | (not gated))
+
+
+def test_a_narrow_caches_pages_are_copied_where_they_lie():
+    stored = np.random.default_rng(0).normal(size=(2, 200, 3, 4, 8)).astype(jnp.bfloat16)
+    pool = PagePool((stored,), np.zeros((1, 1), np.int32), 1, Backend("auto", Device.default()))
+    copy = jax.jit(
+        lambda pool: pool.copied(jnp.array([[3, 199, -1]]), jnp.array([[199, 0, 7]]), None), donate_argnums=0
+    )
+    assert copy.lower(pool).compile().memory_analysis().temp_size_in_bytes < stored.nbytes / 4
+    expected = np.float32(stored)
+    expected[:, [199, 0]] = expected[:, [3, 3]]
+    np.testing.assert_array_equal(np.float32(copy(pool).arrays[0]), expected)
+
+
+@pytest.mark.parametrize("weights", ["auto", "int4"])
+def test_a_score_is_the_same_bits_under_its_gradient(folder, weights):
+    lm = pdecode.load(folder, weights=weights)
+    model, (tokens, lengths) = pdecode.add_lora(lm.model, 2), pdecode.encode(lm, [tiny.words(0, 20)])
+    scored, _ = jax.vjp(lambda lora: pdecode.score(model.with_arrays(lora), tokens, lengths), model.arrays("lora"))
+    np.testing.assert_array_equal(scored, pdecode.score(model, tokens, lengths))

@@ -64,7 +64,8 @@ class PagePool(struct.PyTreeNode):
         def copy(stored: Array, sources: Array, targets: Array) -> Array:
             def one(turn: Array, stored: Array) -> Array:
                 page = lax.dynamic_slice_in_dim(stored, sources[0, turn], 1, 1)
-                return lax.dynamic_update_slice_in_dim(stored, page, targets[0, turn], 1)
+                at = stored.shape[1] * jnp.arange(len(stored))[:, None] + targets[0, turn]
+                return set_rows(stored, at, page, self.backend, mesh)
 
             return lax.fori_loop(0, (sources >= 0).sum(), one, stored)
 
