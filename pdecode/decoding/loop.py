@@ -13,6 +13,7 @@ from pallas_kernels.launch import power_of_two, round_up
 from pdecode import sharding
 from pdecode.checks import check_type
 from pdecode.decoding.method import Drafter, Method
+from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.methods.blocks import BlockMethod
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.decoding.prefill import Chunk
@@ -20,7 +21,7 @@ from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tuning import graphs_for
 from pdecode.decoding.verifier import extend
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.head import CertifiedHead, DenseHead, GreedyHead, Head
+from pdecode.head import AutomaticHead, CertifiedHead, DenseHead, Head
 from pdecode.models import Cache, CacheLayout, PagedModel
 
 _SMALLEST_BUCKET = 128
@@ -84,7 +85,7 @@ class Decoder:
     def assemble(model: PagedModel, method: Any, head: Any, batch: int) -> "Decoder":
         """Fills in the defaults, and refuses what cannot be combined."""
         check_type("method", method, Method, "pdecode.Lookahead()")
-        if not isinstance(head, DenseHead | GreedyHead | None):
+        if not isinstance(head, DenseHead | AutomaticHead | None):
             check_type("head", head, CertifiedHead, "pdecode.certified_head(lm)")
         model = model.located()
         method = (choose_method(model, batch) if method is None else method).prepare(model)
@@ -96,6 +97,10 @@ class Decoder:
                 )
             if head.bound.shape != model.output.weight.shape:
                 raise CheckpointError("This certified head was built for another model. Build a new one.")
+            if not isinstance(
+                method, Autoregressive
+            ):  # A drafter ranks by the int8 sketch, which then serves the proof.
+                head = head.replace(coarse=None)
         return Decoder(model if method.uses_draft else model.without_draft(), head or DenseHead(), method)
 
     @property
@@ -121,7 +126,7 @@ class Decoder:
         rows = rows.replace(passes=rows.passes + first)
         if self.method.autoregressive:
             # One token is not worth the time that the automatic head takes to compile.
-            head = DenseHead() if isinstance(self.head, GreedyHead) else self.head
+            head = DenseHead() if isinstance(self.head, AutomaticHead) else self.head
             estimates = head.scan(self.model, hidden[:, None], rows.sampler)[:, 0]
             rows, _ = extend(self.model, head, rows, hidden, estimates, allowed, first)
         return rows, self.method.new_scratch(self.model, rows)

@@ -9,18 +9,22 @@ from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.methods.choice import narrowed_for
 from pdecode.decoding.methods.recycling import Recycling
+from pdecode.devices import tuning
 from pdecode.engine.extras import Extras
 from pdecode.engine.plans import Limits
 from pdecode.engine.primed import first_tables
 from pdecode.engine.runner import Decoders
-from pdecode.head import GreedyHead
+from pdecode.head import AutomaticHead
+from pdecode.head.timing import seconds_by_head
 from pdecode.loading.heads import blank_head, build_default_head, stored_head
 from pdecode.loading.language_model import LanguageModel
+from pdecode.models import PagedModel
 from pdecode.options import Options
 
 _GROWTH = 4  # An engine's batch sizes are the powers of this, and its own.
 _SMALLEST_HEAD = 2**24  # bytes; the bounds cost about as much as reading a quarter of that
 _LEAST_SHARE = 0.04  # of all the weights
+_MOST_TIME = 0.9  # of the dense head's, for the sketch to be worth its memory on an accelerator
 
 
 def decoders_for(
@@ -47,7 +51,8 @@ def decoders_for(
 def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: int, extras: Extras) -> Decoder:
     """Adds the certified head where it pays.
 
-    The sketch halves the bytes of the head but not its arithmetic, so it pays while a pass waits for memory.
+    The sketch halves the bytes of the head but not its arithmetic, so on a CPU it pays while a pass waits for memory.
+    An accelerator's tuning tells whether it pays there.
 
     It is not built again for each update of the weights. It stays in the program, and is passed over while it is stale.
     """
@@ -58,7 +63,7 @@ def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: i
     large = matrix.weight.nbytes >= max(_SMALLEST_HEAD, _LEAST_SHARE * lm.weight_bytes)
     if not (free and large and matrix.scale is None and matrix.lora is None and model.mesh is None):
         return decoder
-    if not model.skips_padding or model.pass_cost(2 * rows) > 1.2 * model.pass_cost(1):
+    if not (model.skips_padding or model.device.present) or model.pass_cost(2 * rows) > 1.2 * model.pass_cost(1):
         return decoder
     lineage = lm.lineage
     if not lineage.has_real_head and not lm.updated:
@@ -67,7 +72,18 @@ def with_its_head(lm: LanguageModel, options: Options, decoder: Decoder, rows: i
     if (head := lineage.head) is None:
         return decoder
     stale = not lineage.has_real_head or not np.array_equal(jax.device_get(head.fingerprint), lm.head_fingerprint)
-    return decoder.replace(head=GreedyHead(head, jax.device_put(np.bool_(stale), head.fingerprint.sharding)))
+    automatic = AutomaticHead(head, jax.device_put(np.bool_(stale), head.fingerprint.sharding))
+    if model.device.present and not _is_faster(model, automatic, rows * decoder.method.pass_width, stale):
+        return decoder
+    return decoder.replace(head=automatic)
+
+
+def _is_faster(model: PagedModel, head: AutomaticHead, tokens: int, stale: bool) -> bool:
+    """An accelerator picks a token at every node of a pass, and so is timed with that many."""
+    weight = model.output.weight
+    title = f"heads of {weight.dtype}{weight.shape} for {tokens} tokens in {model.dtype}, by {model.kernels}"
+    seconds = tuning.timings(title, None if stale else lambda: seconds_by_head(model, head, tokens))
+    return seconds is not None and seconds["certified"] < _MOST_TIME * seconds["dense"]
 
 
 def first_memory(lm: LanguageModel, decoder: Decoder, extras: Extras) -> Any:

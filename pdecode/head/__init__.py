@@ -1,7 +1,7 @@
 """Output heads: from hidden states to tokens."""
 
+from pdecode.head.automatic import AutomaticHead
 from pdecode.head.certified import CertifiedHead
 from pdecode.head.dense import DenseHead, Tally
-from pdecode.head.greedy import GreedyHead
 
-Head = DenseHead | CertifiedHead | GreedyHead
+Head = DenseHead | CertifiedHead | AutomaticHead

@@ -7,8 +7,9 @@ from jax import Array
 from pallas_kernels.head.reference import around
 from pallas_kernels.launch import dot_transposed
 from pdecode.ops import Backend
-from pdecode.ops.sparse_head import sketch_bounds, sketch_product
+from pdecode.ops.sparse_head import rounding_step, sketch_bounds, sketch_product
 
+_MOST_ROUNDED = 0.51  # steps by which rounding moves a value, with the error of dividing by the step
 _UNDERFLOW = 1e-30  # more than all the products of a row can lose by being flushed to zero
 
 
@@ -33,6 +34,7 @@ class Sketch(struct.PyTreeNode):
     columns: Array  # [E] powers of two that even out the columns; multiplying by them is exact
     radii: Array  # [V] the error per unit of |h * columns|
     slack: Array  # [V] the rounding of the exact logit and of the mean's, per unit of |h|
+    directions: Array | None = None  # [n, E] along which the errors were made small, as `coarse` describes
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -52,8 +54,27 @@ class Sketch(struct.PyTreeNode):
         return (hidden * self.columns).astype(hidden.dtype)
 
     def margins(self, hidden: Array) -> tuple[Array, Array, Array]:
-        offset, lengths = (hidden * self.mean).sum(-1), (length(hidden * self.columns), length(hidden))
-        return jnp.stack([offset, *lengths, jnp.full(len(hidden), _UNDERFLOW)], 1), self.radii, self.slack
+        """Returns the operands of `around`. They allow for a product that has rounded the hidden state to integers.
+
+        With a row w, its centre q and the rounded state g, w.h - q.g is (w - q).g + w.(h - g). The slack bounds |w|.
+        """
+        width, moved = len(self.mean), _MOST_ROUNDED * rounding_step(self._evened(hidden))[:, 0]
+        per_radius = self._reach(hidden * self.columns) + moved * width**0.5
+        per_slack = length(hidden) + moved * length(1 / self.columns) / rounding(width)
+        factors = (hidden * self.mean).sum(-1), per_radius, per_slack, jnp.full(len(hidden), _UNDERFLOW)
+        return jnp.stack(factors, 1), self.radii, self.slack
+
+    def _reach(self, x: Array) -> Array:
+        """Returns the most that a row's error e can add to its product with `x`, per unit of its radius.
+
+        With directions A, the radius is the length of (e, A e). For any z, e.x is (e, A e).(x - z A, z).
+        """
+        if self.directions is None:
+            return length(x)
+        shares = dot_transposed(x, self.directions) / (1 + jnp.square(self.directions).sum(1))
+        rest = x - dot_transposed(shares, self.directions.T)
+        lost = rounding(len(self.directions)) * (length(x) + length(shares) * length(self.directions.ravel()))
+        return length(jnp.concatenate([rest, shares], 1)) + lost
 
 
 class Clusters(struct.PyTreeNode):

@@ -2,6 +2,9 @@
 
 Bound every logit from both sides, score exactly the few tokens that the bounds cannot rule out, and check that no
 other token could have changed the outcome. Where the check fails, run the dense head.
+
+A token's score is its logit, plus its sampling noise times the temperature where no cut-off comes first. The token with
+the best score is the one that the dense head picks.
 """
 
 import functools
@@ -20,11 +23,18 @@ from pdecode.head.index import fingerprint
 from pdecode.models import PagedModel
 from pdecode.ops.sparse_head import CONTENDERS, exact_logits
 from pdecode.sampling import Draw, Logprobs, Pick, Sampler, ranking
+from pdecode.sampling.noise import salts
 from pdecode.sampling.scores import no_scores, tempered
 
 _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a few units in the last place
 _MASS_ROUNDING = 1 + 2.0**-12
 _LARGEST_GROUP = 16
+_LARGEST_RANK = 64  # A larger top-k is treated as top-p is.
+_NOISE_MARGIN = (
+    2.0**-10
+)  # of the temperature. Scores that lie closer may stand otherwise after the dense head's rounding.
+_SCORE_ROUNDING = 2.0**-18
+_MOST_COARSE_ROWS = 4  # Each reads its own share of the head, so more are better served by the int8 sketch.
 
 
 class Shortlist(NamedTuple):
@@ -39,6 +49,7 @@ class CertifiedHead(struct.PyTreeNode):
     fingerprint: Array  # [2] of the weights that the bound was built from
     epsilon: Array  # [] the total variation that sampling may lose; 0 is exact
     budget: int = struct.field(pytree_node=False)  # the most rows to score before falling back
+    coarse: Sketch | None = None  # an int4 sketch, which takes the place of the `bound` where the CPU's kernel searches
 
     def fits(self, model: PagedModel) -> Array:
         return (fingerprint(model) == self.fingerprint).all()
@@ -79,26 +90,62 @@ class CertifiedHead(struct.PyTreeNode):
         return shortlist._replace(certified=shortlist.certified & small)
 
     def pick(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
-        ways = (functools.partial(way, model, hidden, estimates, draw) for way in (self._sample, self.greedy))
-        return or_dense(model, lambda: model.logits(hidden), draw, used, *lax.cond(draw.sampler.random.any(), *ways))
+        # With a coarse sketch the estimates go unused, and so a pass that drafts nothing never computes them.
+        centres = None if self.coarse is not None and len(hidden) <= _MOST_COARSE_ROWS else estimates
+        ways = (functools.partial(way, model, hidden, centres, draw) for way in (self._sample, self.by_rank))
+        slot, shortlist = lax.cond(needs_masses(draw.sampler).any(), *ways)
+        return or_dense(model, lambda: model.logits(hidden), draw, used, slot, shortlist)
 
-    def greedy(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
-        """Returns the best token's slot in a shortlist."""
+    def by_rank(self, model: PagedModel, hidden: Array, centres: Array | None, draw: Draw) -> tuple[Array, Shortlist]:
+        """Returns the chosen token's slot in a shortlist, for rows that have no need of masses."""
+        shortlist, sampler = self._contenders(model, hidden, centres, draw), draw.sampler
+        exact = draw.adjust(shortlist.logits, shortlist.ids)
 
-        def plain(hidden: Array, estimates: Array) -> tuple[Array, Array]:
-            low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
-            ids, counts = ranking.compact((high >= low.max(-1, keepdims=True)) & (high > -jnp.inf), self.budget)
-            return ids, counts * jnp.isfinite(estimates.sum(-1))
+        def sampled() -> tuple[Array, Array]:
+            scaled = tempered(exact - exact.max(-1, keepdims=True), sampler.divisor)
+            noisy = jnp.where(scaled >= draw.floor(scaled), scaled + draw.noise(shortlist.ids), -jnp.inf)
+            close = (noisy >= noisy.max(-1, keepdims=True) - _NOISE_MARGIN / 2).sum(-1) > 1
+            return noisy.argmax(-1), ~(close & _is_uncut(sampler))
+
+        slot, clear = lax.cond(sampler.random.any(), sampled, lambda: (exact.argmax(-1), jnp.ones(len(exact), bool)))
+        return slot, shortlist._replace(certified=shortlist.certified & clear)
+
+    def _contenders(self, model: PagedModel, hidden: Array, centres: Array | None, draw: Draw) -> Shortlist:
+        """Returns the tokens that may have the best score; or under top-k, one of the k best."""
+        sampler, uncut = draw.sampler, _is_uncut(draw.sampler)
+        ranks = jnp.where(sampler.random, jnp.maximum(sampler.top_k, 1), 1).astype(jnp.int32)
+        temperatures = jnp.where(uncut, sampler.temperature, 0)
+        margins = temperatures * _NOISE_MARGIN
+
+        def by_the_bounds(hidden: Array, centres: Array | None) -> list[Array]:
+            bounds = self.bounds(model, hidden, centres)
+            low, high = map(draw.adjust, bounds)
+
+            def when_sampling() -> Array:
+                added = temperatures[:, None] * draw.noise(draw.every_id())
+                best = ranking.top_k(ranking.kept_split(low) + added, min(_LARGEST_RANK, draw.vocab), draw.backend)[0]
+                floor = jnp.take_along_axis(best, ranks[:, None] - 1, 1, mode="clip")
+                return ranking.kept_split(high + added >= floor - margins[:, None] - _SCORE_ROUNDING * jnp.abs(floor))
+
+            wanted = lax.cond(sampler.random.any(), when_sampling, lambda: high >= low.max(-1, keepdims=True))
+            ids, counts = ranking.compact(ranking.kept_split(wanted) & (high > -jnp.inf), self.budget)
+            return [ids, counts * _finite(bounds[1], centres), counts]
 
         def where_nothing_is_adjusted(kernel: Callable) -> Callable:
-            margins = cast(Sketch, self.bound).margins
-            return functools.partial(lax.cond, draw.neutral, lambda x, centres: kernel(centres, *margins(x)), plain)
+            def search(hidden: Array, centres: Array | None) -> list[Array]:
+                sketch = cast(Sketch, self.coarse if centres is None else self.bound)
+                centres = sketch.centres(hidden, model.backend) if centres is None else centres
+                noise = temperatures, margins, *salts(sampler.keys, draw.position)
+                return kernel(hidden, model.output.weight, (centres, *sketch.margins(hidden)), noise, ranks)
 
-        find, bare = plain, model.output.bias is None and model.config.logit_cap is None and model.mesh is None
-        if bare and isinstance(self.bound, Sketch) and draw.neutral is not False:
-            find = CONTENDERS.select(model.backend, None, plain, where_nothing_is_adjusted, slots=self.budget)
-        shortlist = self._listed(model, hidden, *find(hidden, estimates))
-        return draw.adjust(shortlist.logits, shortlist.ids).argmax(-1), shortlist
+            return functools.partial(lax.cond, draw.neutral, search, by_the_bounds)
+
+        find = by_the_bounds
+        if is_bare(model) and isinstance(self.bound, Sketch) and draw.neutral is not False:
+            operands = hidden, model.output.weight
+            find = CONTENDERS.select(model.backend, None, find, where_nothing_is_adjusted, *operands, slots=self.budget)
+        ids, counts, scored = find(hidden, centres)
+        return self._listed(model, hidden, ids, counts)._replace(scored=scored)
 
     def _score(self, model: PagedModel, hidden: Array, high: Array, wanted: Array) -> Shortlist:
         """Returns exact logits of the `wanted` tokens that are not banned. It is `certified` if they fit the budget."""
@@ -109,9 +156,11 @@ class CertifiedHead(struct.PyTreeNode):
         logits = model.cap(exact_logits(hidden, model.output, ids, jnp.where(fits, counts, 0), model.backend))
         return Shortlist(ids, jnp.where(jnp.arange(self.budget) < counts[:, None], logits, -jnp.inf), fits, counts)
 
-    def _sample(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw) -> tuple[Array, Shortlist]:
+    def _sample(self, model: PagedModel, hidden: Array, centres: Array | None, draw: Draw) -> tuple[Array, Shortlist]:
+        """Is `by_rank` for any settings. It also bounds the mass of the tokens that it leaves out."""
         sampler, noise = draw.sampler, draw.noise(draw.every_id())
-        low, high = map(draw.adjust, self.bounds(model, hidden, estimates))
+        bounds = self.bounds(model, hidden, centres)
+        low, high = map(draw.adjust, bounds)
 
         # Under top-k, or greedy, the shortlist holds every token that can be kept, and the rest do not matter.
         # Otherwise it holds those that can win with their noise, and the likeliest, which decide top-p and min-p.
@@ -138,7 +187,7 @@ class CertifiedHead(struct.PyTreeNode):
         kept = (sampler.top_p >= 1) | (ahead < sampler.top_p * (weights.sum(-1) + least))
         unbeaten = jnp.where(rest_high >= floor, rest_high + noise, -jnp.inf).max(-1) < noisy.max(-1)
         negligible = most < self.epsilon * (weights.sum(-1) + most)
-        certified = shortlist.certified & jnp.isfinite(estimates.sum(-1)) & (closed | (kept & unbeaten) | negligible)
+        certified = shortlist.certified & _finite(bounds[1], centres) & (closed | (kept & unbeaten) | negligible)
         return slot, shortlist._replace(certified=certified)
 
     def _kth_floor(self, values: Array, k: Array, wide: bool) -> Array:
@@ -154,6 +203,26 @@ class CertifiedHead(struct.PyTreeNode):
         depths = maxima - maxima.max(-1, keepdims=True)
         reached = depths >= ranking.cutoff(depths, lambda: (1.0, k), k > 0, wide)
         return jnp.where(reached.sum(-1) >= k, jnp.where(reached, maxima, jnp.inf).min(-1), -jnp.inf)[:, None]
+
+
+def is_bare(model: PagedModel) -> bool:
+    """Returns whether a logit is nothing but the product with a row of weights, all of which lie on one device."""
+    output = model.output
+    return output.bias is None and output.scale is None and model.config.logit_cap is None and model.mesh is None
+
+
+def needs_masses(sampler: Sampler) -> Array:
+    """Returns [B], whether a row samples under a cut-off that a few of the best logits do not settle."""
+    return sampler.random & ~_is_uncut(sampler) & ((sampler.top_k <= 0) | (sampler.top_k > _LARGEST_RANK))
+
+
+def _is_uncut(sampler: Sampler) -> Array:
+    return sampler.random & (sampler.top_k <= 0) & (sampler.top_p >= 1) & (sampler.min_p <= 0)
+
+
+def _finite(high: Array, centres: Array | None) -> Array:
+    """A bias of -inf is only a token that cannot occur."""
+    return high.sum(-1) < jnp.inf if centres is None else jnp.isfinite(centres.sum(-1))
 
 
 def or_dense(

@@ -24,7 +24,7 @@ _LLOYD_ROUNDS = 5
 _INT4_CLIPS = (1.0, 0.85, 0.7, 0.55)  # with 15 levels, clipping a row's largest weights lowers its error
 
 
-def _chunks(model: PagedModel, progress: Progress = iter) -> Iterator[Array]:
+def chunks(model: PagedModel, progress: Progress = iter) -> Iterator[Array]:
     """Yields the head's rows, an equal part of each shard at a time, so that no row leaves its device. See `_join`."""
     model, (vocab, width) = model.located(), model.output.weight.shape
     shards = sharding.axis_size(model.mesh, "model") if _split(model) else 1
@@ -35,7 +35,7 @@ def _chunks(model: PagedModel, progress: Progress = iter) -> Iterator[Array]:
 
 
 def _join(model: PagedModel, parts: Sequence[Array]) -> Array:
-    """Returns what was computed for each row of `_chunks`, in the order of the tokens."""
+    """Returns what was computed for each row of `chunks`, in the order of the tokens."""
     mesh, split = _split(model), sharding.P("model")
     return sharding.per_shard(jnp.concatenate, mesh, (split,), split)(list(parts))
 
@@ -90,11 +90,11 @@ def _fingerprint(model: PagedModel) -> Array:
 
 def build_sketch(model: PagedModel, bits: int, progress: Progress) -> Sketch:
     vocab = model.config.vocab_size
-    mean = functools.reduce(jnp.add, (rows.sum(0) for rows in _chunks(model))) / vocab
-    spread = jnp.sqrt(functools.reduce(jnp.add, (jnp.square(rows - mean).sum(0) for rows in _chunks(model))) / vocab)
+    mean = functools.reduce(jnp.add, (rows.sum(0) for rows in chunks(model))) / vocab
+    spread = jnp.sqrt(functools.reduce(jnp.add, (jnp.square(rows - mean).sum(0) for rows in chunks(model))) / vocab)
     exponents = jnp.round(jnp.log2(jnp.maximum(spread, 1e-20) / jnp.maximum(jnp.median(spread), 1e-20)))
     columns = lax.bitcast_convert_type((jnp.clip(exponents, -4, 8).astype(jnp.int32) + 127) << 23, jnp.float32)
-    parts = [_sketch_rows(rows, mean, columns, bits) for rows in _chunks(model, progress)]
+    parts = [_sketch_rows(rows, mean, columns, bits) for rows in chunks(model, progress)]
     codes, scales, radii, slack = (_join(model, part) for part in zip(*parts))
     return Sketch(codes, scales, mean, columns, radii, slack)
 
@@ -102,24 +102,31 @@ def build_sketch(model: PagedModel, bits: int, progress: Progress) -> Sketch:
 @stored_jit(static_argnums=3)
 def _sketch_rows(rows: Array, mean: Array, columns: Array, bits: int) -> tuple[Array, ...]:
     even = (rows - mean) / columns
-    top = 2 ** (bits - 1) - 1
-
-    def encode(scales: Array) -> Array:
-        return jnp.clip(jnp.round(even / scales[:, None]), -top - 1, top)
-
-    def error(scales: Array) -> Array:
-        return length(even - encode(scales) * scales[:, None])
-
-    scales = jnp.maximum(jnp.abs(even).max(1), 1e-30) / top
-    if bits == 4:
-        options = jnp.array(_INT4_CLIPS)[:, None] * scales
-        scales = jnp.take_along_axis(options, lax.map(error, options).argmin(0)[None], 0)[0]
-    codes = encode(scales).astype(jnp.int8)
+    scales = int4_scales(even) if bits == 4 else _peaks(even) / 127
+    codes = _encoded(even, scales, bits).astype(jnp.int8)
     wrong, unit = length(even - codes * scales[:, None]), rounding(rows.shape[1])
-    if bits == 4:
-        nibbles = lax.bitcast_convert_type(codes, jnp.uint8) & 15
-        codes = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-    return codes, scales, wrong + unit * (length(even) + wrong), unit * (length(rows) + length(mean))
+    radii, slack = wrong + unit * (length(even) + wrong), unit * (length(rows) + length(mean))
+    return packed(codes) if bits == 4 else codes, scales, radii, slack
+
+
+def int4_scales(rows: Array) -> Array:
+    """Returns for each row the one of a few scales that gives it the least error."""
+    options = jnp.array(_INT4_CLIPS)[:, None] * _peaks(rows) / 7
+    errors = lax.map(lambda scales: length(rows - _encoded(rows, scales, 4) * scales[:, None]), options)
+    return jnp.take_along_axis(options, errors.argmin(0)[None], 0)[0]
+
+
+def packed(codes: Array) -> Array:
+    nibbles = lax.bitcast_convert_type(codes, jnp.uint8) & 15
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+
+
+def _peaks(rows: Array) -> Array:
+    return jnp.maximum(jnp.abs(rows).max(1), 1e-30)
+
+
+def _encoded(rows: Array, scales: Array, bits: int) -> Array:
+    return jnp.clip(jnp.round(rows / scales[:, None]), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 def build_clusters(model: PagedModel, progress: Progress) -> Clusters:
@@ -130,13 +137,13 @@ def build_clusters(model: PagedModel, progress: Progress) -> Clusters:
     means = matrix.rows(jnp.arange(count) * (vocab // count), model.backend)
     for _ in progress(range(_LLOYD_ROUNDS)):
         sums, sizes = jnp.zeros((count, width)), jnp.zeros((count, 1))
-        for rows in _chunks(model):
+        for rows in chunks(model):
             members = _nearest(rows, means)
             sums, sizes = sums.at[members].add(rows), sizes.at[members].add(1)
         means = jnp.where(sizes > 0, sums / jnp.maximum(sizes, 1), means)
 
     radii, parts = jnp.zeros(count), []
-    for rows in _chunks(model):
+    for rows in chunks(model):
         parts.append(_nearest(rows, means))
         centres = means[parts[-1]]
         slack = rounding(width) * (length(rows) + length(centres))

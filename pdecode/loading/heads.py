@@ -1,11 +1,9 @@
 """`pdecode.certified_head`: builds a head's index, or restores a stored one."""
 
 import functools
-import math
-import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +14,20 @@ from pdecode import disk_cache
 from pdecode.checks import check_choice, check_integer, check_number
 from pdecode.devices import tracing
 from pdecode.errors import CheckpointError, SettingError
-from pdecode.head import CertifiedHead, DenseHead, Head
+from pdecode.head import CertifiedHead
 from pdecode.head.bounds import Bound, Clusters, Sketch
-from pdecode.head.index import build_clusters, build_sketch, fingerprint, shard_bound
+from pdecode.head.coarse import build_coarse, can_be_staged
+from pdecode.head.index import Progress, build_clusters, build_sketch, fingerprint, shard_bound
+from pdecode.head.timing import speed_ratio
 from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.storage import MANIFEST, Folder, Location, folder_at
 from pdecode.loading.stored import folders
-from pdecode.models import ForwardBatch, PagedModel, Placement, model_of, named_arrays
+from pdecode.models import PagedModel, Placement, model_of, named_arrays
 from pdecode.progress import track
-from pdecode.sampling import Draw, Sampler
-from pdecode.sampling.history import History
 
 _BUDGET_SHARE = {"int8": 64, "int4": 16, "clusters": 16}  # one row in this many may be scored before falling back
-_PROBE_TOKENS = 16
+_PROGRESS = functools.partial(track, description="Building the head's index")
+_COARSE = "coarse."  # begins the stored names of the int4 stage's arrays
 _SKETCH_LAYOUT = 2  # of those in the cache folder; a new one makes them anew
 
 
@@ -47,8 +46,8 @@ def certified_head(
 
     Args:
         lm: What `load` returns, or its `model`. Given traced weights, the index is built inside the caller's program.
-        bound: "int8" or "int4" bounds each row by a low-precision copy of it. "clusters" uses the paper's k-means
-            centroids and radii.
+        bound: "int8" or "int4" bounds each row by a low-precision copy of it. On a CPU, "int8" also gets a first stage
+            in int4 where that pays. "clusters" uses the paper's k-means centroids and radii.
         epsilon: 0 is exact. Above 0, a sampled step may also pass when the unscored tokens hold at most this much
             probability, which is then the most total variation lost before any cut-off.
         budget: The most rows to score. The default is 1/64 of the vocabulary for "int8", and otherwise 1/16.
@@ -78,27 +77,24 @@ def certified_head(
 
     stamp, folder = fingerprint(model), None if index is None else folder_at(index)
     if folder and MANIFEST in folder.names():
-        built = _restore(folder.fetch(), bound, model, np.asarray(stamp))
+        built, coarse = _restore(folder.fetch(), bound, model, np.asarray(stamp))
     else:
         if folder:
             folder.check_free()
-        progress: Any = iter if traced else functools.partial(track, description="Building the head's index")
-        built = (
-            build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
-        )
+        built = _build(model, bound, iter if traced else _PROGRESS)
+        staged = bound == "int8" and not tracing()
+        coarse = build_coarse(model.located(), cast(Sketch, built), _PROGRESS) if staged else None
         if folder:
-            _store(folder, bound, built, np.asarray(stamp))
-    head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab))
-    if (
-        measure
-        and not traced
-        and not tracing()
-        and model.config.autoregressive
-        and (ratio := _speed_ratio(model, head)) <= 1
-    ):
+            _store(folder, bound, built, coarse, np.asarray(stamp))
+    head = CertifiedHead(shard_bound(built, model), stamp, jnp.float32(epsilon), min(budget, vocab), coarse)
+    if measure and not tracing() and model.config.autoregressive and (ratio := speed_ratio(model, head)) <= 1:
         message = f"The certified head is not faster here: it runs at {ratio:.2f}x the speed of the dense head."
         warnings.warn(message, stacklevel=2)
     return head
+
+
+def _build(model: PagedModel, bound: str, progress: Progress) -> Bound:
+    return build_clusters(model, progress) if bound == "clusters" else build_sketch(model, int(bound[3:]), progress)
 
 
 def stored_head(lm: LanguageModel) -> CertifiedHead | None:
@@ -111,7 +107,7 @@ def stored_head(lm: LanguageModel) -> CertifiedHead | None:
 
 def build_default_head(lm: LanguageModel) -> CertifiedHead:
     """Builds that head. The cache folder keeps the last index of each checkpoint."""
-    arrays = jax.device_get(vars(certified_head(lm, measure=False).bound))
+    arrays = jax.device_get(named_arrays(_build(lm.model, "int8", _PROGRESS)))
     disk_cache.write(_sketch_path(lm), {"fingerprint": lm.head_fingerprint, **arrays})
     return _default_head(lm, Sketch(**arrays), lm.head_fingerprint)
 
@@ -138,8 +134,8 @@ def _usual_budget(vocab: int, bound: str) -> int:
     return round_up(max(vocab // _BUDGET_SHARE[bound], 1), 128)
 
 
-def _store(folder: Folder, bound: str, built: Bound, stamp: np.ndarray) -> None:
-    arrays = named_arrays(built)
+def _store(folder: Folder, bound: str, built: Bound, coarse: Sketch | None, stamp: np.ndarray) -> None:
+    arrays = named_arrays(built) | {_COARSE + name: x for name, x in (vars(coarse) if coarse else {}).items()}
     layout = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
     facts = {"bound": bound, "fingerprint": stamp.tolist(), "arrays": layout}
     try:
@@ -150,7 +146,7 @@ def _store(folder: Folder, bound: str, built: Bound, stamp: np.ndarray) -> None:
             raise
 
 
-def _restore(folder: Path, bound: str, model: PagedModel, stamp: np.ndarray) -> Bound:
+def _restore(folder: Path, bound: str, model: PagedModel, stamp: np.ndarray) -> tuple[Bound, Sketch | None]:
     folders.verify(folder, "head index")
     with folders.reading(folder, "head index") as manifest:
         if manifest["fingerprint"] != stamp.tolist():
@@ -159,31 +155,7 @@ def _restore(folder: Path, bound: str, model: PagedModel, stamp: np.ndarray) -> 
             raise CheckpointError(f"The index in {folder} holds the {manifest['bound']} bound, not the {bound} one.")
         everywhere = Placement.of(model, "float32").array(()).sharding or model.anchor.sharding
         targets = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in manifest["arrays"].items()}
-        return (Clusters if bound == "clusters" else Sketch)(**folders.read_arrays(folder, targets))
-
-
-@jax.jit
-def greedy_tokens(model: PagedModel, head: Head, hidden: jax.Array) -> jax.Array:
-    """Runs the head alone, one token at a time, on hidden states [n, E]."""
-    position, banned = jnp.zeros(1, jnp.int32), jnp.zeros((1, 0), jnp.int32)
-    draw = Draw(Sampler.greedy(1), position, History.empty(1), banned, model.config.vocab_size, wide=model.device.wide)
-
-    def token(h: jax.Array) -> jax.Array:
-        estimates = head.scan(model, h[None], draw.sampler)[0]
-        return head.pick(model, h, estimates, draw, lambda _: jnp.ones(1, bool))[0].token[0]
-
-    return jax.lax.map(token, hidden[:, None])
-
-
-def _speed_ratio(model: PagedModel, head: CertifiedHead) -> float:
-    model = model.located()
-    tokens = jnp.arange(_PROBE_TOKENS)[None] * 37 % model.config.vocab_size
-    batch = ForwardBatch.chain(tokens, jnp.zeros(1, jnp.int32))
-    hidden = jax.jit(lambda model: model.forward(None, batch)[0][0])(model)
-    best = [math.inf, math.inf]
-    for _ in range(4):
-        for which, candidate in enumerate((DenseHead(), head)):
-            start = time.perf_counter()
-            greedy_tokens(model, candidate, hidden).block_until_ready()
-            best[which] = min(best[which], time.perf_counter() - start)
-    return best[0] / best[1]
+        arrays = folders.read_arrays(folder, targets)
+        coarse = {name.removeprefix(_COARSE): arrays.pop(name) for name in targets if name.startswith(_COARSE)}
+        built = (Clusters if bound == "clusters" else Sketch)(**arrays)
+        return built, Sketch(**coarse) if coarse and can_be_staged(model.located()) else None

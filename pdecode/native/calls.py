@@ -60,6 +60,11 @@ def matmul(x: Array, matrices: Sequence[Weights]) -> list[Array]:
     return _call("matmul", shapes, _floats(x), *map(_checked, matrices))
 
 
+def sketch_product(x: Array, codes: Array, scales: Array) -> Array:
+    """`x` holds whole numbers under 2**15 in size, whose sizes add up to less than 2**24 in each row."""
+    return _call("sketch_product", [(len(x), len(codes))], _floats(x), _checked((codes, scales, None, None)))[0]
+
+
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:
     return _call("chosen_rows", [ids.shape], _floats(x), (weight, None, None, None), ids, counts)[0]
 
@@ -85,11 +90,16 @@ def totals(x: Array, of: str) -> Array:
     return _call("totals", [(*x.shape[:-1], 1)], _floats(x), terms=np.int32(_TERMS.index(of)))[0]
 
 
-def contenders(centres: Array, factors: Array, radii: Array, slack: Array, slots: int) -> tuple[Array, Array]:
-    """Returns the ids [B, slots] and the number [B] of the tokens that may have the largest logit. See kernels.h."""
-    shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((len(centres), slots), (len(centres),))]
-    ids, counts = _call("contenders", shapes, _floats(centres, factors, radii, slack))
-    return ids, counts
+def contenders(
+    x: Array, weight: Array, bounds: Sequence[Array], noise: Sequence[Array], ranks: Array, slots: int
+) -> list[Array]:
+    """Returns the ids [B, slots] of the tokens that may have the best scores, their number, and the logits computed.
+
+    `bounds` are the centres and their margins. `noise` has the temperatures, margins and salts of kernels.h's `Search`.
+    """
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((len(x), slots), (len(x),), (len(x),))]
+    operands = _floats(x, *bounds, *noise[:2]), noise[2:], _integers(ranks), (weight, None, None, None)
+    return _call("contenders", shapes, operands)
 
 
 def attention(inputs: Inputs, window: int | None, sinks: Array | None = None, cap: float | None = None) -> Array:

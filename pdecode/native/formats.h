@@ -58,9 +58,21 @@ struct Int8 : Format<8, 4, false> {
   static INLINE Floats Widen(const char* span, int part) { return AsFloats(LoadBytes(span + kLanes * part)); }
 };
 
-// The head's sketch: two's complement, the even column in the low half of a byte.
-struct Int4 : Format<4, 8, true> {
-  static INLINE Floats Widen(const char* span, int part) { return AsFloats((Ints)(Load(span) << (28 - 4 * part)) >> 28); }
+// The head's sketches: two's complement, with an even column in the low half of a byte. x holds whole numbers of 16 bits,
+// two to a lane, and so small in all that no sum overflows. The sums are integers.
+template <int Bits>
+struct Sketch {
+  static constexpr int kParts = 16 / Bits, kSpan = 2 * kParts * kLanes, kSpanBytes = 4 * kLanes;
+
+  static INLINE Floats Widen(const char* span, int part) { return (Floats)((Shorts)Load(span) << (16 - Bits * (part + 1)) >> (16 - Bits)); }
+  static INLINE Floats Accumulate(Floats weights, Floats x, Floats sum) { return (Floats)DotShorts((Shorts)weights, (Shorts)x, (Ints)sum); }
+
+  static INLINE void Arrange(const float* span, Floats* to) {
+    Floats columns[2 * kParts];
+    Format<Bits, 2 * kParts, true>::Arrange(span, columns);
+    auto whole = [&](int part) { return (Words)__builtin_convertvector(columns[part], Ints); };
+    UNROLL for (int part = 0; part < kParts; ++part) to[part] = (Floats)(whole(part) & 0xFFFF | whole(kParts + part) << 16);
+  }
 };
 
 }  // namespace matmul

@@ -21,7 +21,7 @@ struct Call {
   ffi::Dictionary attributes;
   Pool pool;
   size_t taken = 0, given = 0;
-  Kind bfloat16 = kBfloat16;
+  Kind bfloat16 = kBfloat16, int8 = kInt8;
 
   ffi::AnyBuffer Next() { return *operands.get<ffi::AnyBuffer>(taken++); }
   ffi::AnyBuffer NextResult() { return **results.get<ffi::AnyBuffer>(given++); }
@@ -42,8 +42,8 @@ struct Call {
     m.groups = scales.dimensions().size() == 2 ? scales.dimensions()[1] : 0;
     m.scale_type = scales.element_type() == ffi::BF16 ? kScaleBfloat16 : scales.element_type() == ffi::F16 ? kScaleFloat16 : kScaleFloat32;
     auto own = [&](int64_t group_bytes) { return m.scale_type == kScaleBfloat16 && !m.zeros && row_bytes == m.groups * group_bytes; };
-    m.kind = type == ffi::S8         ? !m.groups ? kInt8 : own(64) ? kGroupedInt8 : kCodedInt8
-             : type == ffi::U8       ? !m.groups ? kInt4 : own(16) ? kGroupedInt4 : kCodedInt4
+    m.kind = type == ffi::S8         ? !m.groups ? int8 : own(64) ? kGroupedInt8 : kCodedInt8
+             : type == ffi::U8       ? !m.groups ? kSketchInt4 : own(16) ? kGroupedInt4 : kCodedInt4
              : type == ffi::U16      ? kCodedFp4
              : type == ffi::F8E4M3FN ? kCodedFp8
              : type == ffi::BF16     ? bfloat16 : kFloat32;
@@ -96,11 +96,21 @@ void Matmul(Call& call) {
   Project(call.pool, x, matrices.data(), results.data(), matrices.size());
 }
 
+void SketchProduct(Call& call) {
+  call.int8 = kSketchInt8;
+  Matmul(call);
+}
+
 void ChosenRows(Call& call) {
   const Rows x = call.NextRows();
   const Matrix matrix = call.NextMatrix();
   const ffi::AnyBuffer ids = call.Next(), counts = call.Next();
-  ProjectChosen(x, matrix, Data<int32_t>(ids), Data<int32_t>(counts), ids.dimensions()[1], Data<float>(call.NextResult()));
+  const int64_t slots = ids.dimensions()[1];
+  float* const result = Data<float>(call.NextResult());
+  std::fill_n(result, x.count * slots, 0.0f);
+  for (int64_t row = 0; row < x.count; ++row)
+    ProjectChosen(call.pool, x[row], x.width, matrix, Data<int32_t>(ids) + row * slots,
+                  std::min<int64_t>(Data<int32_t>(counts)[row], slots), result + row * slots);
 }
 
 void TakeRows(Call& call) {
@@ -133,10 +143,11 @@ void Totalling(Call& call) {
 }
 
 void Contending(Call& call) {
-  const Rows centres = call.NextRows(), factors = call.NextRows();
-  const float *radii = Data<float>(call.Next()), *slack = Data<float>(call.Next());
+  auto next = [&] { return Data<float>(call.Next()); };
+  const Search search{call.NextRows(), call.NextRows(), call.NextRows(), next(), next(), next(), next(),
+                      Data<uint32_t>(call.Next()), Data<uint32_t>(call.Next()), Data<int32_t>(call.Next()), call.NextMatrix()};
   const ffi::AnyBuffer ids = call.NextResult(), counts = call.NextResult();
-  Contenders(centres, radii, slack, factors, ids.dimensions().back(), Data<int32_t>(ids), Data<int32_t>(counts));
+  Contenders(call.pool, search, ids.dimensions().back(), Data<int32_t>(ids), Data<int32_t>(counts), Data<int32_t>(call.NextResult()));
 }
 
 void Attention(Call& call) {
@@ -207,6 +218,7 @@ using Body = decltype(&Run<Matmul>);
 
 #pragma GCC visibility push(default)
 HANDLER(matmul, Matmul);
+HANDLER(sketch_product, SketchProduct);
 HANDLER(chosen_rows, ChosenRows);
 HANDLER(take_rows, TakeRows);
 HANDLER(set_rows, SetRows);

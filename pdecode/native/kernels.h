@@ -11,8 +11,8 @@ struct Pool {
   std::function<void(void (*)())> schedule;
 };
 
-// How a row of weights is stored; see formats.h for the first five, integers.h for the next two, and codes.h.
-enum Kind { kFloat32, kBfloat16, kBfloat16Pairs, kInt8, kInt4, kGroupedInt8, kGroupedInt4, kCodedInt8, kCodedFp8, kCodedInt4, kCodedFp4 };
+// How a row of weights is stored; see formats.h for the first six, integers.h for the next two, and codes.h.
+enum Kind { kFloat32, kBfloat16, kBfloat16Pairs, kInt8, kSketchInt8, kSketchInt4, kGroupedInt8, kGroupedInt4, kCodedInt8, kCodedFp8, kCodedInt4, kCodedFp4 };
 enum Precision { kFloat32Precision, kBfloat16Precision, kFp8Precision };
 enum ScaleType { kScaleFloat32, kScaleBfloat16, kScaleFloat16 };
 
@@ -39,17 +39,27 @@ struct Rows {
 // results[i] = x @ matrices[i].T, for matrices of one kind. A row of zeros costs nothing.
 void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count);
 
-// result[row, i] = x[row] . m[ids[row, i]] for i < counts[row], and 0 after: the same bits as Project gives.
-void ProjectChosen(Rows x, const Matrix& m, const int32_t* ids, const int32_t* counts, int64_t slots, float* result);
+// result[i] = x . m[ids[i]] for so many ids: the same bits as Project gives.
+void ProjectChosen(const Pool& pool, const float* x, int64_t width, const Matrix& m, const int32_t* ids, int64_t count, float* result);
 
 // Each row's k largest values and their places, largest and then earliest first. NaN counts as -infinity.
 // Of a row that is not `wanted`, only the first k are looked at.
 void TopK(Rows x, const bool* wanted, int64_t k, float* values, int32_t* ids);
 
-// The tokens whose upper bound reaches the largest lower one: how many for each row, and the first `slots` of them.
-// With a row's four factors, the bounds are centres + f0 +- (radii * f1 + slack * f2 + f3). If any is not finite, none.
-void Contenders(Rows centres, const float* radii, const float* slack, Rows factors, int64_t slots, int32_t* ids,
-                int32_t* counts);
+// The certified head's search. A token's score is its logit plus its noise. Its logit is x . head[token], and at most
+// centre + f0 + radius * f1 + slack * f2 + f3, with the row's four factors.
+struct Search {
+  Rows x, centres, factors;
+  const float *radii, *slack;
+  const float *temperatures, *margins;  // [rows], as are the next. The noise is Gumbel's, times the temperature.
+  const uint32_t *first_salts, *second_salts;
+  const int32_t* ranks;
+  Matrix head;
+};
+
+// Lists the tokens whose score is above its row's `rank`-th best, or within its margin and rounding of it. For each row it
+// gives the first `slots` of them, their number, and how many logits it computed. If a bound is not finite, it lists none.
+void Contenders(const Pool& pool, const Search& search, int64_t slots, int32_t* ids, int32_t* counts, int32_t* computed);
 
 // Each row's sum, the sum of its squares, or its log-sum-exp. None depends on the other rows.
 enum Terms { kValues, kSquares, kExponentials };

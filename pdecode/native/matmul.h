@@ -112,7 +112,8 @@ template <typename F, typename Order = F>
 constexpr Routines kRoutines = {F::kSpan, F::kSpanBytes, F::kParts, Arrange<Order>,
                                 {Tiles<F, 1>, Tiles<F, 2>, Tiles<F, 3>, Tiles<F, 4>, Tiles<F, 5>, Tiles<F, 6>}};
 // In the order of `Kind`. The coded kinds take only the arrangement from here, and the rounded ones only their room.
-constexpr Routines kKinds[] = {kRoutines<Float32>, kRoutines<Bfloat16>, kRoutines<Bfloat16Pairs>, kRoutines<Int8>, kRoutines<Int4>,
+constexpr Routines kKinds[] = {kRoutines<Float32>, kRoutines<Bfloat16>, kRoutines<Bfloat16Pairs>, kRoutines<Int8>,
+                               kRoutines<Sketch<8>>, kRoutines<Sketch<4>>,
                                kRoutines<Float32>, kRoutines<Float32>,  kRoutines<Float32>, kRoutines<Float32>,
                                kRoutines<Float32, Bfloat16>, kRoutines<Float32, Bfloat16>};
 
@@ -180,6 +181,8 @@ class Panel {
       f_.tiles[rows - 1](w_, first, count, x_.Strip(strip) + first * f_.vectors * rows, !step, prefetcher, sums);
     }
     if (steps && spans_ * f_.span < x_.width) AddRest(spans_, strip, sums);
+    for (int64_t out = 0; out < kPanel && (m_.kind == kSketchInt8 || m_.kind == kSketchInt4); ++out)
+      for (int n = 0; n < rows; ++n) sums[out][n] = AsFloats((Ints)sums[out][n]);
     for (int64_t out = 0; out < kPanel; out += kLanes)
       for (int n = 0; n < rows; ++n) Store(results + n * kPanel + out, SumEach<kRows>(sums[out] + n));
   }

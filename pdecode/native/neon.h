@@ -57,3 +57,8 @@ INLINE Ints DotBytes(const Words* weights, const int32_t* x, Ints sum) {
   }
   return sum;
 }
+
+INLINE Ints DotShorts(Shorts a, Shorts b, Ints sum) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return sum + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}

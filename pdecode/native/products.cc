@@ -63,18 +63,17 @@ void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* res
   Scatter(pool, input, places, x.count, matrices, results, count);
 }
 
-void ProjectChosen(Rows x, const Matrix& m, const int32_t* ids, const int32_t* counts, int64_t slots, float* result) {
-  const Input input(m.kind, 1, x.width);
-  std::fill_n(result, x.count * slots, 0.0f);
-  for (int64_t row = 0; row < x.count; ++row, ids += slots, result += slots) {
-    input.Set(0, x[row]);
-    for (int64_t at = 0, count = std::min<int64_t>(counts[row], slots); at < count; at += kPanel) {
-      const int64_t outs = std::min(kPanel, count - at);
-      float sums[kPanel];
-      matmul::Panel(m, input, [&](int64_t o) { return ids[at + std::min(o, outs - 1)]; }).Compute(0, x.width, {m.weights}, sums);
-      std::copy_n(sums, outs, result + at);
-    }
-  }
+void ProjectChosen(const Pool& pool, const float* x, int64_t width, const Matrix& m, const int32_t* ids, int64_t count, float* result) {
+  const Input input(m.kind, 1, width);
+  input.Set(0, x);
+  Team::Run(pool, matmul::Parts(count, kPanel), [&](int64_t panel) {
+    const int64_t first = panel * kPanel, outs = std::min(kPanel, count - first);
+    for (int64_t i = first; i < first + outs; ++i)  // The processor cannot foresee these rows.
+      for (int64_t at = 0; at < m.row_bytes; at += matmul::kLineBytes) __builtin_prefetch(m.weights + ids[i] * m.row_bytes + at);
+    float sums[kPanel];
+    matmul::Panel(m, input, [&](int64_t o) { return ids[first + std::min(o, outs - 1)]; }).Compute(0, width, {m.weights}, sums);
+    std::copy_n(sums, outs, result + first);
+  });
 }
 
 namespace layer {

@@ -16,6 +16,7 @@ constexpr int kLanes = 8, kRegisters = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
@@ -59,6 +60,8 @@ INLINE void LoadColumns(Row row, Floats* columns);
 // values of i. No byte of x is -128. Weights of 4 bits are unsigned, and those of 8 have had `kByteOffset` added.
 template <int Bits>
 INLINE Ints DotBytes(const Words* weights, const int32_t* x, Ints sum);
+// Adds to each lane of `sum` the products of its two halves in a and b.
+INLINE Ints DotShorts(Shorts a, Shorts b, Ints sum);
 // Clears a multiple of four aligned floats without reading them into the caches.
 inline void StreamZeros(float* to, int64_t count);
 // One turn of a loop that waits.

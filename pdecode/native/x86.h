@@ -100,6 +100,11 @@ INLINE Floats MultiplyAddPairs(Floats a, Floats b, Floats sum) {
 // Only AMD's cores are known to do that at the rate of MultiplyAdd.
 inline bool FastPairs() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 
+INLINE Ints DotShorts(Shorts a, Shorts b, Ints sum) {
+  asm volatile("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 // x86 multiplies unsigned bytes by signed ones. With VNNI, a signed weight is made unsigned by adding 128.
 constexpr int kByteOffset = 128;
 
@@ -109,6 +114,8 @@ INLINE Ints DotBytes(const Words* weights, const int32_t* x, Ints sum) {
   return sum;
 }
 #else
+INLINE Ints DotShorts(Shorts a, Shorts b, Ints sum) { return sum + (Ints)WIDEST(madd_epi16)((Register)a, (Register)b); }
+
 constexpr int kByteOffset = 0;
 
 // Without it, pairs of products are added in 16 bits. Those hold all the pairs of half bytes, but only one of whole ones.

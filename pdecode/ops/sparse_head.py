@@ -52,9 +52,19 @@ def _rows_sample(rows: int, dtype: Any, weight: Array, slots: int, columns: int)
 SKETCH_PRODUCT = _operation(reference.sketch_product, _sketch_sample)
 SKETCH_BOUNDS = _operation(reference.sketch_bounds, _bounds_sample)
 CHOSEN_ROWS = _operation(reference.chosen_rows, _rows_sample)
-# This fuses the bounds with the search for the tokens that may have the largest logit. Its kernels take the centres
-# and the margins, with the setting `slots`, and return those tokens' ids and their number.
+# This fuses the bounds with the search for the best tokens, and computes logits only where the bounds leave doubt. Its
+# kernels take and return what `native.calls.contenders` does.
 CONTENDERS = Operation()
+
+
+def rounding_step(x: Array) -> Array:
+    """Returns [..., 1], a step to whose multiples a kernel may round `x` [..., E] before it multiplies by a sketch.
+
+    Those multiples fit in 16 bits, and their products with a row of bytes in 32.
+    """
+    sizes = jnp.abs(x.astype(jnp.float32))
+    by_largest, by_all = sizes.max(-1, keepdims=True) / 32000, sizes.sum(-1, keepdims=True) / 16e6
+    return jnp.maximum(jnp.maximum(by_largest, by_all), 1e-35)
 
 
 def _split(x: Array, codes: Array) -> tuple[sharding.AnyMesh | None, str | None, tuple[int, int]]:

@@ -25,11 +25,16 @@ def mix(x: Any) -> Any:
     return x ^ (x >> 16)
 
 
-def hashed(keys: Array, positions: Array, ids: Array) -> Array:
-    """Returns uint32 for keys [..., 2], positions [...] and ids [..., n]."""
+def salts(keys: Array, positions: Array) -> tuple[Array, Array]:
+    """Returns the part of `hashed` that is the same for all ids. native/search.cc can go on from it."""
     first = mix(keys[..., 1] + np.uint32(0x9E3779B9))
     second = mix(keys[..., 0] ^ mix(first ^ mix(positions.astype(jnp.uint32) + np.uint32(0x7F4A7C15))))
-    first = mix(first + second)
+    return mix(first + second), second
+
+
+def hashed(keys: Array, positions: Array, ids: Array) -> Array:
+    """Returns uint32 for keys [..., 2], positions [...] and ids [..., n]."""
+    first, second = salts(keys, positions)
     return mix(mix(mix(ids.astype(jnp.uint32)) ^ first[..., None]) + second[..., None])
 
 

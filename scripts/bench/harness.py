@@ -40,6 +40,7 @@ EVERYDAY = (  # Nothing was tuned on these.
 )
 _MODULES = (
     "speed",
+    "head",
     "loads",
     "interfaces",
     "quality",

@@ -5,12 +5,10 @@ import dataclasses
 import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from harness import EVERYDAY, LARGER, LARGEST, OURS, SMALL, THEIRS, Bench, benchmark, encoded, figure, print_table
 from peers import DTYPES, LlamaCpp, LlamaServer, Run, Transformers, write_gguf
 
@@ -21,9 +19,6 @@ from pdecode.bench.steps import bandwidth_probe, best_seconds, bytes_per_pass
 from pdecode.clock import timed
 from pdecode.decoding.drafting import growth
 from pdecode.decoding.drafting.guesses import SUFFIX
-from pdecode.head import DenseHead
-from pdecode.loading.heads import greedy_tokens
-from pdecode.models import ForwardBatch, Transformer, bytes_per_device
 
 Racer = Callable[[list[int], int], Run]
 PLAIN = "pdecode, plain"
@@ -208,48 +203,6 @@ def batch(bench: Bench, every: int = 1, dtype: str = "float32") -> None:
     rates = {name: rate(*entrant) for name, entrant in entrants.items()}
     rows = [(name, own, f"{rates['pdecode'] / own:.2f}x") for name, own in rates.items()]
     print_table([f"{len(prompts)} prompts", "new tokens/s, prefill included", "pdecode over it"], rows)
-
-
-@benchmark
-def head(bench: Bench) -> None:
-    """The certified head against the dense one: in a whole greedy decode, and alone."""
-    lm = bench.load()
-    model, name, room = lm.model, lm.name, lm.model.config.max_model_len - 96
-    prompts = [tokens[-room:] for tokens in encoded(lm, (prompt[-3 * room :] for prompt in bench.prompts()))]
-    heads = {
-        bound: pdecode.certified_head(lm, bound, measure=False) for bound in bench.some(("int8", "int4", "clusters"))
-    }
-    options = {"method": pdecode.Autoregressive(), "max_new_tokens": bench.size(96, 8)}
-    entrants = {"dense": Entrant(lm, **options), "certified": Entrant(lm, head=heads["int8"], **options)}
-    dense, certified = compare(entrants, prompts).values()
-    stats = [result.stats for result in entrants["certified"].measurement.results]
-    weights = [s.new_tokens for s in stats]
-    print(
-        f"{name}: {certified['matched']}/{len(prompts)} outputs equal; "
-        f"rows {np.average([s.head_rows_share or 0 for s in stats], weights=weights):.4%}, "
-        f"fallbacks {np.average([s.head_fallback_rate for s in stats], weights=weights):.2%}; "
-        f"whole decode {certified['tokens_per_second'] / dense['tokens_per_second']:.2f}x; "
-        f"the head is {bytes_per_device(model.output) / bytes_per_pass(model):.0%} of the bytes per pass"
-    )
-
-    text = np.array([prompts[0] + entrants["dense"].measurement.results[0].tokens])
-    hidden = jax.jit(Transformer.forward)(model, None, ForwardBatch.chain(text, np.zeros(1, np.int32)))[0][0, -48:]
-    # Between two tokens the layers' weights push the head out of the processor's cache, so this does too.
-    flush, junk = jax.jit(lambda x: x.sum()), jax.device_put(np.ones(2**25, np.float32))
-    everyone = {"dense": DenseHead(), **heads}
-    times: dict[str, list[float]] = {bound: [] for bound in everyone}
-    for state in np.asarray(hidden):
-        for bound, head in everyone.items():
-            flush(junk).block_until_ready()
-            start = time.perf_counter()
-            greedy_tokens(model.without_layers(), head, state[None]).block_until_ready()
-            times[bound].append(time.perf_counter() - start)
-    best, rows = np.asarray(model.logits(hidden)).max(1, keepdims=True), []
-    for bound, head in heads.items():
-        share = (np.asarray(head.bounds(model, hidden)[1]) >= best).mean()
-        ratio = statistics.median(times["dense"]) / statistics.median(times[bound])
-        rows.append((bound, f"{share:.3%}", f"{ratio:.2f}x", f"{bytes_per_device(head.bound) / 1e6:.1f} MB"))
-    print_table(["bound", "rows whose bound reaches the best logit", "head alone", "index"], rows)
 
 
 def growth_microseconds(lm: pdecode.LanguageModel, tokens: list[int], width: int) -> str:

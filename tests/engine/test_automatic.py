@@ -14,9 +14,12 @@ from rich.console import Console
 import pdecode
 from pdecode import native, progress
 from pdecode.clock import timed
+from pdecode.decoding import tuning as passes
 from pdecode.decoding.drafting import priming
+from pdecode.devices import tuning
 from pdecode.engine import automatic, primed
 from pdecode.engine.extras import SHORT_CALL
+from pdecode.head.timing import seconds_by_head
 
 
 @pytest.fixture
@@ -98,7 +101,13 @@ def test_the_automatic_head_is_exact_and_follows_the_weights(lm, cache, monkeypa
     for penalty in (1.0, 1.5):
         result = pdecode.generate(lm, prompt, sampling=pdecode.Sampling(repetition_penalty=penalty), **options)
         assert result.tokens == oracle.greedy(prompt, 12, penalty) and result.stats.head_fallback_rate == 0
-    for needs_all in ({"sampling": pdecode.Sampling(2.0)}, {"logprobs": True}):
+    for sampling in (pdecode.Sampling(2.0), pdecode.Sampling(2.0, top_k=5, top_p=0.9, presence_penalty=0.5)):
+        ours, plain = (
+            pdecode.generate(lm, prompt, method=m, sampling=sampling, **options)
+            for m in (None, pdecode.Autoregressive())
+        )
+        assert ours.tokens == plain.tokens and ours.stats.head_fallback_rate == 0
+    for needs_all in ({"sampling": pdecode.Sampling(2.0, top_p=0.9)}, {"logprobs": True}):
         ours, plain = (
             pdecode.generate(lm, prompt, method=m, **needs_all, **options) for m in (None, pdecode.Autoregressive())
         )
@@ -123,3 +132,22 @@ def test_a_terminal_is_shown_that_it_compiles_and_only_then(lm, monkeypatch):
         with timed() as lap:
             assert list(pieces)[-1].result.tokens == oracle.greedy([5, 6], 12)
         assert not screen.getvalue() and not lap.compiling
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seconds, used", [(0.5, True), (0.95, False)])
+def test_an_accelerator_takes_the_head_where_it_is_timed_faster(lm, cache, monkeypatch, seconds, used):
+    def timed_so(*arguments):
+        return dict.fromkeys(seconds_by_head(*arguments), 1.0) | {"certified": seconds}
+
+    monkeypatch.setattr(automatic, "_SMALLEST_HEAD", 0)
+    monkeypatch.setattr(automatic, "seconds_by_head", timed_so)
+    monkeypatch.setattr(tuning, "_known", {})
+    monkeypatch.setenv("PDECODE_PRIME", "off")
+    lm = tiny.on_device(lm.replace(model=lm.model.replace(kernels="xla")), present=True, wide=True, ridge=300.0)
+    monkeypatch.setattr(passes, "seconds_by_width", lambda _: None)
+    result = pdecode.generate(
+        lm, [5, 9, 4], max_new_tokens=SHORT_CALL + 1, stop_tokens=[], memory=pdecode.DraftMemory()
+    )
+    assert result.tokens == oracle.greedy([5, 9, 4], SHORT_CALL + 1)
+    assert (result.stats.head_fallback_rate is not None) == used

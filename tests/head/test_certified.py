@@ -7,7 +7,8 @@ import tiny
 from marks import slow
 
 import pdecode
-from pdecode import Sampling, certified_head, generate
+from pdecode import Sampling, certified_head, generate, native
+from pdecode.head import coarse
 from pdecode.loading import heads
 
 BOUNDS = ["int8", "int4", "clusters"]
@@ -102,6 +103,37 @@ def test_the_dense_heads_tokens(lm, bound):
         assert min(rates) == 1
 
 
+@pytest.fixture
+def staged(monkeypatch):
+    """Keeps the int4 stage, however little it rules out."""
+    if not native.available():
+        pytest.skip(native.status().detail)
+    monkeypatch.setattr(coarse, "_MOST_IN_DOUBT", 1.0)
+
+
+def test_the_int4_stage_bounds_every_logit_and_is_tightest_on_typical_states(lm, staged):
+    for seed in range(3):
+        model, hidden, _ = awkward(lm, seed)
+        model = model.replace(head=model.head.replace(bias=None))
+        head, typical = certified_head(model, measure=False), coarse.typical_states(model)[1]
+        hidden = np.concatenate([hidden, 1e3 * head.coarse.directions[:4] / head.coarse.columns, typical])
+        low, high = head.replace(bound=head.coarse).bounds(model, hidden)
+        truth, dense = np.float64(hidden) @ np.float64(model.head.weight).T, model.logits(hidden)
+        assert (low <= np.minimum(truth, dense)).all() and (high >= np.maximum(truth, dense)).all()
+        plain = np.diff(certified_head(model, "int4", measure=False).bounds(model, typical), axis=0)
+        assert (high - low)[-len(typical) :].mean() < 0.9 * plain.mean()
+
+
+def test_the_int4_stage_gives_the_dense_heads_tokens_and_is_stored(lm, staged, tmp_path):
+    built, head = (certified_head(lm, index=tmp_path / "index", measure=False) for _ in range(2))
+    jax.tree.map(np.testing.assert_array_equal, built, head)
+    assert head.coarse is not None
+    options = {"method": pdecode.Autoregressive(), "max_new_tokens": 60, "stop_tokens": [], "seed": 1}
+    for row, sampling in enumerate(SAMPLINGS):
+        ours, dense = (generate(lm, [5, 6], head=h, sampling=sampling, **options) for h in (head, None))
+        assert ours.tokens == dense.tokens and (row > 3 or ours.stats.head_fallback_rate == 0)
+
+
 @pytest.mark.full
 def test_epsilon_trades_exactness_for_fewer_fallbacks(lm):
     options = {
@@ -150,7 +182,7 @@ def test_in_traced_code_the_sketch_follows_the_weights(lm):
 
 
 def test_it_says_when_it_is_not_faster(lm, monkeypatch):
-    assert heads._speed_ratio(lm.model, certified_head(lm, measure=False)) > 0
-    monkeypatch.setattr(heads, "_speed_ratio", lambda *_: 0.8)
+    assert heads.speed_ratio(lm.model, certified_head(lm, measure=False)) > 0
+    monkeypatch.setattr(heads, "speed_ratio", lambda *_: 0.8)
     with pytest.warns(UserWarning, match="not faster here.*0.80x"):
         certified_head(lm)

@@ -17,22 +17,22 @@ from pdecode.models import ForwardBatch
 from pdecode.models.adapter import Adaptation
 from pdecode.models.cache.pool import PagePool
 from pdecode.native import calls
-from pdecode.ops import Backend, Weights
+from pdecode.ops import Backend, Weights, sparse_head
 from pdecode.ops.matmul import matmul
 from pdecode.ops.scatter import set_rows
+from pdecode.sampling import noise
 
 pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().detail)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("rows, width", [(1, 2), (2, 34), (3, 70), (6, 128), (9, 66), (67, 202), (5, 2002)])
 def test_products(rows, width, dtype):
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows, width)).astype(np.float32)
     x[1:-1:3], x[:-1:2, 0] = 0, 0  # rows of zeros are left out; these others are not
     values = [rng.integers(-8, 8, (outs, width)) for outs in (1, 37, 130)]
-    weights = [v[:, 0::2] % 16 + v[:, 1::2] % 16 * 16 if dtype == "uint8" else v for v in values]
-    weights = [jnp.asarray(weight, dtype) for weight in weights]
+    weights = [jnp.asarray(value, dtype) for value in values]
     products = calls.matmul(x, [*map(Weights, weights)])
     for product, value in zip(products, values):
         np.testing.assert_allclose(product, np.float64(x) @ value.T, atol=2e-4)
@@ -115,19 +115,39 @@ def test_top_k(size, k):
     np.testing.assert_equal(jax.device_get(calls.top_k(values, k)), (np.take_along_axis(clean, ids, -1), ids))
 
 
-@pytest.mark.parametrize("size", [3, 16, 333])
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows, width", [(1, 2), (2, 34), (3, 70), (7, 576), (5, 8190)])
+def test_a_sketchs_product_moves_no_input_by_more_than_half_a_step(rows, width, bits):
+    rng, top = np.random.default_rng(rows), 2 ** (bits - 1)
+    x, codes = np.float32(rng.normal(size=(rows, width))), rng.integers(-top, top, (70, width))
+    x[-1], codes[0] = 3.0, -top  # Their products add up to the most that they can.
+    stored = np.int8(codes) if bits == 8 else np.uint8(codes[:, 0::2] % 16 + codes[:, 1::2] % 16 * 16)
+    scales, step = np.float32(rng.random(70)), np.float32(sparse_head.rounding_step(x))
+    ours = sparse_head.sketch_product(x, stored, scales, Backend("native", Device.default()))
+    allowed = (0.51 * step + 1e-6) * np.abs(codes).sum(1) * scales
+    assert (np.abs(ours - np.float64(x) @ codes.T * scales) <= allowed).all() and step.max() < 2e-3
+
+
+@pytest.mark.parametrize("size", [3, 16, 333, 5000])
 def test_contenders(size):
     """Whole numbers, so that nothing is rounded and bounds meet exactly."""
-    rng = np.random.default_rng(size)
-    centres, radii, slack = np.float32(rng.integers(-90, -10, (5, size))), *np.float32(rng.integers(0, 3, (2, size)))
-    factors = np.float32(rng.integers(0, 4, (5, 4)))
-    centres[3, -1], centres[4, 0] = np.nan, np.inf
-    ids, counts = calls.contenders(centres, factors, radii, slack, 6)
-    for row, (_, a, b, c) in enumerate(factors[:3]):
-        errors = radii * a + slack * b + c
-        expected = np.flatnonzero(centres[row] + errors >= (centres[row] - errors).max())
+    rng, rows = np.random.default_rng(size), 40
+    x, weight = np.float32(rng.integers(-2, 3, (rows, 6))), np.float32(rng.integers(-3, 4, (size, 6)))
+    (radii, slack), factors = np.float32(rng.integers(0, 3, (2, size))), np.float32(rng.integers(0, 3, (rows, 4)))
+    errors = radii * factors[:, 1:2] + slack * factors[:, 2:3] + factors[:, 3:]
+    centres = np.float32(x @ weight.T - factors[:, :1] + rng.integers(-1, 2, errors.shape) * errors)
+    centres[-2, -1], centres[-1, 0] = np.nan, np.inf
+    temperatures, ranks = np.float32(rng.choice([0, 0.7, 9], rows)), rng.integers(1, 4, rows)
+    keys, positions = rng.integers(0, 2**32, (rows, 2), np.uint32), np.arange(rows)
+    drawn = temperatures, 1e-3 * temperatures, *noise.salts(keys, positions)
+    ids, counts, computed = jax.device_get(
+        calls.contenders(x, weight, (centres, factors, radii, slack), drawn, ranks, 6)
+    )
+    scores = x @ weight.T + temperatures[:, None] * np.float32(noise.gumbel(keys, positions, np.arange(size)))
+    for row in range(rows - 2):
+        expected = np.flatnonzero(scores[row] >= np.sort(scores[row])[-ranks[row]] - 1e-3 * temperatures[row])
         assert counts[row] == len(expected) and ids[row, : len(expected)].tolist() == expected[:6].tolist()
-    assert not counts[3:].any()
+    assert not counts[-2:].any() and (size < 100 or computed.mean() < size / 4)
 
 
 @pytest.mark.parametrize("gated, dtype", [(True, "bfloat16"), (False, "float32")])

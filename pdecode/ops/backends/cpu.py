@@ -28,7 +28,7 @@ def _offer(operation: Operation, run: Callable, supports: Callable = Kernel.supp
 
 def _readable(matrices: Sequence[Weights], dtype: Any) -> bool:
     """Returns whether the kernels can read them all, and widening them to the arithmetic's type would round nothing."""
-    types = "bfloat16", "int8", "uint8", jnp.dtype(dtype).name
+    types = "bfloat16", "int8", jnp.dtype(dtype).name
     by_groups = [matrix.grouped or matrix.values.dtype == jnp.float8_e4m3fn for matrix in matrices]
     pairs = zip(matrices, by_groups)
     return all(x.group % _LEAST_GROUP == 0 if grouped else x.values.dtype.name in types for x, grouped in pairs)
@@ -90,7 +90,12 @@ def _can_run_experts(dtype: Any, _: Any, matrices: Sequence[Weights], count: int
     return _readable(matrices, dtype) and matrices[0].kind == matrices[1].kind
 
 
-def _can_choose_rows(x: Array, weight: Array, _: Array) -> bool:
+def _sketch_product(x: Array, codes: Array, scales: Array) -> Array:
+    step = sparse_head.rounding_step(x)
+    return calls.sketch_product(jnp.round(x / step), codes, scales) * step
+
+
+def _can_choose_rows(x: Array, weight: Array, *_: Any, **__: Any) -> bool:
     return weight.dtype.itemsize <= x.dtype.itemsize and weight.dtype != jnp.float16
 
 
@@ -107,8 +112,8 @@ _offer(topk.TOP_K, lambda values, wanted, k: calls.top_k(values, k, wanted))
 _offer(totals.TOTAL, calls.totals)
 _offer(delta_rule.DELTA_RULE, calls.delta_rule, optional=True)
 _offer(delta_rule.DELTA_COMMIT, calls.delta_commit, optional=True)
-_offer(sparse_head.SKETCH_PRODUCT, lambda x, codes, scales: calls.matmul(x, [Weights(codes, scales)])[0])
-_offer(sparse_head.CONTENDERS, calls.contenders)
+_offer(sparse_head.SKETCH_PRODUCT, _sketch_product)
+_offer(sparse_head.CONTENDERS, calls.contenders, _can_choose_rows, optional=True)
 _offer(sparse_head.CHOSEN_ROWS, calls.chosen_rows, _can_choose_rows)
 _offer(moe.MOE, lambda *operands, count: calls.experts(*operands), _can_run_experts)
 _offer(fused.FUSED_MLP, _fused_mlp, _can_fuse_mlp, optional=True)

@@ -1,4 +1,4 @@
-"""The head of the automatic choice: the certified one while all rows are greedy, and otherwise the dense one."""
+"""The head of the automatic choice: the certified one, but for passes in which a row needs every token's mass."""
 
 import functools
 
@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from pdecode.head.certified import CertifiedHead, Shortlist, or_dense
+from pdecode.head.certified import CertifiedHead, Shortlist, needs_masses, or_dense
 from pdecode.head.dense import Tally, Used
 from pdecode.models import PagedModel
 from pdecode.sampling import Draw, Logprobs, Pick, Sampler
 
 
-class GreedyHead(struct.PyTreeNode):
+class AutomaticHead(struct.PyTreeNode):
     certified: CertifiedHead
     stale: Array | bool = False  # whether its index is still to be built, or was built for other weights
 
@@ -24,7 +24,7 @@ class GreedyHead(struct.PyTreeNode):
 
     def pick(self, model: PagedModel, hidden: Array, estimates: Array, draw: Draw, used: Used) -> tuple[Pick, Tally]:
         def certified() -> tuple[Array, Shortlist]:
-            return self.certified.greedy(model, hidden, estimates, draw)
+            return self.certified.by_rank(model, hidden, estimates, draw)
 
         def nothing() -> tuple[Array, Shortlist]:
             ids, counts = jnp.zeros((len(hidden), self.certified.budget), jnp.int32), jnp.zeros(len(hidden), jnp.int32)
@@ -39,4 +39,4 @@ class GreedyHead(struct.PyTreeNode):
         return pick, Tally(*(part * ~dense for part in tally))
 
     def _needs_all(self, sampler: Sampler) -> Array:
-        return self.stale | jnp.any(sampler.random | (sampler.logprobs != Logprobs.NONE))
+        return self.stale | jnp.any(needs_masses(sampler) | (sampler.logprobs != Logprobs.NONE))
