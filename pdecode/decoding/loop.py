@@ -12,10 +12,11 @@ from jax import Array, lax
 from pallas_kernels.launch import power_of_two, round_up
 from pdecode import sharding
 from pdecode.checks import check_type
+from pdecode.decoding import widths
 from pdecode.decoding.method import Drafter, Method
 from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.methods.blocks import BlockMethod
-from pdecode.decoding.methods.choice import choose_method
+from pdecode.decoding.methods.choice import resolved
 from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tuning import graphs_for
@@ -88,7 +89,7 @@ class Decoder:
         if not isinstance(head, DenseHead | AutomaticHead | None):
             check_type("head", head, CertifiedHead, "pdecode.certified_head(lm)")
         model = model.located()
-        method = (choose_method(model, batch) if method is None else method).prepare(model)
+        method = resolved(method, model, batch)
         if isinstance(head, CertifiedHead):
             if isinstance(method, BlockMethod):
                 raise SettingError(
@@ -145,7 +146,9 @@ class Decoder:
         state, draft = self.method.open_pass(self.model, before)
         draft = draft.widened(self.method.forced_nodes(self.model, *draft.tokens.shape))
         with jax.named_scope("constrain"):
-            draft, states = state.device_masks.apply(state.rows, draft)
+            # An accelerator's tree is wide enough as it is, and would pay for each guess in launches.
+            priced = (widths.FORCED_PRICE, self.method.guesser(state)) if self.model.skips_padding else ()
+            draft, states = state.device_masks.apply(state.rows, draft, *priced)
             allowed = state.device_masks.allowed(states, self.model.config.vocab_size)
         state = self.method.close_pass(self.model, self.head, state, draft, allowed)
         masks, rows = before.device_masks.after(before.rows, state.rows)

@@ -8,6 +8,7 @@ from jax import Array
 
 from pdecode.checks import check_integer
 from pdecode.decoding import branches, widths
+from pdecode.decoding.drafting.guesses import Guesser
 from pdecode.decoding.prefill import Chunk
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Pass, Tree, Verdict, run_tree
@@ -148,6 +149,10 @@ class Drafter(Method):
             return 0
         return widths.affordable(model, batch, width)
 
+    def guesser(self, state: State) -> Guesser | None:
+        """Returns what guesses the tokens between two stretches of a constraint's forced text, if it can."""
+        return None
+
     def longest_commit(self, state: State) -> int:
         return jax.eval_shape(self._checked_draft, state).tokens.shape[1]
 
@@ -155,15 +160,20 @@ class Drafter(Method):
         return state, self._checked_draft(state)
 
     def close_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, allowed: Array | None) -> State:
-        seen = self.run_pass(model, head, state, draft, constrained=allowed is not None)
+        seen = self.run_pass(model, head, state, draft, allowed is not None, allowed)
         return self.accept(model, head, state, seen, allowed)
 
-    def run_pass(self, model: PagedModel, head: Head, state: State, draft: Tree, constrained: bool) -> Pass:
-        """Runs the model, which is the first part of `close_pass`. A `constrained` draft may have been widened."""
+    def run_pass(
+        self, model: PagedModel, head: Head, state: State, draft: Tree, constrained: bool, allowed: Array | None
+    ) -> Pass:
+        """Runs the model, which is the first part of `close_pass`. A `constrained` draft may have been widened.
+
+        Its masks are `allowed`, if they are known by now.
+        """
         (batch, width), budgets = draft.tokens.shape, self.token_budgets(model, len(draft.tokens))
         if constrained and (own := self.longest_commit(state)) < width:
             budgets = widths.with_forced(model, batch, budgets, own, width)
-        return run_tree(model, head, state, draft, self.layers_shown(model), budgets)
+        return run_tree(model, head, state, draft, self.layers_shown(model), budgets, allowed)
 
     def accept(self, model: PagedModel, head: Head, state: State, seen: Pass, allowed: Array | None) -> State:
         """Verifies the draft and learns from it, which is the rest of `close_pass`."""

@@ -19,7 +19,7 @@ from pdecode.head import Head
 from pdecode.models import Cache, ForwardBatch, PagedModel, at_places
 from pdecode.models.batch import Output
 from pdecode.models.flat import Section, flatten
-from pdecode.sampling import Sampler
+from pdecode.sampling import Logprobs, Sampler
 
 
 class Tree(NamedTuple):
@@ -96,6 +96,7 @@ class Pass(NamedTuple):
     estimates: Array  # [B, T, V] of the logits after each node; at a mask, of the token in its place
     new_kv: Any
     states: Array  # [B, T, n, E]
+    forced: Array | None = None  # [B, T] as in a `Verdict`
 
 
 class Verdict(NamedTuple):
@@ -108,6 +109,8 @@ class Verdict(NamedTuple):
         last: [B] holds the deepest accepted node. The row's newest token follows it.
         before: The rows as they were when the tree was proposed.
         states: [B, T, n, E] holds the residual stream after each of the drafter's `target_layers`.
+        forced: [B, T] holds the only token that a constraint allows after a node, if its logits were therefore not
+            computed and its estimates are zeros; and otherwise -1. It is None where no logits were left out.
     """
 
     tree: Tree
@@ -116,16 +119,18 @@ class Verdict(NamedTuple):
     last: Array
     before: Rows
     states: Array
+    forced: Array | None = None
 
     def within(self, width: int, lineage: Array) -> "Verdict":
         """Returns the verdict as if the tree had only its first `width` nodes."""
         path = path_to(self.last, lineage)
         places = jnp.arange(path.shape[1])
         own = (jnp.cumsum(path >= width, 1) == 0) & (places < at_places(lineage, self.last).sum(1, keepdims=True))
-        tree, *parts = jax.tree.map(lambda x: x[:, :width], (self.tree, self.estimates, self.hidden, self.states))
+        by_node = self.tree, self.estimates, self.hidden, self.states, self.forced
+        tree, estimates, hidden, states, forced = jax.tree.map(lambda x: x[:, :width], by_node)
         tree = tree._replace(parents=jnp.where(tree.parents < width, tree.parents, 0))
         last = at_places(path, own.sum(1) - 1).astype(self.last.dtype)
-        return Verdict(tree, parts[0], parts[1], last, self.before, parts[2])
+        return Verdict(tree, estimates, hidden, last, self.before, states, forced)
 
 
 def path_to(last: Array, lineage: Array) -> Array:
@@ -135,11 +140,18 @@ def path_to(last: Array, lineage: Array) -> Array:
 
 
 def run_tree(
-    model: PagedModel, head: Head, state: State, tree: Tree, layers: Sequence[int], budgets: Sequence[int] = ()
+    model: PagedModel,
+    head: Head,
+    state: State,
+    tree: Tree,
+    layers: Sequence[int],
+    budgets: Sequence[int] = (),
+    allowed: Array | None = None,
 ) -> Pass:
     """Runs a tree through the model.
 
     Given several token `budgets` for a shard, in rising order, it packs all rows' nodes into the first that holds them.
+    Where `allowed` [B, T, words] leaves one token, the CPU computes no logits. An accelerator would gain nothing.
     """
     lineage = tree.lineage()
     batch, shards = _forward_batch(model, state, tree, lineage), state.cache.shards
@@ -160,11 +172,30 @@ def run_tree(
 
     if branches.are_split(model, tree.tokens.shape[1]):
         return Pass(tree, lineage, *branches.run_split(look, model, head, state, batch))
+    if allowed is not None and model.skips_padding:
+        hidden, new_kv, states = model.forward(state.cache, batch, layers)
+        forced = _only_tokens(allowed, state.rows.sampler)
+        forced = forced if batch.slots is None else jnp.where(batch.slots, -1, forced)
+        estimates = head.scan(model, unless_forced(hidden, forced), state.rows.sampler)
+        return Pass(tree, lineage, hidden, estimates, new_kv, states, forced)
     if len(budgets) < 2:
         return Pass(tree, lineage, *run(tree.tokens.size))
     needed = batch.mask.any(2).reshape(shards, -1).sum(1).max()
     choice = (needed > jnp.array(budgets[:-1])).sum()
     return Pass(tree, lineage, *lax.switch(choice, [functools.partial(run, budget) for budget in budgets]))
+
+
+def unless_forced(hidden: Array, forced: Array | None) -> Array:
+    """Returns the states that the head is given. The CPU's kernels skip those that are zeros."""
+    return hidden if forced is None else jnp.where(forced[..., None] < 0, hidden, 0)
+
+
+def _only_tokens(allowed: Array, sampler: Sampler) -> Array:
+    """Returns [B, T], the token of each mask that allows just one, and otherwise -1. A score or a bias needs logits."""
+    sizes = lax.population_count(allowed).astype(jnp.int32)
+    places = 32 * jnp.arange(allowed.shape[-1]) + 31 - lax.clz(allowed).astype(jnp.int32)
+    plain = (sampler.logprobs == Logprobs.NONE) & ~sampler.biased
+    return jnp.where((sizes.sum(-1) == 1) & plain[:, None], (sizes * places).sum(-1), -1).astype(jnp.int32)
 
 
 def run_tree_beside(

@@ -14,10 +14,11 @@ from jax import Array, lax
 from pdecode import sharding
 from pdecode.decoding import branches
 from pdecode.decoding.state import Rows, State, Status
-from pdecode.decoding.tree import Pass, Tree, Verdict, path_to
+from pdecode.decoding.tree import Pass, Tree, Verdict, path_to, unless_forced
 from pdecode.head import Head, Tally
 from pdecode.models import PagedModel, at_places
 from pdecode.sampling import Draw, Pick
+from pdecode.sampling.scores import no_scores
 
 
 def verify(model: PagedModel, head: Head, state: State, seen: Pass, allowed: Array | None) -> tuple[State, Verdict]:
@@ -26,14 +27,15 @@ def verify(model: PagedModel, head: Head, state: State, seen: Pass, allowed: Arr
     split = branches.are_split(model, width)
     with jax.named_scope("verify"):
         walk = _walk_at_once if split or (before.wide and width > 1) else _walk_in_turn
-        rows, last = walk(model, head, before.count_pass(), seen, allowed)
+        given = seen._replace(hidden=unless_forced(seen.hidden, seen.forced))
+        rows, last = walk(model, head, before.count_pass(), given, allowed)
     counts = rows.lengths - before.lengths
     if split:
         new_kv, offsets = branches.along_path(model, seen.new_kv, path_to(last, seen.lineage), counts), None
     else:
         new_kv, offsets = seen.new_kv, jnp.where(at_places(seen.lineage, last), _depths(seen), width)
     cache = model.commit(state.cache, new_kv, counts, offsets)
-    verdict = Verdict(seen.tree, seen.estimates, seen.hidden, last, before, seen.states)
+    verdict = Verdict(seen.tree, seen.estimates, seen.hidden, last, before, seen.states, seen.forced)
     return state.replace(cache=cache, rows=rows), verdict
 
 
@@ -51,9 +53,20 @@ def _walk_in_turn(model: PagedModel, head: Head, rows: Rows, seen: Pass, allowed
 
     def descend(walk: tuple[Rows, Array, Array, Array]) -> tuple[Rows, Array, Array, Array]:
         rows, frontier, node, live = walk
-        by_node = seen.hidden, seen.estimates, allowed
-        hidden, estimates, mask = at_places(by_node, node) if width > 1 else jax.tree.map(lambda x: x[:, 0], by_node)
-        rows, token = extend(model, head, rows, hidden, estimates, mask, live)
+
+        def at_the_node(by_node: Any) -> Any:
+            return at_places(by_node, node) if width > 1 else jax.tree.map(lambda x: x[:, 0], by_node)
+
+        def picked() -> tuple[Rows, Array]:
+            hidden, estimates, mask = at_the_node((seen.hidden, seen.estimates, allowed))
+            return extend(model, head, rows, hidden, estimates, mask, live)
+
+        def given() -> tuple[Rows, Array]:
+            scores = no_scores((batch, 1), rows.sampler.room)
+            return rows.commit(forced[:, None], 1 * live, scores, rows.passes[:, None]), forced
+
+        forced = at_the_node(seen.forced)
+        rows, token = picked() if forced is None else lax.cond((live & (forced < 0)).any(), picked, given)
         frontier = _holds(seen.tree, token[:, None]) & jnp.take_along_axis(frontier, seen.tree.parents, 1, mode="clip")
         live &= rows.running & frontier.any(1)
         return rows, frontier, jnp.where(live, frontier.argmax(1).astype(jnp.int32), node), live

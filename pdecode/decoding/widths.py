@@ -21,6 +21,7 @@ _FREE_SLOWDOWN = 1.03
 _MOST_COMPILED = 3
 MOST_FORCED, _FORCED_SLOWDOWN = 16, 1.5
 _NEIGHBOURLY_SLOWDOWN = 1.05  # what one row's forced text may cost rows that have no constraint
+FORCED_PRICE = 0.5  # On a CPU, a node that a constraint adds must be accepted this often to pay for its arithmetic.
 _FORCED_IN_ALL, _FEWEST_FORCED = 32, 3
 
 
@@ -30,8 +31,8 @@ def slowdown(model: PagedModel, batch: int, width: float) -> float:
     return _cost(model, rows, width) / pass_cost(model, rows)
 
 
-def token_budgets(model: PagedModel, batch: int, width: int) -> tuple[int, ...]:
-    """Returns the tokens of a shard for which a pass is compiled, in rising order.
+def token_budgets(model: PagedModel, batch: int, width: int, always: int = 0) -> tuple[int, ...]:
+    """Returns the tokens of a shard for which a pass is compiled, in rising order. A row `always` has so many more.
 
     The last gives every row the whole `width`, and the first costs next to nothing over a plain pass.
     """
@@ -41,7 +42,7 @@ def token_budgets(model: PagedModel, batch: int, width: int) -> tuple[int, ...]:
             widths.insert(0, width // 2)
         else:
             widths.insert(0, max(w for w in range(1, widths[0]) if slowdown(model, batch, w) <= _FREE_SLOWDOWN))
-    return tuple(_rows_per_shard(model, batch) * own for own in widths)
+    return tuple(_rows_per_shard(model, batch) * (own + always) for own in widths)
 
 
 def with_forced(model: PagedModel, batch: int, budgets: tuple[int, ...], own: int, width: int) -> tuple[int, ...]:

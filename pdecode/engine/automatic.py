@@ -7,7 +7,7 @@ import numpy as np
 
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.method import Drafter
-from pdecode.decoding.methods.choice import narrowed_for
+from pdecode.decoding.methods.choice import follows_load, narrowed_for
 from pdecode.decoding.methods.recycling import Recycling
 from pdecode.devices import tuning
 from pdecode.engine.extras import Extras
@@ -36,7 +36,7 @@ def decoders_for(
     def for_load(size: int, busy: int | None) -> Decoder:
         """Returns the decoder for a batch size at which so many rows are typically `busy`."""
         own = widest
-        if options.method is None:
+        if follows_load(options.method):
             own = widest.replace(method=narrowed_for(widest.method, widest.model, busy and busy * shards))
         return with_its_head(lm, options, own, size * shards, extras)
 

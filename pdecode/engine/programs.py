@@ -249,10 +249,10 @@ def open_pass(decoder: Decoder, state: State, batch: Batch) -> tuple[State, Any,
 
 
 @Program
-def run_pass(decoder: Decoder, state: State, batch: Batch, tree: Tree) -> Pass:
+def run_pass(decoder: Decoder, state: State, batch: Batch, tree: Tree, allowed: Array | None) -> Pass:
     method: Any = decoder.method
     own = decoder.sharded(batch.decoding(state))
-    seen = method.run_pass(decoder.model, decoder.head, own, tree.rooted(own.rows.newest()), constrained=True)
+    seen = method.run_pass(decoder.model, decoder.head, own, tree.rooted(own.rows.newest()), True, allowed)
     return _placed(decoder.model, seen)
 
 

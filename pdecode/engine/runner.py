@@ -127,10 +127,10 @@ class Runner:
         self.state, draft, logits = programs.open_pass(decoder, self.state, step.batch)
         return draft, logits
 
-    def run_pass(self, step: Step, tree: Tree) -> Pass:
+    def run_pass(self, step: Step, tree: Tree, allowed: np.ndarray | None = None) -> Pass:
         """Runs the model on a tree, and on the prompts of a mixed step."""
         if not self.is_mixed(step.plan):
-            return programs.run_pass(step.decoder, self.state, step.batch, tree)
+            return programs.run_pass(step.decoder, self.state, step.batch, tree, allowed)
         chunk = inputs.chunk_of(step.plan, self.limits)
         self.state, seen, *prefilled = programs.run_pass_beside_prefill(
             step.decoder, self.state, step.batch, tree, *chunk

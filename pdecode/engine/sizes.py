@@ -11,7 +11,7 @@ from pallas_kernels.launch import power_of_two, round_up
 from pdecode import sharding
 from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.loop import Decoder, Shape, bucket
-from pdecode.decoding.methods.choice import narrowed_for
+from pdecode.decoding.methods.choice import follows_load, narrowed_for
 from pdecode.engine.plans import AHEAD, KEPT_STATES, Limits
 from pdecode.engine.programs import Sizes, longest_commit
 from pdecode.errors import SettingError
@@ -76,7 +76,7 @@ class Sizer:
         self.for_weights = functools.partial(Sizer, options=options, cache_tokens=cache_tokens, open_ended=open_ended)
         self._decoder = functools.cache(lambda rows: Decoder.assemble(lm.pinned, options.method, options.head, rows))
         self._footprint = functools.cache(self._find_footprint)
-        self._automatic, self._weight_bytes = options.method is None, lm.weight_bytes
+        self._automatic, self._weight_bytes = follows_load(options.method), lm.weight_bytes
         self._limits = functools.cache(self._find_limits)
 
     def decoder(self, rows: int) -> Decoder:

@@ -60,9 +60,9 @@ def matmul(x: Array, matrices: Sequence[Weights]) -> list[Array]:
     return _call("matmul", shapes, _floats(x), *map(_checked, matrices))
 
 
-def sketch_product(x: Array, codes: Array, scales: Array) -> Array:
-    """`x` holds whole numbers under 2**15 in size, whose sizes add up to less than 2**24 in each row."""
-    return _call("sketch_product", [(len(x), len(codes))], _floats(x), _checked((codes, scales, None, None)))[0]
+def sketch_product(x: Array, steps: Array, codes: Array, scales: Array) -> Array:
+    """`x` holds whole numbers of each row's step. They are under 2**15 in size, and add up to less than 2**24."""
+    return _call("sketch_product", [(len(x), len(codes))], _floats(x, steps), _checked((codes, scales, None, None)))[0]
 
 
 def chosen_rows(x: Array, weight: Array, ids: Array, counts: Array) -> Array:

@@ -21,7 +21,7 @@ struct Call {
   ffi::Dictionary attributes;
   Pool pool;
   size_t taken = 0, given = 0;
-  Kind bfloat16 = kBfloat16, int8 = kInt8;
+  Kind bfloat16 = kBfloat16;
 
   ffi::AnyBuffer Next() { return *operands.get<ffi::AnyBuffer>(taken++); }
   ffi::AnyBuffer NextResult() { return **results.get<ffi::AnyBuffer>(given++); }
@@ -42,7 +42,7 @@ struct Call {
     m.groups = scales.dimensions().size() == 2 ? scales.dimensions()[1] : 0;
     m.scale_type = scales.element_type() == ffi::BF16 ? kScaleBfloat16 : scales.element_type() == ffi::F16 ? kScaleFloat16 : kScaleFloat32;
     auto own = [&](int64_t group_bytes) { return m.scale_type == kScaleBfloat16 && !m.zeros && row_bytes == m.groups * group_bytes; };
-    m.kind = type == ffi::S8         ? !m.groups ? int8 : own(64) ? kGroupedInt8 : kCodedInt8
+    m.kind = type == ffi::S8         ? !m.groups ? kInt8 : own(64) ? kGroupedInt8 : kCodedInt8
              : type == ffi::U8       ? !m.groups ? kSketchInt4 : own(16) ? kGroupedInt4 : kCodedInt4
              : type == ffi::U16      ? kCodedFp4
              : type == ffi::F8E4M3FN ? kCodedFp8
@@ -97,8 +97,12 @@ void Matmul(Call& call) {
 }
 
 void SketchProduct(Call& call) {
-  call.int8 = kSketchInt8;
-  Matmul(call);
+  const Rows x = call.NextRows();
+  const float* steps = Data<float>(call.Next());
+  Matrix sketch = call.NextMatrix();
+  if (sketch.kind == kInt8) sketch.kind = kSketchInt8;
+  float* const result = Data<float>(call.NextResult());
+  Project(call.pool, x, &sketch, &result, 1, steps);
 }
 
 void ChosenRows(Call& call) {

@@ -36,8 +36,8 @@ struct Rows {
   const float* operator[](int64_t row) const { return values + row * width; }
 };
 
-// results[i] = x @ matrices[i].T, for matrices of one kind. A row of zeros costs nothing.
-void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count);
+// results[i] = x @ matrices[i].T, for matrices of one kind. A row of zeros costs nothing. `units` is null, or has a factor for each row.
+void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count, const float* units = nullptr);
 
 // result[i] = x . m[ids[i]] for so many ids: the same bits as Project gives.
 void ProjectChosen(const Pool& pool, const float* x, int64_t width, const Matrix& m, const int32_t* ids, int64_t count, float* result);

@@ -37,13 +37,15 @@ void Clear(float* row, int64_t size) {
 
 // The input's rows belong in these `places` among `rows` rows. The others get zeros.
 void Scatter(const Pool& pool, const Input& x, const std::vector<int64_t>& places, int64_t rows, const Matrix* matrices,
-             float* const* results, int count) {
+             float* const* results, int count, const float* units = nullptr) {
   for (int64_t row = 0, next = 0; row < rows; ++row) {
     if (next < x.rows && places[next] == row) ++next;
     else for (int i = 0; i < count; ++i) Clear(results[i] + row * matrices[i].outs, matrices[i].outs);
   }
   Multiply(pool, x, matrices, count, [&](int i, Block& block) {
-    block.Each([&](int64_t row, int64_t out, float value) { results[i][places[row] * matrices[i].outs + out] = value; });
+    block.Each([&](int64_t row, int64_t out, float value) {
+      results[i][places[row] * matrices[i].outs + out] = value * (units ? units[places[row]] : 1);
+    });
   });
 }
 
@@ -57,10 +59,10 @@ bool HasPairProducts() {
 #endif
 }
 
-void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count) {
+void Project(const Pool& pool, Rows x, const Matrix* matrices, float* const* results, int count, const float* units) {
   const auto places = Places(x.count, [&](int64_t row) { return !AllZero(x[row], x.width); });
   const Input input = Gather(pool, matrices->kind, places.size(), x.width, [&](int64_t row, float*) { return x[places[row]]; });
-  Scatter(pool, input, places, x.count, matrices, results, count);
+  Scatter(pool, input, places, x.count, matrices, results, count, units);
 }
 
 void ProjectChosen(const Pool& pool, const float* x, int64_t width, const Matrix& m, const int32_t* ids, int64_t count, float* result) {

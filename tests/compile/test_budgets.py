@@ -25,7 +25,7 @@ PLAIN, FOUR = Job(), Job(cards=4)
 BUDGETS = {
     "plain": (PLAIN, 0, 120),
     "recycling": (Job(Recycling(32)), 180, 300),
-    "lookahead": (Job(Lookahead()), 70, 180),
+    "lookahead": (Job(Lookahead(5, 4, 5)), 70, 180),
     "verified blocks": (Job(SetBlock()), 180, 300),
     "certified": (Job(certified=True), 40, 320),
     "recycling, certified": (Job(Recycling(32), certified=True), 210, 480),
@@ -41,7 +41,7 @@ BUDGETS = {
     "four cards, plain": (FOUR, 0, 160),
     "four cards, recycling": (Job(Recycling(32), cards=4), 200, 370),
     "four cards, recycling, certified": (Job(Recycling(32), cards=4, certified=True), 230, 580),
-    "four cards, lookahead, int8": (Job(Lookahead(), cards=4, weights="int8"), 80, 250),
+    "four cards, lookahead, int8": (Job(Lookahead(5, 4, 5), cards=4, weights="int8"), 80, 250),
     "four cards, verified blocks": (Job(SetBlock(), cards=4), 200, 370),
     "four cards, 8 rows over two": (Job(Recycling(8), cards=2, data=2, batch=8), 210, 380),
     "four cards, EAGLE-3": (Job(Speculative(32), cards=4, draft="EAGLE-3"), 250, 1750),

@@ -33,6 +33,7 @@ LOSSLESS = {
     "jacobi": pdecode.Jacobi(3),
     "lookahead": pdecode.Lookahead(3, 3, 2),
     "recycling": pdecode.Recycling(6),
+    "windowed recycling": pdecode.Recycling(4, adaptive=True, window=2),
     "verified blocks": pdecode.SetBlock(),
     "verified branches": pdecode.SetBlock(branches=2),
     "a user's drafter": Alphabet(),

@@ -12,6 +12,7 @@ from marks import slow
 
 import pdecode
 from pdecode import Sampling, generate
+from pdecode.decoding.loop import Decoder
 from pdecode.decoding.methods import choice
 from pdecode.decoding.tree import Tree
 
@@ -128,6 +129,26 @@ def test_the_automatic_choice_follows_the_cost_of_a_pass(lm, block_lm, diffusion
         widths[ridge, batch] = getattr(choice.choose_method(model, batch), "width", 1)
     assert widths[1, 1] == widths[8, 16] == 1 < widths[8, 1] < widths[120, 1]
     assert 1 < widths[120, 16] < widths[120, 1]
+
+
+def test_lookahead_without_arguments_follows_the_cost_of_a_pass(lm, block_lm):
+    def sized(ridge, batch, lm=lm):
+        return choice.resolved(pdecode.Lookahead(), tiny.on_device(lm, ridge=ridge).model, batch)
+
+    assert sized(4.0, 16) == pdecode.Autoregressive() and sized(4.0, 1).window == sized(500.0, 64).window == 0
+    assert sized(500.0, 1) == sized(500.0, 1, block_lm) == pdecode.Recycling(32, window=10)
+    assert choice.resolved(pdecode.Lookahead(ngram=3), lm.model, 1) == pdecode.Lookahead(5, 3, 5)
+    result = generate(lm, tiny.PROBE, method=pdecode.Lookahead(), max_new_tokens=12, stop_tokens=[])
+    assert result.tokens == oracle.greedy(tiny.PROBE, 12)
+
+
+def test_a_window_beside_the_tree_runs_jacobi_iteration(lm):
+    run = pdecode.init(lm.model, [tiny.PROBE], [len(tiny.PROBE)], method=pdecode.Recycling(2, window=3), stop_tokens=[])
+    text, grid = [*tiny.PROBE, run.state.rows.newest().item()], np.array(run.state.scratch.grid[0])
+    moved = Decoder(lm.model.located(), run.head, run.method).step(run.state).scratch.grid[0]
+    for at, trajectory in enumerate(grid.tolist()):
+        favourite = oracle.logits(text + grid[:at, 0].tolist() + trajectory)[-1].argmax()
+        assert moved[at].tolist() == [*trajectory[1:], favourite]
 
 
 @pytest.mark.full

@@ -66,7 +66,7 @@ def test_nothing_is_timed_while_a_caller_traces(lm, monkeypatch, tmp_path):
     monkeypatch.setenv("PDECODE_CACHE", str(tmp_path))
     monkeypatch.setattr(probe.tuning, "_known", {})
     monkeypatch.setattr(probe, "_time_products", lambda *_: timed.append("ridge") or {"one": 1.0, "many": 4.0})
-    monkeypatch.setattr(heads, "_speed_ratio", lambda *_: timed.append("head") or 2.0)
+    monkeypatch.setattr(heads, "speed_ratio", lambda *_: timed.append("head") or 2.0)
 
     def run(model):
         return pdecode.decode(model, [[5]], [1], head=pdecode.certified_head(model), max_new_tokens=2)

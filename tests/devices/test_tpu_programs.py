@@ -61,7 +61,7 @@ def short_last_axes(text):
 
 @pytest.mark.parametrize(
     "method, batch, chips",
-    [(pdecode.Autoregressive(), 1, 1), (pdecode.Recycling(32), 8, 1), (pdecode.Lookahead(), 1, 4)],
+    [(pdecode.Autoregressive(), 1, 1), (pdecode.Recycling(32), 8, 1), (pdecode.Lookahead(5, 4, 5), 1, 4)],
     ids=["plain", "recycling", "lookahead"],
 )
 def test_the_cache_and_the_embedding_stay_where_they_are(method, batch, chips):

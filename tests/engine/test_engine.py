@@ -235,7 +235,7 @@ def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
     [
         ("lm", METHOD, {"sampling": Sampling(1.0, presence_penalty=1.0, repetition_penalty=1.2), "logprobs": True}),
         pytest.param("lm", METHOD, {"constraint": pdecode.Regex("[a-z]{200}")}, marks=LONG),
-        pytest.param("lm", pdecode.Lookahead(), {}, marks=LONG),
+        pytest.param("lm", pdecode.Lookahead(5, 4, 5), {}, marks=LONG),
         pytest.param("block_lm", pdecode.SetBlock(), {}, marks=LONG),
         pytest.param("block_lm", pdecode.SetBlock(verify=False), {}, marks=FULL),
         pytest.param("diffusion_lm", pdecode.MaskedDiffusion(block_size=8, prefix_cache=True), {}, marks=FULL),

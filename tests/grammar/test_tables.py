@@ -14,7 +14,7 @@ from compiles import lowered
 from marks import long, slow
 
 import pdecode
-from pdecode import Choice, JsonSchema, Regex, Sampling, generate, generate_batch
+from pdecode import Choice, JsonSchema, Regex, Sampling, generate, generate_batch, native
 from pdecode.engine.masks.host import HostMasks
 from pdecode.grammar.cursor import tokens_in
 from pdecode.grammar.tables import MASK, Wanted
@@ -170,6 +170,35 @@ def test_forced_text_takes_no_pass(block_lm, method):
     scored = generate(block_lm, "a", logprobs=True, **options)
     text = np.array([[*pdecode.encode(block_lm, ["a"])[0][0], *scored.tokens]])
     np.testing.assert_allclose(scored.logprobs, pdecode.score(block_lm.model, text, [text.size])[0, -25:], atol=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind, window", [("eagle3", 0), ("dflash", 2)])
+def test_forced_text_is_free_under_a_learned_draft(trained_drafter, kind, window):
+    lm, method = pdecode.load(trained_drafter(kind)), pdecode.Speculative(4, window=window)
+    options = {"constraint": Regex("[12]Quick brown fox[A-Z]{12}"), "max_new_tokens": 40}
+    plain = generate(lm, "go C", method=pdecode.Autoregressive(), **options)
+    for result in (run(lm, "go C", method=method, **options) for run in (generate, streamed)):
+        assert result.tokens == plain.tokens and result.commits[:17] == [1] + [2] * 16
+
+
+@pytest.mark.skipif(not native.available(), reason=native.status().detail)
+@pytest.mark.parametrize("logprobs, computed", [(False, 1), (True, 7)])
+def test_forced_text_has_no_logits_unless_it_is_scored(lm, logprobs, computed):
+    @dataclasses.dataclass(frozen=True)
+    class Counter(pdecode.Drafter):
+        sees_forced = True
+
+        def new_memory(self, model):
+            return jax.numpy.int32(0)
+
+        def observe(self, state, verdict):
+            has_logits = (verdict.estimates != 0).any(-1) & (verdict.tree.tokens >= 0)
+            return state.replace(memory=state.memory + has_logits.sum())
+
+    options = {"constraint": Regex("[12]Quick,[34]"), "method": Counter(), "max_new_tokens": 8, "logprobs": logprobs}
+    out = pdecode.decode(lm.model, [[5]], [1], **options)
+    assert out.memory == computed and lm.tokenizer.decode(out.tokens[0, 1:7]) == "Quick,"
 
 
 def test_forced_text_fills_a_block_in_one_pass(block_lm):

@@ -64,7 +64,14 @@ def plain(model):
 
 @pytest.mark.parametrize(
     "method",
-    [pdecode.Autoregressive(), pdecode.Jacobi(), pdecode.Lookahead(), pdecode.Recycling(32), pdecode.SetBlock()],
+    [
+        pdecode.Autoregressive(),
+        pdecode.Jacobi(),
+        pdecode.Lookahead(),
+        pdecode.Lookahead(5, 4, 5),
+        pdecode.Recycling(32),
+        pdecode.SetBlock(),
+    ],
     ids=lambda method: type(method).__name__,
 )
 def test_lossless_methods(model, plain, method):

@@ -1,5 +1,6 @@
 """The tokens that may follow a node of recycling's tree, and the chance of each. Everything here is for one row."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ _SEEN, _TWICE = 2.2, 0.3  # for a token that is in the text, and for a hint that
 _UNLISTED_NOISE = 3.0  # what the noise typically does for the best token that is no candidate
 
 SUFFIX = len(_MATCH_TRUST) - 1  # the tokens that a node's guesses depend on
+# It takes each row's suffix [B, SUFFIX] and its depth in the tree [B], and returns tokens and chances [B, n].
+Guesser = Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Hints(NamedTuple):
@@ -31,6 +34,7 @@ class Hints(NamedTuple):
     weights: Array  # [n]
     drafts: Array | None = None  # [depths, c] a block's tokens for each depth, the favourite first; -1 for none
     odds: Array | None = None  # [depths, c] with the sampling noise counted in; 0 at the last depth
+    grid: Array | None = None  # the trajectories of a `window`
 
 
 class Match(NamedTuple):

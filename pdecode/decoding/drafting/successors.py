@@ -65,7 +65,9 @@ def likeliest(verdict: Verdict) -> tuple[Array, Array]:
 
 
 def real_nodes(verdict: Verdict) -> Array:
-    return verdict.before.running[:, None] & (verdict.tree.tokens >= 0)
+    """Returns [B, T], the nodes that hold a token and have logits."""
+    real = verdict.before.running[:, None] & (verdict.tree.tokens >= 0)
+    return real if verdict.forced is None else real & (verdict.forced < 0)
 
 
 def chances_of(logits: Array) -> Array:

@@ -34,6 +34,14 @@ class Proposal(NamedTuple):
     finite: Array  # [B]
 
 
+class Reading(NamedTuple):
+    tokens: Array  # [B, n], as are the rest
+    scores: Array  # with a last axis
+    finite: Array
+    entropy: Array
+    top: Array  # the probability of the likeliest token
+
+
 class OpenBlock(NamedTuple):
     proposal: Proposal
     logits: Any  # [B, k, V] from which a constraint can ask for another proposal
@@ -70,29 +78,34 @@ class BlockMethod(Method):
 
     def propose(self, state: State, logits: Array, allowed: Array | None = None) -> Proposal:
         """Each slot draws with the noise of its own position. `allowed` [B, k, words] narrows the choice."""
-        rows, block = state.rows, state.scratch
-        batch, size, vocab = logits.shape
-        draw = rows.draw().ahead(jnp.broadcast_to(jnp.arange(size), (batch, size)), allowed)
-        tokens, scores, finite = (x.reshape(batch, size, *x.shape[1:]) for x in draw.pick(logits.reshape(-1, vocab)))
-        for banned in rows.banned.T:
-            logits = jnp.where(jnp.arange(vocab) == banned[:, None, None], -jnp.inf, logits)
-        entropy, top = reveal.certainty(logits)
+        block, (tokens, scores, finite, entropy, top) = state.scratch, self.read(state, logits, allowed)
         tokens = jnp.where(block.masked, tokens, block.tokens)
         chosen = self.choose(entropy, top, block)
         return Proposal(tokens, scores, chosen, block.masked & ~chosen, top, (finite | ~block.masked).all(1))
 
+    def read(self, state: State, logits: Array, allowed: Array | None, first: Array | int = 0) -> Reading:
+        """Returns what the `logits` [B, n, V] say of so many slots from the `first`."""
+        rows, (batch, size, vocab) = state.rows, logits.shape
+        draw = rows.draw().ahead(jnp.broadcast_to(first + jnp.arange(size), (batch, size)), allowed)
+        tokens, scores, finite = (x.reshape(batch, size, *x.shape[1:]) for x in draw.pick(logits.reshape(-1, vocab)))
+        for banned in rows.banned.T:
+            logits = jnp.where(jnp.arange(vocab) == banned[:, None, None], -jnp.inf, logits)
+        return Reading(tokens, scores, finite, *reveal.certainty(logits))
+
     def close_pass(self, model: PagedModel, head: Head, state: State, draft: OpenBlock, allowed: Array | None) -> State:
         """A block is committed once it is whole, or whole up to the output's end. A constraint has had its say."""
-        proposal, masked = draft.proposal, draft.proposal.masked
-        rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch
-        scores = jnp.where(block.masked[..., None], proposal.scores, block.scores)
-        commits = jnp.where(block.masked, rows.passes[:, None], block.commits)
-        block = Block(proposal.tokens, masked, scores, commits, block.age + 1, block.own)
-
-        unbroken = jnp.cumsum(masked, 1) == 0
+        rows, block = self.revealed(state, draft.proposal)
+        unbroken = jnp.cumsum(block.masked, 1) == 0
         known = unbroken.sum(1)
         ends = (unbroken & rows.is_stop(block.tokens)).any(1)
         whole = ends | (known >= jnp.minimum(self.block_size, rows.limits - rows.produced))
         rows = rows.commit(block.tokens, jnp.where(whole, known, 0), block.scores, block.commits)
         block = jax.tree.map(lambda new, old: jnp.where(whole, new.T, old.T).T, self.new_scratch(model, rows), block)
         return state.replace(rows=rows, scratch=block)
+
+    def revealed(self, state: State, proposal: Proposal) -> tuple[Rows, Block]:
+        """Returns the rows with the pass counted, and the block with the slots that it has revealed."""
+        rows, block = state.rows.count_pass().fail(~proposal.finite, Status.NON_FINITE), state.scratch
+        scores = jnp.where(block.masked[..., None], proposal.scores, block.scores)
+        commits = jnp.where(block.masked, rows.passes[:, None], block.commits)
+        return rows, Block(proposal.tokens, proposal.masked, scores, commits, block.age + 1, block.own)

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdecode.checks import check_integer
+from pdecode.decoding.drafting.window import random_prompt_tokens
 from pdecode.decoding.method import MAX_WIDTH, Drafter
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.models import PagedModel
-from pdecode.sampling import noise, ranking
+from pdecode.sampling import ranking
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,3 @@ class Jacobi(Drafter):
         """Each guess becomes the prediction of the node before it, and the window slides past what was accepted."""
         nodes = verdict.last[:, None] + 1 + jnp.arange(self.window)
         return state.replace(scratch=jnp.take_along_axis(ranking.argmax(verdict.estimates), nodes, 1, mode="clip"))
-
-
-def random_prompt_tokens(rows: Rows, count: int) -> Array:
-    """Returns [B, count] of the prompts' tokens, drawn at random.
-
-    They do not depend on the seed, so greedy runs repeat pass for pass.
-    """
-    draws = noise.hashed(jnp.zeros_like(rows.sampler.keys), rows.prompt_lengths, jnp.arange(count)[None])
-    at = (draws >> 1).astype(jnp.int32) % jnp.maximum(rows.prompt_lengths, 1)[:, None]
-    return jnp.take_along_axis(rows.text, at, 1, mode="clip")

@@ -5,7 +5,7 @@ with the newest token are verified in the same pass.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from pdecode.checks import check_integer
+from pdecode.decoding.drafting import window
 from pdecode.decoding.method import MAX_WIDTH, Drafter
-from pdecode.decoding.methods.jacobi import random_prompt_tokens
 from pdecode.decoding.state import Rows, State
 from pdecode.decoding.tree import Tree, Verdict
 from pdecode.models import PagedModel
 from pdecode.sampling import ranking
 
+_USUAL = {"window": 5, "ngram": 4, "guesses": 5}
 _POOL = 2048  # n-grams from the window that are kept, beside the prompt's
 
 
@@ -30,41 +31,45 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Lookahead(Drafter):
-    """Lookahead decoding (arXiv 2402.02057). It is lossless, and a pass is `(window + guesses) * (ngram - 1)` wide.
+    """Lookahead decoding (arXiv 2402.02057), in which a window of Jacobi trajectories finds n-grams. It is lossless.
 
-    A window of Jacobi trajectories fills a pool of n-grams. The pool keeps the prompt's n-grams and the window's last
-    2,048.
+    With no arguments it sizes itself to the device and the load. It then keeps its n-grams in `Recycling`'s tables,
+    checks the likeliest as one tree, and runs a window only where that costs next to nothing. A CPU seldom has room.
+
+    With any argument it is the paper's, and a pass is `(window + guesses) * (ngram - 1)` wide. Its pool keeps the
+    prompt's n-grams and the window's last 2,048.
 
     Attributes:
-        window: The number of trajectories.
-        ngram: The length of an n-gram.
-        guesses: So many of the most recent n-grams that start with the newest token are checked.
+        window: The number of trajectories. It is 5 if only others are given.
+        ngram: The length of an n-gram, likewise 4.
+        guesses: So many of the most recent n-grams that start with the newest token are checked, likewise 5.
 
     Raises:
         SettingError: A value is out of range.
     """
 
-    window: int = 5
-    ngram: int = 4
-    guesses: int = 5
+    window: Any = None
+    ngram: Any = None
+    guesses: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer("window", self.window, 1)
-        check_integer("ngram", self.ngram, 2)
-        check_integer("guesses", self.guesses, 1)
-        check_integer("(window + guesses) * (ngram - 1)", self.pass_width, 2, MAX_WIDTH)
+        if given := {name: x for name, x in vars(self).items() if x is not None}:
+            vars(self).update(_USUAL | given)
+            check_integer("window", self.window, 1)
+            check_integer("ngram", self.ngram, 2)
+            check_integer("guesses", self.guesses, 1)
+            check_integer("(window + guesses) * (ngram - 1)", self.pass_width, 2, MAX_WIDTH)
 
     @property
     def pass_width(self) -> int:
-        return (self.window + self.guesses) * (self.ngram - 1)
+        return 1 if self.window is None else (self.window + self.guesses) * (self.ngram - 1)
 
     def new_scratch(self, model: PagedModel, rows: Rows) -> Scratch:
-        grid = random_prompt_tokens(rows, (self.ngram - 1) * self.window).reshape(-1, self.window, self.ngram - 1)
         grams = jnp.stack([jnp.roll(rows.text, -offset, 1) for offset in range(self.ngram)], 1)
         whole = jnp.arange(rows.text.shape[1]) + self.ngram <= rows.lengths[:, None, None]
         pool = jnp.pad(jnp.where(whole, grams, -1), [(0, 0), (0, 0), (_POOL, 0)], constant_values=-1)
-        return Scratch(grid, pool)
+        return Scratch(window.random_prompt_tokens(rows, self.window, self.ngram - 1), pool)
 
     def propose(self, state: State) -> Tree:
         root = state.rows.newest()[:, 0]
@@ -76,17 +81,15 @@ class Lookahead(Drafter):
     def observe(self, state: State, verdict: Verdict) -> State:
         size = (self.ngram - 1) * self.window
         grid = verdict.tree.tokens[:, :size].reshape(state.scratch.grid.shape)
-        new = ranking.argmax(verdict.estimates)[:, :size].reshape(grid.shape)[:, :, -1:]
-        grams = jnp.concatenate([grid, new], 2)
+        grams = window.ngrams(grid, ranking.argmax(verdict.estimates)[:, :size])
         pool = jnp.concatenate([state.scratch.pool[:, :, self.window :], grams.mT], 2)
         return state.replace(scratch=Scratch(grams[:, :, 1:], pool))
 
     def _parents(self) -> np.ndarray:
-        """Each trajectory hangs from the start of the one before it, and each candidate from the root."""
+        """The window's first node is the root itself, from which each candidate hangs as a chain."""
         length = self.ngram - 1
-        nodes = np.arange((self.window + self.guesses) * length, dtype=np.int32)
-        of_starts = np.where(nodes < self.window * length, np.maximum(nodes - length, 0), 0)
-        return np.where(nodes % length == 0, of_starts, nodes - 1)
+        nodes = np.arange(self.window * length, self.pass_width, dtype=np.int32)
+        return np.append(window.parents(self.window, length, 0), np.where(nodes % length == 0, 0, nodes - 1))
 
     def _most_recent(self, pool: Array, key: Array) -> Array:
         """Returns [guesses, ngram - 1], the distinct continuations of `key` that entered the pool last; -1 for none."""

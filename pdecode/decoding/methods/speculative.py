@@ -35,13 +35,14 @@ class DraftProgress(NamedTuple):
     behind: Array  # [B] accepted tokens that the draft has not followed yet
     states: Array  # [B, width, n, E] the target's, at those
     boldness: Array  # [B] see `blended`; it rises while the favourites are right more often than they promised
+    grid: Array | None = None  # the trajectories of a `window`
 
 
 @dataclass(frozen=True)
 class Speculative(Recycling):
     """Speculative decoding with the draft that `load(draft=...)` gave the model. It is lossless.
 
-    It also has `Recycling`'s `width` and `adaptive`.
+    It also has `Recycling`'s `width`, `adaptive` and `window`.
 
     Attributes:
         threshold: The least gain in expected tokens for which the draft runs another round, so that drafting stops
@@ -65,25 +66,31 @@ class Speculative(Recycling):
             check_number("threshold", self.threshold, 0)
         for name in ("recycle", "shared_noise"):
             check_choice(name, getattr(self, name), (True, False))
+        if self.window and not self.recycle:
+            raise SettingError("A window feeds recycling's tables. Leave it out, or set recycle=True.")
 
     def prepare(self, model: PagedModel) -> "Speculative":
-        super().prepare(model)
+        prepared: Any = super().prepare(model)
         if model.draft is None:
             raise SettingError("Speculative needs a draft. Load one with the model: pdecode.load(name, draft=...).")
         worth = round(min(_THRESHOLD_PER_COST * model.draft_cost * model.draft.guess_cost, _HIGHEST_THRESHOLD), 2)
-        return dataclasses.replace(self, threshold=worth if self.threshold is None else self.threshold)
+        return dataclasses.replace(prepared, threshold=worth if self.threshold is None else self.threshold)
 
     def new_memory(self, model: PagedModel) -> Any:
         return super().new_memory(model) if self.recycle else ()
 
     def new_scratch(self, model: PagedModel, rows: Rows) -> DraftProgress:
-        shape = len(rows.text), self.width, len(_draft_of(model).target_layers), model.config.hidden_size
-        states = jnp.zeros(shape, model.dtype)
-        return DraftProgress(jnp.zeros_like(rows.lengths), states, jnp.zeros(len(states), jnp.float32))
+        shape = len(rows.text), self._most_behind, len(_draft_of(model).target_layers), model.config.hidden_size
+        states, boldness = jnp.zeros(shape, model.dtype), jnp.zeros(len(rows.text), jnp.float32)
+        return DraftProgress(jnp.zeros_like(rows.lengths), states, boldness, self.new_grid(rows))
+
+    @property
+    def _most_behind(self) -> int:
+        """The most tokens that the draft can catch up on. A wide tree has room for forced text among its own nodes."""
+        return max(self.pass_width, widths.MOST_FORCED)
 
     def forced_nodes(self, model: PagedModel, batch: int, width: int) -> int:
-        """The draft catches up on no more tokens than the tree's own width."""
-        return 0
+        return min(super().forced_nodes(model, batch, width), self._most_behind - width)
 
     def behind(self, state: State) -> Array:
         return state.scratch.behind
@@ -104,7 +111,7 @@ class Speculative(Recycling):
                 prices = widths.prices(model, rows.running, self.width, self.rate)
                 tree = widths.narrowed(model, tree, rows.running, prices)
         progress = state.scratch._replace(behind=jnp.where(state.rows.running, 0, state.scratch.behind))
-        return state.replace(cache=state.cache.with_draft(cache), scratch=progress), self.arranged(model, rows, tree)
+        return state.replace(cache=state.cache.with_draft(cache), scratch=progress), self.arranged(model, state, tree)
 
     def accept(self, model: PagedModel, head: Head, state: State, seen: Pass, allowed: Array | None) -> State:
         state, verdict = verify(model, head, state, seen, allowed)
@@ -112,17 +119,19 @@ class Speculative(Recycling):
             return self.observe(state.replace(scratch=_heard(model, state, verdict, seen.lineage)), verdict)
 
     def observe(self, state: State, verdict: Verdict) -> State:
-        if not self.recycle or self.width == 1:
+        if not self.recycle or self.pass_width == 1:
             return state
-        return state.replace(memory=learned(state.memory, verdict, likeliest(verdict)))
+        predictions = likeliest(verdict)
+        progress = state.scratch._replace(grid=self.next_grid(state, predictions[1]))
+        return state.replace(memory=learned(state.memory, verdict, predictions), scratch=progress)
 
 
 def catch_up(model: PagedModel, state: State, width: int) -> tuple[Cache, Guess, Any]:
     """Returns the draft's cache with all but the newest token, and what its `open` gives.
 
-    It is at most `width` tokens behind, unless the last pass was a wider method's.
+    It is at most `width` tokens behind, unless the last pass was a wider method's or had forced text.
     """
-    draft, rows, (behind, states, _) = _draft_of(model), state.rows, state.scratch
+    draft, rows, (behind, states, *_) = _draft_of(model), state.rows, state.scratch
     cache, running = state.cache.of_draft(len(draft.pools), behind), rows.running[:, None]
     after = 1 + draft.blanks  # the newest token and the blanks
 
@@ -166,4 +175,5 @@ def _heard(model: PagedModel, state: State, verdict: Verdict, lineage: Array) ->
     states = verdict.states
     kept = branches.along_path(model, states[None], path, counts)[0] if split else at_places(states, path)
     boldness = jnp.clip(progress.boldness + _LEARNING_RATE * surprise, -1, _MAX_BOLDNESS)
-    return DraftProgress(progress.behind + counts, pad_to(kept, 1, progress.states.shape[1]), boldness)
+    states = pad_to(kept, 1, progress.states.shape[1])
+    return progress._replace(behind=progress.behind + counts, states=states, boldness=boldness)

@@ -39,7 +39,7 @@ class HostMasks:
         if self.edits:
             tree = tree.widened(runner.forced_nodes(step.decoder, *tree.tokens.shape), np.pad)
         allowed = self._constrain_tree(runner, step, tree, requests)
-        runner.close_pass(step, runner.run_pass(step, tree) if seen is None else seen, allowed)
+        runner.close_pass(step, runner.run_pass(step, tree, allowed) if seen is None else seen, allowed)
 
     def warm_up(self, runner: Runner, step: Step) -> None:
         """Runs each of its programs on a step that has nothing to do."""

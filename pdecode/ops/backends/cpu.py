@@ -92,7 +92,7 @@ def _can_run_experts(dtype: Any, _: Any, matrices: Sequence[Weights], count: int
 
 def _sketch_product(x: Array, codes: Array, scales: Array) -> Array:
     step = sparse_head.rounding_step(x)
-    return calls.sketch_product(jnp.round(x / step), codes, scales) * step
+    return calls.sketch_product(jnp.round(x / step), step, codes, scales)
 
 
 def _can_choose_rows(x: Array, weight: Array, *_: Any, **__: Any) -> bool:
