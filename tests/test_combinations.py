@@ -43,7 +43,7 @@ IN_CI = [  # `make test-long` has the other pairs
 ]
 PATTERN = r"[A-M]{3,9}\d"
 SKELETON = pdecode.Skeleton(
-    max_points=3, point_tokens=6, outline_prompt="{question}", point_prompt="{question} {number}"
+    "always", max_points=3, point_tokens=6, outline_prompt="{question}", point_prompt="{question} {number}"
 )
 
 

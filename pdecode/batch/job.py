@@ -142,7 +142,7 @@ def run_batch(
         terms = Terms.of(manifest.read(sink, output) if writes else None)
     terms = Terms(*_from_the_first_host(terms)) if lockstep else terms
     lm = manifest.as_it_began(lm, terms)
-    shared = shared_options(lm, terms.defaults | options)
+    shared = manifest.with_first_methods(lm, shared_options(lm, terms.defaults | options), terms)
 
     tables = importlib.import_module("pdecode.batch.tables") if _is_parquet(output) else None  # which needs an extra
     given = InputOptions(file_format, encoding, template, keep, settings, n)

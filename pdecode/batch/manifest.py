@@ -19,6 +19,8 @@ from pdecode.batch.openai_files import OpenAIInputs
 from pdecode.batch.sink import Sink
 from pdecode.batch.terms import VERSION, Terms
 from pdecode.decoding.method import Drafter, Method
+from pdecode.decoding.methods.set_block import SetBlock
+from pdecode.decoding.methods.unverified_blocks import SlidingBlocks
 from pdecode.errors import DataError
 from pdecode.head import CertifiedHead
 from pdecode.loading.language_model import LanguageModel
@@ -37,10 +39,11 @@ _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not 
 # These settings are named only where they are set, so a manifest that lacks one had it unset.
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
 _LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls", "reasoning_effort"}
-_LATER |= {"fp8 cache", "fp8 activations"}
+_LATER |= {"fp8 cache", "fp8 activations", "blocks that slide"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
-# The digests of a skeleton's default prompts in format version 1. A job that had those goes on with today's.
+# The digests of a skeleton's default prompts in format versions 1 and 2. A job that had those goes on with today's.
 _FIRST_PROMPTS = {"d9c531ead01a05ce3d0d90fcb42f2a7c", "f94e2cfd9a76e7c4ed10bbdfa17afe99"}
+_FIRST_PROMPTS |= {"3440139fb724df53ab6134b8fce3894a", "a31a37ff67efe2e694bdb83bd3b9e3fb"}
 _PROBE = " Tides,\n\n  écumes 1234567 潮汐's\t"  # shows how a tokenizer cuts and normalises
 
 Manifest = dict[str, Any]
@@ -69,6 +72,7 @@ def describe(
         "weights": matrix_type(lm.model) if quantised else "auto",
         **({"grouping of scales": has_groups(lm.model)} if quantised else {}),
         "method": "lossless" if isinstance(method, Drafter) else dataclasses.asdict(method),  # type: ignore[call-overload]
+        "blocks that slide": isinstance(method, SlidingBlocks),
         "epsilon": float(lossy.epsilon) if lossy else 0.0,
         **{name: float(getattr(sampling, name)) for name in Sampling.numbers},
         **{name: getattr(options, name) for name in _PLAIN},
@@ -121,6 +125,18 @@ def as_it_began(lm: LanguageModel, terms: Terms) -> LanguageModel:
         return lm
     warnings.warn("This job began without the model's chat template, and goes on without it.", stacklevel=3)
     return lm.replace(tokenizer=tokenizer)
+
+
+def with_first_methods(lm: LanguageModel, options: Options, terms: Terms) -> Options:
+    """In versions 1 and 2, unverified blocks had one size, and every question got a skeleton by default."""
+    method, skeleton = options.method, options.skeleton
+    if terms.version > 2:
+        return options
+    if isinstance(method, SetBlock) and not method.verify:
+        method = dataclasses.replace(method, block_size=method.block_size or lm.model.config.block_size)
+    if skeleton is not None and (terms.router, skeleton.router) == ("always", Skeleton.router):
+        skeleton = dataclasses.replace(skeleton, router="always")
+    return options.replace(method=method, skeleton=skeleton)
 
 
 def shared_seed(settings: dict[str, Any], survey: Survey) -> int:

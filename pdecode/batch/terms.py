@@ -33,6 +33,7 @@ class Terms(NamedTuple):
     defaults: dict[str, Any]  # of the options, for those that a run leaves out
     setting_columns: list[str] | None  # None for a job that has yet to choose them, or whose version implies them
     template_digest: str | None = None  # of the chat template with which it began
+    router: str | None = None  # of its skeletons
 
     @staticmethod
     def of(manifest: dict[str, Any] | None) -> "Terms":
@@ -41,12 +42,12 @@ class Terms(NamedTuple):
             fields = (field for field in dataclasses.fields(Options) if field.default is not None)
             return Terms(VERSION, {field.name: field.default for field in fields}, None)
         version = int(manifest.get("begun in version") or manifest["version"])
-        template = manifest["settings"].get("chat template")
+        began = manifest["settings"].get("chat template"), (manifest["settings"].get("skeleton") or {}).get("router")
         if "defaults" in manifest:
-            return Terms(version, manifest["defaults"], manifest["setting columns"], template)
+            return Terms(version, manifest["defaults"], manifest["setting columns"], *began)
         # A job that had turned closing off need not say so again, now that it is off by default.
         closes = manifest["settings"].get("close_in_time", True)
-        return Terms(version, _EARLY_DEFAULTS | {"close_in_time": closes}, None, template)
+        return Terms(version, _EARLY_DEFAULTS | {"close_in_time": closes}, None, *began)
 
     def for_manifest(self) -> dict[str, Any]:
         return {"begun in version": self.version, "defaults": self.defaults, "setting columns": self.setting_columns}

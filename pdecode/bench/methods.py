@@ -54,11 +54,13 @@ class Measurement:
         kept = [(length := before_loop(result.tokens), max(result.commits[:length])) for result in self.results]
         # Prefill yields the first token, except under masked diffusion, which has none.
         decoded = sum(len(result.tokens) - ("MaskedDiffusion" not in result.stats.method) for result in self.results)
+        seconds = sum(s.prefill_seconds + s.decode_seconds for s in stats)
         return {
             "method": stats[0].method,
             "tokens_per_pass": sum(s.new_tokens for s in stats) / sum(s.forward_passes for s in stats),
             "tokens_per_pass_before_loops": sum(n for n, _ in kept) / max(sum(passes for _, passes in kept), 1),
             "tokens_per_second": decoded / max(sum(s.decode_seconds for s in stats), 1e-9),
+            "tokens_per_second_with_prefill": sum(s.new_tokens for s in stats) / max(seconds, 1e-9),
             "first_token_seconds": sum(s.prefill_seconds for s in stats) / len(stats),
             "compile_seconds": self.compile_seconds,
             "peak_bytes": self.peak_bytes,

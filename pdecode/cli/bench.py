@@ -51,6 +51,9 @@ def bench(
         Path | None, Option(help="Time what users call on random weights, in under eight minutes, and write it here.")
     ] = None,
     size: Annotated[str, Option(help="With --report: full, small or toy. auto is small on a CPU.")] = "auto",
+    papers: Annotated[
+        bool, Option("--papers", help="Give each paper's headline figure beside ours, in passes and in time.")
+    ] = False,
     as_json: flags.Json = False,
     encoding: flags.Encoding = None,
     **given: Any,
@@ -60,6 +63,7 @@ def bench(
         others = (
             prompts,
             method,
+            papers,
             shape,
             width,
             context,
@@ -79,7 +83,13 @@ def bench(
 
     kernels = pdecode.kernels(given["kernels"])
     note(f"{jax.devices()[0].device_kind}; kernels: " + ", ".join(f"{name} {kind}" for name, kind in kernels.items()))
-    if shape is not None:
+    if papers:
+        if any((method, head != "auto", temperature, top_k, top_p, raw, shape, width, context)):
+            raise pdecode.SettingError("--papers chooses its own methods and settings. It takes a model and --prompts.")
+        results, tables = _papers(
+            PROMPTS if prompts is None else read_prompts(prompts, encoding), max_new_tokens, given
+        )
+    elif shape is not None:
         results = _steps(shape, width or [1, 4, 16, 64], context or [512, 4096], given)
         tables = [_table(rows) for rows in results.values()]
     else:
@@ -131,6 +141,18 @@ def _methods(prompts: Any, names: list[str] | None, head: str, given: dict[str, 
     rows = compare(entrants, prompts)
     labels = (x.replace("auto", f"auto: {rows[x]['method']}") if x.split(",")[0] == "auto" else x for x in rows)
     return [{"name": name, **row} for name, row in zip(labels, rows.values())]
+
+
+def _papers(prompts: Any, limit: int, given: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Set blocks run on the demo adapter, unless the model has masks of its own."""
+    from pdecode.bench.papers import findings
+
+    lm = flags.load_model(given)
+    blocks = lm if lm.model.config.block_size else pdecode.load(pdecode.shipped("demo-adapter"))
+    found = list(findings(lm, blocks, prompts, limit))
+    headings = ["method", "the paper's figure", "fewer passes", "speed", "same outputs", "where the settings differ"]
+    table = [[f"{x:.2f}x" if isinstance(x, float) else x for x in finding] for finding in found]
+    return {"rows": [finding._asdict() for finding in found]}, [(headings, table)]
 
 
 def _steps(shape: str, widths: list[int], contexts: list[int], given: dict[str, Any]) -> dict[str, list[dict]]:

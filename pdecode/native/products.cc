@@ -99,11 +99,26 @@ INLINE Floats Gate(const Gating& g, Floats gate, Floats up) {
   return gate * Select(x < 0, small, Splat(1)) / (1 + small) * (up + g.offset);
 }
 
-using Additions = std::vector<float>;
+constexpr int64_t kMostExpanded = 64;  // columns
 
-void AddTo(float* values, const Additions& additions, float scale = 1) {
-  for (float addition : additions) *values++ += scale * addition;
+// result[rows, outs] = x @ m.T, for a float32 matrix of few columns, in fours. A lane is an output, so none are added up.
+void Expand(const Pool& pool, Rows x, const Matrix& m, float* result) {
+  constexpr int64_t kOutsPerTask = 256;
+  Team::Run(pool, matmul::Parts(m.outs, kOutsPerTask), [&](int64_t task) {
+    for (int64_t out = task * kOutsPerTask; out < std::min(m.outs, (task + 1) * kOutsPerTask); out += kLanes) {
+      const float* weights = reinterpret_cast<const float*>(m.weights) + out * x.width;
+      Floats columns[kMostExpanded];
+      for (int64_t at = 0; at < x.width; at += 4) LoadColumns([&](int j) { return weights + j * x.width + at; }, columns + at);
+      for (int64_t row = 0; row < x.count; ++row) {
+        Floats sum = {};
+        for (int64_t at = 0; at < x.width; ++at) sum = Fma(columns[at], Splat(x[row][at]), sum);
+        Store(result + row * m.outs + out, sum);
+      }
+    }
+  });
 }
+
+using Additions = std::vector<float>;  // [real rows, outs]
 
 // A half of a layer reads the stream's real rows, normed, and adds a product to them.
 class Half {
@@ -115,15 +130,14 @@ class Half {
     return Gather(pool_, kind, places.size(), s_.x.width, [&](int64_t row, float* spare) { return Normed(places[row], spare); });
   }
 
-  // [rows, outs] what each of the first `count` LoRAs adds to its product with the normed stream; none without LoRAs.
+  // What each of the first `count` LoRAs adds to its product with the normed stream; none without LoRAs.
   std::vector<Additions> Adapt(int count) const {
-    std::vector<Additions> all;
-    if (!s_.adapted) return all;
-    std::vector<float> x(s_.x.count * s_.x.width);
-    for (int64_t row : places)
-      if (s_.adapted[row]) Normed(row, &x[row * s_.x.width]);
-    for (int i = 0; i < count; ++i) all.push_back(Through(s_.loras[i], {x.data(), s_.x.count, s_.x.width}));
-    return all;
+    return Through(s_.loras, s_.adapted ? count : 0, s_.x.width, [&](int64_t row, float* to) { Normed(row, to); });
+  }
+
+  void AddTo(float* values, const Additions& additions, float scale = 1) const {
+    for (size_t row = 0, outs = additions.size() / std::max<size_t>(places.size(), 1); row < places.size(); ++row)
+      for (size_t out = 0; out < outs; ++out) values[places[row] * outs + out] += scale * additions[row * outs + out];
   }
 
   // Adds the product with the half's last matrix, which has this `index`.
@@ -138,11 +152,8 @@ class Half {
         s_.result[places[row] * m.outs + out] = s_.x[places[row]][out] + s_.scale * value;
       });
     });
-    if (!s_.adapted) return;
-    std::vector<float> chosen(inner.count * inner.width);
-    for (int64_t row : places)
-      if (s_.adapted[row]) std::copy_n(inner[row], inner.width, &chosen[row * inner.width]);
-    AddTo(s_.result, Through(s_.loras[index], {chosen.data(), inner.count, inner.width}), s_.scale);
+    auto copy = [&](int64_t row, float* to) { std::copy_n(inner[row], width, to); };
+    if (s_.adapted) AddTo(s_.result, Through(s_.loras + index, 1, width, copy)[0], s_.scale);
   }
 
   const std::vector<int64_t> places;
@@ -153,13 +164,25 @@ class Half {
     return to;
   }
 
-  Additions Through(const Lora& lora, Rows x) const {
-    Additions low(x.count * lora.down.outs), high(x.count * lora.up.outs);
-    float* const results[] = {low.data(), high.data()};
-    Project(pool_, x, &lora.down, results, 1);
-    RoundTo(s_.operands, low.data(), low.size());
-    Project(pool_, {low.data(), x.count, lora.down.outs}, &lora.up, results + 1, 1);
-    return high;
+  // Runs the adapted rows, which `fetch` writes, through so many LoRAs. The other rows get zeros.
+  std::vector<Additions> Through(const Lora* loras, int count, int64_t width, const std::function<void(int64_t, float*)>& fetch) const {
+    const int64_t rows = places.size();
+    std::vector<Additions> all(count);
+    std::vector<float> x(count ? rows * width : 0);
+    for (int64_t row = 0; count && row < rows; ++row)
+      if (s_.adapted[places[row]]) fetch(places[row], &x[row * width]);
+    for (int i = 0; i < count; ++i) {
+      const auto& [down, up] = loras[i];
+      std::vector<float> low(rows * down.outs);
+      all[i].resize(rows * up.outs);
+      float* const results[] = {low.data(), all[i].data()};
+      Project(pool_, {x.data(), rows, width}, &down, results, 1);
+      RoundTo(s_.operands, low.data(), low.size());
+      const bool narrow = up.kind == kFloat32 && down.outs <= kMostExpanded && down.outs % 4 == 0 && up.outs % kLanes == 0;
+      if (narrow) Expand(pool_, {low.data(), rows, down.outs}, up, results[1]);
+      else Project(pool_, {low.data(), rows, down.outs}, &up, results + 1, 1);
+    }
+    return all;
   }
 
   const Pool& pool_;
@@ -219,7 +242,7 @@ void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Prob
   const std::vector<Additions> additions = half.Adapt(3);
   const Input x = half.Read(m.inputs->kind);
   Scatter(pool, x, half.places, rows, m.inputs, results, 3);
-  for (size_t i = 0; i < additions.size(); ++i) AddTo(results[i], additions[i]);
+  for (size_t i = 0; i < additions.size(); ++i) half.AddTo(results[i], additions[i]);
   Team::Run(pool, x.strips, [&](int64_t strip) {
     for (int64_t row = x.FirstRow(strip); row < x.FirstRow(strip + 1); ++row) {
       const int64_t token = half.places[row];
@@ -246,7 +269,7 @@ void FeedForward(const Pool& pool, const Stream& stream, const Matrix& gate, con
   const Input x = half.Read(gate.kind);
   auto adapt = [&](Block& gates, Block& ups) {
     for (size_t i = 0; i < additions.size(); ++i)
-      (i ? ups : gates).Each([&](int64_t row, int64_t out, float& value) { value += additions[i][half.places[row] * up.outs + out]; });
+      (i ? ups : gates).Each([&](int64_t row, int64_t out, float& value) { value += additions[i][row * up.outs + out]; });
   };
   Gated(pool, x, gate, up, {}, adapt, [&](int64_t row, int64_t out, float value) { inner[half.places[row] * up.outs + out] = value; });
   half.Add(inner, up.outs, down, 2);

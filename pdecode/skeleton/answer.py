@@ -20,7 +20,7 @@ from pdecode.text.results import Event, Listener, Piece, Result, Stats
 from pdecode.tokenizer import frozen
 
 _TITLE_TOKENS = 20
-_POINT_ROOM = 80  # tokens of the limit for each point that is asked for; with less, sentences are cut off
+_POINT_ROOM = 64  # tokens of the limit for each point that is asked for; with less, sentences are cut off
 _NOT_ROUTED = "the router chose a normal answer"
 _UNSEEN: dict[str, Any] = {"close_in_time": False, "stop": (), "logprobs": False, "top_logprobs": 0}
 _SPENT = ("forward_passes", "prefill_seconds", "decode_seconds", "compile_seconds")
@@ -196,8 +196,10 @@ class Answer:
     @functools.cached_property
     def _point_ends(self) -> tuple[int, ...]:
         """The end tokens, and those that open a new line, a paragraph or an indented list."""
-        tokens = (token for text in ("\n", "\n\n", "\n  ", "\n   ") for token in encode_plain(self._lm, text))
-        breaks = (token for token in tokens if self._lm.tokenizer.decode([token]).startswith("\n"))
+        tokens = (
+            token for text in ("\n", "\n\n", "\n  ", "\n   ", " \n", " \n\n") for token in encode_plain(self._lm, text)
+        )
+        breaks = (token for token in tokens if self._lm.tokenizer.decode([token]).lstrip(" ").startswith("\n"))
         return tuple(dict.fromkeys((*self._question.stop_tokens, *breaks)))
 
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 Conversation = Sequence[tuple[str, str]]  # roles and texts, which may name {question}, {outline} and so on
 
 _OUTLINE = (
-    "{question}\n\nList the main points of a thorough answer, at most {points}. Together they must cover every part of "
-    "the question. Give each a short, specific heading. If one needs the text of earlier ones, end its heading with "
-    "their numbers, as in (after 1, 2)."
+    "{question}\n\nList {points} different points that a thorough answer would make. Give only a short heading for "
+    "each, of two to five words. No two may be about the same thing. If one needs the text of earlier ones, end its "
+    "heading with their numbers, as in (after 1, 2)."
 )
 _EXPAND = (
-    "Now answer my question: {question}\n\nExplain each point in two or three sentences, with specific facts or "
-    'examples. Keep each point on one line, as in "1. Heading: Explanation."'
+    "Now answer my question in detail: {question}\n\nFor each point, write three sentences: say what it is, say why it "
+    "matters, and give a specific example. Do not repeat what belongs to another point."
 )
 
 OUTLINE_PROMPT: Conversation = (("user", _OUTLINE),)

@@ -3,7 +3,7 @@
 import functools
 import re
 
-_SENTENCE_END = re.compile(r"[.!?](?=\s)|[\u3002\uff01\uff1f]")
+_SENTENCE_END = re.compile(r"(?:[!?]|(?<!\b[A-Za-z])\.)(?=\s)|[\u3002\uff01\uff1f]")  # "U.S." ends none.
 _GRAM = 16  # characters, so that no language needs its words found
 _REPEATED = 0.6  # the share of a sentence that stands in earlier text
 

@@ -15,10 +15,10 @@ class Skeleton:
     """Skeleton-of-Thought (arXiv 2307.15337): the model writes an outline, and expands its points side by side.
 
     Attributes:
-        router: Which questions get a skeleton. "always" takes all. "model" asks the model what kind of request it is,
-            in any language, in one pass over the question's first and last 500 characters. "auto" uses a few regular
-            expressions, for English only. A function is your own test of the question.
-        max_points: The most points. The outline is asked for one for every 80 of `max_new_tokens`, and for at least
+        router: Which questions get a skeleton. "auto" uses a few regular expressions, and passes only English ones.
+            "model" asks the model what kind of request it is, in any language, in one pass over the question's first
+            and last 500 characters. "always" takes all. A function is your own test of the question.
+        max_points: The most points. The outline is asked for one for every 64 of `max_new_tokens`, and for at least
             five.
         point_tokens: The most tokens of one point. `max_new_tokens` bounds the whole answer, and is shared equally.
         constrain_outline: Holds the outline to a numbered list of titles without colons, long dashes or lone hyphens,
@@ -32,7 +32,7 @@ class Skeleton:
         SettingError: A value is out of range, or a prompt does not name {question}.
     """
 
-    router: str | Callable[[str], bool] = "always"
+    router: str | Callable[[str], bool] = "auto"
     max_points: int = 10
     point_tokens: int = 96
     constrain_outline: bool = True

@@ -147,7 +147,7 @@ def skeleton(bench: Bench, points: str) -> str:
         mock.patch("pdecode.skeleton.answer.parse_outline", return_value=titles),
         mock.patch.object(Runner, "begin", autospec=True, side_effect=Runner.begin) as begin,
     ):
-        options: dict[str, Any] = {"skeleton": pdecode.Skeleton(), "max_new_tokens": bench.size(1100, 40)}
+        options: dict[str, Any] = {"skeleton": pdecode.Skeleton("always"), "max_new_tokens": bench.size(1100, 40)}
         pdecode.generate(lm, "How can I sleep better?", method=pdecode.Autoregressive(), **options)
     runner = begin.call_args.args[0]
     return f"{runner.limits.cache_layout.size(runner.sizes.pages) / 1e6:.0f} MB of pages for {runner.sizes.rows} rows"

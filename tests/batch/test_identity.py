@@ -30,9 +30,20 @@ def configured(lm, **changes):
     return lm.replace(model=lm.model.replace(config=lm.model.config.replace(**changes)))
 
 
+@pytest.mark.parametrize("version, size, router", [(2, 4, "always"), (3, None, "auto")])
+def test_a_job_keeps_the_blocks_and_the_router_that_were_the_default_when_it_began(block_lm, version, size, router):
+    terms = Terms.of({"version": version, "settings": {"skeleton": {"router": "always"}}})
+    options = pdecode.Options(method=pdecode.SetBlock(verify=False), skeleton=pdecode.Skeleton())
+    options = manifest.with_first_methods(block_lm, options, terms)
+    assert (options.method.block_size, options.skeleton.router) == (size, router)
+
+
 def test_a_job_with_the_releases_skeleton_prompts_goes_on_with_todays():
     released = json.loads((tiny.ROOT / "tests" / "data" / "formats" / "skeleton-settings-1.json").read_text())
-    stored, today = {"settings": {"skeleton": released}, "seed": 0}, json.loads(json.dumps(vars(pdecode.Skeleton())))
+    stored, today = (
+        {"settings": {"skeleton": released}, "seed": 0},
+        json.loads(json.dumps(vars(pdecode.Skeleton("always")))),
+    )
     assert released != today
     manifest.check_same_job(stored, {"skeleton": today}, {}, "out")
     with pytest.raises(pdecode.DataError, match="another skeleton"):

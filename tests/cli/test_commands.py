@@ -177,6 +177,18 @@ def test_bench(run, tmp_path):
 
 
 @pytest.mark.full
+def test_bench_beside_the_papers(run, block_lm, tmp_path):
+    pdecode.save(block_lm, tmp_path / "model")
+    (tmp_path / "prompts.txt").write_text("go C\ngo K\n")
+    flags = "--papers", "--prompts", tmp_path / "prompts.txt", "--max-new-tokens", 16, "--json"
+    rows = {row["paper"]: row for row in json.loads(run("bench", *flags, model=tmp_path / "model")[1])["rows"]}
+    assert len(rows) == 7 and all(row["speed"] > 0 and row["difference"] for row in rows.values())
+    assert [row["same_outputs"] for row in rows.values()][:4] == ["2/2"] * 4
+    assert rows["CSV-Decode"]["fewer_passes"] == 1 < rows["Set blocks"]["fewer_passes"]
+    assert "its own methods" in run("bench", "--papers", "--method", "jacobi")[2]
+
+
+@pytest.mark.full
 def test_bench_on_random_weights(run, monkeypatch):
     monkeypatch.setattr(steps, "_PROBE_BYTES", 2**20)
     rows = json.loads(run("bench", "--shape", "tiny", "--width", 2, "--context", 9, "--mesh", "model=2", "--json")[1])[

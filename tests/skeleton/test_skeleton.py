@@ -13,11 +13,12 @@ from pdecode.skeleton import answer, model_router
 from pdecode.skeleton.assembly import Assembly
 from pdecode.skeleton.outline import outline_format, parse_outline
 from pdecode.skeleton.router import suits_skeleton
+from pdecode.skeleton.sentences import whole_sentences
 from pdecode.skeleton.settings import fill
 from pdecode.text.query import make_query
 
 PROMPTS = {"outline_prompt": "A list, please: {question}", "point_prompt": "About {question}\n{outline}\nOn {number}"}
-SHORT = Skeleton(point_tokens=10, max_points=3, **PROMPTS)
+SHORT = Skeleton("always", point_tokens=10, max_points=3, **PROMPTS)
 OPTIONS = {"method": pdecode.Recycling(4), "sampling": Sampling(1.0), "seed": 3}
 
 
@@ -204,7 +205,7 @@ def test_a_title_cannot_go_on_to_explain_itself():
 @pytest.mark.full
 def test_the_outline_is_held_to_its_format(lm):
     result = generate(
-        lm, "food", skeleton=Skeleton(point_tokens=2, max_points=10, **PROMPTS), max_new_tokens=900, **OPTIONS
+        lm, "food", skeleton=Skeleton("always", point_tokens=2, max_points=10, **PROMPTS), max_new_tokens=900, **OPTIONS
     )
     assert len(result.points) >= 2 and all(0 < len(point.title) <= 80 for point in result.points)
     assert not any(":" in point.title for point in result.points)
@@ -214,6 +215,17 @@ def test_an_outlines_numbers_take_no_pass_of_their_own(lm):
     options = {"constraint": outline_format(4), "max_new_tokens": 400, "sampling": Sampling(1.0), "seed": 3}
     result = generate(lm, "a", method=pdecode.Autoregressive(), **options)
     assert "\n4. " in result.text and result.stats.forward_passes <= len(result.tokens) - 3 * 2
+
+
+def test_sums_and_programs_are_answered_normally_by_default(lm):
+    for question in ("What is 17 * 23?", "Write a Python function that sorts a list."):
+        ours, normal = (generate(lm, question, skeleton=x, max_new_tokens=5, **OPTIONS) for x in (Skeleton(), None))
+        assert ours.tokens == normal.tokens and "router" in ours.notes[0]
+    assert Skeleton().routes("How can I sleep better?")
+
+
+def test_an_abbreviation_ends_no_sentence():
+    assert whole_sentences("It helps. For example, the U.S. Navy has", finished=True) == "It helps."
 
 
 def test_the_default_prompts_prefill_the_question_once_and_little_for_each_point():
@@ -277,7 +289,7 @@ def test_the_cache_is_one_prefix_plus_the_branches(lm, outline, monkeypatch, poi
         return schedule(scheduler)
 
     monkeypatch.setattr(Scheduler, "schedule", counting)
-    generate(lm, "q" * 300, skeleton=Skeleton(point_tokens=4, **PROMPTS), method=pdecode.Autoregressive())
+    generate(lm, "q" * 300, skeleton=Skeleton("always", point_tokens=4, **PROMPTS), method=pdecode.Autoregressive())
     rows, pages = max(held)
     assert rows == points and pages <= 400 // 32 + 2 * points
 
@@ -285,6 +297,7 @@ def test_the_cache_is_one_prefix_plus_the_branches(lm, outline, monkeypatch, poi
 @pytest.mark.full
 def test_fixed_examples_are_cached_between_calls(lm, outline):
     skeleton = Skeleton(
+        "always",
         max_points=3,
         point_tokens=2,
         outline_prompt=[("user", "x" * 20), ("assistant", "y"), ("user", "{question}")],
