@@ -73,8 +73,7 @@ def constrained_blocks(bench: Bench, count: int = 200) -> None:
     lm = bench.adapted("demo-adapter")
     methods = {
         "verified": pdecode.SetBlock(8),
-        "threshold 0.95": pdecode.SetBlock(8, verify=False, threshold=0.95),
-        "in order, gamma 0.3": pdecode.SetBlock(8, 0.3, verify=False, in_order=True),
+        "unverified": pdecode.SetBlock(verify=False),
     }
     rows = held_out_examples(bench.size(count, 2), 1)
     prompts, answers = ([row[key] for row in rows] for key in ("prompt", "completion"))

@@ -41,6 +41,7 @@ EVERYDAY = (  # Nothing was tuned on these.
 _MODULES = (
     "speed",
     "head",
+    "lookahead",
     "loads",
     "interfaces",
     "quality",

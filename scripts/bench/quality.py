@@ -25,29 +25,29 @@ from pdecode.models.placement import READ_BY_ROWS, total_bytes, with_fp8_inputs
 from pdecode.skeleton.router import suits_skeleton
 
 QUESTIONS = (  # five each of advice, knowledge, common sense and what-ifs. No prompt was tuned on them
-    "How can I stop procrastinating?",
-    "What are good ways to keep fit without a gym?",
-    "How should I plan a long trip abroad on a small budget?",
-    "What can I do to become a more confident public speaker?",
-    "What should I consider before adopting a dog?",
-    "How do vaccines work, and why do they matter for public health?",
-    "What caused the Industrial Revolution, and how did it change society?",
-    "How does plastic pollution affect the oceans and the people who depend on them?",
-    "What are the main differences between renting and buying a home?",
-    "How has streaming changed the music industry?",
-    "How can you tell whether an email is a scam?",
-    "Why might someone choose to cycle to work rather than drive?",
-    "What clues suggest that a house plant is unhealthy?",
-    "Why do some people love camping while others avoid it?",
-    "How can you judge whether a company is a good place to work?",
-    "What if the telephone had never been invented?",
-    "What if people lived to be two hundred?",
-    "What if the dinosaurs had never died out?",
-    "What if the Panama Canal had never been built?",
-    "What if fresh water became as expensive as oil?",
+    "How can I learn a musical instrument as an adult?",
+    "What are good ways to reduce food waste at home?",
+    "How should I prepare for a job interview?",
+    "What can I do to help a child enjoy reading?",
+    "What should I consider before moving to the countryside?",
+    "How do forests affect the climate and the people who live near them?",
+    "What were the causes of the First World War?",
+    "How has the smartphone changed daily life?",
+    "What are the main differences between a virus and a bacterium?",
+    "Why do prices rise during inflation, and what are its effects?",
+    "How can you tell whether a news story is trustworthy?",
+    "Why might someone prefer a train to a plane?",
+    "What are the signs that a restaurant is well run?",
+    "Why do some people enjoy running while others hate it?",
+    "How can you judge whether a used laptop is worth buying?",
+    "What if antibiotics had never been discovered?",
+    "What if everyone worked only four days a week?",
+    "What if the Moon disappeared?",
+    "What if the steam engine had never been invented?",
+    "What if all schools moved online for good?",
 )
-GAMMAS, ORDERED_GAMMAS, THRESHOLD = (0.01, 0.1), (0.1, 0.3), 0.95
-SHORT = 8  # a second size of block for the hedged adapter, which a CPU computes faster
+THRESHOLD = 0.95
+SHORT = 8  # a size of block that a CPU computes fast
 
 
 def parses(text: str) -> bool:
@@ -58,20 +58,12 @@ def parses(text: str) -> bool:
     return True
 
 
-def own_methods(size: int | None, hedged: bool) -> dict[str, Method]:
-    unverified = functools.partial(SetBlock, size, verify=False)
-    if hedged:
-        return {
-            f"verified, blocks of {SHORT}": SetBlock(SHORT),
-            "gamma 0.1": unverified(0.1),
-            f"gamma 0.1, blocks of {SHORT}": SetBlock(SHORT, 0.1, verify=False),
-            "in order, gamma 0.3": unverified(0.3, in_order=True),
-        }
-    return {
-        **{f"gamma {gamma:g}": unverified(gamma) for gamma in GAMMAS},
-        **{f"in order, gamma {gamma:g}": unverified(gamma, in_order=True) for gamma in ORDERED_GAMMAS},
-        f"threshold {THRESHOLD}": unverified(threshold=THRESHOLD),
+def own_methods(hedged: bool) -> dict[str, Method]:
+    methods: dict[str, Method] = {
+        "gamma 0.1": SetBlock(verify=False),
+        f"gamma 0.1, blocks of {SHORT}": SetBlock(SHORT, verify=False),
     }
+    return methods if hedged else methods | {f"threshold {THRESHOLD}": SetBlock(verify=False, threshold=THRESHOLD)}
 
 
 @benchmark
@@ -79,8 +71,8 @@ def blocks(bench: Bench, count: int = 200, hedged: bool = False, plot: str = "")
     """A demo adapter on held-out people: quality, passes and time."""
     lm = bench.adapted("demo-adapter-hedged" if hedged else "demo-adapter")
     rows = held_out_examples(bench.size(count, 2), seed=1)
-    plain_and_exact = {"recycling, width 8": pdecode.Recycling(8), "verified": SetBlock()}
-    others = bench.size(plain_and_exact, {}) | bench.some(own_methods(None, hedged))
+    plain_and_exact = {"recycling, width 8": pdecode.Recycling(8), "verified": SetBlock(SHORT)}
+    others = bench.size(plain_and_exact, {}) | bench.some(own_methods(hedged))
     methods = {"autoregressive": pdecode.Autoregressive(), **others}
     cache = pdecode.PromptCache()  # shortens the run; only decoding is compared
     entrants = {name: Entrant(lm, method=method, max_new_tokens=64, cache=cache) for name, method in methods.items()}
@@ -214,26 +206,33 @@ def routers(bench: Bench) -> None:
         "auto": [suits_skeleton(row["prompt"]) for row in labelled],
         "model": [not any("router" in note for note in result.notes) for result in results],
     }
-    rows = [(name, sum(x == row["suits_skeleton"] for x, row in zip(own, labelled))) for name, own in choices.items()]
-    print_table(["router", f"agrees, of {len(labelled)}"], rows)
+    rows = []
+    for name, own in choices.items():
+        wrong = [x for x, row in zip(own, labelled) if x != row["suits_skeleton"]]
+        rows.append((name, len(labelled) - len(wrong), wrong.count(True), wrong.count(False)))
+    print_table(["router", f"agrees, of {len(labelled)}", "wrongly gave a skeleton", "wrongly withheld one"], rows)
 
 
 @benchmark
-def skeletons(bench: Bench, out: str = "") -> None:
-    """Skeletons against normal answers. The speed is that of the first question alone.
+def skeletons(bench: Bench, out: str = "", plain: bool = False) -> None:
+    """Skeletons against normal answers, one question at a time. Only those that got a skeleton count.
 
-    The folder --out gets each question's two answers in a drawn order, for a blind comparison, and the key apart.
+    Both use the automatic choice, or with --plain no drafts. The folder --out gets each question's two answers in a drawn
+    order, for a blind comparison, and the key apart.
     """
     lm, questions, folder = bench.load(LARGEST), bench.some(QUESTIONS), Path(out or bench.scratch)
-    written, rows = {}, []
-    for name, skeleton in (("normal", None), ("skeleton", pdecode.Skeleton())):
-        options = {"method": pdecode.Autoregressive(), "skeleton": skeleton, "max_new_tokens": bench.size(512, 40)}
-        written[name] = results = pdecode.generate_batch(lm, questions, batch_size=32, **options)
-        alone = [pdecode.generate(lm, question, **options).stats for question in questions[:1]]
-        tokens, passes = (sum(getattr(x.stats, own) for x in results) for own in ("new_tokens", "forward_passes"))
-        speed = sum(x.new_tokens for x in alone) / sum(x.prefill_seconds + x.decode_seconds for x in alone)
-        rows.append((name, tokens / passes, tokens / len(results), speed))
-    print_table([f"{len(questions)} questions", "tokens per pass", "tokens", "tokens/s"], rows)
+    options = {"method": pdecode.Autoregressive() if plain else None, "max_new_tokens": bench.size(512, 40)}
+    written: dict[str, list[pdecode.Result]] = {"normal": [], "skeleton": []}
+    for question in questions:
+        for name, skeleton in zip(written, (None, pdecode.Skeleton())):
+            written[name].append(pdecode.generate(lm, question, skeleton=skeleton, **options))
+    counted, rows = [at for at, result in enumerate(written["skeleton"]) if result.points], []
+    for name, results in written.items():
+        stats = [results[at].stats for at in counted]
+        tokens, passes = (sum(getattr(x, own) for x in stats) for own in ("new_tokens", "forward_passes"))
+        seconds = sum(x.prefill_seconds + x.decode_seconds for x in stats)
+        rows += [(name, tokens / passes, tokens / len(stats), tokens / seconds)] if counted else []
+    print_table([f"{len(counted)} of {len(questions)} questions", "tokens per pass", "tokens", "tokens/s"], rows)
     points = [point for result in written["skeleton"] for point in result.points]
     print(
         f"{len(points)} points: {sum(bool(point.after) for point in points)} depend on others, "

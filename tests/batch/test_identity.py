@@ -11,6 +11,7 @@ import tiny
 import pdecode
 from pdecode import DataError, Sampling, generate, read_records, run_batch
 from pdecode.batch import columns, manifest
+from pdecode.batch.terms import Terms
 
 METHOD = pdecode.Jacobi(2)
 OPTIONS = {"method": METHOD, "max_new_tokens": 8, "batch_size": 2, "seed": 1}

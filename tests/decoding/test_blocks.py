@@ -4,13 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import oracle
 import pytest
 import tiny
 from marks import long, slow
 
 import pdecode
 from pdecode import MaskedDiffusion, SetBlock, generate
+from pdecode.decoding.loop import Decoder
 from pdecode.decoding.methods import masked_diffusion, reveal
+from pdecode.decoding.methods.blocks import Block
+from pdecode.decoding.methods.unverified_blocks import SlidingBlocks
 from pdecode.models import ForwardBatch, with_arrays
 from pdecode.sampling.scores import log_probability
 from pdecode.training.blocks import split_model
@@ -45,11 +49,38 @@ def test_runs_in_order_against_a_plain_loop():
 @pytest.mark.parametrize("rule", [{"gamma": 0.0}, {"threshold": 0.999}])
 def test_in_order_commits_from_left_to_right(block_lm, rule):
     def ordered(in_order):
-        method = SetBlock(verify=False, in_order=in_order, **rule)
+        method = SetBlock(4, verify=False, in_order=in_order, **rule)
         results = [generate(block_lm, x, method=method, max_new_tokens=20, stop_tokens=[]) for x in ("go C", "7 + ?")]
         return all(result.commits == sorted(result.commits) for result in results)
 
     assert ordered(True) and not ordered(False)
+
+
+@pytest.mark.parametrize(
+    "entropies, revealed",
+    [
+        ([0.0, 0.05, 0.2, 0.0, 0.0, 0.0], [0, 1, 2, 3, 4, 5]),
+        ([0.0, 0.0, 0.4, 0.0, 0.0, 0.0], [0, 1]),  # Nothing behind an unsure slot is in the block.
+        ([3.0, 0.0, 0.0, 1.0, 0.0, 0.0], [0, 1, 2]),
+        ([0.0, 1.0, 8.0, 0.0, 0.0, 0.0], [0, 1]),  # A hedged adapter vouches for the second.
+        ([2.0, 0.08, 0.09, 0.25, 9.0, 9.0], [1, 2]),  # Within the block, the rule is the paper's.
+    ],
+)
+def test_a_sliding_block_ends_where_it_grows_unsure(entropies, revealed):
+    block = Block(None, np.ones((1, 6), bool), None, None, None, own=np.array([3.0]))
+    chosen = SlidingBlocks(6, 0.1, None, False).choose(np.array([entropies]), None, block)
+    assert np.flatnonzero(chosen).tolist() == revealed
+
+
+def test_a_sliding_block_that_is_never_sure_is_causal_decoding_with_few_masks(lm):
+    """Untrained masks are unsure, so each pass commits just the causal model's token."""
+    untrained = lm.replace(model=with_arrays(*split_model(lm.model, pdecode.Training(gated=True, block_size=8))))
+    options = {"method": SetBlock(gamma=0.0, verify=False), "max_new_tokens": 30, "stop_tokens": []}
+    for model in (untrained, tiny.on_device(untrained, wide=True)):
+        assert generate(model, [5, 6], **options).tokens == oracle.greedy([5, 6], 30)
+    run = pdecode.init(untrained.model, [[5, 6]], [2], **options)
+    block = jax.jit(Decoder.run)(Decoder(untrained.model.located(), run.head, run.method), run.state, 12).scratch
+    assert (run.method._fed(run.state.scratch).sum(), run.method._fed(block).sum()) == (8, 4)
 
 
 def test_a_trained_model_commits_several_tokens_per_pass(block_lm):

@@ -41,6 +41,7 @@ LOSSLESS = {
 }
 METHODS = LOSSLESS | {
     "blocks": pdecode.SetBlock(gamma=0.5, verify=False),
+    "fixed blocks": pdecode.SetBlock(4, gamma=0.5, verify=False),
     "diffusion": pdecode.MaskedDiffusion(4, gamma=6.0),
     "cached diffusion": pdecode.MaskedDiffusion(4, steps=2, prefix_cache=True),
 }

@@ -81,7 +81,7 @@ def test_the_hedged_demo_adapter_keeps_the_format_under_the_papers_rule():
     from people import held_out_examples
 
     lm, rows = pdecode.load(tiny.SMOL, adapter=pdecode.shipped("demo-adapter-hedged")), held_out_examples(16, seed=5)
-    method, prompts, whole, right = pdecode.SetBlock(verify=False), [row["prompt"] for row in rows], 0, 0
+    method, prompts, whole, right = pdecode.SetBlock(20, verify=False), [row["prompt"] for row in rows], 0, 0
     results = pdecode.generate_batch(lm, prompts, method=method, max_new_tokens=64, batch_size=2)
     for result, row in zip(results, rows):
         with contextlib.suppress(ValueError):
