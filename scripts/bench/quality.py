@@ -217,8 +217,8 @@ def routers(bench: Bench) -> None:
 def skeletons(bench: Bench, out: str = "", plain: bool = False) -> None:
     """Skeletons against normal answers, one question at a time. Only those that got a skeleton count.
 
-    Both use the automatic choice, or with --plain no drafts. The folder --out gets each question's two answers in a drawn
-    order, for a blind comparison, and the key apart.
+    Both use the automatic choice, or with --plain no drafts. The folder --out gets each question's two answers in a
+    drawn order, for a blind comparison, and the key apart.
     """
     lm, questions, folder = bench.load(LARGEST), bench.some(QUESTIONS), Path(out or bench.scratch)
     options = {"method": pdecode.Autoregressive() if plain else None, "max_new_tokens": bench.size(512, 40)}

@@ -11,7 +11,7 @@ import tiny
 from marks import slow
 
 import pdecode
-from pdecode import Sampling, generate
+from pdecode import Sampling, generate, native
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.methods import choice
 from pdecode.decoding.tree import Tree
@@ -136,7 +136,7 @@ def test_lookahead_without_arguments_follows_the_cost_of_a_pass(lm, block_lm):
         return choice.resolved(pdecode.Lookahead(), tiny.on_device(lm, ridge=ridge).model, batch)
 
     assert sized(4.0, 16) == pdecode.Autoregressive() and sized(4.0, 1).window == sized(500.0, 64).window == 0
-    assert sized(500.0, 1) == sized(500.0, 1, block_lm) == pdecode.Recycling(32, window=10)
+    assert sized(500.0, 1) == sized(500.0, 1, block_lm) == pdecode.Recycling(32, adaptive=native.available(), window=10)
     assert choice.resolved(pdecode.Lookahead(ngram=3), lm.model, 1) == pdecode.Lookahead(5, 3, 5)
     result = generate(lm, tiny.PROBE, method=pdecode.Lookahead(), max_new_tokens=12, stop_tokens=[])
     assert result.tokens == oracle.greedy(tiny.PROBE, 12)

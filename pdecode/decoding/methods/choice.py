@@ -72,15 +72,12 @@ def _speeds(model: PagedModel, batch: int) -> dict[Method, float]:
 
 
 def _with_spare_room(best: Method, model: PagedModel, batch: int) -> Method:
-    """Returns the method with a window, if that costs less than it brings; or else with room for a wider tree."""
+    """Returns the method with room for a wider tree, and with a window if that costs less than it brings."""
     if not isinstance(best, Recycling):
         return best
-    if type(best) is Recycling and best.width == max(_GAINS):
-        windowed = dataclasses.replace(best, window=_WINDOW)
-        if widths.slowdown(model, batch, windowed.pass_width) < _WINDOW_GAIN * widths.slowdown(
-            model, batch, best.width
-        ):
-            return windowed
+    slowdown, windowed = functools.partial(widths.slowdown, model, batch), dataclasses.replace(best, window=_WINDOW)
+    if best == Recycling(max(_GAINS)) and slowdown(windowed.pass_width) < _WINDOW_GAIN * slowdown(best.width):
+        best = windowed
     widest = min(-(-3 * best.width // 2), max(_GAINS))  # room for a sure copy; even an unused place costs a little
     if len(widths.token_budgets(model, batch, widest)) == 1 and not model.skips_padding:
         return best

@@ -46,8 +46,7 @@ class UnverifiedBlocks(BlockMethod):
             return hidden[:, size:], new_kv
 
         hidden, new_kv = lax.cond(uncached.any(), with_finished, lambda: model.forward(cache, slots)[:2])
-        logits = model.logits(jnp.where(block.masked[..., None], hidden, 0))  # The CPU's kernel skips zeros.
-        return state.replace(cache=model.commit(cache, new_kv, uncached)), logits
+        return state.replace(cache=model.commit(cache, new_kv, uncached)), model.logits(hidden)
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class SlidingBlocks(UnverifiedBlocks):
         slots = jnp.arange(self.block_size)
         causal = (slots == 0) & (uncached[:, None] > 0)
         hidden = at_places(hidden, jnp.where(causal, uncached[:, None] - 1, self.block_size + slots))
-        logits = model.logits(jnp.where((fed & block.masked)[..., None], hidden, 0))
+        logits = model.logits(jnp.where((fed & block.masked)[..., None], hidden, 0))  # The CPU's kernel skips zeros.
         return state.replace(cache=model.commit(state.cache, new_kv, uncached)), logits
 
     def read(self, state: State, logits: Array, allowed: Array | None, first: Array | int = 0) -> Reading:
