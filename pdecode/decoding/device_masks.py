@@ -152,11 +152,13 @@ class DeviceMasks(NamedTuple):
             target = jnp.where(follows, children, free).argmax(1, keepdims=True).astype(jnp.int32)
             token, step = only, jnp.zeros_like(walk.chance)
             if guess is not None:
+                doubtful = ~follows & (only < 0) & ~slots.any(1, keepdims=True)  # A block must not hang from a guess.
                 token, step = lax.cond(
-                    (~follows & (only < 0)).any(),
+                    doubtful.any(),
                     lambda: self._likeliest(here, *guess(walk.suffix, (room - walk.room)[:, 0])),
                     lambda: (only, jnp.zeros_like(walk.chance)),
                 )
+                token = jnp.where(doubtful, token, only)
             token = jnp.where(follows, at_places(walk.tokens, target), jnp.where(only >= 0, only, token))
             chance = walk.chance * jnp.where(only >= 0, 1, jnp.where(follows, at_places(steps, target), step))
             wanted = (token >= 0) & ~rows.is_stop(token) & (walk.room > 0) & (chance >= price)

@@ -63,9 +63,6 @@ class VerifiedBlocks(Recycling):
         worth = jnp.where(waits, _promised(hints.odds).sum(1), memory.worth)
         return jax.vmap(self._with_blocks)(super().propose(state, prices), _GAIN * worth)
 
-    def guesser(self, state: State) -> None:
-        """A block moves down to the end of what a constraint adds, which must therefore be certain."""
-
     def observe(self, state: State, verdict: Verdict) -> State:
         tree, before, count = verdict.tree, verdict.before, min(SUCCESSORS, verdict.estimates.shape[-1])
         assert tree.blocks is not None
