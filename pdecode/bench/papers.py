@@ -91,10 +91,10 @@ def _against(
     prompts: Sequence[Prompt],
     with_prefill: bool = False,
 ) -> Iterator[Finding]:
-    """The first prompt is run once beforehand, since a constraint builds its tables in its first call."""
+    """A constraint is run once beforehand, since it builds its tables and its hole checker when it first needs them."""
     options = {"": baseline} | {paper.name: baseline | own for paper, own in changes.items()}
-    for own in options.values():
-        Entrant(lm, **own).run(prompts[0])
+    if constrained := {name: Entrant(lm, **own) for name, own in options.items() if "constraint" in own}:
+        compare(constrained, prompts)
     figures = compare({name: Entrant(lm, **own) for name, own in options.items()}, prompts)
     rate = "tokens_per_second_with_prefill" if with_prefill else "tokens_per_second"
     for paper in changes:
