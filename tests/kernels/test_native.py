@@ -30,6 +30,7 @@ pytestmark = pytest.mark.skipif(not native.available(), reason=native.status().d
 def test_products(rows, width, dtype):
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows, width)).astype(np.float32)
+    x = np.round(4 * x) if width > 1000 else x  # Whole numbers keep so long a sum exact on any processor.
     x[1:-1:3], x[:-1:2, 0] = 0, 0  # rows of zeros are left out; these others are not
     values = [rng.integers(-8, 8, (outs, width)) for outs in (1, 37, 130)]
     weights = [jnp.asarray(value, dtype) for value in values]
