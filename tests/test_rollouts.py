@@ -62,6 +62,8 @@ def test_score_agrees_with_sampling(lm):
     for huge in ([[1, 2**32 + 1]], np.array([[1, 2**32 + 1]])):
         with pytest.raises(pdecode.PromptError, match="32 bits"):
             pdecode.score(lm.model, huge, [2])
+        with pytest.raises(pdecode.PdecodeError):
+            pdecode.decode(lm.model, [[1]], [1], stop_tokens=huge[0])
 
 
 def test_a_lora_changes_nothing_at_first_and_its_gradient_is_numpys(lm):

@@ -204,9 +204,12 @@ def as_array(value: Any, dtype: Any = None) -> Array:
     """Leaves the host's values on the host, since each operation on a device's would compile a program of its own."""
     if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
         return jnp.asarray(value, dtype)
-    if (kind := np.asarray(value).dtype).kind in "OSU":
-        raise TypeError(f"their type is {kind}")
-    return np.asarray(value, dtype)  # type: ignore[return-value]
+    if (given := np.asarray(value)).dtype.kind in "OSU":
+        raise TypeError(f"their type is {given.dtype}")
+    converted = np.asarray(given, dtype)
+    if given.dtype.kind in "iu" and converted.dtype.kind == "i" and (converted != given).any():
+        raise OverflowError(f"they must fit in {8 * converted.itemsize} bits")
+    return converted  # type: ignore[return-value]
 
 
 def check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
@@ -217,8 +220,6 @@ def check_tokens(tokens: Any, lengths: Any) -> tuple[Array, Array]:
     if not whole or tokens.ndim != 2 or 0 in tokens.shape or lengths.shape != tokens.shape[:1]:
         found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in given)
         raise PromptError(f"tokens and lengths must be integer arrays of shapes [rows, n] and [rows], not {found}.")
-    if any(isinstance(x, np.ndarray) and (x != narrow).any() for x, narrow in zip(given, (tokens, lengths))):
-        raise PromptError("tokens and lengths must fit in 32 bits.")
     return tokens, lengths
 
 
