@@ -159,7 +159,7 @@ class DeviceMasks(NamedTuple):
                     lambda: (only, jnp.zeros_like(walk.chance)),
                 )
                 token = jnp.where(doubtful, token, only)
-            token = jnp.where(follows, at_places(walk.tokens, target), jnp.where(only >= 0, only, token))
+            token = jnp.where(follows, at_places(walk.tokens, target), token)
             chance = walk.chance * jnp.where(only >= 0, 1, jnp.where(follows, at_places(steps, target), step))
             wanted = (token >= 0) & ~rows.is_stop(token) & (walk.room > 0) & (chance >= price)
             adds = wanted & ~follows & free.any(1, keepdims=True)

@@ -98,9 +98,8 @@ class Decoder:
                 )
             if head.bound.shape != model.output.weight.shape:
                 raise CheckpointError("This certified head was built for another model. Build a new one.")
-            if not isinstance(
-                method, Autoregressive
-            ):  # A drafter ranks by the int8 sketch, which then serves the proof.
+            # A drafter ranks by the int8 sketch, which then serves the proof.
+            if not isinstance(method, Autoregressive):
                 head = head.replace(coarse=None)
         return Decoder(model if method.uses_draft else model.without_draft(), head or DenseHead(), method)
 

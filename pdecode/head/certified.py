@@ -30,9 +30,8 @@ _CAP_ROUNDING = 2.0**-19  # tanh is computed by a fit that is monotone only to a
 _MASS_ROUNDING = 1 + 2.0**-12
 _LARGEST_GROUP = 16
 _LARGEST_RANK = 64  # A larger top-k is treated as top-p is.
-_NOISE_MARGIN = (
-    2.0**-10
-)  # of the temperature. Scores that lie closer may stand otherwise after the dense head's rounding.
+# Scores within this share of the temperature may change places under the dense head's rounding.
+_NOISE_MARGIN = 2.0**-10
 _SCORE_ROUNDING = 2.0**-18
 _MOST_COARSE_ROWS = 4  # Each reads its own share of the head, so more are better served by the int8 sketch.
 

@@ -135,7 +135,7 @@ def _usual_budget(vocab: int, bound: str) -> int:
 
 
 def _store(folder: Folder, bound: str, built: Bound, coarse: Sketch | None, stamp: np.ndarray) -> None:
-    arrays = named_arrays(built) | {_COARSE + name: x for name, x in (vars(coarse) if coarse else {}).items()}
+    arrays = named_arrays(built) | {_COARSE + name: x for name, x in named_arrays(coarse or {}).items()}
     layout = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
     facts = {"bound": bound, "fingerprint": stamp.tolist(), "arrays": layout}
     try:

@@ -14,7 +14,7 @@ from pdecode.head import Head
 from pdecode.models import ForwardBatch, PagedModel, at_places
 
 _UNSURE = 0.2  # nats above gamma, at which a slot ends its block
-_CLIFF = 5.0  # nats
+_CLIFF = 5.0  # If the next slot's entropy is so many nats higher still, the unsure one stays in its block.
 _FIRST_PACE, _NEW_SHARE = 3.0, 0.3  # A row's pace is the moving average of the slots that a pass reveals.
 _SLOTS_PER_PACE, _SPARE_SLOTS = 2, 2
 
@@ -71,7 +71,7 @@ class SlidingBlocks(UnverifiedBlocks):
         return state.replace(cache=model.commit(state.cache, new_kv, uncached)), logits
 
     def read(self, state: State, logits: Array, allowed: Array | None, first: Array | int = 0) -> Reading:
-        """A CPU reads one slot at a time, and only those that were fed. The others count as unsure."""
+        """A CPU reads one slot at a time, and only those that were fed. `choose` passes over the others."""
         whole = super().read
         if state.rows.wide:
             return whole(state, logits, allowed)
@@ -114,13 +114,9 @@ class SlidingBlocks(UnverifiedBlocks):
 
 def _slots(rows: Rows, block: Block) -> ForwardBatch:
     batch, size = block.tokens.shape
-    everywhere, positions = (
-        jnp.ones((batch, size, size), bool),
-        rows.lengths[:, None] + jnp.arange(size, dtype=jnp.int32),
-    )
-    return ForwardBatch(block.tokens, positions, everywhere, everywhere[:, 0], block.masked)._replace(
-        before=rows.newest()
-    )
+    everywhere = jnp.ones((batch, size, size), bool)
+    positions = rows.lengths[:, None] + jnp.arange(size, dtype=jnp.int32)
+    return ForwardBatch(block.tokens, positions, everywhere, everywhere[:, 0], block.masked, before=rows.newest())
 
 
 def _after_the_text(model: PagedModel, state: State, fed: Array) -> tuple[Array, Any]:
