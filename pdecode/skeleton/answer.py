@@ -102,7 +102,8 @@ class Answer:
             self._answer_normally(_NOT_ROUTED)
 
     def _on_outline(self, outline: Result) -> None:
-        plan = parse_outline(OPENING + outline.text, self._skeleton.max_points)
+        whole_lines = outline.text.rpartition("\n")[0] if outline.finish_reason == "length" else outline.text
+        plan = parse_outline(OPENING + whole_lines, self._skeleton.max_points)
         assembly = Assembly(self._lm, self._question, plan, outline)
         reason = "the outline, or max_new_tokens, left fewer than two usable points" if len(assembly.plan) < 2 else None
         try:

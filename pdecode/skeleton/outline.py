@@ -7,8 +7,9 @@ from typing import NamedTuple
 from pdecode.grammar import Regex
 
 OPENING = "1."  # the answer is prefilled with this
-# After a colon, a dash or a full stop, a title would go on to explain itself.
-_TITLE = r" [^\s\d*#:(-](?:[^\n:.\u2013\u2014-]|[a-zA-Z]-){1,70}\.?"
+# After a colon, a dash or a full stop, a title would go on to explain itself. A bound on its length would break off
+# the titles that are written as sentences.
+_TITLE = r" [^\s\d*#:(-](?:[^\n:.\u2013\u2014-]|[a-zA-Z]-)+\.?"
 FEWEST = 5  # small models tend to stop at three, which leaves little to do at once
 _ALIKE = 0.75  # the share of their words that makes two titles one
 

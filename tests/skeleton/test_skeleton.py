@@ -1,4 +1,5 @@
 import dataclasses
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -202,17 +203,32 @@ def test_a_title_cannot_go_on_to_explain_itself():
     assert {title: outline_format(2).accepts(f" {title}\n2. Rest") for title in titles} == titles
 
 
+def test_a_title_that_is_a_sentence_is_not_broken_off():
+    title = "Lizards and snakes would spread to the north, where the winters have so far been too cold for them."
+    assert outline_format(2).accepts(f" {title}\n2. Rest")
+
+
+def with_short_lines(lm):
+    """A model with random weights seldom ends a line by itself."""
+    return Sampling(1.0, logit_bias={lm.tokenizer.encode("\n", add_special_tokens=False)[0]: 4.0})
+
+
 @pytest.mark.full
 def test_the_outline_is_held_to_its_format(lm):
-    result = generate(
-        lm, "food", skeleton=Skeleton("always", point_tokens=2, max_points=10, **PROMPTS), max_new_tokens=900, **OPTIONS
-    )
-    assert len(result.points) >= 2 and all(0 < len(point.title) <= 80 for point in result.points)
-    assert not any(":" in point.title for point in result.points)
+    skeleton = Skeleton("always", point_tokens=2, max_points=10, **PROMPTS)
+    result = generate(lm, "food", skeleton=skeleton, max_new_tokens=900, **OPTIONS | {"sampling": with_short_lines(lm)})
+    assert len(result.points) >= 2 and all(point.title and ":" not in point.title for point in result.points)
+
+
+@pytest.mark.parametrize("finish_reason, titles", [("stop", ["Eggs", "Milk", "Tea and"]), ("length", ["Eggs", "Milk"])])
+def test_a_title_that_the_outlines_limit_cut_is_left_out(lm, monkeypatch, finish_reason, titles):
+    read, dictated = answer.Answer._on_outline, {"text": " Eggs\n2. Milk\n3. Tea and", "finish_reason": finish_reason}
+    monkeypatch.setattr(answer.Answer, "_on_outline", lambda self, own: read(self, replace(own, **dictated)))
+    assert [point.title for point in generate(lm, "food", skeleton=SHORT, **OPTIONS).points] == titles
 
 
 def test_an_outlines_numbers_take_no_pass_of_their_own(lm):
-    options = {"constraint": outline_format(4), "max_new_tokens": 400, "sampling": Sampling(1.0), "seed": 3}
+    options = {"constraint": outline_format(4), "max_new_tokens": 400, "sampling": with_short_lines(lm), "seed": 3}
     result = generate(lm, "a", method=pdecode.Autoregressive(), **options)
     assert "\n4. " in result.text and result.stats.forward_passes <= len(result.tokens) - 3 * 2
 
