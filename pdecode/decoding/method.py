@@ -37,6 +37,7 @@ class Method(Settings):
     causal: ClassVar[bool] = True  # whether prompts are prefilled into the cache
     autoregressive: ClassVar[bool] = True  # whether a prompt's last state gives the first token
     uses_draft: ClassVar[bool] = False  # otherwise it is given the model without
+    keeps_scratch: ClassVar[bool] = False  # through a preemption, since it decides tokens and the text cannot tell it
 
     @property
     def target_layers(self) -> tuple[int, ...]:

@@ -52,6 +52,7 @@ class Prompts(NamedTuple):
     produced: Any = 0  # [B] for a row that resumes: how much of its text is output
     passes: Any = 0  # [B] likewise
     private: Any = False  # [B]
+    scratch: Any = None  # for the rows that resume, if the method keeps it
 
 
 class Rows(struct.PyTreeNode):

@@ -43,12 +43,14 @@ class Batch(NamedTuple):
         own = self.rows_of(state)
         rows = own.rows.fail(self._held(own), Status.STOP)
         greedy = Sampler.greedy(len(rows.text), rows.sampler.room)
-        return own.replace(rows=rows.replace(sampler=_where(rows.running, rows.sampler, greedy)))
+        return own.replace(rows=rows.replace(sampler=choose_rows(rows.running, rows.sampler, greedy)))
 
     def released(self, state: State, after: State) -> State:
         """Returns the rows `after` a pass, with what `decoding` has changed in them taken back."""
         own = self.rows_of(state)
-        status, scratch = _where(self._held(own), (own.rows.status, own.scratch), (after.rows.status, after.scratch))
+        status, scratch = choose_rows(
+            self._held(own), (own.rows.status, own.scratch), (after.rows.status, after.scratch)
+        )
         rows = after.rows.replace(status=status, sampler=own.rows.sampler)
         return after.replace(rows=rows, scratch=scratch, device_masks=None)
 
@@ -75,5 +77,6 @@ def _by_shard(x: Array, places: Array) -> Array:
     return x.reshape(len(places), len(x) // len(places), *x.shape[1:])
 
 
-def _where(rows: Array, first: Any, second: Any) -> Any:
+def choose_rows(rows: Array, first: Any, second: Any) -> Any:
+    """Returns the `first` tree's values where `rows` [B] is true, and the `second`'s elsewhere."""
     return jax.tree.map(lambda x, y: jnp.where(rows.reshape(-1, *[1] * (x.ndim - 1)), x, y), first, second)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from pallas_kernels.launch import round_up
@@ -138,3 +139,10 @@ def prompts_of(new: Mapping[int, tuple[Sequence, NewRequest]], count: int, rows:
         passes=column(request.passes for request in requests),
         private=column((x.salt is not None for x in sequences), bool),
     )
+
+
+def scratch_of(new: Mapping[int, tuple[Sequence, NewRequest]], count: int, like: Any) -> Any:
+    """Returns the scratch of `count` rows: their own for those that resume, and zeros for the others."""
+    blank = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), like)
+    kept = {at: request.scratch.read() for at, (_, request) in new.items() if request.scratch}
+    return jax.tree.map(lambda *rows: np.stack(rows), *(kept.get(at, blank) for at in range(count)))

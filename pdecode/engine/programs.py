@@ -20,9 +20,9 @@ from pdecode.decoding.prefill import Chunk, Pieces, PrefillBatch
 from pdecode.decoding.state import Prompts, Rows, State
 from pdecode.decoding.tree import Pass, Tree, run_tree_beside
 from pdecode.decoding.tuning import TunedLoop
-from pdecode.engine.batch import Batch, put_rows, take_rows
+from pdecode.engine.batch import Batch, choose_rows, put_rows, take_rows
 from pdecode.engine.plans import AHEAD
-from pdecode.engine.step import Report
+from pdecode.engine.step import Report, Reported
 from pdecode.models import Cache, PagedModel, at_places
 from pdecode.program_cache import Program, stored_jit
 from pdecode.sampling import Sampler
@@ -49,21 +49,26 @@ def listed(model: PagedModel) -> int:
     return min(MOST_LISTED, model.config.vocab_size)
 
 
-def _report(decoder: Decoder, before: Rows, rows: Rows, cached: Array, behind: Array, most: int) -> Array:
+def _report(
+    decoder: Decoder, before: Rows, rows: Rows, scratch: Any, cached: Array, behind: Array, most: int
+) -> Reported:
     places = (before.produced[:, None] + jnp.arange(most)) % rows.commits.shape[1]
     gains = rows.lengths - before.lengths, rows.passes - before.passes
     counters = jnp.stack([rows.status, *gains, rows.passes, cached, behind], 1)
     tally = jnp.stack(rows.tally, 1) - jnp.stack(before.tally, 1)
     commits, scores = at_places((rows.commits, rows.scores), places)
     report = Report(counters, tally, rows.read(before.lengths, most), commits, scores)
-    return sharding.replicate(report.packed(), decoder.model.mesh)
+    return sharding.replicate((report.packed(), scratch if decoder.method.keeps_scratch else None), decoder.model.mesh)
 
 
-def _ending(decoder: Decoder, state: State, batch: Batch, after: State, most: int | None = None) -> tuple[State, Array]:
+def _ending(
+    decoder: Decoder, state: State, batch: Batch, after: State, most: int | None = None
+) -> tuple[State, Reported]:
     """Returns the whole state once the batch's rows have become `after`, and their report."""
     before, after = batch.rows_of(state), batch.released(state, after)
     most = most or before.rows.commits.shape[1]
-    report = _report(decoder, before.rows, after.rows, after.cache.lengths, decoder.method.behind(after), most)
+    cached, behind = after.cache.lengths, decoder.method.behind(after)
+    report = _report(decoder, before.rows, after.rows, after.scratch, cached, behind, most)
     return decoder.sharded(batch.merged(state, after)), report
 
 
@@ -188,7 +193,7 @@ def follow(decoder: Decoder, memory: Any, chunk: Chunk, text: Array) -> Any:
 @stored_jit(donate_argnums=1)
 def enter(
     decoder: Decoder, into: tuple[Rows, Any], prompts: Prompts, hidden: Any, allowed: Array, places: Array
-) -> tuple[tuple[Rows, Any], Array]:
+) -> tuple[tuple[Rows, Any], Reported]:
     """Starts the `prompts`, whose texts are in their rows already, at `places` [shards, n] among the rows and scratch.
 
     A place past a shard's last row drops its prompt.
@@ -197,8 +202,10 @@ def enter(
     prompts = prompts._replace(text=take_rows(rows.text, places))
     before = Rows.start(decoder.model, prompts, rows.outputs, rows.commits.shape[1])
     new = decoder.enter(before, hidden, allowed)
+    if prompts.scratch is not None:
+        new = new[0], choose_rows(prompts.produced > 0, prompts.scratch, new[1])
     cached = (before.lengths - (before.produced > 0)) * decoder.method.causal
-    report = _report(decoder, before, new[0], cached, 0 * cached, 1)
+    report = _report(decoder, before, *new, cached, 0 * cached, 1)
     return sharding.constrain_rows(put_rows(into, places, new), decoder.model.mesh), report
 
 
@@ -222,7 +229,7 @@ def _started(
 @TunedLoop
 def run(
     decoder: Decoder, state: State, batch: Batch, passes: int, masks: DeviceMasks | None = None, since: Any = None
-) -> tuple[State, Array]:
+) -> tuple[State, Reported]:
     """Decodes for so many passes, or until a row ends or reaches its pause."""
     started, batch = _started(decoder, state, batch, masks, since)
     return _ending(decoder, state, batch, decoder.run(started, passes, batch.pauses))
@@ -231,7 +238,7 @@ def run(
 @TunedLoop
 def run_blocks(
     decoder: Decoder, state: State, batch: Batch, passes: int, masks: DeviceMasks, since: Array
-) -> tuple[State, Array, tuple[Array, Array, Proposal], Array]:
+) -> tuple[State, Reported, tuple[Array, Array, Proposal], Array]:
     """Is `run` for blocks. Also returns whether the last pass is open, its pauses and proposal; and its logits."""
     started, batch = _started(decoder, state, batch, masks, since)
     after, draft, is_open = decoder.run_blocks(started, passes, batch.pauses)
@@ -265,7 +272,7 @@ def propose_again(decoder: Decoder, state: State, batch: Batch, logits: Array, a
 @stored_jit(donate_argnums=1)
 def close_pass(
     decoder: Decoder, state: State, batch: Batch, seen: Pass | Proposal, allowed: Array | None
-) -> tuple[State, Array]:
+) -> tuple[State, Reported]:
     """Commits what the model agrees with in a tree, or what the host has left of a block's proposal."""
     method: Any = decoder.method
     operands = decoder.model, decoder.head, decoder.sharded(batch.decoding(state))

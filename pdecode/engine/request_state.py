@@ -11,7 +11,7 @@ from pdecode.decoding.loop import bucket
 from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
 from pdecode.engine.ending import Ending, cut_by_a_stop, judge_ending
-from pdecode.engine.step import NewRequest, StepOutput
+from pdecode.engine.step import KeptScratch, NewRequest, StepOutput
 from pdecode.errors import DecodingError, PdecodeError, named
 from pdecode.grammar import Guide
 from pdecode.grammar.bans import Bans, bans_of
@@ -53,6 +53,7 @@ class RequestState:
         self._tokens, self._scores, self._commits = list[int](), list[Score](), list[int]()
         self._prompt_scores, self._notes = list[Score](), list(query.notes)
         self._place: tuple[int, int] | None = None  # a number of its tokens, and the state of its tables after them
+        self._scratch: KeptScratch | None = None
         self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = [0.0] * 3, Lap(), Lap()
         self._streamed, self._scoring = StreamProgress(), query.options.scoring
@@ -135,6 +136,7 @@ class RequestState:
                 options.top_logprobs,
                 options.min_new_tokens,
                 query.bias,
+                self._scratch,
             )
         return NewRequest()
 
@@ -161,7 +163,7 @@ class RequestState:
         total.compiling += compiling
 
     def update(self, output: StepOutput) -> None:
-        self._status, self._passes = output.status, output.passes
+        self._status, self._passes, self._scratch = output.status, output.passes, output.scratch
         self._tokens += output.tokens
         if self._scoring:
             self._scores += Score.unpacked(output.scores, self.query.options.top_logprobs)

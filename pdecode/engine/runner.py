@@ -249,6 +249,8 @@ class Runner:
         rows_in_shard = {at: sequence.row % own for sequence, at in entering.items()}
         places = inputs.filled(rows_in_shard, (count,), own).reshape(limits.shards, -1)
         prompts, light = inputs.prompts_of(new, count, state.rows), self._light(self.decoders.widest)
+        if light.method.keeps_scratch:
+            prompts = prompts._replace(scratch=inputs.scratch_of(new, count, state.scratch))
         (rows, scratch), report = programs.enter(light, (state.rows, state.scratch), prompts, hidden, allowed, places)
         self.state = state.replace(rows=rows, scratch=scratch)
         step.expect(report, entering, decodes=False)

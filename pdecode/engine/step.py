@@ -17,6 +17,16 @@ from pdecode.engine.plans import Plan, Sequence
 from pdecode.sampling import Logprobs, Sampling
 
 
+class KeptScratch(NamedTuple):
+    """A row's scratch after a program. It stays on the device, and is read only if the row must resume."""
+
+    of_all_rows: Any
+    row: int
+
+    def read(self) -> Any:
+        return jax.tree.map(lambda x: np.asarray(x)[self.row], self.of_all_rows)
+
+
 class NewRequest(NamedTuple):
     """What a row needs, beside its text, to start or resume."""
 
@@ -30,6 +40,7 @@ class NewRequest(NamedTuple):
     top_logprobs: int = 0
     min_new_tokens: int = 0
     bias: Mapping[int, float] = {}
+    scratch: KeptScratch | None = None
 
 
 class StepOutput(NamedTuple):
@@ -43,6 +54,7 @@ class StepOutput(NamedTuple):
     commits: list[int]
     tally: list[float]
     behind: int = 0  # see `Method.behind`
+    scratch: KeptScratch | None = None  # see `Method.keeps_scratch`
 
 
 class Report(NamedTuple):
@@ -69,8 +81,12 @@ class Report(NamedTuple):
         return Report(array[:, 0, :6], floats[:, 0, 6:9], array[..., 9], array[..., 10], floats[..., 11:])
 
 
+Reported = tuple[jax.Array, Any]  # a packed `Report`, and the rows' scratch if the method keeps it
+
+
 class _Unread(NamedTuple):
     report: jax.Array
+    scratch: Any
     rows: list[tuple[Sequence, int, int]]  # each sequence with its tenure, and its row in the report
     decodes: bool
 
@@ -123,12 +139,12 @@ class Step:
         pauses[self.slots.pop(sequence)] = 0
         self.batch = self.batch._replace(pauses=pauses)
 
-    def expect(self, report: jax.Array, rows: Mapping[Sequence, int], decodes: bool = True) -> None:
+    def expect(self, reported: Reported, rows: Mapping[Sequence, int], decodes: bool = True) -> None:
         """Notes a program's report, and has it sent to the host as soon as it exists."""
-        report.copy_to_host_async()
+        reported[0].copy_to_host_async()
         for sequence in rows:
             sequence.in_flight += decodes
-        self._unread.append(_Unread(report, [(x, x.tenure, row) for x, row in rows.items()], decodes))
+        self._unread.append(_Unread(*reported, [(x, x.tenure, row) for x, row in rows.items()], decodes))
 
     @property
     def pending(self) -> bool:
@@ -149,7 +165,7 @@ class Step:
     def collect(self) -> Iterator[tuple[Sequence, StepOutput]]:
         """Yields the outputs that have not been collected, but for those of sequences that have left their row."""
         while self._unread:
-            report, rows, decodes = self._unread.pop(0)
+            report, scratch, rows, decodes = self._unread.pop(0)
             counters, tally, tokens, commits, scores = Report.unpacked(np.asarray(report))
             counts, tallies = counters.tolist(), tally.tolist()
             most = max(own[1] for own in counts)
@@ -160,4 +176,5 @@ class Step:
                     sequence.in_flight -= decodes
                     status, count, _, passes, cached, behind = counts[row]
                     gains = new_tokens[row][:count], scores[row, :count], new_commits[row][:count]
-                    yield sequence, StepOutput(Status(status), passes, cached, *gains, tallies[row], behind)
+                    kept = None if scratch is None else KeptScratch(scratch, row)
+                    yield sequence, StepOutput(Status(status), passes, cached, *gains, tallies[row], behind, kept)

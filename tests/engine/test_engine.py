@@ -21,7 +21,9 @@ from pdecode import DecodingError, Engine, Sampling, SettingError
 from pdecode.clock import timed
 from pdecode.engine.runner import Runner
 from pdecode.engine.scheduler import Scheduler
+from pdecode.models.names import with_arrays
 from pdecode.skeleton.outline import Heading
+from pdecode.training.blocks import split_model
 
 FULL, LONG = pytest.mark.full, pytest.mark.long
 
@@ -245,6 +247,24 @@ def squeezed(lm, monkeypatch, method, cache_tokens=256, **options):
 def test_requests_that_are_preempted_resume_with_the_same_tokens(request, monkeypatch, model, method, options):
     for result, alone in zip(*squeezed(request.getfixturevalue(model), monkeypatch, method, **options)):
         assert result.tokens == alone.tokens
+        np.testing.assert_allclose(result.logprobs or [], alone.logprobs or [], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings, options",
+    [
+        ({}, {"logprobs": True}),
+        pytest.param({}, {"constraint": pdecode.Regex("[a-z ]{400}")}, marks=FULL),
+        pytest.param({"block_size": 16}, {}, marks=FULL),
+        pytest.param({"block_size": 16}, {"constraint": pdecode.Regex("[a-z ]{400}")}, marks=LONG),
+    ],
+)
+def test_unverified_blocks_that_are_filled_out_of_order_survive_a_preemption(lm, monkeypatch, settings, options):
+    """An untrained model is equally unsure of every slot. So this gamma reveals two or so in a pass, anywhere."""
+    lm = lm.replace(model=with_arrays(*split_model(lm.model, pdecode.Training(gated=True, block_size=16))))
+    method = pdecode.SetBlock(gamma=6.0, verify=False, **settings)
+    for result, alone in zip(*squeezed(lm, monkeypatch, method, **options)):
+        assert result.tokens == alone.tokens and alone.commits != sorted(alone.commits)
         np.testing.assert_allclose(result.logprobs or [], alone.logprobs or [], atol=1e-3)
 
 

@@ -54,8 +54,11 @@ class SlidingBlocks(UnverifiedBlocks):
     """The paper's rule, in blocks of up to `block_size` that the row's entropies end.
 
     What is revealed without a gap is committed at once, and the next pass feeds it causally. So that pass has the
-    causal model's prediction for its first slot, which spells better than a mask's.
+    causal model's prediction for its first slot, which spells better than a mask's. A block's `age` counts
+    the passes since its last commit.
     """
+
+    keeps_scratch = True
 
     def new_scratch(self, model: PagedModel, rows: Rows) -> Block:
         return super().new_scratch(model, rows)._replace(own=jnp.full(len(rows.text), _FIRST_PACE, jnp.float32))
@@ -65,7 +68,7 @@ class SlidingBlocks(UnverifiedBlocks):
         uncached = jnp.where(rows.running, rows.lengths - state.cache.lengths, 0)
         hidden, new_kv = _after_the_text(model, state, fed)
         slots = jnp.arange(self.block_size)
-        causal = (slots == 0) & (uncached[:, None] > 0)
+        causal = (slots == 0) & (rows.running & (block.age == 0))[:, None]
         hidden = at_places(hidden, jnp.where(causal, uncached[:, None] - 1, self.block_size + slots))
         logits = model.logits(jnp.where((fed & block.masked)[..., None], hidden, 0))  # The CPU's kernel skips zeros.
         return state.replace(cache=model.commit(state.cache, new_kv, uncached)), logits
@@ -103,7 +106,8 @@ class SlidingBlocks(UnverifiedBlocks):
         by_slot = jax.tree.map(lambda *x: jnp.concatenate(x, 1), block[:4], self.new_scratch(model, rows)[:4])
         tokens, masked, scores, commits = at_places(by_slot, known[:, None] + jnp.arange(self.block_size))
         pace = jnp.where(state.rows.running, block.own + _NEW_SHARE * (gained - block.own), block.own)
-        return state.replace(rows=rows, scratch=Block(tokens, masked, scores, commits, block.age, pace))
+        age = jnp.where(known > 0, 0, block.age)
+        return state.replace(rows=rows, scratch=Block(tokens, masked, scores, commits, age, pace))
 
     def _fed(self, block: Block) -> Array:
         """Returns [B, k], the slots of a pass: as many as the row's pace may fill, and all that are revealed."""
