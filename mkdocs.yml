@@ -41,6 +41,7 @@ nav:
       - guides/structured-outputs.md
       - guides/tools.md
       - guides/engine.md
+      - guides/server.md
       - guides/batch.md
       - guides/models.md
       - guides/own-model.md
@@ -59,6 +60,7 @@ nav:
       - reference/constraints.md
       - reference/training.md
       - reference/errors.md
+      - reference/protocol.md
       - reference/formats.md
   - figures.md
   - Contributing:

@@ -52,6 +52,7 @@ from .models import Model as Model
 from .models import Transformer as Transformer
 from .models import paged_attention as paged_attention
 from .models.adapter import add_lora as add_lora
+from .openai.server import Server as Server
 from .ops.backend import kernels as kernels
 from .options import Options as Options
 from .reuse import DraftMemory as DraftMemory

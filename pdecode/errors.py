@@ -16,6 +16,10 @@ class PromptError(PdecodeError, ValueError):
     """A prompt is empty, malformed or too long for the model."""
 
 
+class ContextLengthError(PromptError):
+    """A prompt leaves no room in the model's context."""
+
+
 class CheckpointError(PdecodeError):
     """A model, adapter or index cannot be found, read, written or used here."""
 
@@ -30,6 +34,10 @@ class DataError(PdecodeError, ValueError):
 
 class DecodingError(PdecodeError):
     """Decoding started but could not go on."""
+
+
+class AllBannedError(DecodingError, ValueError):
+    """A request's own bans leave no token that may come next."""
 
 
 class QueueFullError(PdecodeError):

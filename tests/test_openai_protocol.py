@@ -9,7 +9,7 @@ import tiny
 import pdecode
 from pdecode import Options
 from pdecode.openai import read_request, response_body
-from pdecode.openai.requests import CHAT, COMPLETION, HINTS, ChatBody, CompletionBody
+from pdecode.openai.bodies import CHAT, COMPLETION, HINTS, RESPONSES, ChatBody, CompletionBody, ResponsesBody
 
 HELLO = [{"role": "user", "content": "hi"}]
 DEFAULTS = Options(method=pdecode.Autoregressive(), max_new_tokens=12, seed=0)
@@ -31,13 +31,19 @@ def saying(lm, *pieces):
 def test_every_field_of_a_request_is_read_or_a_hint_or_refused_by_name(lm):
     from openai.types import completion_create_params
     from openai.types.chat import completion_create_params as chat_create_params
+    from openai.types.responses import response_create_params
 
+    of_a_service = "access_programs background background_options context_management conversation image moderation"
+    of_a_service += " previous_response_id prompt storage_routing truncation"
     for url, ours, module, refused in (
         (CHAT, ChatBody, chat_create_params, "audio function_call functions modalities moderation web_search_options"),
         (COMPLETION, CompletionBody, completion_create_params, "suffix"),
+        (RESPONSES, ResponsesBody, response_create_params, of_a_service),
     ):
-        theirs = typing.get_type_hints(module.CompletionCreateParamsStreaming).keys()
-        assert theirs - ours.model_fields.keys() - HINTS == {"stream", "stream_options", *refused.split()}
+        theirs = typing.get_type_hints(
+            next(x for name, x in vars(module).items() if name.endswith("ParamsStreaming"))
+        ).keys()
+        assert theirs - ours.model_fields.keys() - HINTS == set(refused.split())
         for name in refused.split():
             with pytest.raises(pdecode.SettingError, match=f"'{name}' is not supported"):
                 read_request(lm, url, {name: "a"}, DEFAULTS)

@@ -21,7 +21,7 @@ from pdecode.files import Reader, Row, expand
 from pdecode.options import Options
 from pdecode.sampling.noise import row_seed
 from pdecode.text.prompts import Prompt
-from pdecode.text.results import ON_REQUEST, Result
+from pdecode.text.results import ON_REQUEST, UNRECORDED, Result
 from pdecode.version_1 import Version1Reader
 
 Source = str | os.PathLike[str] | Iterable[Any]
@@ -29,7 +29,7 @@ Source = str | os.PathLike[str] | Iterable[Any]
 ROW_DIGEST_BYTES = 8
 MOST_SAMPLES = 4096  # of one row
 _MOST_COLUMNS = 10_000  # that a survey remembers; in JSON, every row could have its own
-_RESERVED = {"row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))}
+_RESERVED = {"row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))} - set(UNRECORDED)
 _RESERVED -= {*ON_REQUEST, "answer_start"}
 
 Task = tuple[Prompt, Options]

@@ -66,4 +66,6 @@ class OpenAIInputs(JobInputs):
             raise DataError(f"An earlier line has the custom_id {name!r:.80}.")
         check_choice("The method", method, ["POST"])
         request = read_request(self._lm, url, body, shared, self.n)
+        if request.body.stream:
+            raise SettingError("The body's 'stream' is not supported in a file.")
         return RowRequest(request.prompts, request.options, request.n, request.body.seed is not None)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from pdecode.cli import batch, bench, convert, evaluate, generate, info, train
+from pdecode.cli import batch, bench, chat, convert, evaluate, generate, info, serve, train
 from pdecode.errors import PdecodeError
 
 app = typer.Typer(
@@ -15,7 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate.generate, batch.batch, convert.convert, train.train, bench.bench, info.info):
+_COMMANDS = generate.generate, chat.chat, serve.serve, batch.batch, convert.convert, train.train, bench.bench, info.info
+for command in _COMMANDS:
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
 

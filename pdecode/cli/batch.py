@@ -7,10 +7,10 @@ from typer import Argument, Exit, Option
 
 import pdecode
 from pdecode.cli import flags
-from pdecode.cli.shared import NOT_ALL_ANSWERED, decoding_options, model_options, plain_options, takes
+from pdecode.cli.shared import ALL_OPTIONS, NOT_ALL_ANSWERED, takes
 
 
-@takes(model_options, plain_options, decoding_options)
+@takes(*ALL_OPTIONS)
 def batch(
     source: Annotated[str, Argument(metavar="INPUT", help="JSON, CSV, Parquet or plain lines: a path, glob or URL.")],
     output: Annotated[

@@ -150,17 +150,17 @@ def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str
         "grammar": lambda path: pdecode.Grammar(Path(path)),
         "regex": pdecode.Regex,
     }
-    constraints = [name for name in makers if flags[name] is not None]
+    constraints = [name for name in makers if flags.get(name) is not None]
     if len(constraints) > 1:
         raise SettingError("Give only one of --json-schema, --grammar, --regex and --choice.")
-    if not flags["strict"] and flags["json_schema"] is None:
+    if not flags.get("strict", True) and flags["json_schema"] is None:
         raise SettingError("--no-strict needs --json-schema.")
-    options: dict[str, Any] = {name: flags[name] for name in with_trait("flag")} | {
+    options: dict[str, Any] = {name: flags.get(name) for name in with_trait("flag")} | {
         "method": parse_method(flags["method"]),
         "sampling": sampling_of(flags),
         "constraint": makers[constraints[0]](flags[constraints[0]]) if constraints else None,  # type: ignore[operator]
-        "tools": None if flags["tools"] is None else _tools(flags["tools"]),
-        "skeleton": None if flags["skeleton"] is None else pdecode.Skeleton(flags["skeleton"]),
+        "tools": None if flags.get("tools") is None else _tools(flags["tools"]),
+        "skeleton": None if flags.get("skeleton") is None else pdecode.Skeleton(flags["skeleton"]),
     }
     options = {name: value for name, value in options.items() if value is not None}
     pdecode.Options(**options)

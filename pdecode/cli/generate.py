@@ -8,10 +8,10 @@ from typer import Argument, Exit, Option
 
 import pdecode
 from pdecode.cli import flags
-from pdecode.cli.shared import NOT_ALL_ANSWERED, decoding_options, model_options, plain_options, takes
+from pdecode.cli.shared import ALL_OPTIONS, NOT_ALL_ANSWERED, takes
 
 
-@takes(model_options, plain_options, decoding_options)
+@takes(*ALL_OPTIONS)
 def generate(
     prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
     as_json: flags.Json = False,

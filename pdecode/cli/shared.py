@@ -35,8 +35,11 @@ def model_options(
     """Declares the flags that say which model is loaded, and how."""
 
 
-def decoding_options(
-    method: flags.Method = "auto",
+def method_options(method: flags.Method = "auto", head: flags.Head = "auto") -> None:
+    """Declares the flags that say how it decodes."""
+
+
+def sampling_options(
     temperature: flags.Temperature = None,
     top_k: flags.TopK = None,
     top_p: flags.TopP = None,
@@ -45,7 +48,11 @@ def decoding_options(
     presence_penalty: flags.Presence = None,
     frequency_penalty: flags.Frequency = None,
     logit_bias: flags.LogitBias = None,
-    head: flags.Head = "auto",
+) -> None:
+    """Declares the flags that become a `Sampling`."""
+
+
+def output_options(
     json_schema: flags.JsonSchema = None,
     grammar: flags.Grammar = None,
     regex: flags.Regex = None,
@@ -54,7 +61,11 @@ def decoding_options(
     tools: flags.Tools = None,
     skeleton: flags.Skeleton = None,
 ) -> None:
-    """Declares the flags that `flags.prepare` turns into objects."""
+    """Declares the flags that give the output a form."""
+
+
+def conversation_options() -> None:
+    """Declares those of `plain_options` that may hold for a whole conversation."""
 
 
 def plain_options() -> None:
@@ -71,9 +82,16 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     return inspect.Parameter(field.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)
 
 
-plain_options.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [_parameter(field) for field in dataclasses.fields(Options) if "flag" in field.metadata]
+_PLAIN = {field.name: _parameter(field) for field in dataclasses.fields(Options) if "flag" in field.metadata}
+_LIMIT = Annotated[int | None, Option(help="The most tokens of an answer.  [default: what the context leaves]")]
+plain_options.__signature__ = inspect.Signature(list(_PLAIN.values()))  # type: ignore[attr-defined]
+conversation_options.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        *(_PLAIN[name] for name in ("system", "thinking", "reasoning_effort", "seed")),
+        _PLAIN["max_new_tokens"].replace(annotation=_LIMIT),
+    ]
 )
+ALL_OPTIONS = model_options, plain_options, method_options, sampling_options, output_options
 
 
 def takes(*groups: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:

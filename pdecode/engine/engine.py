@@ -20,6 +20,7 @@ from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.options import Options, with_trait
 from pdecode.reuse import DraftMemory
 from pdecode.text.prompts import Prompt
+from pdecode.text.query import Query
 
 Task = Callable[[Core], None]
 
@@ -77,6 +78,11 @@ class Engine:
         self._thread = threading.Thread(target=_serve, args=(self._core, self._inbox), name="pdecode", daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(self, _stop, self._inbox, self._thread)  # also when Python exits
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens of a request, prompt and output together: the model's context, or what the cache holds."""
+        return self._core.resources.longest_text
 
     def submit(self, prompt: Prompt, *, priority: int = 0, cache_salt: str | None = None, **options: Any) -> Request:
         """Starts a request, from any thread, and returns at once.
@@ -222,9 +228,9 @@ class Engine:
                 if len(samples) == 1:
                     raise
                 raise type(error)(f"Row {len(orders)}: {error}") from None
-        requests = [
-            Request(self._send, self._admissions.note, priority=priority, cache_salt=cache_salt) for _ in orders
-        ]
+        ticket: dict[str, Any] = {"priority": priority, "cache_salt": cache_salt}
+        prompts = (order.tokens if isinstance(order, Query) else order.question.tokens for order in orders)
+        requests = [Request(self._send, self._admissions.note, prompt, **ticket) for prompt in prompts]
         tickets = [request.ticket for request in requests]
 
         def start(core: Core) -> None:

@@ -12,7 +12,7 @@ from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
 from pdecode.engine.ending import Ending, cut_by_a_stop, judge_ending
 from pdecode.engine.step import KeptScratch, NewRequest, StepOutput
-from pdecode.errors import DecodingError, PdecodeError, named
+from pdecode.errors import AllBannedError, DecodingError, PdecodeError, named
 from pdecode.grammar import Guide
 from pdecode.grammar.bans import Bans, bans_of
 from pdecode.grammar.cursor import only_token
@@ -204,7 +204,7 @@ class RequestState:
                 guide.check_alive()
             place = f"at new token {len(self._tokens)}"
             if self._all_are_banned():
-                raise DecodingError(f"banned and logit_bias leave no token that may come {place}.")
+                raise AllBannedError(f"banned and logit_bias leave no token that may come {place}.")
             raise DecodingError(f"The model's logits were not finite (NaN or infinity) {place}. {_DAMAGED}")
         if streams and not self.ended:
             calls = self._streamed.calls_so_far(self.query, guide)
@@ -236,7 +236,7 @@ class RequestState:
 
     def _tell_news(self, tokens: list[int], scores: list[Score], calls: list[ToolCall]) -> None:
         """Tells what is new in the text, and in all that is certain so far of the rest."""
-        if piece := self._streamed.news(self.query, self._transcript.news(), tokens, scores, calls):
+        if piece := self._streamed.news(self.query, self._transcript, tokens, scores, calls):
             self.notify(piece)
 
     def _result(self, method: str, cached: int) -> Result:
@@ -270,7 +270,9 @@ class RequestState:
             reasoning=transcript.reasoning,
             tool_calls=ending.tool_calls,
             tokens=tokens,
+            prompt_ids=query.tokens,
             finish_reason=ending.finish_reason,
+            stop_string=transcript.stop_string,
             valid=ending.valid,
             closing_text=closing_text if query.closes_in_time else None,
             notes=notes,

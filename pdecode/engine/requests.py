@@ -101,10 +101,15 @@ class Request:
 
     Cancelling that coroutine cancels the request. If you leave a stream, reach a timeout or press Ctrl-C, you only stop
     waiting, and the request goes on.
+
+    Attributes:
+        prompt_ids: The ids of its prompt, as the model reads it.
     """
 
-    def __init__(self, send: Callable[[Callable[[Core], None]], None], on_event: Listener, **ticket: Any) -> None:
-        self._send, self._log = send, _Log(on_event)
+    def __init__(
+        self, send: Callable[[Callable[[Core], None]], None], on_event: Listener, prompt_ids: list[int], **ticket: Any
+    ) -> None:
+        self.prompt_ids, self._send, self._log = prompt_ids, send, _Log(on_event)
         self.ticket = Ticket(self._log.add, **ticket)
 
     @property

@@ -42,6 +42,10 @@ class Resources:
         paged = (pages for pages, pool in zip(limits.pages, limits.cache_layout.pools) if not pool.recurrent)
         return limits.shards * limits.cache_layout.page_size * max(paged, default=0)
 
+    @property
+    def longest_text(self) -> int:
+        return self._sizer.longest_text(self._sizes)
+
     def check(self, query: Query) -> None:
         """Refuses a query that could not fit even alone. Any thread may call this."""
         self._sizer.check(query, self._sizes)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from pallas_kernels.launch import power_of_two, round_up
@@ -100,6 +101,15 @@ class Sizer:
             sizes = self.for_engine(sizes.rows, canvas=self.shape(query))
         need = f"This request can never fit: its {len(query.tokens)} prompt tokens and {query.limit} new ones need"
         self._check_room(sizes, len(query.tokens) + query.limit, need, "lower max_new_tokens")
+
+    def longest_text(self, sizes: Sizes) -> int:
+        """Returns the most tokens of a prompt and its output that `check` lets an engine of these sizes take."""
+        limits, context = self.limits(sizes), self._model.config.max_model_len
+
+        def is_too_long(tokens: int) -> bool:
+            return any(map(operator.gt, limits.cache_layout.held(tokens, limits.ahead), sizes.pages))
+
+        return bisect.bisect(range(1, context + 1), False, key=is_too_long) if limits.causal else context
 
     def for_engine(self, rows: int, context: int | None = None, canvas: Shape | None = None) -> Sizes:
         """Returns an engine's sizes, with fewer rows if memory is short.

@@ -131,7 +131,17 @@ class Grammar(Constraint):
 
     def __init__(self, grammar: str | os.PathLike[str], start: str = "start") -> None:
         is_path = isinstance(grammar, os.PathLike) or (isinstance(grammar, str) and os.path.isfile(grammar))
-        source, self.start = checked(read_text(os.fspath(grammar)) if is_path else grammar), start
+        self._read(read_text(os.fspath(grammar)) if is_path else grammar, start)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Grammar":
+        """Returns the grammar that a text spells, even if it is also the name of a file. Use it for others' text."""
+        grammar = cls.__new__(cls)
+        grammar._read(text, "start")
+        return grammar
+
+    def _read(self, text: Any, start: str) -> None:
+        source, self.start = checked(text), start
         try:
             self.cfg = read_lark(source, checked(start))
         except Unread as ours:

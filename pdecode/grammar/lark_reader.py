@@ -21,7 +21,7 @@ def read_lark(text: str, start: str) -> Cfg:
     from lark import exceptions, load_grammar
 
     for number, line in enumerate(text.splitlines(), 1):
-        if re.match(r"\s*%import\s+(?!common\b|unicode\b)\S", line):
+        if re.match(r"\s*%import\s*(?!common\b|unicode\b)\S", line):
             raise ConstraintError(f"Line {number} of the grammar: only `common` and `unicode` can be imported.")
     try:
         _check_terminal_sizes(text)

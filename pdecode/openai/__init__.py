@@ -1,7 +1,8 @@
 """OpenAI's protocol: a request's body becomes prompts and options, and results become the body of a response.
 
-It knows nothing of where a body comes from.
+Only `server` knows of HTTP. The rest serves batch files too.
 """
 
+from pdecode.openai.errors import error_code
 from pdecode.openai.requests import Request, read_request
-from pdecode.openai.responses import error_code, response_body
+from pdecode.openai.writing import answer_to, response_body

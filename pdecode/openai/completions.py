@@ -1,111 +1,149 @@
-"""Writes results as the body of a response."""
+"""Writes the answers to `/v1/chat/completions` and `/v1/completions`, which are lists of choices."""
 
 import dataclasses
-import itertools
-import json
-import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from pdecode.grammar.vocabulary import vocabulary_of
-from pdecode.loading.language_model import LanguageModel
-from pdecode.openai.requests import ChatBody, CompletionBody, Request
-from pdecode.options import Options
+from pdecode.openai.answer import Answer, Json, Usage, as_one_piece, function_of, remarks
+from pdecode.openai.logprobs import Scored, Speller, scored
 from pdecode.text.detokeniser import Detokeniser
-from pdecode.text.prompts import Prompt, encode_prompt
-from pdecode.text.results import Result, ToolCall
+from pdecode.text.results import Piece, Result
 from pdecode.tokenizer import frozen
 
-Body = dict[str, Any]
+
+class _Choices(Answer):
+    end_of_stream = "[DONE]"
+    id_prefix: str
+    kind: str
+    chunk_kind: str
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._begun: set[int] = set()
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        results = list(map(self._as_shown, results))
+        choices = [self._choice(index, as_one_piece(result)) for index, result in enumerate(results)]
+        return self._with_heading(self.kind, choices) | {"usage": self._usage(results)}
+
+    def events(self, index: int, piece: Piece) -> Iterator[Json]:
+        has_ids = piece.tokens and (self.speller or self.body.return_token_ids)
+        if piece.text or piece.reasoning or piece.tool_calls or piece.result or has_ids:
+            yield self._with_heading(self.chunk_kind, [self._choice(index, piece)])
+
+    def closing(self, results: Sequence[Result]) -> Iterator[Json]:
+        if self.body.stream_options.include_usage:
+            yield self._with_heading(self.chunk_kind, []) | {"usage": self._usage(list(map(self._as_shown, results)))}
+
+    def _content(self, index: int, piece: Piece, is_first: bool) -> Json:
+        """Returns the fields of a choice that depend on the kind of request."""
+        raise NotImplementedError
+
+    def _as_shown(self, result: Result) -> Result:
+        return result
+
+    def _with_heading(self, kind: str, choices: list[Json]) -> Json:
+        heading = {"id": self.id_prefix + self.name, "object": kind, "created": self.created, "model": self.model}
+        return heading | {"choices": choices}
+
+    def _choice(self, index: int, piece: Piece) -> Json:
+        is_first, body, result = index not in self._begun, self.body, piece.result
+        self._begun.add(index)
+        if result and result.stop_string and body.include_stop_str_in_output:
+            piece = dataclasses.replace(piece, text=piece.text + result.stop_string)
+        choice = {"index": index, **self._content(index, piece, is_first), "finish_reason": None}
+        if body.return_token_ids:
+            choice |= {"token_ids": piece.tokens} | ({"prompt_token_ids": self.prompt_ids[index]} if is_first else {})
+        if result is None:
+            return choice
+        if body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = Speller(self.lm, body.prompt_logprobs).for_a_prompt(result)
+        if result.stop_string:
+            choice["stop_reason"] = result.stop_string
+        return choice | {"finish_reason": _finish_reason(result), **remarks(result)}
+
+    def _usage(self, results: Sequence[Result]) -> Json:
+        usage = Usage.of(results, self.request.n)
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }
 
 
-class _Scored(NamedTuple):
-    token: int
-    logprob: float
-    top: Sequence[tuple[int, float]]
+class ChatAnswer(_Choices):
+    """Its log-probabilities are those of the content, and so leave out the thought."""
+
+    id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._scores = defaultdict[int, Any](functools.partial(self.new_scores, answer_only=True))
+        self._calls = Counter[int]()  # that each choice has streamed
+
+    def _with_heading(self, kind: str, choices: list[Json]) -> Json:
+        """A chat has one prompt, so vLLM puts what concerns it beside the choices."""
+        names = "prompt_token_ids", "prompt_logprobs"
+        of_the_prompt = {name: choice.pop(name) for choice in choices for name in names if name in choice}
+        return super()._with_heading(kind, choices) | of_the_prompt
+
+    def _content(self, index: int, piece: Piece, is_first: bool) -> Json:
+        logprobs = self.speller and {
+            "content": self.speller.for_a_chat(self._scores[index].add(piece)),
+            "refusal": None,
+        }
+        calls = [{"id": call.id, "type": "function", "function": function_of(call)} for call in piece.tool_calls]
+        if not self.body.stream:
+            message = {"role": "assistant", "content": piece.text, "refusal": None, **_thought(piece)}
+            message |= {"content": piece.text or None, "tool_calls": calls} if calls else {}
+            return {"message": message, "logprobs": logprobs}
+        delta: Json = {"role": "assistant", "content": ""} if is_first else {}
+        delta |= ({"content": piece.text} if piece.text else {}) | _thought(piece)
+        if calls:
+            delta["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls, self._calls[index])]
+            self._calls[index] += len(calls)
+        return {"delta": delta, "logprobs": logprobs}
 
 
-def response_body(lm: LanguageModel, request: Request, results: Sequence[Result], name: str) -> Body:
-    """Returns the answer to a request, given its results in order. Its id is made from the `name`."""
-    body = request.body
-    if isinstance(body, ChatBody):
-        heading = {"id": f"chatcmpl-{name}", "object": "chat.completion"}
-        choices = [_chat_choice(lm, request.options, result) for result in results]
-    else:
-        heading = {"id": f"cmpl-{name}", "object": "text_completion"}
-        if body.max_tokens == 0:
-            nothing: dict[str, Any] = {"text": "", "tokens": [], "reasoning": None, "answer_start": 0}
-            results = [dataclasses.replace(result, finish_reason="length", **nothing) for result in results]
-        prompts = (prompt for prompt in request.prompts for _ in range(request.n))
-        choices = [_completion_choice(lm, body, request.options, *pair) for pair in zip(prompts, results)]
-    for index, (choice, result) in enumerate(zip(choices, results)):
-        choice |= {"index": index, "finish_reason": _finish_reason(result)}
-        choice |= {"valid": False} if result.valid is False else {}
-        choice |= {"notes": result.notes} if result.notes else {}
-    model = body.model if isinstance(body.model, str) else lm.name
-    usage = _usage(results, request.n)
-    return heading | {"created": int(time.time()), "model": model, "choices": choices, "usage": usage}
+class CompletionAnswer(_Choices):
+    id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._scores = defaultdict[int, Any](functools.partial(self.new_scores, answer_only=False))
+        self._offsets: dict[int, int] = {}  # of each choice's next token in its text
 
-def error_code(cause: Exception) -> str:
-    """The errors that a request can cause are all ValueErrors."""
-    return "invalid_request" if isinstance(cause, ValueError) else "server_error"
+    def events(self, index: int, piece: Piece) -> Iterator[Json]:
+        """A prompt's scores come with the result, so an answer that opens with them is a single chunk."""
+        if self.body.max_tokens != 0 and not (self.body.echo and self.speller):
+            yield from super().events(index, piece)
+        elif piece.result:
+            yield from super().events(index, as_one_piece(self._as_shown(piece.result)))
 
+    def _as_shown(self, result: Result) -> Result:
+        """A request for no tokens has had one decoded all the same."""
+        nothing: Json = {"text": "", "tokens": [], "reasoning": None, "answer_start": 0, "stop_string": None}
+        return dataclasses.replace(result, finish_reason="length", **nothing) if self.body.max_tokens == 0 else result
 
-def _chat_choice(lm: LanguageModel, options: Options, result: Result) -> Body:
-    """The log-probabilities are those of the content, and so leave out the thought."""
-    message: Body = {"role": "assistant", "content": result.text, "refusal": None, **_thought(result)}
-    if result.tool_calls:
-        message |= {"content": result.text or None, "tool_calls": list(map(_call, result.tool_calls))}
-    if result.logprobs is None:
-        return {"message": message, "logprobs": None}
-    special, spell = frozen(lm.tokenizer).special, _speller(lm)
+    def _content(self, index: int, piece: Piece, is_first: bool) -> Json:
+        prompt, echoes = self.request.prompts[index // self.request.n], is_first and self.body.echo
+        echo, echoed = self._echo(prompt, self.prompt_ids[index], piece.result) if echoes else ("", [])
+        choice: Json = {"text": echo + piece.text, "logprobs": None, **_thought(piece)}
+        if self.speller is None:
+            return choice
+        places = echoed + self._scores[index].add(piece)
+        offset = self._offsets.get(index, len(prompt) if isinstance(prompt, str) and not echoes else 0)
+        self._offsets[index] = offset + sum(len(place.spelling) for place in places)
+        return choice | {"logprobs": self.speller.for_a_completion(places, offset, echoes)}
 
-    def entry(token: int, logprob: float) -> Body:
-        shown = None if token in special else list(spell(token))  # so that they join to the content
-        return {"token": spell(token).decode(errors="replace"), "logprob": logprob, "bytes": shown}
-
-    scored = _scored_output(lm, options, result)[result.answer_start :]
-    entries = [entry(x.token, x.logprob) | {"top_logprobs": [entry(*own) for own in x.top]} for x in scored]
-    return {"message": message, "logprobs": {"content": entries, "refusal": None}}
-
-
-def _completion_choice(
-    lm: LanguageModel, body: CompletionBody, options: Options, prompt: Prompt, result: Result
-) -> Body:
-    echo, scored, spellings = "", _scored_output(lm, options, result), result.spellings
-    if body.echo:
-        tokens = encode_prompt(lm, prompt, options)
-        echoed = list(map(Detokeniser(frozen(lm.tokenizer), False).push, tokens))
-        echo, spellings = prompt if isinstance(prompt, str) else "".join(echoed), echoed + spellings
-        scored = _scored(tokens, result.prompt_logprobs, result.prompt_top_logprobs) + scored
-    choice = {"text": echo + result.text, "logprobs": None, **_thought(result)}
-    if result.logprobs is None:
-        return choice
-    spell = _speller(lm)
-
-    def top(place: _Scored) -> dict[str, float]:
-        """The chosen token is always among them, and it wins over others of the same spelling."""
-        pairs = (*reversed(place.top), (place.token, place.logprob))
-        return {spell(token).decode(errors="replace"): logprob for token, logprob in pairs}
-
-    start = len(prompt) if isinstance(prompt, str) and not body.echo else 0
-    unscored = [None] * body.echo  # nothing precedes a prompt's first token
-    logprobs = {
-        "tokens": [spell(place.token).decode(errors="replace") for place in scored],
-        "token_logprobs": [*unscored, *(place.logprob for place in scored[len(unscored) :])],
-        "top_logprobs": [*unscored, *map(top, scored[len(unscored) :])],
-        "text_offset": list(itertools.accumulate(map(len, spellings), initial=start))[: len(scored)],
-    }
-    return choice | {"logprobs": logprobs}
-
-
-def _usage(results: Sequence[Result], n: int) -> Body:
-    """A prompt counts once for its `n` samples."""
-    read = sum(result.stats.prompt_tokens for result in results[::n])
-    written, thought = sum(len(result.tokens) for result in results), sum(result.answer_start for result in results)
-    usage: Body = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return usage | ({"completion_tokens_details": {"reasoning_tokens": thought}} if thought else {})
+    def _echo(self, prompt: Any, tokens: list[int], result: Result | None) -> tuple[str, list[Scored]]:
+        spellings = list(map(Detokeniser(frozen(self.lm.tokenizer), False).push, tokens))
+        places = scored(tokens, result.prompt_logprobs, result.prompt_top_logprobs, spellings) if result else []
+        return prompt if isinstance(prompt, str) else "".join(spellings), places
 
 
 def _finish_reason(result: Result) -> str:
@@ -114,28 +152,7 @@ def _finish_reason(result: Result) -> str:
     return reasons.get(result.finish_reason, result.finish_reason)
 
 
-def _call(call: ToolCall) -> Body:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _thought(result: Result) -> dict[str, str]:
-    return {} if result.reasoning is None else {"reasoning_content": result.reasoning}
-
-
-def _scored_output(lm: LanguageModel, options: Options, result: Result) -> list[_Scored]:
-    """The end token is no part of the text, and is left out."""
-    ends = lm.model.config.end_tokens if options.stop_tokens is None else options.stop_tokens
-    ended = result.finish_reason != "length" and result.tokens[-1] in ends
-    return _scored(result.tokens[: len(result.tokens) - ended], result.logprobs, result.top_logprobs)
-
-
-def _scored(tokens: list[int], logprobs: list[float] | None, tops: Any) -> list[_Scored]:
-    return list(map(_Scored, tokens, logprobs or (), tops or itertools.repeat(())))
-
-
-def _speller(lm: LanguageModel) -> Any:
-    """Returns a function from a token to its bytes."""
-    tokenizer = frozen(lm.tokenizer)
-    texts = vocabulary_of(tokenizer, lm.model.config.vocab_size).texts
-    return lambda token: texts.get(token) or (tokenizer.backend.id_to_token(token) or "").encode()
+def _thought(piece: Piece) -> Json:
+    """Clients look for it under either name."""
+    has_one = piece.reasoning or (piece.result and piece.result.reasoning == "")
+    return dict.fromkeys(("reasoning_content", "reasoning"), piece.reasoning) if has_one else {}

@@ -34,7 +34,7 @@ class Answer:
 
         `check` refuses a query that cannot fit the engine.
         """
-        self._lm, self._question, self._examples, self._check = lm, question, examples, check
+        self._lm, self.question, self._examples, self._check = lm, question, examples, check
         self._skeleton: Skeleton = question.options.skeleton
         *self._history, last = _conversation(lm, prompt, question.options)
         self._text, self._failed = last.text, False
@@ -92,7 +92,8 @@ class Answer:
         self._ask(query, listen)
 
     def _nothing(self, stats: Stats) -> Result:
-        return Result(text="", tokens=[], finish_reason="cancelled", seed=self._question.seed, stats=stats)
+        prompt, seed = self.question.tokens, self.question.seed
+        return Result(text="", tokens=[], prompt_ids=prompt, finish_reason="cancelled", seed=seed, stats=stats)
 
     def _on_kind(self, kind: Result) -> None:
         self._spent.append(kind.stats)
@@ -104,7 +105,7 @@ class Answer:
     def _on_outline(self, outline: Result) -> None:
         whole_lines = outline.text.rpartition("\n")[0] if outline.finish_reason == "length" else outline.text
         plan = parse_outline(OPENING + whole_lines, self._skeleton.max_points)
-        assembly = Assembly(self._lm, self._question, plan, outline)
+        assembly = Assembly(self._lm, self.question, plan, outline)
         reason = "the outline, or max_new_tokens, left fewer than two usable points" if len(assembly.plan) < 2 else None
         try:
             self._alone = [] if reason else [self._point_query(assembly, at) for at in range(len(assembly.plan))]
@@ -145,11 +146,11 @@ class Answer:
                 return event
             return dataclasses.replace(event, notes=[*event.notes, f"No skeleton was used: {reason}."])
 
-        self._ask(self._question, lambda event: self._notify(noted(event)))
+        self._ask(self.question, lambda event: self._notify(noted(event)))
 
     def _query(self, turns: Sequence[Message | dict[str, str]], begun: str, **changes: Any) -> Query:
         """A thinking model is asked not to think."""
-        options = self._question.options.replace(skeleton=None, system=None, thinking=False, **changes)
+        options = self.question.options.replace(skeleton=None, system=None, thinking=False, **changes)
         query = make_query(self._lm, [*turns, {"role": "assistant", "content": begun}], options)
         try:
             self._check(query)
@@ -162,7 +163,7 @@ class Answer:
         return self._query(
             [*self._history, *fill(skeleton.outline_prompt, question=self._text, points=self._most)],
             OPENING,
-            seed=self._question.seed,
+            seed=self.question.seed,
             max_new_tokens=_TITLE_TOKENS * self._most,
             constraint=outline_format(self._most) if skeleton.constrain_outline else None,
             cache=self._examples,
@@ -177,7 +178,7 @@ class Answer:
 
     def _point_query(self, assembly: Assembly, point: int, earlier: str = "") -> Query:
         """The `earlier` points stand before it, as the start of its own answer."""
-        skeleton, question, number, title = self._skeleton, self._question, point + 1, assembly.plan[point].title
+        skeleton, question, number, title = self._skeleton, self.question, point + 1, assembly.plan[point].title
         outline = "\n".join(f"{n}. {heading.title}" for n, heading in enumerate(assembly.plan, 1))
         shared = {"question": self._text, "points": self._most, "outline": outline}
         specials = frozen(self._lm.tokenizer).special.values()  # which the joined text does not show
@@ -201,7 +202,7 @@ class Answer:
             token for text in ("\n", "\n\n", "\n  ", "\n   ", " \n", " \n\n") for token in encode_plain(self._lm, text)
         )
         breaks = (token for token in tokens if self._lm.tokenizer.decode([token]).lstrip(" ").startswith("\n"))
-        return tuple(dict.fromkeys((*self._question.stop_tokens, *breaks)))
+        return tuple(dict.fromkeys((*self.question.stop_tokens, *breaks)))
 
 
 def _limit(error: PromptError) -> str:

@@ -135,7 +135,9 @@ class Assembly:
         return Result(
             text=stops.add(whole) + stops.flush(),
             tokens=tokens,
+            prompt_ids=self.question.tokens,
             finish_reason="stop" if transcript.stopped else reason,
+            stop_string=transcript.stop_string,
             seed=self.question.seed,
             stats=self._stats(expansions, len(tokens)),
             logprobs=logprobs[: len(tokens)] if self.question.options.scoring else None,

@@ -8,6 +8,7 @@ from pdecode.sampling import Score
 from pdecode.text.calls import tool_calls
 from pdecode.text.query import Query
 from pdecode.text.results import Piece, ToolCall
+from pdecode.text.transcript import Transcript
 
 _GROWTH = (
     17 / 16
@@ -33,13 +34,23 @@ class StreamProgress:
         return tool_calls(query.calls, guide.cursor.text(), False, query.tokens)[0]
 
     def news(
-        self, query: Query, text: Piece, tokens: list[int], scores: Sequence[Score], calls: list[ToolCall]
+        self, query: Query, transcript: Transcript, tokens: list[int], scores: Sequence[Score], calls: list[ToolCall]
     ) -> Piece | None:
-        """Returns the next piece, given its `text` and all that is certain so far of the rest."""
+        """Returns the next piece, given all that is certain so far."""
+        text, spellings = transcript.news(), transcript.spellings[self.tokens :]
         new, scores, calls = tokens[self.tokens :], scores[self.tokens : len(tokens)], calls[self.calls :]
         self.tokens, self.calls = self.tokens + len(new), self.calls + len(calls)
         if not (text.text or text.reasoning or new or calls):
             return None
         logprobs = [score.logprob for score in scores] if query.options.scoring else []
         tops = [score.top for score in scores] if query.options.top_logprobs else []
-        return Piece(text.text, text.reasoning, tokens=new, logprobs=logprobs, top_logprobs=tops, tool_calls=calls)
+        return Piece(
+            text.text,
+            text.reasoning,
+            tokens=new,
+            logprobs=logprobs,
+            top_logprobs=tops,
+            tool_calls=calls,
+            spellings=spellings + [""] * (len(new) - len(spellings)),
+            answer_start=transcript.answer_start,
+        )

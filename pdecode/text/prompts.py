@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from pdecode.errors import PromptError, SettingError, failures_named
+from pdecode.errors import ContextLengthError, PromptError, SettingError, failures_named
 from pdecode.loading.language_model import LanguageModel
 from pdecode.options import Options
 from pdecode.text.chat.controls import controls_of
@@ -79,7 +79,9 @@ def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> EncodedP
     if not (tokens := token_ids(lm, tokens)):
         raise PromptError("The prompt is empty.")
     if len(tokens) >= context:
-        raise PromptError(f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {context}.")
+        raise ContextLengthError(
+            f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {context}."
+        )
     return EncodedPrompt(tokens, messages, spelled)
 
 
@@ -134,7 +136,7 @@ def _check_text(lm: LanguageModel, text: str) -> None:
     if lm.tokenizer is None:
         raise PromptError("This checkpoint has no tokenizer, so prompts must be token ids.")
     if len(text) > _CHARACTERS_PER_TOKEN * (limit := lm.model.config.max_model_len):
-        raise PromptError(f"The prompt has {len(text)} characters, far past the context of {limit} tokens.")
+        raise ContextLengthError(f"The prompt has {len(text)} characters, far past the context of {limit} tokens.")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -10,6 +10,8 @@ from pdecode.text import trace
 
 # Fields that a record has only if they are set.
 ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls", "closing_text"
+# Fields that it never has.
+UNRECORDED = "prompt_ids", "stop_string", "commits", "spellings", "answer_start"
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,10 @@ class Result:
         tool_calls: With tools, the calls that are whole and fit their schemas. Otherwise it is None.
         points: A skeleton's points.
         tokens: The new ids, the end token included.
+        prompt_ids: The ids of the prompt, as the model read it.
         finish_reason: "stop"; "length" where the limit shaped the output; "invalid" where a text failed its check at
             the end; or "cancelled".
+        stop_string: The one of `stop` that ended the text, or None.
         valid: Under a constraint or with tools, whether it is a whole text of the language. Otherwise it is None.
         closing_text: With `close_in_time`, the end of `text` that the grammar wrote. Otherwise it is None.
         notes: Whatever did not go as asked.
@@ -114,7 +118,9 @@ class Result:
     tool_calls: list[ToolCall] | None = None
     points: list[Point] = field(default_factory=list)
     tokens: list[int]
+    prompt_ids: list[int] = field(default_factory=list, repr=False)
     finish_reason: str
+    stop_string: str | None = None
     valid: bool | None = None
     closing_text: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -141,8 +147,9 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Returns the record that the command line prints."""
         unasked = (name for name in ON_REQUEST if getattr(self, name) is None)
-        left_out = {"commits", "spellings", "answer_start", *unasked}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in left_out}
+        left_out = dict.fromkeys((*UNRECORDED, *unasked))
+        record = dataclasses.asdict(dataclasses.replace(self, **left_out))  # type: ignore[arg-type]
+        return {name: value for name, value in record.items() if name not in left_out}
 
     def trace_html(self) -> str:
         """Returns the output, coloured by the pass that committed each token."""
@@ -168,6 +175,8 @@ class Piece:
         logprobs: Their log-probabilities, if asked for.
         top_logprobs: The likeliest tokens in their places, if asked for.
         tool_calls: The calls that have become whole, which join to the result's.
+        spellings: The text that each of `tokens` adds.
+        answer_start: How many of all the tokens so far belong to the thought. It is final once there is text.
     """
 
     text: str = ""
@@ -179,6 +188,8 @@ class Piece:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)
+    spellings: list[str] = field(default_factory=list, repr=False)
+    answer_start: int = field(default=0, repr=False)
 
 
 Event = Piece | Result | PdecodeError  # a request is told pieces, and then one of the others

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 class Stops:
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings, self.found = strings, False
+        self._strings = strings
+        self.found: str | None = None  # the string that has ended the text
         self._longest = max(map(len, strings), default=0)
         self._held = ""  # the end of the text, as far as it could begin a stop string
         self._seen: list[bool] = []  # for each of its characters, whether it is shown
@@ -20,10 +21,10 @@ class Stops:
         known, held = len(self._held), self._held + text
         self._held = held
         self._seen += [visible] * len(text)
-        starts = [at for string in self._strings if (at := held.find(string, max(known + 1 - len(string), 0))) >= 0]
-        if starts and may_end:
-            self.found = True
-            return self._release(min(starts))
+        matches = [(at, x) for x in self._strings if (at := held.find(x, max(known + 1 - len(x), 0))) >= 0]
+        if matches and may_end:
+            start, self.found = min(matches)
+            return self._release(start)
         tail = range(max(len(held) - self._longest, 0), len(held))
         begun = (at for at in tail if any(string.startswith(held[at:]) for string in self._strings))
         return self._release(next(begun, len(held)))

@@ -44,6 +44,10 @@ class Transcript:
 
     @property
     def stopped(self) -> bool:
+        return self._stops.found is not None
+
+    @property
+    def stop_string(self) -> str | None:
         return self._stops.found
 
     @property
@@ -96,6 +100,8 @@ class Transcript:
                 return self._speller.push(token)
         elif marks and token in marks.tokens and self._phase is not Phase.ANSWERING:
             rest = self._add(self._speller.flush())
+            if self._phase is Phase.ANSWERING:  # A broken character has begun the answer, in which a mark is text.
+                return rest + self._read(token)
             self._add(marks.mark_of(token))
             self._restart(self._exact and self._phase is Phase.ANSWERING)
             return rest + self._tokenizer.backend.decode([token])

@@ -49,6 +49,7 @@ _MODULES = (
     "holes",
     "host",
     "engine",
+    "serving",
     "overlap",
     "pipelines",
     "formats",

@@ -165,8 +165,9 @@ class LlamaServer:
 
     def __init__(self, program: str, model: Path, *options: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
-        settings = f"--host 127.0.0.1 --port {self._port} -t {os.cpu_count()} -c 2048 -np 1 -fa on --cache-ram 0"
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        settings = f"--host 127.0.0.1 --port {port} -t {os.cpu_count()} -c 2048 -np 1 -fa on --cache-ram 0"
         command = [program, "--model", str(model), *settings.split(), *options]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -185,7 +186,7 @@ class LlamaServer:
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self._port}/{path}", data) as reply:
+        with opener.open(f"{self.url}/{path}", data) as reply:
             return json.load(reply)
 
     def __call__(self, prompt: list[int], limit: int) -> Run:

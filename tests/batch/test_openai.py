@@ -92,7 +92,8 @@ def test_chats(lm, bodies):
     samples = pdecode.generate_batch(lm, ["hi"], n=2, seeds=[5], **settings)
     assert contents("samples") == [result.text for result in samples] and bodies["samples"]["model"] == "mine"
     read = samples[0].stats.prompt_tokens
-    assert bodies["samples"]["usage"] == {"prompt_tokens": read, "completion_tokens": 10, "total_tokens": read + 10}
+    counts = {name: x for name, x in bodies["samples"]["usage"].items() if not name.endswith("details")}
+    assert counts == {"prompt_tokens": read, "completion_tokens": 10, "total_tokens": read + 10}
     [scored] = bodies["scored"]["choices"]
     entries = scored["logprobs"]["content"]
     assert scored["finish_reason"] == "stop" and [len(entry["top_logprobs"]) for entry in entries] == [2, 2, 2]

@@ -147,3 +147,15 @@ def test_a_thought_against_orders_is_noted(thinker):
     script = thinker.tokenizer.convert_tokens_to_ids(["Ċ", "<think>", "x"])
     result = generate(tiny.scripted(thinker, script), "a", thinking=False, method=METHODS[0], max_new_tokens=2)
     assert result.tokens == script[1:] and "thinking=False" in result.notes[0]
+
+
+def test_any_tokens_spell_valid_text_even_where_a_broken_character_precedes_a_mark(lm):
+    tokenizer, rng = tiny.make_tokenizer(thinking=True), random.Random(0)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = "{{ '<tool_call> arguments' if tools }}" + tokenizer.chat_template
+    lm, names = lm.replace(tokenizer=tokenizer), ["Ò", "<think>", "</think>", "<tool_call>", "<|mask|>", "a", "Ġ"]
+    ids = tokenizer.convert_tokens_to_ids(names)
+    assert transcribed(lm, [ids[:2]])[0].text == "\ufffd<think>"
+    for options in [{}, {"tools": [{"name": "now"}]}] * 200:
+        transcript, _ = transcribed(lm, cut(rng, rng.choices(ids, k=5)), **options)
+        assert not any("\ud800" <= x <= "\udfff" for x in transcript.text + (transcript.reasoning or ""))
