@@ -29,6 +29,7 @@ ARGUMENTS = {
     "init": "model tokens lengths key method max_new_tokens stop_tokens sampling head limits logprobs memory n "
     "min_new_tokens",
     "Engine": "lm batch_size cache_tokens method head memory",
+    "Server": "lm",
     "step": "model state",
     "tune": "model",
     "score": "model tokens lengths temperature outputs",
@@ -97,6 +98,8 @@ FLAGS = {
     "generate": f"{DECODING} json trace infill",
     "batch": f"{DECODING} batch-size template keep limit retry-failed format host hosts distributed encoding n ordered "
     "settings",
+    "serve": f"{MODEL} host port api-key batch-size",
+    "chat": f"{MODEL} method system temperature",
     "convert": "to dtype weights adapter mesh revision",
     "train": "out model dtype weights mesh steps batch-size accumulate learning-rate rank gated block-size all-masked "
     "copies mask-token max-length answer-tokens validation remat save-every seed anchored encoding drafter "

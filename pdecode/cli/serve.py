@@ -1,6 +1,7 @@
 """`pdecode serve`."""
 
 import contextlib
+import gc
 import logging
 import signal
 import time
@@ -58,6 +59,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         **options,
     )
+    gc.freeze()  # A full collection would walk all that JAX has made, and hold every stream for a tenth of a second.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Both now raise KeyboardInterrupt.
     with contextlib.suppress(KeyboardInterrupt), server:
         try:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -56,6 +57,7 @@ class RequestState:
         self._scratch: KeptScratch | None = None
         self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = [0.0] * 3, Lap(), Lap()
+        self.host_seconds, self.is_slow, self.rests_until = 0.0, False, 0.0  # see `masks.throttle`
         self._streamed, self._scoring = StreamProgress(), query.options.scoring
 
     def failing_alone(self) -> "RequestState":
@@ -63,9 +65,10 @@ class RequestState:
         return self
 
     def __enter__(self) -> None:
-        pass
+        self.host_seconds -= time.thread_time()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        self.host_seconds += time.thread_time()
         if isinstance(error, Exception):
             self.error = self.error or named(DecodingError, "The request failed", error)
         return isinstance(error, Exception)
@@ -186,7 +189,7 @@ class RequestState:
             return
         if guide is not None:
             guide.follow(self._tokens)
-            if self._status == Status.RUNNING and guide.cursor.accepting:
+            if self._status == Status.RUNNING and guide.cursor.accepting and not self.is_slow:
                 self._end_if_forced(guide)
         if guide is None or not self.query.closes_in_time:
             transcript.read(self._tokens[len(transcript.tokens) :])

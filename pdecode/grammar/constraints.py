@@ -37,6 +37,7 @@ class Constraint:
     def __init__(self, source: str, lark: str) -> None:
         self.source, self.lark = source, validated(lark)
         self._idle: dict[Any, list[Any]] = {}  # used matchers are faster than new ones: their lexers are warm
+        self._unused: dict[Any, Any] = {}  # a matcher to copy, which is far quicker than compiling one
         self._shortest: dict[Any, list[int] | None] = {}
         self._tables: dict[Any, Tables | str] = {}
 
@@ -103,7 +104,9 @@ class Constraint:
         except IndexError:
             matcher = None
         if matcher is None or not matcher.reset() or matcher.is_error():
-            matcher = self._new_matcher(tokenizer)
+            if tokenizer not in self._unused:
+                self._unused[tokenizer] = self._new_matcher(tokenizer)
+            matcher = self._unused[tokenizer].deep_copy()
         if matcher.is_error():
             raise ConstraintError(f"The constraint cannot be used: {_first_line(matcher.get_error())}")
         return matcher

@@ -77,7 +77,7 @@ async def a_round(ask: Ask, prompts: list[list[int]], clients: int) -> tuple[flo
 
 
 @benchmark
-def serve(bench: Bench, clients: int = 16, limit: int = 128, rounds: int = 5, llama_server: str = "") -> None:
+def serve(bench: Bench, clients: int = 16, limit: int = 128, rounds: int = 2, llama_server: str = "") -> None:
     """Streaming clients against `pdecode serve`, against its engine without HTTP, and against --llama-server.
 
     They take turns, with new prompts in each round. The first round is not counted. llama.cpp needs the gguf package.
@@ -88,7 +88,8 @@ def serve(bench: Bench, clients: int = 16, limit: int = 128, rounds: int = 5, ll
     clients, limit, rounds = bench.size((clients, limit, rounds), (1, 8, 1))
 
     async def measure(engine: pdecode.Engine, urls: dict[str, str]) -> dict[str, list[Any]]:
-        async with aiohttp.ClientSession() as session:
+        connector = aiohttp.TCPConnector(force_close=True)  # so that no server's idle connections matter
+        async with aiohttp.ClientSession(connector=connector) as session:
             ways = {name: over_http(session, url, limit) for name, url in urls.items()}
             ways["the engine alone"] = directly(engine, limit)
             found, count = {name: list[Any]() for name in ways}, clients * _TURNS
@@ -105,7 +106,8 @@ def serve(bench: Bench, clients: int = 16, limit: int = 128, rounds: int = 5, ll
         if llama_server:
             peers.write_gguf(lm, file := bench.scratch / "F16.gguf")
             sizes = "-np", str(clients), "-c", str(1024 * clients)
-            urls["llama-server, F16"] = stack.enter_context(peers.LlamaServer(llama_server, file, *sizes)).url
+            for name, cache in {"llama-server, F16": (), "the same with a unified cache": ("-kvu",)}.items():
+                urls[name] = stack.enter_context(peers.LlamaServer(llama_server, file, *sizes, *cache)).url
         found = asyncio.run(measure(stack.enter_context(pdecode.Engine(lm, clients)), urls))
     ours, rows = np.array([rate for rate, _ in found["pdecode serve"]]), []
     for name, own in found.items():
@@ -133,3 +135,36 @@ def serve_endurance(bench: Bench, requests: int = 5000) -> None:
     with served(bench.name(), "--batch-size", str(bench.size(16, 1))) as server, ThreadPoolExecutor(8) as threads:
         stages = np.array_split(np.arange(bench.size(requests, 10)), 5)
         print_table(["requests", "outcomes", "share of pages held", "the server's memory, MB"], map(stage, stages))
+
+
+@benchmark
+def serve_stalls(bench: Bench) -> None:
+    """The longest pause in a stream while another client asks for 48 tokens under a slow constraint."""
+
+    def wide(prefix: str) -> dict[str, Any]:
+        fields = {f"{prefix}{n}": {"type": "integer", "minimum": n, "maximum": 7 * n + 9} for n in range(size)}
+        return {"type": "object", "properties": fields, "additionalProperties": False}
+
+    def measure(name: str, fields: dict[str, Any]) -> tuple[str, float, float]:
+        body, arrivals = {"messages": [{"role": "user", "content": "Tell a story."}], "seed": 0}, list[float]()
+        start, other = time.perf_counter(), None
+        while other is None or not other.done():
+            streamed = body | {"stream": True, "ignore_eos": True, "return_token_ids": True, "max_tokens": 256}
+            with server.client.stream("POST", "/v1/chat/completions", json=streamed) as response:
+                asked = body | fields | {"max_tokens": 48}
+                other = other or thread.submit(server.client.post, "/v1/chat/completions", json=asked)
+                arrivals += (time.perf_counter() for _ in response.iter_lines())
+        other.result().raise_for_status()
+        return name, time.perf_counter() - start, max(np.diff(arrivals))
+
+    size = bench.size(3000, 3)
+    cases = {
+        "no constraint": {},
+        f"a schema of {size:,} properties": {"guided_json": wide("a")},
+        "another, with n=8": {"guided_json": wide("b"), "n": 8},
+        f"an enum of {10 * size:,}": {"guided_json": {"enum": [f"name {7919 * n}" for n in range(10 * size)]}},
+        "a grammar that is ambiguous everywhere": {"guided_grammar": "start: s\ns: s s | s s s | /[a-z ]/"},
+    }
+    with served(bench.name(), "--batch-size", str(bench.size(16, 1))) as server, ThreadPoolExecutor(1) as thread:
+        rows = (measure(*case) for case in bench.some(cases, 2).items())
+        print_table(["the other request", "seconds for both", "the stream's longest pause, s"], rows)

@@ -5,16 +5,19 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 import pandas
 import pytest
 import tiny
+from engines import ENDLESS, paused, solo
 from marks import long, slow
 
 import pdecode
 from pdecode import Engine, PdecodeError, Regex, Sampling, generate
+from pdecode.engine.masks import throttle
 from pdecode.grammar import Guide
 
 METHOD, PLAIN, ROWS, NAN = pdecode.Recycling(4), pdecode.Autoregressive(), 4, 300
@@ -256,3 +259,24 @@ def test_one_prompt_cache_in_an_engine_whose_cache_fills_the_memory(tmp_path):
         tokens = [request.result().tokens for request in requests]
     alone = [generate(full, tiny.words(n, 50), method=PLAIN, cache=cache, **options) for n in (1, 0, 2, 3)]
     assert sorted(tokens) == sorted(result.tokens for result in alone) and alone[0].stats.cached_tokens == 49
+
+
+def test_a_request_whose_masks_are_slow_rests_while_others_decode_and_keeps_its_tokens(lm, monkeypatch):
+    monkeypatch.setattr(throttle, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(throttle, "_REST_PER_SECOND", 1e9)
+    options = {"constraint": pdecode.Grammar("start: /[a-z]/ ~ 20"), "sampling": Sampling(1.0), "seed": 1}
+    with Engine(lm, ROWS, method=METHOD) as engine:
+        with paused(engine):
+            slow, other, ended = engine.submit([5], **options), engine.submit([6], **ENDLESS), []
+            for request in (slow, other):
+                request._log.outcome.add_done_callback(lambda _, own=request: ended.append(own))
+        assert slow.result().tokens == solo(lm, [5], **options).tokens and ended[0] is other
+
+
+def test_the_samples_of_a_constrained_request_compile_it_once(lm, monkeypatch):
+    constraint = pdecode.Regex("[a-z]{5}")
+    monkeypatch.setattr(constraint, "_new_matcher", compile_it := mock.Mock(wraps=constraint._new_matcher))
+    with Engine(lm, ROWS, method=METHOD) as engine:
+        assert all(x.result().valid for x in engine.submit_many([[5]], n=ROWS, constraint=constraint))
+    tokenizers = [call.args[0] for call in compile_it.call_args_list]
+    assert len(tokenizers) == len(set(tokenizers))

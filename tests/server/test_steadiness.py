@@ -51,9 +51,7 @@ def test_a_full_queue_is_refused_at_once_and_a_stalled_upload_gives_up_its_place
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             connections.close()
         eventually(lambda: is_idle(server))
-        for _ in range(5):
-            connections.enter_context(sent(server, ENDLESS, missing=1))
-        eventually(lambda: status() == 429)
+        eventually(lambda: connections.enter_context(sent(server, ENDLESS, missing=1)) and status() == 429)
         connections.close()
         eventually(lambda: status() == 200)
         monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.05)

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from pdecode.engine.masks.device import DeviceTables, TableBuilder
 from pdecode.engine.masks.host import HostMasks
+from pdecode.engine.masks.throttle import rest_the_slow
 from pdecode.engine.plans import Sequence
 from pdecode.engine.request_state import RequestState
 from pdecode.engine.runner import Runner
@@ -30,6 +31,8 @@ class StructuredOutputs:
 
     def masks_for(self, runner: Runner, step: Step, requests: Mapping[Sequence, RequestState]) -> Masks | None:
         """Returns None if no row that decodes in the step has a constraint or a banned string."""
+        if self._open_ended:
+            rest_the_slow(step, requests)
         constrained = {sequence: requests[sequence] for sequence in step.slots if requests[sequence].constrained}
         if not constrained:
             return None

@@ -32,6 +32,9 @@ class HostMasks:
         draft, logits = runner.open_pass(step)
         if not isinstance(draft, Tree):
             return self.close_block(runner, step, draft, logits, catch_up)
+        if slow := [step.slots[sequence] for sequence, request in self.requests.items() if request.is_slow]:
+            draft = jax.tree.map(np.array, draft)
+            draft.tokens[slow, 1:] = -1  # Each node would need a mask.
         seen = None if self.edits else runner.run_pass(step, draft)
         requests, tree = self._going_on(step, catch_up), jax.tree.map(np.array, draft)
         if self.requests and not step.slots:
@@ -84,7 +87,9 @@ class HostMasks:
             tokens, parents = tree.tokens[row], tree.parents[row]
             with request.failing_alone():
                 if guide := request.guide:
-                    room = runner.room(step, sequence) - len(sequence.tokens) if self.edits else 0
+                    room = (
+                        runner.room(step, sequence) - len(sequence.tokens) if self.edits and not request.is_slow else 0
+                    )
                     drafts.constrain_tree(guide.cursor, tokens, parents, slots[row], allowed[row], room)
                 if request.bans:
                     request.bans.narrow(request.begun, tokens, parents, allowed[row])

@@ -15,6 +15,11 @@ class EitherMatcher:
         self._matchers = matchers
         self._counts = [0] * len(matchers)  # of the tokens that each has taken; one that lags behind has failed
 
+    def deep_copy(self) -> "EitherMatcher":
+        copy = EitherMatcher([matcher.deep_copy() for matcher in self._matchers])
+        copy._counts = list(self._counts)
+        return copy
+
     def _alive(self) -> dict[int, Any]:
         length = max(self._counts)
         return {at: matcher for at, matcher in enumerate(self._matchers) if self._counts[at] == length}

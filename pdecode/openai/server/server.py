@@ -18,6 +18,7 @@ from pdecode.text.prompts import encode_prompt
 
 STALL_SECONDS = 60.0  # for which a client may read nothing of what waits for it
 _BACKLOG = 2048
+_IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none sends on one that is being closed.
 _NOT_DEFAULTS = "skeleton", "infill", "constraint", "raw", "cache"
 
 
@@ -130,7 +131,8 @@ class Server:
 
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
         plain: dict[str, Any] = {"loop": "asyncio", "ws": "none", "lifespan": "off", "proxy_headers": False}
-        config = uvicorn.Config(make_app(self._service, access), backlog=_BACKLOG, **quiet, **plain)
+        app = make_app(self._service, access)
+        config = uvicorn.Config(app, backlog=_BACKLOG, timeout_keep_alive=_IDLE_SECONDS, **quiet, **plain)
         self._http, self._stopped = uvicorn.Server(config), threading.Event()
         threading.Thread(target=serve, name="pdecode-server", daemon=True).start()
 
