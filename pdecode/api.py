@@ -1,6 +1,7 @@
 """`generate`, `generate_batch`, `stream` and `encode`."""
 
 import functools
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from pdecode.checks import check_choice, check_integer
-from pdecode.engine.core import Core, Ticket
+from pdecode.engine.core import Core
 from pdecode.engine.samples import listed_prompts, samples_of, shared_options
+from pdecode.engine.tickets import Ticket
 from pdecode.errors import PdecodeError, PromptError
-from pdecode.loading.language_model import LanguageModel, check_loaded
-from pdecode.options import Options
+from pdecode.loading.language_model import LanguageModel, Lineage, check_loaded
+from pdecode.options import Options, with_trait
+from pdecode.reuse import PromptCache
+from pdecode.text.conversation import Conversation, with_its_tools
 from pdecode.text.prompts import Prompt, encode_prompt
 from pdecode.text.results import Event, Piece, Result
 
 DEFAULT_BATCH_SIZE = 16
-_PROMPT_OPTIONS = "raw", "system", "thinking", "reasoning_effort", "template_args", "tools", "date"
+_CONVERSATIONS = weakref.WeakValueDictionary[Lineage, PromptCache]()  # Each lives as long as one that has used it.
 
 Job = tuple[Any, Prompt, Options]  # a tag that comes back with each event, a prompt, and its own options
 
@@ -27,7 +31,7 @@ def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
 
     Args:
         lm: What `load` returns.
-        prompt: A string, a list of chat messages or a list of token ids.
+        prompt: A string, a list of chat messages, a list of token ids, or a `Conversation`.
         **options: The fields of `Options`.
 
     Returns:
@@ -39,7 +43,7 @@ def generate(lm: LanguageModel, prompt: Prompt, **options: Any) -> Result:
         ConstraintError: The constraint cannot be met.
         DecodingError: The logits were not finite, or the device failed.
     """
-    shared = shared_options(lm, options)
+    shared = shared_options(lm, _for_conversations(lm, [prompt], options))
     return results_of(answer(Core(lm, shared, 1), [(0, prompt, shared)]), [0])[0]
 
 
@@ -48,7 +52,7 @@ def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]
 
     Args:
         lm: What `load` returns.
-        prompt: A string, a list of chat messages or a list of token ids.
+        prompt: A string, a list of chat messages, a list of token ids, or a `Conversation`.
         **options: The fields of `Options`.
 
     Returns:
@@ -57,7 +61,7 @@ def stream(lm: LanguageModel, prompt: Prompt, **options: Any) -> Iterator[Piece]
     Raises:
         PdecodeError: As for `generate`. Bad input is refused at the call, before the first piece is asked for.
     """
-    shared = shared_options(lm, options)
+    shared = shared_options(lm, _for_conversations(lm, [prompt], options))
     events = answer(Core(lm, shared, 1), [(0, prompt, shared)], streams=True)
 
     def pieces() -> Iterator[Piece]:
@@ -96,7 +100,8 @@ def generate_batch(
         PdecodeError: As for `generate`. The message names the row.
     """
     advice = "generate_batch takes a list of prompts. For one prompt, call generate or wrap it in a list."
-    shared, samples = samples_of(lm, listed_prompts(prompts, advice), seeds, n, options)
+    prompts = listed_prompts(prompts, advice)
+    shared, samples = samples_of(lm, prompts, seeds, n, _for_conversations(lm, prompts, options, batch_size))
     jobs = [(row, *sample) for row, sample in enumerate(samples)]
     return results_of(answer(Core(lm, shared, batch_size), jobs), range(len(jobs)))
 
@@ -108,7 +113,7 @@ def encode(
 
     Args:
         lm: What `load` returns.
-        prompts: A list of what `generate` takes.
+        prompts: A list of what `generate` takes. A `Conversation` gives its `tokens`.
         width: The length to pad to, which by default is the longest prompt's. A fixed one saves a jitted function from
             compiling for each batch.
         **options: `raw`, `system`, `thinking`, `reasoning_effort`, `template_args`, `tools` and `date`.
@@ -122,11 +127,11 @@ def encode(
     """
     check_loaded(lm)
     for name in options:
-        check_choice("An option of encode", name, _PROMPT_OPTIONS)
+        check_choice("An option of encode", name, ["raw", *with_trait("chat")])
     given, rows = Options(**options), []
     for prompt in listed_prompts(prompts, "encode takes a list of prompts. Wrap a single one in a list."):
         try:
-            rows.append(encode_prompt(lm, prompt, given))
+            rows.append(prompt.tokens if isinstance(prompt, Conversation) else encode_prompt(lm, prompt, given))
         except PdecodeError as error:
             raise type(error)(f"Row {len(rows)}: {error}") from None
     lengths = np.array(list(map(len, rows)), np.int32)
@@ -138,6 +143,21 @@ def encode(
     for row, own in zip(tokens, rows):
         row[: len(own)] = own
     return tokens, lengths
+
+
+def _for_conversations(
+    lm: LanguageModel, prompts: Sequence[Prompt], options: dict[str, Any], batch_size: int = 1
+) -> dict[str, Any]:
+    """Adds a cache, so that a turn computes only its new tokens. All of a model's conversations share the last few."""
+    check_loaded(lm)
+    talks = [prompt for prompt in prompts if isinstance(prompt, Conversation)]
+    if talks and "cache" not in options and lm.model.config.causal:
+        cache = _CONVERSATIONS.setdefault(lm.lineage, PromptCache())
+        cache.entries = max(cache.entries, min(len(talks), check_integer("batch_size", batch_size, 1)))
+        options = options | {"cache": cache}
+        for talk in talks:
+            talk.cache = cache
+    return with_its_tools(talks, options)
 
 
 def answer(core: Core, jobs: Sequence[Job], streams: bool = False) -> Iterator[tuple[Any, Event]]:

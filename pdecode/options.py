@@ -31,7 +31,8 @@ def _option(default: Any = None, **traits: Any) -> Any:
 
     `flag` is its flag's help, and `kind` its class, by name, with an example. With `per_prompt`, a batch takes a list.
 
-    `shared`: all requests of an engine have the same. `speed`: it never changes a token.
+    `shared`: all requests of an engine have the same. `speed`: it never changes a token. `chat`: it reaches
+    the chat template.
     """
     return dataclasses.field(default=default, metadata=traits)
 
@@ -51,6 +52,7 @@ class Options:
         template_args: Further variables for the chat template. One that it does not use gets a note, and `tools` or
             `documents` are then refused.
         date: The time that a chat template prints. The default is now.
+        adapter: The name of a LoRA that was given to `Engine.add_adapter` or to `run_batch`.
         sampling: How tokens are drawn. The default is greedy.
         seed: From 0 to 2^64 - 1. By default one is drawn.
         banned: Strings that the text never holds, however tokens would spell them, and ids that never occur. "cat" also
@@ -91,16 +93,17 @@ class Options:
     # How the prompt is read.
     raw: bool = _option(False, flag="Skip the chat template.")
     system: str | None = _option(
-        flag="A system message, for prompts that have none.", kind=("builtins:str", "'Answer briefly.'")
+        flag="A system message, for prompts that have none.", kind=("builtins:str", "'Answer briefly.'"), chat=True
     )
-    thinking: bool | None = _option(flag="For models with a thinking mode.")
+    thinking: bool | None = _option(flag="For models with a thinking mode.", chat=True)
     reasoning_effort: str | None = _option(
-        flag="How long to think, for a chat template that takes it.", kind=("builtins:str", "'low'")
+        flag="How long to think, for a chat template that takes it.", kind=("builtins:str", "'low'"), chat=True
     )
-    template_args: Mapping[str, Any] | None = _option(kind=("collections.abc:Mapping", "{'tools': [...]}"))
-    date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"))
+    template_args: Mapping[str, Any] | None = _option(kind=("collections.abc:Mapping", "{'tools': [...]}"), chat=True)
+    date: datetime | None = _option(kind=("datetime:datetime", "datetime.datetime(2026, 1, 31)"), chat=True)
 
     # Which tokens are chosen.
+    adapter: str | None = _option(kind=("builtins:str", "'my-adapter'"), per_prompt=True)
     sampling: "Sampling | None" = _option(
         kind=("pdecode.sampling:Sampling", "pdecode.Sampling(temperature=0.7)"), per_prompt=True
     )
@@ -118,7 +121,7 @@ class Options:
         kind=("pdecode.grammar:Constraint", "pdecode.JsonSchema(schema)"), per_prompt=True
     )
     close_in_time: bool = _option(False, flag="Let the grammar finish a constrained text that the limit would cut.")
-    tools: Sequence[Any] | None = None
+    tools: Sequence[Any] | None = _option(chat=True)
     tool_choice: Choice = _option("auto", flag="With tools: auto, required, none, or the name of one.")
     parallel_tool_calls: bool = True
     skeleton: Any = _option(kind=("pdecode.skeleton:Skeleton", "pdecode.Skeleton()"))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from pdecode.checks import check_integer
 from pdecode.errors import SettingError
 from pdecode.loading.language_model import LanguageModel, Lineage
-from pdecode.models import PagedModel
 from pdecode.models.cache.layout import common_length
 
 
@@ -34,20 +33,20 @@ class PromptCache:
     def __init__(self, entries: int = 4) -> None:
         self.entries = check_integer("entries", entries, 1)
         self._lineage: Lineage | None = None
-        self._held: tuple[PagedModel | None, list[Kept]] = None, []  # whose they are; the least recently used first
+        self._held: tuple[object, list[Kept]] = None, []  # whose they are; the least recently used first
 
     def bind(self, lm: LanguageModel) -> None:
         if not lm.model.config.causal:
             raise SettingError(
                 "cache= needs a causal model: under full attention a prompt's keys depend on the answer."
             )
-        if self._lineage not in (None, lm.lineage) and self._held[0] is not lm.model:
+        if self._lineage not in (None, lm.lineage) and self._held[0] is not lm.weights_key:
             raise SettingError("This PromptCache holds another model's keys. Make a new one for these weights.")
-        self._lineage, self._held = lm.lineage, (lm.model, self._kept(lm))
+        self._lineage, self._held = lm.lineage, (lm.weights_key, self._kept(lm))
 
     def _kept(self, lm: LanguageModel) -> list[Kept]:
         owner, kept = self._held
-        return kept if owner is lm.model else []
+        return kept if owner is lm.weights_key else []
 
     def find(self, lm: LanguageModel, tokens: Sequence[int], pools: int) -> tuple[Kept | None, int]:
         """Returns the text that shares the longest beginning with `tokens`, and that length.
@@ -58,12 +57,12 @@ class PromptCache:
         best, length = max(matches, key=lambda match: match[1], default=(None, 0))
         if best is None or not length:
             return None, 0
-        self._held = lm.model, [*(kept for kept in self._kept(lm) if kept is not best), best]
+        self._held = lm.weights_key, [*(kept for kept in self._kept(lm) if kept is not best), best]
         return Kept(best.tokens, best.present[:pools], best.pages[:pools]), length
 
     def add(self, lm: LanguageModel, new: Kept) -> None:
         others = [kept for kept in self._kept(lm) if common_length(kept.tokens, new.tokens) < len(kept.tokens)]
-        self._held = lm.model, [*others, new][-self.entries :]
+        self._held = lm.weights_key, [*others, new][-self.entries :]
 
 
 class DraftMemory:

@@ -113,6 +113,15 @@ def test_scripts(stand_ins, capsys):
 
 
 @pytest.mark.full
+def test_the_asynchronous_example_at_a_toy_size(stand_ins, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", "async_grpo.py --steps 3 --samples 2 --width 160".split())
+    with lowered() as programs:
+        runpy.run_path("examples/async_grpo.py")
+    assert re.findall(r"(?m)^version (\d)", capsys.readouterr().out) == ["1", "2", "3"]
+    assert programs.count("jit(learn)") == 1
+
+
+@pytest.mark.full
 def test_installed_outside_the_checkout(folder, lm, tmp_path):
     """The notebook installs it from a git URL, with all that it pulls in. Then from a wheel, with no compiler."""
 
@@ -135,6 +144,7 @@ def test_installed_outside_the_checkout(folder, lm, tmp_path):
     text = "".join("".join(output.get("text") or output.get("data", {}).get("text/html", "")) for output in shown)
     assert text.count("The same tokens: True") == 2 and "Valid: True" in text and "a cheese: " in text
     assert "&quot;name&quot;: &quot;Nadia Costa&quot;" in re.sub("<[^>]*>", "", text)
+    assert "Version 2 of the weights" in text
     assert "torch" not in run(binaries / "pip", "freeze").lower()
     assert json.loads(run(*generate))["tokens"] == expected
     assert json.loads(run(binaries / "pdecode", "info", "--json"))["kernels"]["matmul"] == pdecode.kernels()["matmul"]

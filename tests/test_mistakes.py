@@ -21,8 +21,8 @@ def calls(lm):
     """Each function with arguments that work, and the names of those that it has besides."""
     options = [field.name for field in dataclasses.fields(pdecode.Options)]
     rows = {"model": lm.model, "tokens": [[5]], "lengths": [1]}
-    batch = "batch_size template keep limit file_format host hosts encoding n ordered"
-    yield pdecode.load, {"name": lm.name}, "dtype mesh adapter weights kernels".split()
+    batch = "batch_size template keep limit file_format host hosts encoding n ordered adapters"
+    yield pdecode.load, {"name": lm.name}, "dtype mesh adapter weights kernels routing".split()
     yield pdecode.save, {"lm": lm, "folder": "saved"}, ["to"]
     yield pdecode.generate, {"lm": lm, "prompt": "a", **ONE}, options
     yield pdecode.generate_batch, {"lm": lm, "prompts": ["a"], **ONE}, ["seeds", "n", "batch_size"]
@@ -34,16 +34,22 @@ def calls(lm):
     yield (
         (lambda **given: pdecode.Engine(**given).close()),
         {"lm": lm},
-        "batch_size cache_tokens method head memory".split(),
+        "batch_size cache_tokens max_loras max_lora_rank method head memory".split(),
     )
     with pdecode.Engine(lm, 1, method=ONE["method"]) as engine:
         yield engine.submit, {"prompt": "a", **ONE}, options
         yield engine.warm_up, {}, ["context"]
         yield engine.update_weights, {"weights": lm.model}, []
-    yield pdecode.score, rows, ["temperature", "outputs"]
+        yield engine.add_adapter, {"name": "a", "adapter": pdecode.add_lora(lm)}, []
+        yield engine.remove_adapter, {"name": "a"}, []
+        yield engine.pause, {}, ["drain"]
+    yield pdecode.score, rows, ["temperature", "outputs", "entropies", "routing"]
+    yield pdecode.Conversation, {"lm": lm, "messages": "a"}, "tools system thinking template_args date unknown".split()
+    yield (lambda item: pdecode.Conversation(lm, "a").append(item)), {"item": None}, []
+    yield pdecode.reward, {"lm": lm, "texts": ["a"]}, ["batch_size"]
     yield pdecode.encode, {"lm": lm, "prompts": ["a"]}, ["width", "raw", "unknown"]
     yield pdecode.loglikelihood, {"lm": lm, "contexts": ["a"], "continuations": ["b"]}, ["batch_size"]
-    yield pdecode.add_lora, {"model": lm.model}, ["rank", "key", "targets"]
+    yield pdecode.add_lora, {"model": lm.model}, ["rank", "key", "alpha", "targets"]
     yield lm.with_weights, {"weights": lm.model}, []
     yield lm.model.with_arrays, {"arrays": {}}, []
     yield pdecode.step, {"model": lm.model, "state": None}, []

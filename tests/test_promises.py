@@ -30,6 +30,8 @@ ARGUMENTS = {
     "min_new_tokens",
     "Engine": "lm batch_size cache_tokens method head memory",
     "Server": "lm",
+    "Conversation": "lm messages",
+    "reward": "lm texts",
     "step": "model state",
     "tune": "model",
     "score": "model tokens lengths temperature outputs",
@@ -183,6 +185,17 @@ def test_a_stored_training_run_resumes(stored, tmp_path, version):
     seen = []
     pdecode.train(stored, ROWS, tmp_path / "out", report=seen.append, **TRAINING)
     assert [(entry["step"], entry["training"]["masked"]) for entry in seen] == [(2, pytest.approx(2.814, abs=1e-3))]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind, loss", [("eagle3", 3.227), ("dflash", 3.185)])
+def test_a_drafters_training_run_of_version_2_resumes_with_its_design(stored, tmp_path, kind, loss):
+    """The losses are those of the release's unbroken runs."""
+    shutil.copytree(SAMPLES / f"training-{kind}-2", tmp_path / "out.resume")
+    settings = {name: value for name, value in TRAINING.items() if name != "rank"}
+    history = pdecode.train(stored, ROWS, tmp_path / "out", drafter=kind, block_size=2, **settings).history
+    assert history[-1]["training"]["loss"] == pytest.approx(loss, abs=1e-2)
+    assert pdecode.load(SAMPLES / "model-1", draft=tmp_path / "out").model.draft.part_norms
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "parts"])

@@ -24,7 +24,7 @@ _OTHER_NAMES = {
     "template_args": "chat_template_kwargs",
     "repetition_penalty": "repeat_penalty",
 }
-_MEANT = {name.replace("_", ""): name for name in HONOURED}
+_MEANT = {name.replace("_", ""): name for name in HONOURED - {"adapter"}}  # Without adapters, that is data.
 _MEANT |= {other.replace("_", ""): name for name, others in _OTHER_NAMES.items() for other in others.split()}
 _SHORTEST_MISSPELT, _ALIKE = 6, 0.88  # a short name is close to many ordinary words, as `seed` is to `speed`
 _MOST_LISTED = 20

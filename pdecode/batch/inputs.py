@@ -59,6 +59,7 @@ class InputOptions(NamedTuple):
     keep: Sequence[str] = ()
     settings: Sequence[str] | None = None
     n: int = 1
+    adapters: Sequence[str] = ()  # their names
 
 
 class JobInputs:
@@ -89,6 +90,7 @@ class JobInputs:
             self.setting_names = frozenset(terms.setting_columns)
         else:
             named, default = self._named_settings, columns.default_settings(self.template is not None, data)
+            default -= set() if given.adapters else {"adapter"}
             self.setting_names, self._is_new = default if named is None else named, True
             self.terms = terms._replace(setting_columns=sorted(self.setting_names))
         self._used = {"id", *data, *self.setting_names}

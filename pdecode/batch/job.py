@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -28,6 +28,7 @@ from pdecode.batch.sink import RESUMES, Record, Sink, incomplete
 from pdecode.batch.terms import Terms
 from pdecode.batch.worker import Outcome, Worker
 from pdecode.checks import check_choice, check_integer, check_type
+from pdecode.engine.adapters import Adapters
 from pdecode.engine.core import Core
 from pdecode.engine.samples import shared_options
 from pdecode.errors import DataError, SettingError
@@ -74,6 +75,7 @@ def run_batch(
     template: str | None = None,
     keep: Sequence[str] = (),
     settings: Sequence[str] | None = None,
+    adapters: Mapping[str, Any] | None = None,
     n: int = 1,
     ordered: bool = False,
     limit: int | None = None,
@@ -111,6 +113,8 @@ def run_batch(
         keep: The columns to copy to the records. If records have a field of that name, `text` becomes `input_text`.
         settings: The columns by which a row changes the job's options. Left out, there are none if there is a template,
             and otherwise every column that has a setting's name and is not kept is one.
+        adapters: LoRAs by name, each as `Engine.add_adapter` takes it. A row names one in the setting `adapter`, or in
+            an OpenAI Batch file as its `model`.
         n: The samples of each row, up to 4,096. Their records stand together, with `sample` and `samples`, and have the
             seeds of `generate_batch`. If one fails, its whole row does.
         ordered: Keeps the records in the order of their rows. The job then runs at most 32 batches ahead of its oldest
@@ -145,7 +149,10 @@ def run_batch(
     shared = manifest.with_first_methods(lm, shared_options(lm, terms.defaults | options), terms)
 
     tables = importlib.import_module("pdecode.batch.tables") if _is_parquet(output) else None  # which needs an extra
-    given = InputOptions(file_format, encoding, template, keep, settings, n)
+    loras = Adapters.of(lm, batch_size, adapters)
+    if shared.adapter is not None:
+        loras.named(shared.adapter)
+    given = InputOptions(file_format, encoding, template, keep, settings, n, loras.names)
     if file_format != "openai":
         inputs = (Version1Inputs if terms.version == 1 else JobInputs)(source, given, terms, sink.owns)
     elif template or keep or settings is not None or tables:
@@ -153,8 +160,10 @@ def run_batch(
     else:
         inputs = OpenAIInputs(lm, source, given, terms, sink.owns)
     core, survey = Core(lm, shared, batch_size), inputs.survey()
+    core.adapters = loras
     inputs.choose_fields(shared, survey)
     description = manifest.describe(lm, shared, core.method, inputs, survey, ordered)
+    description |= {"set of adapters": {name: loras.named(name).digest for name in loras.names}} if adapters else {}
     sample_hash = lm.sample_hash if terms.version <= 2 else None  # now, while all hosts of a mesh can take part
     if hosts > 1 and options.get("seed") is None:
         shared = shared.with_seed(manifest.shared_seed(description, survey))

@@ -39,7 +39,7 @@ _PLAIN = [field.name for field in dataclasses.fields(Options) if field.name not 
 # These settings are named only where they are set, so a manifest that lacks one had it unset.
 _LATER = {"frequency_penalty", "logit_bias", "top_logprobs", "prompt_logprobs", "min_new_tokens", "banned"}
 _LATER |= {"n", "column of samples", "order", "file format", "tools", "column of tool calls", "reasoning_effort"}
-_LATER |= {"fp8 cache", "fp8 activations", "blocks that slide"}
+_LATER |= {"fp8 cache", "fp8 activations", "blocks that slide", "adapter", "set of adapters"}
 _FIRST_ROPE = "theta scaling factor trained_context slow_turns fast_turns magnitude query_growth".split()
 # The digests of a skeleton's default prompts in format versions 1 and 2. A job that had those goes on with today's.
 _FIRST_PROMPTS = {"d9c531ead01a05ce3d0d90fcb42f2a7c", "f94e2cfd9a76e7c4ed10bbdfa17afe99"}

@@ -28,6 +28,7 @@ class OpenAIInputs(JobInputs):
             raise SettingError("OpenAI's format needs a tokenizer, and this checkpoint has none.")
         super().__init__(source, given, terms, is_output)
         self._lm, self._wanted = lm, "OpenAI's custom_id, method, url and body"
+        self._adapters = given.adapters
         self._reader = Reader(self._accepts, self._wanted, "jsonl", given.encoding)
         self.setting_names, self._used, self._first = frozenset(), set(_FIELDS), np.zeros(0, bool)
 
@@ -68,4 +69,8 @@ class OpenAIInputs(JobInputs):
         request = read_request(self._lm, url, body, shared, self.n)
         if request.body.stream:
             raise SettingError("The body's 'stream' is not supported in a file.")
-        return RowRequest(request.prompts, request.options, request.n, request.body.seed is not None)
+        options, model = request.options, request.body.model
+        if self._adapters and model not in (None, ""):  # A misspelt name must not be answered by the base model.
+            check_choice("The body's model", model, [*self._adapters, self._lm.name])
+            options = options.replace(adapter=model if model in self._adapters else None)
+        return RowRequest(request.prompts, options, request.n, request.body.seed is not None)

@@ -73,6 +73,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("raw", "thinking", "logprobs", "prompt_logprobs", "close_in_time", "parallel_tool_calls"), _flag),
     **dict.fromkeys(("stop_tokens", "template_args", "tools"), nested),
     **dict.fromkeys(("system", "regex", "reasoning_effort"), lambda _, value: value),
+    "adapter": lambda name, value: str(_number(name, value) if isinstance(value, float) else value).strip(),
     "strict_schema": _flag,
     "tool_choice": lambda name, value: nested(name, value) if str(value).startswith("{") else value,
     "stop": _strings,

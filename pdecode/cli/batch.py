@@ -25,6 +25,7 @@ def batch(
     settings: Annotated[
         list[str] | None, Option(help="A column that is a row's setting, such as temperature. May be repeated.")
     ] = None,
+    lora: flags.Loras = None,
     n: Annotated[int, Option("--n", help="Samples of each row.")] = 1,
     ordered: Annotated[bool, Option("--ordered", help="Keep the records in the order of the input.")] = False,
     limit: Annotated[int | None, Option(help="Only the first rows.")] = None,
@@ -43,6 +44,7 @@ def batch(
     from pdecode.files import expand
 
     expand(source)
+    adapters = flags.named_adapters(lora)
     found = _find_hosts(given["mesh"]) if distributed else (None, None)
     host, hosts = found if host is None and hosts is None else (host, hosts)
     lm, options = flags.prepare(given)
@@ -54,6 +56,7 @@ def batch(
         template=template,
         keep=keep or (),
         settings=settings and [name for names in settings for name in names.split(",") if name.strip()],
+        adapters=adapters,
         limit=limit,
         retry_failed=retry_failed,
         file_format=file_format,

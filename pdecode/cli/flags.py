@@ -46,6 +46,9 @@ Kernels = Annotated[
     str, Option(help="auto, or one that must run: xla, native, tpu, jax-tpu, gpu, mosaic, triton or cudnn.")
 ]
 Method = Annotated[str, Option(help=METHOD_HELP)]
+Loras = Annotated[
+    list[str] | None, Option(metavar="NAME=FOLDER", help="A PEFT adapter that requests may name. May be repeated.")
+]
 MaxNewTokens = Annotated[int, Option(help=with_trait("flag")["max_new_tokens"])]
 Temperature = Annotated[float | None, Option(help="0 is greedy, the default unless a cut-off is set.")]
 TopK = Annotated[int | None, Option(help="Sample among this many likeliest tokens.")]
@@ -140,6 +143,15 @@ def _tools(given: str) -> Any:
         raise SettingError(f"--tools is not JSON: {error.msg} at line {error.lineno}, column {error.colno}.") from None
     except RecursionError:
         raise SettingError("--tools is nested too deeply.") from None
+
+
+def named_adapters(given: list[str] | None) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, folder in (text.partition("=") for text in given or ()):
+        if not name or not folder or name in adapters:
+            raise SettingError(f"Each --lora must be NAME=FOLDER, with a name of its own. {name!r:.80} is not.")
+        adapters[name] = folder
+    return adapters
 
 
 def prepare(flags: Mapping[str, Any]) -> tuple["pdecode.LanguageModel", dict[str, Any]]:

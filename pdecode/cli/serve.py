@@ -22,12 +22,14 @@ def serve(
         list[str] | None, Option(envvar="PDECODE_API_KEY", help="A key that clients must send. May be repeated.")
     ] = None,
     served_model_name: Annotated[str | None, Option(help="What clients call the model.  [default: --model]")] = None,
+    lora: flags.Loras = None,
     allowed_host: Annotated[list[str] | None, Option(help="A further name of this server. May be repeated.")] = None,
     allowed_origin: Annotated[
         list[str] | None, Option(help="The origin of web pages that may use it. May be repeated.")
     ] = None,
     batch_size: Annotated[int, Option(help="Outputs decoded at once.")] = 16,
     cache_tokens: Annotated[int | None, Option(help="The size of the KV cache that they share.")] = None,
+    max_loras: Annotated[int | None, Option(help="Adapters in use at a time.  [default: up to 8]")] = None,
     max_waiting: Annotated[int, Option(help="Requests that may wait. A further one gets the status 429.")] = 512,
     max_body_bytes: Annotated[int, Option(help="A larger body gets the status 413.")] = 4 * 2**20,
     **given: Any,
@@ -42,6 +44,7 @@ def serve(
 
     check_installed()
     access = Access(host, port, api_key or (), allowed_host or (), allowed_origin or ())  # before the model is loaded
+    adapters = flags.named_adapters(lora)
     lm, options = flags.prepare(given)
     logging.basicConfig(format="pdecode: %(message)s")
     note("pdecode: Warming up.")
@@ -51,10 +54,12 @@ def serve(
         port,
         api_key=access.api_keys,
         model_name=served_model_name or given["model"],
+        adapters=adapters,
         allowed_hosts=access.allowed_hosts,
         allowed_origins=access.allowed_origins,
         batch_size=batch_size,
         cache_tokens=cache_tokens,
+        max_loras=max_loras,
         max_waiting=max_waiting,
         max_body_bytes=max_body_bytes,
         **options,

@@ -88,6 +88,7 @@ class Decoder:
         check_type("method", method, Method, "pdecode.Lookahead()")
         if not isinstance(head, DenseHead | AutomaticHead | None):
             check_type("head", head, CertifiedHead, "pdecode.certified_head(lm)")
+        model.check_has_a_head("Decoding")
         model = model.located()
         method = resolved(method, model, batch)
         if isinstance(head, CertifiedHead):

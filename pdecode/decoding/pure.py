@@ -25,6 +25,7 @@ from pdecode.errors import PromptError, SettingError, failures_named
 from pdecode.grammar import Constraint
 from pdecode.head import CertifiedHead, Head
 from pdecode.models import PagedModel, model_of
+from pdecode.models.cache import RoutingSpec
 from pdecode.program_cache import Program, stored_jit
 from pdecode.sampling import Logprobs, Sampler, Sampling
 from pdecode.sampling.history import NO_TOKEN, Bias
@@ -42,6 +43,8 @@ class Decoded(NamedTuple):
         forward_passes: [B] counts each row's passes.
         commits: [B, max_new_tokens] holds the pass that settled each token.
         memory: What the method has learned. Pass it to the next call.
+        routing: From a model that was loaded with `routing=True`, [B, n, layers, top_k] holds the experts of each token
+            of the prompt and then of the output, and -1 from the last on. Otherwise it is None.
     """
 
     tokens: Array
@@ -51,6 +54,7 @@ class Decoded(NamedTuple):
     forward_passes: Array
     commits: Array
     memory: Any
+    routing: Array | None = None
 
 
 class DecodeState(struct.PyTreeNode):
@@ -60,13 +64,14 @@ class DecodeState(struct.PyTreeNode):
     head: Head
     state: State
     max_new_tokens: int = struct.field(pytree_node=False)
+    routing_spec: RoutingSpec | None = struct.field(pytree_node=False)
 
     @property
     def done(self) -> Array:
         return ~self.state.rows.running.any()
 
     def result(self) -> Decoded:
-        return _trim(_result(self.state), self.max_new_tokens)
+        return _trim(_result(self.state, self.routing_spec), self.max_new_tokens)
 
 
 def init(
@@ -156,7 +161,8 @@ def init(
     prompts = _prompts(tokens, lengths, limits, stops, sampler, bias, shape.text)
     method = decoder.method
     masks = None if constraint is None else device_masks_for(method, model, constraint, stop_tokens, len(tokens), n)
-    return DecodeState(method, decoder.head, _begin(decoder, prompts, memory, masks, layout), max_new_tokens)
+    state = _begin(decoder, prompts, memory, masks, layout)
+    return DecodeState(method, decoder.head, state, max_new_tokens, model.routing_spec)
 
 
 def step(model: PagedModel, state: DecodeState) -> DecodeState:
@@ -272,13 +278,16 @@ _step = Program(on_any_axes(Decoder.step))
 @on_any_axes
 def _finish(decoder: Decoder, state: State) -> tuple[Decoded, State]:
     state = decoder.run(state)
-    return _result(state), state  # the state is returned so that its donated buffers have somewhere to go
+    # The state is returned so that its donated buffers have somewhere to go.
+    return _result(state, decoder.model.routing_spec), state
 
 
-def _result(state: State) -> Decoded:
+def _result(state: State, spec: RoutingSpec | None) -> Decoded:
     rows, outputs = state.rows, state.rows.outputs
     tokens = jnp.where(jnp.arange(outputs) < rows.produced[:, None], rows.read(rows.prompt_lengths, outputs), 0)
-    return Decoded(tokens, rows.produced, rows.scores[..., 0], rows.status, rows.passes, rows.commits, state.memory)
+    cached, logprobs = jnp.minimum(state.cache.lengths, rows.lengths - 1), rows.scores[..., 0]
+    routing = None if spec is None else spec.of_rows(state.cache.pools[0], cached)
+    return Decoded(tokens, rows.produced, logprobs, rows.status, rows.passes, rows.commits, state.memory, routing)
 
 
 def _trim(decoded: Decoded, size: int) -> Decoded:

@@ -9,9 +9,11 @@ from jax import Array, lax
 from pdecode import sharding
 from pdecode.decoding.device_masks import DeviceMasks
 from pdecode.decoding.loop import Decoder, Shape, bucket
+from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.prefill import Pieces, PrefillBatch
 from pdecode.decoding.state import Prompts, Rows, State
-from pdecode.models import Cache
+from pdecode.head import DenseHead
+from pdecode.models import Cache, PagedModel
 
 
 class Layout(NamedTuple):
@@ -40,10 +42,8 @@ class Layout(NamedTuple):
 
 def begin(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks | None, layout: Layout) -> State:
     model, samples, batch = decoder.model, layout.samples, len(prompts.text)
-    cache = decoder.empty_cache(layout.pages(decoder, batch), sharding.row_shards(model.mesh, batch))
-    cache = cache.with_own_pages(batch // samples, layout.shape.text, layout.prompt_pages).sharded(model.mesh)
+    cache, hidden = _empty(decoder, layout, batch)
     rows = sharding.constrain_rows(Rows.start(model, prompts, layout.shape.outputs), model.mesh)
-    hidden = jnp.zeros((batch // samples, model.config.hidden_size), model.dtype)
     memory = sharding.replicate(memory, model.mesh)
     if decoder.method.causal:
         lengths = jnp.where(rows.running, rows.lengths, 0).reshape(-1, samples).max(1)
@@ -56,6 +56,22 @@ def begin(decoder: Decoder, prompts: Prompts, memory: Any, masks: DeviceMasks | 
     if masks is not None:
         masks, started = masks.after(rows, started)
     return decoder.sharded(State(cache, started, scratch, memory, masks))
+
+
+def final_states(model: PagedModel, text: Array, lengths: Array) -> Array:
+    """Returns [B, E], the state of each text's last token. It reads in chunks, so memory grows with the cache alone."""
+    decoder, (batch, width) = Decoder(model, DenseHead(), Autoregressive()), text.shape
+    layout = Layout.fitting(decoder, batch, 1, width, 0)
+    cache, hidden = _empty(decoder, layout, batch)
+    return _prefill(decoder, text, lengths, (cache, hidden, decoder.method.new_memory(model)))[1]
+
+
+def _empty(decoder: Decoder, layout: Layout, batch: int) -> tuple[Cache, Array]:
+    """Returns a cache with a row for each prompt, and room for their last states."""
+    model, prompts = decoder.model, batch // layout.samples
+    cache = decoder.empty_cache(layout.pages(decoder, batch), sharding.row_shards(model.mesh, batch))
+    cache = cache.with_own_pages(prompts, layout.shape.text, layout.prompt_pages).sharded(model.mesh)
+    return cache, jnp.zeros((prompts, model.config.hidden_size), model.dtype)
 
 
 def _prefill(

@@ -52,7 +52,7 @@ class Prompts(NamedTuple):
     produced: Any = 0  # [B] for a row that resumes: how much of its text is output
     passes: Any = 0  # [B] likewise
     private: Any = False  # [B]
-    scratch: Any = None  # for the rows that resume, if the method keeps it
+    scratch: Any = None  # If the method keeps it, [B] says which rows bring one along, and then comes theirs.
 
 
 class Rows(struct.PyTreeNode):

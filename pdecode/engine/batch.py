@@ -65,12 +65,13 @@ class Batch(NamedTuple):
 
 
 def _by_row(state: State) -> tuple[Any, ...]:
-    return state.rows, state.scratch, [pool.table for pool in state.cache.pools], state.cache.lengths
+    cache = state.cache
+    return state.rows, state.scratch, [pool.table for pool in cache.pools], cache.lengths, cache.adapters
 
 
 def _with_rows(state: State, by_row: tuple[Any, ...]) -> State:
-    rows, scratch, tables, lengths = by_row
-    return state.replace(rows=rows, scratch=scratch, cache=state.cache.with_rows(tables, lengths))
+    rows, scratch, *of_cache = by_row
+    return state.replace(rows=rows, scratch=scratch, cache=state.cache.with_rows(*of_cache))
 
 
 def _by_shard(x: Array, places: Array) -> Array:

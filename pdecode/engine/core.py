@@ -4,11 +4,8 @@ A step is scheduled and dispatched before the one before it is collected, so the
 """
 
 import functools
-import hashlib
-import secrets
 import time
 import weakref
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +14,7 @@ from pdecode.checks import check_integer
 from pdecode.clock import timed
 from pdecode.decoding.method import Drafter
 from pdecode.decoding.state import Status
+from pdecode.engine.adapters import Adapters
 from pdecode.engine.block_manager import NO_PAGE
 from pdecode.engine.masks import StructuredOutputs
 from pdecode.engine.metrics import Counters
@@ -26,6 +24,7 @@ from pdecode.engine.request_state import RequestState, make_bans, make_guide
 from pdecode.engine.resources import Resources
 from pdecode.engine.sizes import best_order
 from pdecode.engine.step import Step
+from pdecode.engine.tickets import Ticket
 from pdecode.errors import CheckpointError, DecodingError, PdecodeError, SettingError, failures_named
 from pdecode.head import CertifiedHead
 from pdecode.loading.language_model import LanguageModel
@@ -37,20 +36,8 @@ from pdecode.text.query import Query, make_query
 from pdecode.text.results import Listener
 
 _EXAMPLES = weakref.WeakKeyDictionary[LanguageModel, PromptCache]()  # skeleton prompts' fixed text, between calls
-_SALT_KEY = secrets.token_bytes(16)  # so that nobody can search for a salt that collides with another
 
 Order = Query | Answer  # a request that has been checked
-
-
-@dataclass(eq=False)
-class Ticket:
-    """A client's request. It is told pieces, and then a result or an error."""
-
-    notify: Listener
-    streams: bool = False  # whether each piece is wanted as soon as it exists
-    priority: int = 0
-    cache_salt: str | None = None
-    sequences: list[Sequence] = field(default_factory=list)
 
 
 class Core:
@@ -75,7 +62,8 @@ class Core:
         self.check_head(lm)
         if options.cache is not None:
             options.cache.bind(lm)
-        self.counters, self._pace = Counters(), Pace(open_ended)
+        self.counters, self._pace, self._version = Counters(), Pace(open_ended), 0
+        self.adapters = Adapters(lm, batch_size)
         self._structured = StructuredOutputs(open_ended)
         self._states: dict[Sequence, RequestState] = {}
         self._arrivals: dict[Sequence, None] = {}
@@ -100,6 +88,8 @@ class Core:
             query = prompt if isinstance(prompt, Query) else make_query(self.lm, prompt, options)
             if options.cache is not None:
                 options.cache.bind(self.lm)
+            if options.adapter is not None:
+                self.adapters.named(options.adapter)
             make_guide(self.lm, query)
             if make_bans(self.lm, query) and not isinstance(self.method, Drafter):
                 raise SettingError(
@@ -117,16 +107,25 @@ class Core:
         if isinstance(head, CertifiedHead) and not np.array_equal(head.fingerprint, lm.head_fingerprint):
             raise CheckpointError("This certified head is stale: it was built for other weights. Build a new one.")
 
-    def change_weights(self, lm: LanguageModel) -> None:
+    def change_weights(self, lm: LanguageModel, version: int) -> None:
         """Forgets all that is cached. Sequences that were running are prefilled again, and go on."""
-        self.lm = lm
+        self._read_routing(*self._states)
+        self.lm, self._version = lm, version
         self.resources.change_weights(lm)
         for request in self._states.values():
-            request.change_weights(lm)
+            request.change_weights(lm, version)
+
+    def sleep(self) -> None:
+        """Frees the cache. Sequences that were running are prefilled again once the resources have been woken."""
+        self.settle()
+        self._read_routing(*self._states)
+        self.resources.sleep()
 
     def start(self, order: Order, ticket: Ticket) -> None:
         try:
             with failures_named(DecodingError, "The request could not be started"):
+                name = (order if isinstance(order, Query) else order.question).options.adapter
+                ticket.adapter = None if name is None else self.adapters.named(name, ticket.adapter)
                 if isinstance(order, Query):
                     self._ask(ticket, order, ticket.notify)
                 else:
@@ -166,18 +165,20 @@ class Core:
             *earlier, _ = self._in_flight
             self._collect(earlier)
         self._charge(step, max(lap.working - self.counters.waited_seconds + waited, 0), lap.compiling)
-        for done in earlier:
-            self._pace.observe(done)
-            self.counters.passes += max(done.passes_run, bool(done.plan.budget))
         self._in_flight = [step]
-        for sequence in [sequence for own in (*earlier, step) for sequence in own.sequences]:
-            if sequence in self._states and self._states[sequence].ended:
-                self._finish(sequence)
+        self._retire(earlier)
         if not self._states:
             self._in_flight.pop().wait()
 
+    def settle(self) -> None:
+        """Collects the step that is still in flight, so that the device is idle and all its tokens are known."""
+        steps, self._in_flight = self._in_flight, []
+        self._collect(steps)
+        self._retire(steps)
+
     def warm_up(self, context: int) -> None:
         """Makes room for full rows of `context` tokens, and runs each program once with nothing to do."""
+        self.resources.bank_size = self.adapters.size
         self.resources.size_engine(context)
         self.runner.warm_up()
         for step in self.runner.idle_steps(scores=True):
@@ -189,18 +190,16 @@ class Core:
         self.resources.hand_back_memory()
 
     def _ask(self, ticket: Ticket, query: Query, notify: Listener) -> None:
-        tokens = query.tokens[: None if query.limit else -1]  # a last token that is only scored needs no prefill
-        salt = None if ticket.cache_salt is None else _salted(tokens[0], ticket.cache_salt)
-        sequence = Sequence(tokens, len(tokens), len(tokens) + query.limit, ticket.priority, salt)
-        if query.scored_from is not None:
-            sequence.targets, sequence.scoring = query.tokens[query.scored_from :], query.scored_from - 1
-        self._states[sequence] = RequestState(self.lm, query, notify, lambda: ticket.streams)
+        sequence = ticket.add_sequence(query)
+        self._states[sequence] = RequestState(self.lm, self._version, query, notify, ticket)
         self._arrivals[sequence] = None
-        ticket.sequences.append(sequence)
 
     def _take_in(self) -> None:
-        """Hands the arrivals to the scheduler."""
-        arrivals = list(self._arrivals)
+        """Hands the arrivals to the scheduler, but for those that must wait for a slot for their adapter."""
+        self.resources.bank_size = self.adapters.size
+        adapters = {sequence: request.adapter for sequence, request in self._states.items() if request.adapter}
+        waiting = self.adapters.deal_slots(adapters, in_turn=self._open_ended)
+        arrivals = [sequence for sequence in self._arrivals if sequence not in waiting]
         queries = [self._states[sequence].query for sequence in arrivals]
         self.resources.prepare(queries)
         loops = (query.limit > 1 and not self._states[own].constrained for own, query in zip(arrivals, queries))
@@ -208,7 +207,7 @@ class Core:
             self.runner.prepare_run()
         for index in range(len(arrivals)) if self._open_ended else best_order(queries):
             self.scheduler.add(arrivals[index])
-        self._arrivals = {}
+        self._arrivals = {sequence: None for sequence in self._arrivals if sequence in waiting}
 
     def _begin(self) -> Step:
         """Schedules a step, after giving the prefix cache what the next prompts' `PromptCache`s hold of them."""
@@ -219,6 +218,7 @@ class Core:
                     kept, length = cache.find(self.lm, sequence.reusable, len(self.runner.sizes.pages))
             if kept and (room := self.scheduler.adopt(kept.tokens[:length], kept.present)):
                 self.runner.put_pages(kept.pages, *room)
+        self.runner.load_adapters([adapter and adapter.loras for adapter in self.adapters.slots])
         plan = self.scheduler.schedule()
         self.counters.steps += 1
         self.counters.preemptions += plan.preemptions
@@ -258,6 +258,15 @@ class Core:
                     request.update(output)
                 self.counters.tokens += request.new_tokens - known
 
+    def _retire(self, steps: list[Step]) -> None:
+        """Takes leave of steps that have been collected, and finishes the sequences that have ended."""
+        for done in steps:
+            self._pace.observe(done)
+            self.counters.passes += max(done.passes_run, bool(done.plan.budget))
+        for sequence in [sequence for own in (*steps, *self._in_flight) for sequence in own.sequences]:
+            if sequence in self._states and self._states[sequence].ended:
+                self._finish(sequence)
+
     def _charge(self, step: Step, working: float, compiling: float = 0.0) -> None:
         step.seconds += working
         for sequence in step.sequences:
@@ -272,6 +281,7 @@ class Core:
             with request.failing_alone():  # copying the pages leaves the device's state as it is
                 taken = self.runner.take_pages(self.scheduler.shard_of(sequence), pages)
                 cache.add(self.lm, Kept(sequence.stored, present, taken))
+        self._read_routing(sequence)
         if len(self._states) == 1:
             self.resources.hand_back_memory()
         if sequence in self._arrivals:
@@ -283,8 +293,10 @@ class Core:
             self.counters.cached_tokens += sequence.reused
         self._states.pop(sequence).conclude(repr(self.resources.decoder.method), sequence.reused or 0)
 
-
-def _salted(token: int, salt: str) -> int:
-    """Returns a number that is no token, and that differs for each token and each salt."""
-    digest = hashlib.blake2b(repr((token, salt)).encode(), digest_size=8, key=_SALT_KEY).digest()
-    return int.from_bytes(digest) >> 2 | 1 << 62
+    def _read_routing(self, *sequences: Sequence) -> None:
+        """Hands their requests the experts of their cached tokens, before those pages are given up."""
+        for sequence in sequences if self.lm.model.routing_spec else ():
+            if sequence.cached:
+                with (request := self._states[sequence]).failing_alone():
+                    routing = self.runner.read_routing(self.scheduler.shard_of(sequence), sequence.pages[0])
+                    request.add_routing(routing[: min(sequence.cached, len(sequence.tokens) - 1)])

@@ -4,8 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from pdecode.decoding.loop import bucket
+from pdecode.decoding.scoring import score
+from pdecode.engine.adapters import Adapter
 from pdecode.grammar import Constraint, Guide
 from pdecode.grammar.bans import Bans
+from pdecode.models import PagedModel
+from pdecode.models.bank import with_loras
+from pdecode.sampling import Logprobs, Sampling
 from pdecode.text.calls import tool_calls
 from pdecode.text.query import Query
 from pdecode.text.results import ToolCall
@@ -53,6 +61,21 @@ def cut_by_a_stop(ending: Ending, answer: Constraint, text: str) -> Ending:
     valid = answer.accepts(text)
     notes = [] if valid else ["A stop string came before the output was whole."]
     return ending._replace(finish_reason="stop", valid=valid, notes=[*(ending.notes if ending.closing else ()), *notes])
+
+
+def closing_logprobs(
+    model: PagedModel, adapter: Adapter | None, query: Query, tokens: list[int], count: int
+) -> list[float]:
+    """Returns the log-probabilities of the last `count` tokens, which were not drawn. Once warped, they are certain."""
+    text, mode = query.tokens + tokens, query.options.scoring
+    if not count or mode in (Logprobs.NONE, Logprobs.WARPED) or not model.config.autoregressive:
+        return [0.0] * count
+    padded = np.zeros((1, min(bucket(len(text)), model.config.max_model_len)), np.int32)
+    padded[0, : len(text)] = text
+    heat = (query.options.sampling or Sampling()).temperature if mode == Logprobs.TEMPERED else 1
+    model = model if adapter is None else with_loras(model, adapter.loras)
+    scores = score(model, padded, np.array([len(text)]), temperature=heat or 1)
+    return np.asarray(scores)[0, len(text) - count : len(text)].tolist()
 
 
 def _answer_in(query: Query, text: bytes) -> bytes:

@@ -4,25 +4,28 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from pdecode.checks import check_integer, check_type, plain
+from pdecode.checks import check_choice, check_integer, check_type, plain
 from pdecode.decoding.method import Method
+from pdecode.engine.adapters import Adapters
 from pdecode.engine.core import Core
+from pdecode.engine.driver import Driver, Task
 from pdecode.engine.metrics import Admissions
 from pdecode.engine.requests import Request
 from pdecode.engine.samples import listed_prompts, samples_of
-from pdecode.errors import DecodingError, PdecodeError, SettingError, failures_named
+from pdecode.errors import PdecodeError, SettingError
 from pdecode.head import Head
 from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.loading.updates import trained_arrays
+from pdecode.models.bank import check_can_have_banks
 from pdecode.options import Options, with_trait
 from pdecode.reuse import DraftMemory
+from pdecode.text.conversation import with_its_tools
 from pdecode.text.prompts import Prompt
 from pdecode.text.query import Query
-
-Task = Callable[[Core], None]
 
 _MOST_ROWS = 2**16  # an engine sets up all its rows at once
 
@@ -40,6 +43,9 @@ class Engine:
             row on a CPU and 4,096 on an accelerator, and at least the model's context; but it takes no more than half
             of the memory that the weights leave, or a quarter of a host's.
         max_waiting: The most requests that may wait beyond the `batch_size`. By default there is no limit.
+        max_loras: The adapters that can be in use at a time, by default up to 8. Requests for further ones wait.
+        max_lora_rank: The highest rank of an adapter. If you give either, the room is reserved, and `add_adapter` never
+            compiles. Otherwise the first adapter compiles, and so does a later one of a higher rank above 16.
         method: As in `Options`, for all requests. The automatic one follows the load: it drafts widely for a lone
             request, and not at all once arithmetic is the limit.
         head: Likewise.
@@ -56,6 +62,8 @@ class Engine:
         *,
         cache_tokens: int | None = None,
         max_waiting: int | None = None,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
         method: Method | None = None,
         head: Head | None = None,
         memory: DraftMemory | None = None,
@@ -71,11 +79,14 @@ class Engine:
                 "An Engine needs a model on one host: several would each see requests arrive at other times. "
                 "Use generate_batch or run_batch."
             )
+        trained = trained_arrays(lm.model)
+        lm = lm.with_copies(lambda name, _: name in trained)
         self._core = Core(lm, Options(method=method, head=head, memory=memory), batch_size, cache_tokens, True)
-        self._admissions = Admissions(self._core.batch_size, max_waiting)
-        self._inbox, self._lock = queue.SimpleQueue[Task | None](), threading.Lock()
-        self._lm, self._updating = lm, threading.Lock()
-        self._thread = threading.Thread(target=_serve, args=(self._core, self._inbox), name="pdecode", daemon=True)
+        self._core.adapters = Adapters(lm, batch_size, max_loras, max_lora_rank)
+        self._admissions, driver = Admissions(self._core.batch_size, max_waiting), Driver(self._core)
+        self._inbox, self._lock = driver.inbox, threading.Lock()
+        self._lm, self._version, self._updating = lm, 0, threading.Lock()
+        self._thread = threading.Thread(target=driver.run, name="pdecode", daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(self, _stop, self._inbox, self._thread)  # also when Python exits
 
@@ -83,6 +94,11 @@ class Engine:
     def max_model_len(self) -> int:
         """The most tokens of a request, prompt and output together: the model's context, or what the cache holds."""
         return self._core.resources.longest_text
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the adapters that requests may ask for."""
+        return self._core.adapters.names
 
     def submit(self, prompt: Prompt, *, priority: int = 0, cache_salt: str | None = None, **options: Any) -> Request:
         """Starts a request, from any thread, and returns at once.
@@ -98,7 +114,7 @@ class Engine:
             QueueFullError: As many requests are waiting as `max_waiting` allows.
             PdecodeError: The input is bad, the request could not fit even alone, or the engine is closed.
         """
-        return self._submit([(prompt, Options.of(**options))], priority, cache_salt)[0]
+        return self._submit([(prompt, Options.of(**with_its_tools([prompt], options)))], priority, cache_salt)[0]
 
     def submit_many(
         self,
@@ -127,7 +143,8 @@ class Engine:
             PdecodeError: As for `submit`. The message names the row.
         """
         prompts = listed_prompts(prompts, "submit_many takes a list of prompts. For one prompt, call submit.")
-        return self._submit(samples_of(self._lm, prompts, seeds, n, options)[1], priority, cache_salt)
+        _, samples = samples_of(self._lm, prompts, seeds, n, with_its_tools(prompts, options))
+        return self._submit(samples, priority, cache_salt)
 
     def metrics(self) -> dict[str, int | float]:
         """Returns the engine's figures at once, from any thread. All but the first four are totals since its start.
@@ -168,38 +185,83 @@ class Engine:
         Raises:
             SettingError: Not even one such request fits.
         """
-        context = check_integer("context", context, 2)
-        done = Future[None]()
+        self._wait_for(functools.partial(Driver.warm_up, context=check_integer("context", context, 2)))
 
-        def task(core: Core) -> None:
-            try:
-                core.warm_up(context)
-            except Exception as error:
-                done.set_exception(error)
-                if not isinstance(error, SettingError):  # which is raised before anything has changed
-                    raise
-            else:
-                done.set_result(None)
+    def update_weights(self, weights: Any) -> int:
+        """Replaces weights and drops every cached prefix. It returns once it has copies, so you may donate yours.
 
-        self._require(task)
-        done.result()
-
-    def update_weights(self, weights: Any) -> None:
-        """Replaces weights, drops every cached prefix, and returns at once.
-
-        Running requests prefill their text again, go on with the new weights, and say so in their notes.
+        Running requests prefill their text again and go on with the new weights, as their `weight_versions` show.
 
         Args:
             weights: What `LanguageModel.with_weights` takes.
+
+        Returns:
+            The new version: 1 for the first update, then 2, and so on.
 
         Raises:
             PdecodeError: As for `with_weights`, or the engine's certified head was built for the old weights.
         """
         with self._updating:
-            lm = self._lm.with_weights(weights)
+            own, version = set(map(id, self._lm.model.arrays().values())), self._version + 1
+            own -= set(map(id, weights.values())) if isinstance(weights, Mapping) else set()
+            lm = self._lm.with_weights(weights).with_copies(lambda _, array: id(array) not in own)
             self._core.check_head(lm)
-            self._require(functools.partial(Core.change_weights, lm=lm))
-            self._lm = lm
+            if self._core.adapters.size:
+                check_can_have_banks(lm.model)
+            self._require(lambda driver: driver.core.change_weights(lm, version))
+            self._lm, self._version = lm, version
+        return version
+
+    def add_adapter(self, name: str, adapter: Any) -> None:
+        """Lets requests ask for a LoRA with `adapter=name`. Rows with different adapters share a batch.
+
+        A name that is in use gets the new arrays. Requests that have started keep the old ones.
+
+        Args:
+            name: What requests call it.
+            adapter: A PEFT folder, a model with a LoRA, or what its `arrays("lora")` returns. It is copied.
+
+        Raises:
+            CheckpointError: It does not fit the model, or changes more than the layers' linear modules.
+            SettingError: Its rank is too high, or the model is a diffusion model or has a LoRA of its own.
+        """
+        self._core.adapters.add(self._lm, name, adapter)
+
+    def remove_adapter(self, name: str) -> None:
+        """Refuses further requests for an adapter. Those that have been submitted end with it.
+
+        Raises:
+            SettingError: There is none of that name.
+        """
+        self._core.adapters.remove(name)
+
+    def pause(self, *, drain: bool = False) -> None:
+        """Stops decoding until `resume`, and returns when the device is idle. Requests keep their text and their cache.
+
+        Args:
+            drain: First lets all requests end that have been submitted. So if you then update the weights, no result
+                has tokens of two versions.
+        """
+        check_choice("drain", drain, (True, False))
+        drained = Future[None]() if drain else None
+        self._wait_for(functools.partial(Driver.pause, drained=drained))
+        if drained:
+            drained.result()
+
+    def resume(self) -> None:
+        """Ends a pause. The requests that were submitted during it start now."""
+        self._wait_for(Driver.resume)
+
+    def sleep(self) -> None:
+        """Stops decoding and frees the KV cache for a trainer. The weights stay, and can be updated.
+
+        Requests wait until `wake`. Those that were running then prefill their text again.
+        """
+        self._wait_for(Driver.sleep)
+
+    def wake(self) -> None:
+        """Allocates the cache again, which compiles nothing, and goes on unless the engine is paused too."""
+        self._wait_for(Driver.wake)
 
     def close(self) -> None:
         """Cancels the requests that have not ended, and frees the cache."""
@@ -231,13 +293,10 @@ class Engine:
         ticket: dict[str, Any] = {"priority": priority, "cache_salt": cache_salt}
         prompts = (order.tokens if isinstance(order, Query) else order.question.tokens for order in orders)
         requests = [Request(self._send, self._admissions.note, prompt, **ticket) for prompt in prompts]
-        tickets = [request.ticket for request in requests]
-
-        def start(core: Core) -> None:
-            for order, ticket in zip(orders, tickets):
-                core.start(order, ticket)
-
-        self._require(start, len(orders))
+        for request, (_, options) in zip(requests, samples):
+            request.ticket.adapter = None if options.adapter is None else self._core.adapters.named(options.adapter)
+        by_ticket = {request.ticket: order for request, order in zip(requests, orders)}
+        self._require(functools.partial(Driver.start, orders=by_ticket), len(orders))
         return requests
 
     def _check_shared(self, given: Options) -> None:
@@ -258,28 +317,22 @@ class Engine:
             self._admissions.admit(requests)
             self._send(task)
 
+    def _wait_for(self, task: Task) -> None:
+        """Has the engine's thread carry out a task, and raises what that raises."""
+        done = Future[None]()
 
-def _serve(core: Core, inbox: "queue.SimpleQueue[Task | None]") -> None:
-    """Runs the engine's thread.
+        def reporting(driver: Driver) -> None:
+            try:
+                task(driver)
+            except Exception as error:
+                done.set_exception(error)
+                if not isinstance(error, SettingError):  # which is raised before anything has changed
+                    raise
+            else:
+                done.set_result(None)
 
-    Between two steps it carries out the tasks that have come, of which None is the last.
-    """
-    while all(_carry_out(core, inbox.get()) for _ in range(inbox.qsize() or not core.busy)):
-        if core.busy:
-            _carry_out(core, Core.step)
-    while core.busy:
-        _carry_out(core, Core.cancel)
-    core.fail(None)
-
-
-def _carry_out(core: Core, task: Task | None) -> bool:
-    if task is not None:
-        try:
-            with failures_named(DecodingError, "Decoding failed"):
-                task(core)
-        except PdecodeError as error:
-            core.fail(error)
-    return task is not None
+        self._require(reporting)
+        done.result()
 
 
 def _stop(inbox: "queue.SimpleQueue[Task | None]", thread: threading.Thread) -> None:

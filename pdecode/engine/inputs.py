@@ -19,7 +19,7 @@ from pdecode.sampling.noise import seed_words
 
 _CHANGES_AT_ONCE = 1024
 _SCORED_AT_ONCE = 64  # tokens of a chunk, whose logits exist at one time
-_TEXT, _LENGTHS, _TABLES = range(3)  # the arrays that changes go to
+_TEXT, _LENGTHS, _ADAPTERS, _TABLES = range(4)  # the arrays that changes go to
 
 
 def filled(rows: Mapping[int, Any], shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
@@ -35,9 +35,10 @@ def no_changes() -> np.ndarray:
 
 
 def changes_of(plan: Plan) -> Iterator[np.ndarray]:
-    """Yields what `programs.write` must change in the texts, the cached lengths and each pool's page table."""
+    """Yields what `programs.write` must change in the texts, the cached lengths, the adapters and the page tables."""
     entries = [(_TABLES + pool, row, column, page) for (pool, row, column), page in plan.new_pages.items()]
     entries += [(_LENGTHS, sequence.row, 0, cached) for sequence, cached in plan.admitted.items()]
+    entries += [(_ADAPTERS, sequence.row, 0, sequence.slot) for sequence in plan.admitted]
     if entries:
         texts = (np.broadcast_arrays(_TEXT, x.row, np.arange(len(x.tokens)), x.tokens) for x in plan.admitted)
         changes = np.concatenate([np.array(entries).T, *map(np.stack, texts)], 1)
@@ -137,12 +138,13 @@ def prompts_of(new: Mapping[int, tuple[Sequence, NewRequest]], count: int, rows:
         template=None if rows.template is None else lists("template", rows.template, NO_TEMPLATE),
         produced=column(len(x.tokens) - x.prompt_length for x in sequences),
         passes=column(request.passes for request in requests),
-        private=column((x.salt is not None for x in sequences), bool),
+        private=column((x.private for x in sequences), bool),
     )
 
 
 def scratch_of(new: Mapping[int, tuple[Sequence, NewRequest]], count: int, like: Any) -> Any:
-    """Returns the scratch of `count` rows: their own for those that resume, and zeros for the others."""
+    """Returns which of `count` rows have kept a scratch, and all their scratch, with zeros for the others."""
     blank = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), like)
     kept = {at: request.scratch.read() for at, (_, request) in new.items() if request.scratch}
-    return jax.tree.map(lambda *rows: np.stack(rows), *(kept.get(at, blank) for at in range(count)))
+    scratch = jax.tree.map(lambda *rows: np.stack(rows), *(kept.get(at, blank) for at in range(count)))
+    return np.isin(np.arange(count), list(kept)), scratch

@@ -52,6 +52,8 @@ class Sequence:
         end: The length at which it must stop.
         priority: The lower goes first.
         salt: Stands for its first token in the prefix cache, so that it shares pages only with texts of the same salt.
+        private: Whether tables that all rows share must learn nothing from it.
+        slot: Its adapter's, counted from 1, or 0 for none.
         pages: Its page table in each pool.
         room: The length up to which it has pages.
         reused: The tokens of its prompt that were never computed for it.
@@ -68,6 +70,8 @@ class Sequence:
     end: int
     priority: int = 0
     salt: int | None = None
+    private: bool = False
+    slot: int = 0
     row: int = -1
     prefilling: bool = False
     decoding: bool = False

@@ -24,6 +24,7 @@ from pdecode.engine.batch import Batch, choose_rows, put_rows, take_rows
 from pdecode.engine.plans import AHEAD
 from pdecode.engine.step import Report, Reported
 from pdecode.models import Cache, PagedModel, at_places
+from pdecode.models.bank import has_banks
 from pdecode.program_cache import Program, stored_jit
 from pdecode.sampling import Sampler
 from pdecode.sampling.history import Bias
@@ -85,6 +86,7 @@ def _vacant(decoder: Decoder, sizes: Sizes, ring: int = 1) -> State:
     rows = Rows.start(model, prompts, shape.outputs, ring)
     cache = decoder.empty_cache(sizes.pages, sharding.row_shards(model.mesh, batch))
     cache = cache.with_rows([zeros(columns) for columns in decoder.cache_layout.listed(shape.text)], zeros())
+    cache = cache.replace(adapters=zeros() if has_banks(model) else None)
     return State(cache, rows, decoder.method.new_scratch(model, rows), decoder.method.new_memory(model))
 
 
@@ -114,14 +116,14 @@ def memory_form(decoder: Decoder) -> Hashable:
 
 
 @stored_jit(static_argnums=2, donate_argnums=0)
-def write(arrays: list[Array], changes: Array, mesh: Any) -> list[Array]:
+def write(arrays: list[Any], changes: Array, mesh: Any) -> list[Any]:
     """Applies `changes` [4, n]: the index of an array [rows] or [rows, columns], a row, a column and the new value."""
     which, row, column, value = changes
 
     def changed(index: int, array: Array) -> Array:
         return array.at[(jnp.where(which == index, row, len(array)), column)[: array.ndim]].set(value, mode="drop")
 
-    return sharding.constrain_rows([changed(*pair) for pair in enumerate(arrays)], mesh)
+    return sharding.constrain_rows([x if x is None else changed(at, x) for at, x in enumerate(arrays)], mesh)
 
 
 @stored_jit(static_argnums=(1, 2, 3))
@@ -203,7 +205,8 @@ def enter(
     before = Rows.start(decoder.model, prompts, rows.outputs, rows.commits.shape[1])
     new = decoder.enter(before, hidden, allowed)
     if prompts.scratch is not None:
-        new = new[0], choose_rows(prompts.produced > 0, prompts.scratch, new[1])
+        has_one, kept = prompts.scratch
+        new = new[0], choose_rows(has_one, kept, new[1])
     cached = (before.lengths - (before.produced > 0)) * decoder.method.causal
     report = _report(decoder, before, *new, cached, 0 * cached, 1)
     return sharding.constrain_rows(put_rows(into, places, new), decoder.model.mesh), report

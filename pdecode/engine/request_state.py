@@ -1,18 +1,17 @@
 """The host's record of one sequence: its text, its constraint's state and its costs."""
 
+import dataclasses
 import functools
 import operator
 import time
-from collections.abc import Callable
 
 import numpy as np
 
 from pdecode.clock import Lap
-from pdecode.decoding.loop import bucket
-from pdecode.decoding.scoring import score
 from pdecode.decoding.state import Status
-from pdecode.engine.ending import Ending, cut_by_a_stop, judge_ending
+from pdecode.engine.ending import Ending, closing_logprobs, cut_by_a_stop, judge_ending
 from pdecode.engine.step import KeptScratch, NewRequest, StepOutput
+from pdecode.engine.tickets import Ticket
 from pdecode.errors import AllBannedError, DecodingError, PdecodeError, named
 from pdecode.grammar import Guide
 from pdecode.grammar.bans import Bans, bans_of
@@ -20,7 +19,7 @@ from pdecode.grammar.cursor import only_token
 from pdecode.grammar.tables import Tables, Wanted
 from pdecode.loading.language_model import LanguageModel
 from pdecode.reuse import PromptCache
-from pdecode.sampling import Logprobs, Sampling, Score
+from pdecode.sampling import Sampling, Score
 from pdecode.text.pieces import StreamProgress
 from pdecode.text.query import Query, usual_thought_of
 from pdecode.text.results import Listener, Result, Stats, ToolCall
@@ -47,18 +46,23 @@ def make_bans(lm: LanguageModel, query: Query) -> Bans | None:
 
 
 class RequestState:
-    def __init__(self, lm: LanguageModel, query: Query, notify: Listener, streams: Callable[[], bool]) -> None:
-        self.query, self.notify, self._lm, self.streams = query, notify, lm, streams
+    def __init__(self, lm: LanguageModel, version: int, query: Query, notify: Listener, ticket: Ticket) -> None:
+        self.query, self.notify, self._ticket, self.adapter = query, notify, ticket, ticket.adapter
+        self._lm, self._version, self._earlier_versions = lm, version, list[int]()  # those of its first tokens
         self.error: PdecodeError | None = None
         self._status, self._passes, self._cache = Status.RUNNING, 0, query.options.cache
         self._tokens, self._scores, self._commits = list[int](), list[Score](), list[int]()
         self._prompt_scores, self._notes = list[Score](), list(query.notes)
         self._place: tuple[int, int] | None = None  # a number of its tokens, and the state of its tables after them
         self._scratch: KeptScratch | None = None
+        self._routing: list[np.ndarray] = []
         self.begun = b""  # the state of its `bans`
         self._tally, self._prefill, self._decode = [0.0] * 3, Lap(), Lap()
         self.host_seconds, self.is_slow, self.rests_until = 0.0, False, 0.0  # see `masks.throttle`
         self._streamed, self._scoring = StreamProgress(), query.options.scoring
+
+    def streams(self) -> bool:
+        return self._ticket.streams
 
     def failing_alone(self) -> "RequestState":
         """Makes an exception in a `with` block this request's error. All host work for one request runs inside one."""
@@ -154,8 +158,14 @@ class RequestState:
         elif not self.query.limit and len(self._prompt_scores) == wanted:
             self._status, self._passes = Status.LENGTH, 1
 
-    def change_weights(self, lm: LanguageModel) -> None:
-        self._lm = lm
+    def add_routing(self, routing: np.ndarray) -> None:
+        """Takes the experts of its text so far. Tokens that it had them for keep those that they were sampled with."""
+        self._routing.append(routing[sum(map(len, self._routing)) :])
+
+    def change_weights(self, lm: LanguageModel, version: int) -> None:
+        """The slots that a block has revealed and not committed are the old weights' work, and go with them."""
+        self._earlier_versions = self._versions(0, len(self._tokens))
+        self._lm, self._version, self._scratch = lm, version, None
         if self._tokens or self._prompt_scores:
             self._notes.append(f"The engine's weights were changed after {len(self._tokens)} of the new tokens.")
 
@@ -240,7 +250,13 @@ class RequestState:
     def _tell_news(self, tokens: list[int], scores: list[Score], calls: list[ToolCall]) -> None:
         """Tells what is new in the text, and in all that is certain so far of the rest."""
         if piece := self._streamed.news(self.query, self._transcript, tokens, scores, calls):
-            self.notify(piece)
+            versions = self._versions(self._streamed.tokens - len(piece.tokens), self._streamed.tokens)
+            self.notify(dataclasses.replace(piece, weight_versions=versions))
+
+    def _versions(self, start: int, end: int) -> list[int]:
+        """Returns the version of the weights for each of these tokens."""
+        earlier = self._earlier_versions[start:end]
+        return earlier + [self._version] * (end - start - len(earlier))
 
     def _result(self, method: str, cached: int) -> Result:
         query, options, notes, tokens = self.query, self.query.options, self._notes, self._tokens
@@ -256,7 +272,8 @@ class RequestState:
         kept, closing = ending.kept, list(ending.closing)
         too_early = ending.finish_reason == "stop" and kept - (tokens[-1] in query.stop_tokens) < options.min_new_tokens
         tokens = tokens[:kept] + closing
-        scores = [*self._scores[:kept], *(Score(x, []) for x in self._score(tokens, len(closing), options.scoring))]
+        of_closing = closing_logprobs(self._lm.model, self.adapter, query, tokens, len(closing))
+        scores = [*self._scores[:kept], *(Score(x, []) for x in of_closing)]
         prompt = [] if query.scored_from is None else [Score(0.0, []), *self._prompt_scores]
         transcript = self._transcript
         transcript.read(tokens[len(transcript.tokens) : kept])
@@ -267,7 +284,7 @@ class RequestState:
         if transcript.stopped and query.answer is not None:
             ending = cut_by_a_stop(ending, query.answer, transcript.text)
         notes += [*ending.notes, *["The text had to end before min_new_tokens."] * too_early]
-        closing_text = transcript.text[written:] if closing else ""
+        closing_text, spec = transcript.text[written:] if closing else "", self._lm.model.routing_spec
         return Result(
             text=transcript.text,
             reasoning=transcript.reasoning,
@@ -283,6 +300,8 @@ class RequestState:
             top_logprobs=[x.top for x in scores] if options.top_logprobs else None,
             prompt_logprobs=[x.logprob for x in prompt] if prompt else None,
             prompt_top_logprobs=[x.top for x in prompt] if prompt and options.top_logprobs else None,
+            weight_versions=self._versions(0, len(tokens)),
+            routing=spec and spec.joined(self._routing, len(query.tokens) + kept, len(query.tokens) + len(tokens) - 1),
             seed=query.seed,
             stats=self._stats(len(tokens), method, cached),
             commits=self._commits[:kept] + [0] * len(closing),
@@ -310,17 +329,3 @@ class RequestState:
             head_fallback_rate=fallbacks / (certified + fallbacks) if certified + fallbacks else None,
             method=method,
         )
-
-    def _score(self, tokens: list[int], count: int, mode: Logprobs) -> list[float]:
-        """Returns the log-probabilities of the last `count` tokens, which were not drawn.
-
-        Once warped, they are certain.
-        """
-        model, text = self._lm.model, self.query.tokens + tokens
-        if not count or mode in (Logprobs.NONE, Logprobs.WARPED) or not model.config.autoregressive:
-            return [0.0] * count
-        padded = np.zeros((1, min(bucket(len(text)), model.config.max_model_len)), np.int32)
-        padded[0, : len(text)] = text
-        heat = (self.query.options.sampling or Sampling()).temperature if mode == Logprobs.TEMPERED else 1
-        scores = score(model, padded, np.array([len(text)]), temperature=heat or 1)
-        return np.asarray(scores)[0, len(text) - count : len(text)].tolist()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Self
 
-from pdecode.engine.core import Core, Ticket
+from pdecode.engine.driver import Driver, Task
+from pdecode.engine.tickets import Ticket
 from pdecode.errors import PdecodeError
 from pdecode.text.results import Event, Listener, Piece, Result
 
@@ -106,9 +107,7 @@ class Request:
         prompt_ids: The ids of its prompt, as the model reads it.
     """
 
-    def __init__(
-        self, send: Callable[[Callable[[Core], None]], None], on_event: Listener, prompt_ids: list[int], **ticket: Any
-    ) -> None:
+    def __init__(self, send: Callable[[Task], None], on_event: Listener, prompt_ids: list[int], **ticket: Any) -> None:
         self.prompt_ids, self._send, self._log = prompt_ids, send, _Log(on_event)
         self.ticket = Ticket(self._log.add, **ticket)
 
@@ -137,7 +136,7 @@ class Request:
     def cancel(self) -> None:
         """Ends it within a few passes, with the text so far and the `finish_reason` "cancelled"."""
         if not self.done:
-            self._send(functools.partial(Core.cancel, ticket=self.ticket))
+            self._send(functools.partial(Driver.cancel, ticket=self.ticket))
 
     def __await__(self) -> Generator[Any, None, Result]:
         try:

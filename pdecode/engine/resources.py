@@ -12,6 +12,7 @@ from pdecode.engine.runner import Runner
 from pdecode.engine.scheduler import Scheduler
 from pdecode.engine.sizes import Sizer, ladder
 from pdecode.loading.language_model import LanguageModel
+from pdecode.models.bank import BankSize
 from pdecode.options import Options
 from pdecode.reuse import DraftMemory
 from pdecode.text.query import Query
@@ -22,12 +23,14 @@ class Resources:
 
     Attributes:
         scheduler: It is None until there is work, as is the `runner`.
+        bank_size: The room for adapters that the runner is to have.
         decoder: The widest of the runner's, before anything was added to it.
     """
 
     def __init__(
         self, lm: LanguageModel, options: Options, batch_size: int, cache_tokens: int | None, open_ended: bool
     ) -> None:
+        self.bank_size: BankSize | None = None
         self._lm, self._options, self._batch_size, self._open_ended = lm, options, batch_size, open_ended
         self._sizer, self._memory = Sizer(lm, options, cache_tokens, open_ended), options.memory or DraftMemory()
         self._sizes: Any = self._sizer.for_engine(self._sizer.whole_shards(batch_size)) if open_ended else None
@@ -56,7 +59,7 @@ class Resources:
             self._size_round(queries)
         elif not self.decoder.method.causal:
             self.size_engine(canvas=Shape(*map(max, zip(self._sizes.shape, *map(self._sizer.shape, queries)))))
-        elif not self.runner:
+        elif not self.runner or self.runner.bank_size != self.bank_size:
             self.size_engine()
             self.runner.warm_up()
 
@@ -77,6 +80,16 @@ class Resources:
             self.runner.use(
                 automatic.decoders_for(lm, self._options, self.decoder, limits, self._open_ended, self.extras)
             )
+
+    def sleep(self) -> None:
+        """Frees the cache. Sequences that were running wait, in their order."""
+        if self.runner is not None:
+            self._schedule_anew(self.runner.limits)
+            self.runner.sleep()
+
+    def wake(self) -> None:
+        if self.runner is not None:
+            self.runner.wake()
 
     def hand_back_memory(self) -> None:
         """Copies the drafter's memory to the caller, since the runner's own is donated to its next program."""
@@ -115,7 +128,7 @@ class Resources:
 
     def _resize(self, sizes: Sizes, decoder: Decoder) -> None:
         if self.runner is not None:
-            if self.runner.sizes == sizes and self.decoder is decoder:
+            if (self.runner.sizes, self.runner.bank_size) == (sizes, self.bank_size) and self.decoder is decoder:
                 return
             self._memory.tables[_memory_key(self.decoder)] = self.runner.state.memory
         self._schedule_anew(limits := self._sizer.limits(sizes))
@@ -123,7 +136,7 @@ class Resources:
         if (memory := self._memory.tables.get(_memory_key(decoder))) is None:
             memory = automatic.first_memory(self._lm, decoder, self.extras)
         decoders = automatic.decoders_for(self._lm, self._options, decoder, limits, self._open_ended, self.extras)
-        self.runner = Runner(decoders, sizes, limits, memory)
+        self.runner = Runner(decoders, sizes, limits, memory, self.bank_size)
 
     def _schedule_anew(self, limits: Limits) -> None:
         """Starts a new scheduler, with empty pages and every sequence waiting in its order."""

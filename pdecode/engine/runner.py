@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from pallas_kernels.launch import power_of_two
@@ -27,6 +28,8 @@ from pdecode.engine.block_manager import NO_PAGE
 from pdecode.engine.plans import KEPT_STATES, Copy, Limits, Plan, Sequence
 from pdecode.engine.programs import Sizes
 from pdecode.engine.step import NewRequest, Step
+from pdecode.models import PagedModel
+from pdecode.models.bank import Banks, BankSize, Loras, empty_banks, with_banks, with_slot
 
 _PAGES_AT_ONCE = 4  # A `PromptCache` holds pages in groups of so many, so that a text's length decides no program.
 
@@ -44,19 +47,49 @@ class Decoders(NamedTuple):
     by_rows: dict[int, Decoder]
     beside_prefill: Decoder
 
+    def with_model(self, model: PagedModel) -> "Decoders":
+        return jax.tree.map(lambda x: x.replace(model=model), self, is_leaf=lambda x: isinstance(x, Decoder))
+
 
 class Runner:
-    def __init__(self, decoders: Decoders, sizes: Sizes, limits: Limits, memory: Any) -> None:
-        self.sizes, self.limits, self._mesh = sizes, limits, decoders.widest.model.mesh
-        self.use(decoders)
-        self.state: State = programs.vacant(decoders.widest, sizes, memory, limits.reach)
+    def __init__(self, decoders: Decoders, sizes: Sizes, limits: Limits, memory: Any, bank: BankSize | None) -> None:
+        self.sizes, self.limits, self.bank_size, self._mesh = sizes, limits, bank, decoders.widest.model.mesh
+        self._given, self._first_memory = decoders, memory
+        self._banks: Banks | None = None
+        self.state = self._allocate()
         # Blocks run the model while they draft, and a tree that is split over devices has no place for prompts.
         plain_trees = isinstance(decoders.widest.method, Drafter) and sharding.tree_shards(self._mesh) == 1
         self._mixes = bool(limits.beside_decoding) and plain_trees
 
+    def sleep(self) -> None:
+        """Frees the cache's pages and the adapters' slots, once the programs in flight are done with them."""
+        jax.block_until_ready(self.state)
+        self.state, self._banks = self.state.replace(cache=None), None
+        self.use(self._given)
+
+    def wake(self) -> None:
+        if self.state.cache is None:
+            self.state = self.state.replace(cache=self._allocate().cache)
+
+    def load_adapters(self, slots: Items[Loras | None]) -> None:
+        """Fills the slots that do not yet hold what they should."""
+        for at, loras in enumerate(slots):
+            if self._banks and loras is not None and self._loaded.get(at) is not loras:
+                self._banks, self._loaded[at] = with_slot(self._given.widest.model, self._banks, at, loras), loras
+                self.use(self._given)
+
+    def _allocate(self) -> State:
+        if self.bank_size:  # Filling a slot with nothing compiles what an adapter will need.
+            model = self._given.widest.model
+            self._banks = with_slot(model, empty_banks(model, self.bank_size), 0, {})
+        self._loaded: dict[int, Loras] = {}
+        self.use(self._given)
+        return programs.vacant(self.decoders.widest, self.sizes, self._first_memory, self.limits.reach)
+
     def use(self, decoders: Decoders) -> None:
         """Switches to decoders that differ from the first only in their weights."""
-        self.decoders, self._light = decoders, functools.cache(Decoder.without_layers)
+        self._given, self._light = decoders, functools.cache(Decoder.without_layers)
+        self.decoders = decoders.with_model(with_banks(decoders.widest.model, self._banks)) if self._banks else decoders
         self.forced_nodes = functools.cache(lambda decoder, *shape: decoder.method.forced_nodes(decoder.model, *shape))
         self.spare_tokens = functools.cache(functools.partial(widths.spare_tokens, decoders.widest.model))
 
@@ -182,6 +215,12 @@ class Runner:
             for index, pool in enumerate(self.state.cache.pools)
         )
 
+    def read_routing(self, shard: int, pages: Items[int]) -> np.ndarray:
+        """Returns the experts [tokens, layers, top_k] in some pages of a model's first pool, which holds them."""
+        spec: Any = self.decoders.widest.model.routing_spec
+        taken = [programs.take_pages(self.state.cache.pools[0], at, self._mesh) for at in self._groups(0, shard, pages)]
+        return np.concatenate([spec.in_pages(keys[0], values[0]) for keys, values in jax.device_get(taken)])
+
     def put_pages(self, taken: Items[Items[Any]], shard: int, pages: Items[Items[int]]) -> None:
         pools = list(self.state.cache.pools)
         for index, groups in enumerate(taken):
@@ -205,9 +244,9 @@ class Runner:
 
     def _write(self, changes: np.ndarray) -> None:
         cache, rows = self.state.cache, self.state.rows
-        arrays = [rows.text, cache.lengths, *(pool.table for pool in cache.pools)]
-        text, lengths, *tables = programs.write(arrays, changes, self._mesh)
-        self.state = self.state.replace(cache=cache.with_rows(tables, lengths), rows=rows.replace(text=text))
+        arrays = [rows.text, cache.lengths, cache.adapters, *(pool.table for pool in cache.pools)]
+        text, lengths, adapters, *tables = programs.write(arrays, changes, self._mesh)
+        self.state = self.state.replace(cache=cache.with_rows(tables, lengths, adapters), rows=rows.replace(text=text))
 
     def _copy_pages(self, copies: list[list[Copy]]) -> None:
         cache = programs.copy_pages(self.state.cache, *inputs.copies_of(copies, self.limits), self._mesh)

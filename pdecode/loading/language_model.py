@@ -1,9 +1,11 @@
 """A loaded model with its tokenizer."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,6 +93,19 @@ class LanguageModel:
         lm = self.replace(model=updated(self.model, self.config, weights))
         vars(lm).update(lineage=self.lineage, updated=True)
         return lm
+
+    def with_copies(self, wanted: Callable[[str, jax.Array], bool]) -> "LanguageModel":
+        """Returns the same model, but with its own copies of the arrays that are `wanted` by their name and value."""
+        arrays = {name: x for name, x in self.model.arrays().items() if wanted(name, x)}
+        lm, copies = copy.copy(self), jax.block_until_ready(jax.device_put(arrays, may_alias=False))
+        vars(lm).update(model=with_arrays(self.model, copies), weights_key=self.weights_key)
+        vars(lm).pop("pinned", None)
+        return lm
+
+    @functools.cached_property
+    def weights_key(self) -> object:
+        """Is the same object for models with the same arrays, and for their copies. It keeps none of them alive."""
+        return weakref.ref(self.model)
 
     @property
     def notes(self) -> list[str]:

@@ -59,6 +59,7 @@ def load(
     draft: Location | None = None,
     draft_weights: str = "auto",
     long_context: bool = False,
+    routing: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
     token: str | None = None,
@@ -86,6 +87,7 @@ def load(
             model's own multi-token prediction (MTP) head. It cannot change the output.
         draft_weights: The draft's own `weights`.
         long_context: Makes a model with LongRoPE encode every text as it does long ones, and lifts its context.
+        routing: Makes a model with experts record which of them each token was sent to, for `score` to replay.
         revision: The hub's, as in transformers. Like the next two, it applies to `name` alone.
         subfolder: A folder inside the repository.
         token: The hub's access token.
@@ -104,6 +106,7 @@ def load(
     check_choice("draft_weights", draft_weights, ("auto", *GROUPS))
     check_choice("invariant", invariant, (None, True, False))
     check_choice("long_context", long_context, (True, False))
+    check_choice("routing", routing, (True, False))
     in_background(Backend(kernels, placement.device).summary)  # On a CPU, this builds its kernels.
     folder, extras = find_folder(name, weights=False), {"adapter": adapter, "drafter": draft}
     importing = in_background(import_class_for, folder)
@@ -115,10 +118,12 @@ def load(
     adapter, draft = extras.values()
     if draft is None and draft_weights != "auto":
         raise SettingError("draft_weights needs a draft.")
-    adapter_folder = None if adapter is None else _find_adapter(adapter)
+    adapter_folder = None if adapter is None else find_adapter(adapter)
     target = judge_model(name, placement, long_context)
     if activations == "fp8" and scheme_of(target.hf) is None:
         with_fp8_inputs(target.plan)  # This refuses it before any weights are fetched.
+    if routing and not (target.plan.config.num_moe_layers and target.plan.config.autoregressive):
+        raise SettingError("routing=True needs a causal model with experts.")
     draft_storage = choose_placement(placement.dtype, draft_weights, kernels, placement.mesh)
     if draft is not None:
         with _serving(draft, name):
@@ -129,6 +134,7 @@ def load(
     lm = lm if adapter_folder is None else _with_adapter(lm, adapter_folder)
     lm = lm.replace(model=with_fp8_inputs(lm.model)) if activations == "fp8" else lm
     lm = lm.replace(model=with_invariance(lm.model, invariant))
+    lm = lm.replace(model=lm.model.with_routing()) if routing else lm
     if draft is not None:
         with _serving(draft, lm.name):
             lm = lm.replace(model=lm.model.replace(draft=_read_draft(lm, draft, target, draft_storage)))
@@ -254,7 +260,7 @@ def _from_pdecode(folder: Path, config: ModelConfig, placement: Placement) -> tu
     return with_arrays(plan, folders.read_arrays(folder, named_arrays(plan))), source
 
 
-def _find_adapter(name: Location) -> Path:
+def find_adapter(name: Location) -> Path:
     on_hub = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists()
     folder = find_folder(name, weights=False) if on_hub else folder_at(name).fetch()
     if not folder.is_dir():

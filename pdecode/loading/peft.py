@@ -3,8 +3,9 @@
 A LoRA on a layer's matrix stays beside it, so narrow weights stay narrow. Whatever else the adapter changes is merged.
 """
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from pdecode.loading.language_model import LanguageModel
 from pdecode.loading.stored.identity import hash_samples, sample
 from pdecode.loading.tokenizer import load_tokenizer, with_its_end_token
 from pdecode.models import Placement, Transformer, abstract_model
-from pdecode.models.adapter import has_lora
+from pdecode.models.adapter import adaptable, has_lora
 from pdecode.models.names import named_arrays, named_linears, with_arrays, with_linears
 from pdecode.ops import Linear, Lora, gathered, quantization
 from pdecode.sharding import place
@@ -128,17 +129,44 @@ def with_peft(lm: LanguageModel, folder: Path) -> LanguageModel:
         raise CheckpointError(f"{lm.name} already has an adapter.")
     family = family_of(lm.config)
     adapter = _Adapter(folder, family, lm.model.head is None)
-    try:
+    with _fitting(folder, lm):
         model, merged = _changed(_with_its_vocabulary(lm.model, family, adapter.tensors), family, adapter)
-        check_no_surplus(adapter.tensors, adapter.used)
-        if not adapter.used:
-            raise CheckpointError("It changes nothing of the text model.")
-    except CheckpointError as error:
-        raise CheckpointError(f"The adapter {folder} does not fit {lm.name}. {error}") from None
     tokenizer = load_tokenizer(folder, family.tokenizer) or lm.tokenizer
     lm = lm.replace(model=model.replace(config=with_its_end_token(model.config, tokenizer)), tokenizer=tokenizer)
     samples = {lm.source.sample_hash + name: row for name, row in merged.items()}
     return lm.replace(source=lm.source._replace(sample_hash=hash_samples(samples))) if merged else lm
+
+
+def lora_arrays(lm: LanguageModel, folder: Path) -> dict[str, Any]:
+    """Returns the arrays of an adapter that has nothing to merge, under the model's own names."""
+    family, linears, arrays = family_of(lm.config), adaptable(lm.model), dict[str, Any]()
+    adapter = _Adapter(folder, family, lm.model.head is None)
+    with _fitting(folder, lm):
+        for name, changes in _changes(lm.model, family, adapter):
+            module, (replacement, lora, lengths) = name.removesuffix(".weight"), changes[0]
+            if module not in linears or lora is None or not replacement is lengths is None:
+                raise CheckpointError(f"It must be merged into {name}, and so needs load(adapter=).")
+            arrays |= {f"{module}.lora.down": lora.down, f"{module}.lora.up": lora.up}
+    return arrays
+
+
+@contextlib.contextmanager
+def _fitting(folder: Path, lm: LanguageModel) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"The adapter {folder} does not fit {lm.name}. {error}") from None
+
+
+def _changes(model: Transformer, family: Family, adapter: _Adapter) -> Iterator[tuple[str, list[_Change]]]:
+    """Yields each array that the adapter changes, with the change in each of its tensors."""
+    for name, source in family.sources(abstract_model(model.config, Placement())).items():
+        changes = [adapter.change(source, tensor) for tensor in source.tensors]
+        if any(part is not None for change in changes for part in change):
+            yield name, changes
+    check_no_surplus(adapter.tensors, adapter.used)
+    if not adapter.used:
+        raise CheckpointError("It changes nothing of the text model.")
 
 
 def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[str, Tensor]) -> Transformer:
@@ -157,10 +185,7 @@ def _changed(model: Transformer, family: Family, adapter: _Adapter) -> tuple[Tra
     """Applies the adapter. It also returns a sample of each array into which something was merged."""
     matrices, arrays, everywhere = named_linears(model), named_arrays(model), model.final_norm.weight.sharding
     new_matrices, new_arrays, merged = dict[str, Linear](), dict[str, Any](), {}
-    for name, source in family.sources(abstract_model(model.config, Placement())).items():
-        changes = [adapter.change(source, tensor) for tensor in source.tensors]
-        if all(part is None for change in changes for part in change):
-            continue
+    for name, changes in _changes(model, family, adapter):
         module, (replacement, lora, lengths) = name.removesuffix(".weight"), changes[0]
         if module in matrices and re.fullmatch(r"layers\.\d+\.(?!experts).*", name) and replacement is lengths is None:
             assert lora is not None

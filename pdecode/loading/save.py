@@ -1,11 +1,12 @@
 """Writes models: as pdecode's Orbax folders, or back to Hugging Face's format."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from safetensors.numpy import save_file
 from pdecode.checks import check_choice
 from pdecode.errors import CheckpointError
 from pdecode.loading.checkpoint.hub import code_files
+from pdecode.loading.drafters.writing import drafter_config, write_drafter
 from pdecode.loading.families import family_of, text_part
 from pdecode.loading.language_model import LanguageModel, check_loaded
+from pdecode.loading.peft_writing import check_has_a_lora, write_peft
 from pdecode.loading.storage import Location, folder_at
 from pdecode.loading.stored import folders
 from pdecode.loading.stored.description import (
@@ -31,17 +34,20 @@ from pdecode.models import Placement, abstract_model, named_arrays, named_linear
 from pdecode.models.adapter import Adaptation, adapter_arrays, has_lora
 from pdecode.ops import gathered
 
+FORMATS = "orbax", "hf", "peft", "drafter"
 _SHARD_BYTES = 2 * 10**9
 
 
 def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: bool = False) -> None:
-    """Stores a model with its configuration, its tokenizer and its LoRAs. The draft is left out, with a warning.
+    """Stores a model with its configuration, its tokenizer and its LoRAs; or its LoRA alone, or its draft alone.
 
     Args:
         lm: What `load` or `with_weights` returns.
         folder: A path, or an fsspec URL.
         to: "orbax" restores on any mesh. "hf" writes what transformers loads: a LoRA is merged, quantised weights are
             widened to float32, and the masks' embeddings and all of a multimodal model that is not text are left out.
+            Both leave a draft out, with a warning. "peft" writes the LoRA for PEFT, and "drafter" the draft for vLLM
+            and SGLang.
         overwrite: Replaces a local folder, and only if pdecode wrote it.
 
     Raises:
@@ -51,17 +57,25 @@ def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: b
     """
     check_loaded(lm)
     transformer_of(lm, "save")
-    check_choice("to", to, ("orbax", "hf"))
+    check_choice("to", to, FORMATS)
+    write = _writer(lm, to)
+    with folder_at(folder).writing(overwrite) as staging:
+        write(staging)
+
+
+def _writer(lm: LanguageModel, to: str) -> Callable[[Path], None]:
+    """Returns what fills a folder, after all the checks that need none."""
+    if to == "drafter":
+        return functools.partial(write_drafter, lm.model, drafter_config(lm.model))
     if lm.model.draft is not None:
-        warnings.warn("The draft is not stored with the model. Name it again with load(draft=...).", stacklevel=2)
+        if to != "peft":
+            warnings.warn("The draft is not stored with the model. Name it again with load(draft=...).", stacklevel=3)
         lm = lm.replace(model=lm.model.without_draft())
+    if to == "peft":
+        check_has_a_lora(lm)
     if to == "hf":
         _check_exportable(lm)
-    with folder_at(folder).writing(overwrite) as staging:
-        if to == "hf":
-            _write_hugging_face(lm, staging)
-        else:
-            write_model(lm, staging)
+    return functools.partial({"orbax": write_model, "hf": _write_hugging_face, "peft": write_peft}[to], lm)
 
 
 def _check_exportable(lm: LanguageModel) -> None:
@@ -110,7 +124,11 @@ def _write_hugging_face(lm: LanguageModel, staging: Path) -> None:
     if (family := family_of(lm.config)).own_code:
         _copy_code(lm, staging)
     config = {key: x for key, x in text_part(lm.config).items() if key not in ("torch_dtype", "quantization_config")}
-    config |= {"architectures": [family.architecture]} if family.architecture else {}
+    if labels := lm.model.config.num_labels:
+        name = (family.architecture or lm.config["architectures"][0]).replace("CausalLM", "SequenceClassification")
+        config |= {"architectures": [name], "num_labels": labels}
+    elif family.architecture:
+        config |= {"architectures": [family.architecture]}
     config |= {"vocab_size": lm.model.config.vocab_size} if "vocab" in changed_settings(lm) else {}
     # Rounding would change merged or dequantised weights.
     narrow = matrix_type(lm.model) == "bfloat16" and not has_lora(lm.model) and not quantization_configs(lm.model)

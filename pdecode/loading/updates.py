@@ -1,5 +1,6 @@
 """Puts a trainer's arrays into a model, without a visit to the host."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +13,21 @@ from pdecode.loading.checkpoint.weights import check_no_surplus
 from pdecode.loading.families import family_of
 from pdecode.loading.families.family import Family, Source
 from pdecode.loading.families.keys import Json
-from pdecode.models import Model, PagedModel, Placement, Transformer, abstract_model, is_quantised, named_arrays
+from pdecode.models import (
+    Model,
+    PagedModel,
+    Placement,
+    Transformer,
+    abstract_model,
+    bytes_per_device,
+    is_quantised,
+    named_arrays,
+)
 from pdecode.models.adapter import adapter_arrays
 from pdecode.models.custom import CustomModel
 from pdecode.sharding import move
+
+_MOST_COPIED = 1 / 8  # of a device's memory
 
 
 def updated(model: PagedModel, hf: Json, given: Any) -> PagedModel:
@@ -27,7 +39,7 @@ def updated(model: PagedModel, hf: Json, given: Any) -> PagedModel:
     if isinstance(given, Transformer):
         if any(getattr(given, name) != getattr(model, name) for name in ("config", "dtype", "mesh")):
             raise SettingError("That is a model of other settings, type or mesh. Use lm.replace(model=...).")
-        return given.replace(draft=model.draft)
+        return given.replace(draft=model.draft, own_pools=model.own_pools)
     if not isinstance(given, Mapping) or not given:
         raise SettingError(f"with_weights takes a mapping from names to arrays, not {given!r:.60}.")
     for name, array in given.items():
@@ -76,3 +88,10 @@ def _in_place_of(old: jax.Array, new: Any, arithmetic: str) -> jax.Array:
     if old.committed or (isinstance(new, jax.Array) and new.sharding != old.sharding):
         return move(new, old.sharding)
     return jnp.asarray(new)
+
+
+def trained_arrays(model: PagedModel) -> set[str]:
+    """Returns the names of those that a trainer is likely to donate: a LoRA's, and float32 ones if copies would fit."""
+    wide = {name: x for name, x in model.arrays().items() if x.dtype == jnp.float32}
+    fits = bytes_per_device(wide) <= _MOST_COPIED * (model.device.memory or math.inf)
+    return {*adapter_arrays(model), *(wide if fits else ())}

@@ -32,6 +32,7 @@ def abstract_model(config: ModelConfig, placement: Placement) -> Transformer:
         positions=linear(("context", "width"), (config.max_model_len, width)) if config.learned_positions else None,
         layer_inputs=LayerInputs(*inputs, placement.norm(config, config.per_layer_input_size)) if extra else None,
         conditioning=Conditioning(norm, MLP.abstract(placement, config)) if config.canvas else None,
+        classifier=placement.array((config.num_labels, width)) if config.num_labels else None,
         config=config,
         own_pools=pools_of(layers[: config.num_layers - config.num_kv_shared_layers]),
         dtype=placement.dtype,

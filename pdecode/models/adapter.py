@@ -1,18 +1,14 @@
 """What training adds to a model: LoRAs, on all of its layers' matrices but the experts', and the masks' embeddings."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from pdecode.checks import check_choice, check_integer
-from pdecode.errors import SettingError, failures_named
 from pdecode.models.base import PagedModel
 from pdecode.models.names import named_linears, with_linears
-from pdecode.models.transformer import Transformer, transformer_of
+from pdecode.models.transformer import Transformer
 from pdecode.ops import Linear, Lora, full_shape
 
 _OFFSETS = 16  # anchored masks that are further than this from the known text share the last offset
@@ -30,7 +26,7 @@ class Adaptation:
     def of(model: Transformer) -> "Adaptation | None":
         if model.mask_embedding is None or model.config.block_size is None:
             return None
-        lora, anchored = next(iter(_adaptable(model).values())).lora, model.mask_offsets is not None
+        lora, anchored = next(iter(adaptable(model).values())).lora, model.mask_offsets is not None
         if lora is None:
             return Adaptation(model.config.block_size, anchored=anchored)
         return Adaptation(model.config.block_size, len(lora.down), model.gated, lora.down.dtype.name, anchored)
@@ -38,7 +34,7 @@ class Adaptation:
     def attach(self, model: Transformer) -> Transformer:
         """Returns the model with a `jax.ShapeDtypeStruct` for each new array."""
         width, layout = model.config.hidden_size, dict[str, Any]()
-        for name, matrix in _adaptable(model).items() if self.rank else ():
+        for name, matrix in adaptable(model).items() if self.rank else ():
             outs, ins = full_shape(matrix.weight)
             shapes = {f"{name}.lora.down": (self.rank, ins), f"{name}.lora.up": (outs, self.rank)}
             layout |= {name: {"shape": shape, "dtype": self.dtype} for name, shape in shapes.items()}
@@ -48,47 +44,8 @@ class Adaptation:
         return with_additions(model, layout).replace(config=config, gated=self.gated)
 
 
-def _adaptable(model: Transformer) -> dict[str, Linear]:
+def adaptable(model: Transformer) -> dict[str, Linear]:
     return {name: x for name, x in named_linears({"layers": model.layers}).items() if ".experts." not in name}
-
-
-def add_lora(model: Transformer, rank: int = 8, key: Any = 0, *, targets: Sequence[str] | None = None) -> Transformer:
-    """Adds a float32 LoRA, which changes nothing until it is trained. `model.arrays("lora")` are its arrays.
-
-    Args:
-        model: What `load` returns, or its `model`.
-        rank: The rank of each addition.
-        key: A seed or a JAX key, for the random half of the LoRA.
-        targets: The linear layers that get one, as in `["query", "value"]`. The default is all but the experts'.
-
-    Returns:
-        The model with the LoRA.
-
-    Raises:
-        SettingError: The model has a LoRA already, or a target is unknown.
-    """
-    model = transformer_of(model, "add_lora")
-    rank = check_integer("rank", rank, 1, model.config.hidden_size)
-    if has_lora(model):
-        raise SettingError("This model already has a LoRA. Train that one, or merge it with save(to='hf').")
-    kinds = {name: name.split(".", 2)[2] for name in _adaptable(model)}
-    wanted = list(kinds.values()) if targets is None else targets if isinstance(targets, list | tuple) else [targets]
-    for target in wanted or [""]:
-        check_choice("Each of targets", target, sorted(set(kinds.values())))
-    with failures_named(SettingError, "key must be a seed or a JAX key"):
-        keys = jax.random.split(jax.random.key(key) if isinstance(key, int) else key, len(kinds))
-    adapted = {}
-    for (name, matrix), own in zip(_adaptable(model).items(), keys):
-        if kinds[name] in wanted:
-            outs, ins = full_shape(matrix.weight)
-            lora = Lora(jax.random.normal(own, (rank, ins)) / math.sqrt(ins), jnp.zeros((outs, rank), jnp.float32))
-            adapted[name] = matrix.replace(lora=_beside(model.final_norm.weight, lora))
-    return with_linears(model, adapted)
-
-
-def _beside(replicated: Any, tree: Any) -> Any:
-    placed = not isinstance(replicated, jax.core.Tracer) and replicated.committed
-    return jax.device_put(tree, replicated.sharding) if placed else tree
 
 
 def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) -> Transformer:
@@ -96,7 +53,9 @@ def with_additions(model: Transformer, layout: Mapping[str, Mapping[str, Any]]) 
     everywhere = model.final_norm.weight.sharding
     arrays: Any = {name: jax.ShapeDtypeStruct(**x, sharding=everywhere) for name, x in layout.items()}
     adapted = {
-        name: matrix.replace(lora=Lora(arrays[f"{name}.lora.down"], arrays[f"{name}.lora.up"]))
+        name: matrix.replace(
+            lora=Lora(arrays[f"{name}.lora.down"], arrays[f"{name}.lora.up"], arrays.get(f"{name}.lora.scaling"))
+        )
         for name, matrix in named_linears(model).items()
         if f"{name}.lora.up" in arrays
     }

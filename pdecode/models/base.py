@@ -14,7 +14,7 @@ from pdecode.checks import check_type
 from pdecode.devices import Device
 from pdecode.errors import SettingError
 from pdecode.models.batch import ForwardBatch, Output
-from pdecode.models.cache import Cache, CacheLayout, CacheSpec, PoolSpec
+from pdecode.models.cache import Cache, CacheLayout, CacheSpec, PoolSpec, RoutingSpec
 from pdecode.models.config import ModelConfig
 from pdecode.models.drafts.protocol import Draft
 from pdecode.models.names import named_arrays, with_arrays
@@ -63,6 +63,10 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     def logits(self, hidden: Array) -> Array:
         """Returns [..., V] in float32."""
         raise NotImplementedError
+
+    def check_has_a_head(self, purpose: str) -> None:
+        if self.config.num_labels:
+            raise SettingError(f"{purpose} needs a language model, and this is a classifier. Use pdecode.reward.")
 
     def blend(self, probabilities: Array) -> Array:
         """Returns the mean embedding [..., E] under `probabilities` [..., V]. Only a model with a canvas needs it."""
@@ -165,6 +169,11 @@ class PagedModel(struct.PyTreeNode, kw_only=True):
     @property
     def pools(self) -> tuple[PoolSpec, ...]:
         return self.own_pools + (() if self.draft is None else self.draft.pools)
+
+    @property
+    def routing_spec(self) -> RoutingSpec | None:
+        """That of its first pool, if it caches the experts that each token was sent to."""
+        return spec if self.own_pools and isinstance(spec := self.own_pools[0].spec, RoutingSpec) else None
 
     @property
     def cache_layout(self) -> CacheLayout:

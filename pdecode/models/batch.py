@@ -23,6 +23,7 @@ class ForwardBatch(NamedTuple):
         expected: [B, T, E] marks a canvas to denoise. It is the `blend` of the last prediction, or zeros.
         sections: In a flat batch, the `flat.Section`s that it was made of.
         only_chains: True says what `segment_ids` would: that it holds only chains, which are cheaper to make invariant.
+        routing: [B, T, layers, top_k] holds the experts that tokens must go to, or -1 where the router is to choose.
     """
 
     tokens: Array
@@ -35,6 +36,7 @@ class ForwardBatch(NamedTuple):
     expected: Array | None = None
     sections: tuple[Any, ...] = ()
     only_chains: bool | None = None
+    routing: Array | None = None
 
     @staticmethod
     def chain(tokens: Array, starts: Array) -> "ForwardBatch":

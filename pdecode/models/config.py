@@ -166,6 +166,7 @@ class ModelConfig:
         block_size: The default block of a model that was trained for set block decoding.
         canvas: The number of tokens that it denoises at once, in a model that otherwise reads from left to right.
         denoising: The settings that its checkpoint asks for there.
+        num_labels: The scores that it gives a text, if it is a sequence classifier.
     """
 
     vocab_size: int
@@ -195,6 +196,7 @@ class ModelConfig:
     block_size: int | None = None
     canvas: int = 0
     denoising: tuple[tuple[str, float], ...] = ()
+    num_labels: int = 0
 
     @property
     def num_layers(self) -> int:
@@ -203,6 +205,10 @@ class ModelConfig:
     @property
     def autoregressive(self) -> bool:
         return self.causal and not self.canvas
+
+    @property
+    def num_moe_layers(self) -> int:
+        return sum(layer not in self.moe.dense_layers for layer in range(self.num_layers) if self.moe.num_experts)
 
     def shares_kv(self, layer: int) -> bool:
         return layer >= self.num_layers - self.num_kv_shared_layers

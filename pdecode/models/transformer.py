@@ -14,7 +14,7 @@ from pdecode.errors import SettingError
 from pdecode.models import block_inputs
 from pdecode.models.base import PagedModel
 from pdecode.models.batch import ForwardBatch, Output
-from pdecode.models.cache import Cache, stack_layers
+from pdecode.models.cache import Cache, PoolSpec, RoutingSpec, stack_layers
 from pdecode.models.layers.decoder import DecoderLayer, pools_of, run_layer, run_layer_twice
 from pdecode.models.layers.inputs import Conditioning, LayerInputs
 from pdecode.models.layers.moe import MoE, read_by_a_token
@@ -43,6 +43,7 @@ class Transformer(PagedModel):
     mask_offsets: Array | None = None  # [n, E] Anchored masks add the row for their distance from the known text.
     layer_inputs: LayerInputs | None = None
     conditioning: Conditioning | None = None
+    classifier: Array | None = None  # [labels, E] scores a text's last state, in a model that generates nothing.
 
     has_own_head = False
 
@@ -64,6 +65,11 @@ class Transformer(PagedModel):
 
     def without_layers(self) -> "Transformer":
         return self.replace(layers=())
+
+    def with_routing(self) -> "Transformer":
+        """Returns the model with a pool for its tokens' experts. That is the first, since drafts look from the end."""
+        spec = RoutingSpec(self.config.num_moe_layers, self.config.moe.top_k)
+        return self.replace(own_pools=(PoolSpec(spec, 1), *self.own_pools))
 
     def shortened(self) -> tuple["Transformer", float]:
         """It has two layers, or as many as hold every kind of mixer and of MLP."""
@@ -115,18 +121,25 @@ class Transformer(PagedModel):
             batch = batch._replace(positions=0 * places + places[:, :1])  # All of a canvas shares one window.
         inputs = None if self.layer_inputs is None else self.layer_inputs(context, batch, x)
 
+        if cache is not None:
+            context = context.replace(adapter_slots=cache.adapter_slots(batch.tokens.shape, batch.segment_ids))
         new_kv: dict[Any, list[Any]] = {pool.spec: [] for pool in self.own_pools}
         pools, lengths = ({}, None) if cache is None else (dict(zip(new_kv, cache.pools)), cache.lengths)
         mixers = {layer.mixer.settings: layer.mixer for layer in self.layers}
         metadata = {k: x.prepare(context, batch, places, pools.get(x.cache_spec), lengths) for k, x in mixers.items()}
         states, run = [stream := Stream(x)], run_layer_twice if remat else run_layer
+        routing = list[Array]()
         for at, layer in enumerate(self.layers):
             made, own = new_kv[layer.mixer.cache_spec], metadata[layer.mixer.settings]
-            if self.config.shares_kv(at):
-                stream, _ = run(context, layer, stream, own.replace(shared_kv=made[-1]), jnp.int32(len(made) - 1))
-            else:
-                stream, new = run(context, layer, stream, own, jnp.int32(len(made)))
-                made.append(new)
+            shares = self.config.shares_kv(at)
+            if batch.routing is not None:
+                context = context.replace(
+                    routing=batch.routing[:, :, len(routing)] if isinstance(layer.mlp, MoE) else None
+                )
+            own = own.replace(shared_kv=made[-1]) if shares else own
+            stream, new, experts = run(context, layer, stream, own, jnp.int32(len(made) - shares))
+            made += [] if shares else [new]
+            routing += [] if experts is None else [experts]
             if layer.per_layer_input is not None and inputs is not None:
                 stream = Stream(layer.per_layer_input.added(context, stream.total, inputs[:, :, at]))
             multiplier = layer.multiplier if batch.expected is None else layer.canvas_multiplier
@@ -134,7 +147,10 @@ class Transformer(PagedModel):
         scale = self.config.logit_scale
         x, hidden = add_and_norm(context, stream, self.final_norm, self.dtype if scale == 1 else "float32")
         chosen = jnp.stack([states[at + (at >= 0)].total for at in layers], 2) if layers else x[:, :, None][:, :, :0]
-        stacked = tuple(stack_layers(own, x) for own in new_kv.values())
+        stacked = tuple(
+            spec.entries(routing) if isinstance(spec, RoutingSpec) else stack_layers(own, x)
+            for spec, own in new_kv.items()
+        )
         return Output((hidden * scale).astype(self.dtype), stacked, chosen.astype(self.dtype))
 
     def logits(self, hidden: Array) -> Array:

@@ -31,7 +31,7 @@ from pdecode.progress import working
 
 _SOURCES = Path(__file__).parent
 _TARGETS = (
-    "matmul sketch_product chosen_rows take_rows set_rows top_k totals contenders "
+    "matmul banked_lora sketch_product chosen_rows take_rows set_rows top_k totals contenders "
     "attention mix feed_forward experts delta_rule delta_commit"
 )
 _FLAGS = ("-std=c++17", "-ffp-contract=fast", "-ftree-vectorize", "-fPIC", "-fvisibility=hidden", "-w")

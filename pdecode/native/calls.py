@@ -17,6 +17,14 @@ _PRECISIONS, _TERMS = ("float32", "bfloat16", "fp8"), ("values", "squares", "exp
 Weights = tuple[Any, Any, Any, Any]  # These are the values, scale, bias and zero points of `ops.quantization.Weights`.
 
 
+class Lora(NamedTuple):
+    """With `ranks` it is a bank of them, in float32, as `ops.lora.LoraBank` describes."""
+
+    down: Array
+    up: Array
+    ranks: Array | None = None
+
+
 class Stream(NamedTuple):
     """The residual stream, and the RMS norm through which half a layer reads it."""
 
@@ -27,8 +35,8 @@ class Stream(NamedTuple):
     offset: float
     scale: float  # of what the half adds
     dtype: str  # to which the products' inputs are rounded
-    adapted: Array  # [B, T] the tokens that the LoRAs act on
-    loras: Sequence[tuple[Array, Array]]  # down and up, for each of the half's matrices or for none
+    adapted: Array  # [B, T] the tokens that the LoRAs act on, or for banks each token's slot
+    loras: Sequence[Lora]  # for each of the half's matrices or for none
 
 
 def _call(target: str, shapes: Sequence[Any], *operands: Any, **attributes: Any) -> list[Array]:
@@ -58,6 +66,13 @@ def matmul(x: Array, matrices: Sequence[Weights]) -> list[Array]:
     """Returns `x @ w.T` in float32 for each of the matrices, which are of one kind. A row of zeros costs nothing."""
     shapes = [(*x.shape[:-1], len(matrix[0])) for matrix in matrices]
     return _call("matmul", shapes, _floats(x), *map(_checked, matrices))
+
+
+def banked_lora(x: Array, banks: Sequence[Lora], slots: Array) -> list[Array]:
+    """Returns what each bank adds to the product with `x`. Only the slots that some token has are read."""
+    shapes = [(*x.shape[:-1], bank.up.shape[1]) for bank in banks]
+    attributes = {"loras": np.int32(len(banks)), "operands": np.int32(_PRECISIONS.index(x.dtype.name))}
+    return _call("banked_lora", shapes, _floats(x), _loras(banks, slots), **attributes)
 
 
 def sketch_product(x: Array, steps: Array, codes: Array, scales: Array) -> Array:
@@ -161,8 +176,12 @@ def delta_commit(
     return call(matrices, *_integers(*texts), *_floats(*steps), *_integers(offsets, counts))  # type: ignore
 
 
+def _loras(loras: Sequence[Lora], slots: Array) -> Any:
+    return _integers(slots), [((x.down, None, None, None), (x.up, None, None, None), x.ranks) for x in loras]
+
+
 def _half(stream: Stream, matrices: Sequence[Weights]) -> tuple[Any, dict[str, Any]]:
-    loras = (stream.adapted, [(x, None, None, None) for lora in stream.loras for x in lora]) if stream.loras else ()
+    loras = _loras(stream.loras, stream.adapted) if stream.loras else ()
     operands = _floats(stream.x), stream.real, _floats(stream.norm), loras, *map(_checked, matrices)
     attributes = {name: np.float32(getattr(stream, name)) for name in ("epsilon", "offset", "scale")}
     return operands, attributes | {

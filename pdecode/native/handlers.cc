@@ -51,12 +51,21 @@ struct Call {
   }
 
   layer::Norm NextNorm() { return {Data<float>(Next()), Attribute<float>("epsilon"), Attribute<float>("offset")}; }
+  layer::Loras NextLoras() {
+    const int32_t count = Attribute<int32_t>("loras");
+    layer::Loras loras{count ? Data<int32_t>(Next()) : nullptr, {}, Precision(Attribute<int32_t>("operands"))};
+    for (int32_t i = 0; i < count; ++i) {
+      const Matrix down = NextMatrix(), up = NextMatrix();
+      const ffi::AnyBuffer ranks = Next();
+      loras.each.push_back({down, up, Data<int32_t>(ranks), int64_t(ranks.element_count())});
+    }
+    return loras;
+  }
+
   layer::Stream NextStream() {
     layer::Stream stream{NextRows(), Data<bool>(Next()), NextNorm(), Attribute<float>("scale"), Data<float>(NextResult()),
                          Precision(Attribute<int32_t>("operands"))};
-    const int32_t loras = Attribute<int32_t>("loras");
-    if (loras) stream.adapted = Data<bool>(Next());
-    for (int32_t i = 0; i < loras; ++i) stream.loras[i] = {NextMatrix(), NextMatrix()};
+    stream.loras = NextLoras();
     if (stream.operands == kBfloat16Precision && HasPairProducts()) bfloat16 = kBfloat16Pairs;
     return stream;
   }
@@ -94,6 +103,14 @@ void Matmul(Call& call) {
   while (call.taken < call.operands.size())
     matrices.push_back(call.NextMatrix()), results.push_back(Data<float>(call.NextResult()));
   Project(call.pool, x, matrices.data(), results.data(), matrices.size());
+}
+
+void BankedLora(Call& call) {
+  const Rows x = call.NextRows();
+  const layer::Loras loras = call.NextLoras();
+  std::vector<float*> results;
+  while (call.given < call.results.size()) results.push_back(Data<float>(call.NextResult()));
+  layer::Adapt(call.pool, x, loras, results.data());
 }
 
 void SketchProduct(Call& call) {
@@ -222,6 +239,7 @@ using Body = decltype(&Run<Matmul>);
 
 #pragma GCC visibility push(default)
 HANDLER(matmul, Matmul);
+HANDLER(banked_lora, BankedLora);
 HANDLER(sketch_product, SketchProduct);
 HANDLER(chosen_rows, ChosenRows);
 HANDLER(take_rows, TakeRows);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 // XLA's threads.
 struct Pool {
@@ -124,9 +125,22 @@ struct Norm {
   float epsilon, offset;
 };
 
+// One LoRA, or a bank of them. A bank is in float32, its `up` is transposed, and each slot has an equal share of the rows.
 struct Lora {
   Matrix down, up;
+  const int32_t* ranks;  // null, or [slots]: the rows of each slot that are in use
+  int64_t slots;
+  int64_t Outs() const { return ranks ? up.row_bytes / sizeof(float) : up.outs; }
 };
+
+struct Loras {
+  const int32_t* slots;  // [rows] which of a bank a row gets, from 1. With 0 it comes out as it would without a LoRA.
+  std::vector<Lora> each;
+  Precision operands;  // to which the low-rank values are rounded
+};
+
+// results[i] = what the i-th LoRA adds to the product with x.
+void Adapt(const Pool& pool, Rows x, const Loras& loras, float* const* results);
 
 // The residual stream before and after one half of a layer. Padding passes through untouched.
 struct Stream {
@@ -135,9 +149,8 @@ struct Stream {
   Norm norm;
   float scale;  // of what the half adds
   float* result;
-  Precision operands;   // to which the products' inputs, and the queries, keys and values, are rounded
-  const bool* adapted;  // null, or [count]: the rows that the LoRAs act on. The others come out as they would without
-  Lora loras[4];        // if so, one for each of the half's matrices
+  Precision operands;  // to which the products' inputs, and the queries, keys and values, are rounded
+  Loras loras;         // one for each of the half's matrices, or none
 };
 
 struct Mixer {

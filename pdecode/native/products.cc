@@ -3,6 +3,7 @@
 // XLA takes a few microseconds for each small operation, in which no weights are read. A half is therefore one call.
 #include <cmath>
 
+#include "lora.h"
 #include "matmul.h"
 #include "narrow.h"
 
@@ -99,25 +100,6 @@ INLINE Floats Gate(const Gating& g, Floats gate, Floats up) {
   return gate * Select(x < 0, small, Splat(1)) / (1 + small) * (up + g.offset);
 }
 
-constexpr int64_t kMostExpanded = 64;  // columns
-
-// result[rows, outs] = x @ m.T, for a float32 matrix of few columns, in fours. A lane is an output, so none are added up.
-void Expand(const Pool& pool, Rows x, const Matrix& m, float* result) {
-  constexpr int64_t kOutsPerTask = 256;
-  Team::Run(pool, matmul::Parts(m.outs, kOutsPerTask), [&](int64_t task) {
-    for (int64_t out = task * kOutsPerTask; out < std::min(m.outs, (task + 1) * kOutsPerTask); out += kLanes) {
-      const float* weights = reinterpret_cast<const float*>(m.weights) + out * x.width;
-      Floats columns[kMostExpanded];
-      for (int64_t at = 0; at < x.width; at += 4) LoadColumns([&](int j) { return weights + j * x.width + at; }, columns + at);
-      for (int64_t row = 0; row < x.count; ++row) {
-        Floats sum = {};
-        for (int64_t at = 0; at < x.width; ++at) sum = Fma(columns[at], Splat(x[row][at]), sum);
-        Store(result + row * m.outs + out, sum);
-      }
-    }
-  });
-}
-
 using Additions = std::vector<float>;  // [real rows, outs]
 
 // A half of a layer reads the stream's real rows, normed, and adds a product to them.
@@ -132,7 +114,7 @@ class Half {
 
   // What each of the first `count` LoRAs adds to its product with the normed stream; none without LoRAs.
   std::vector<Additions> Adapt(int count) const {
-    return Through(s_.loras, s_.adapted ? count : 0, s_.x.width, [&](int64_t row, float* to) { Normed(row, to); });
+    return Through(0, count, s_.x.width, [&](int64_t row, float* to) { Normed(row, to); });
   }
 
   void AddTo(float* values, const Additions& additions, float scale = 1) const {
@@ -153,7 +135,7 @@ class Half {
       });
     });
     auto copy = [&](int64_t row, float* to) { std::copy_n(inner[row], width, to); };
-    if (s_.adapted) AddTo(s_.result, Through(s_.loras + index, 1, width, copy)[0], s_.scale);
+    for (const Additions& additions : Through(index, 1, width, copy)) AddTo(s_.result, additions, s_.scale);
   }
 
   const std::vector<int64_t> places;
@@ -164,24 +146,16 @@ class Half {
     return to;
   }
 
-  // Runs the adapted rows, which `fetch` writes, through so many LoRAs. The other rows get zeros.
-  std::vector<Additions> Through(const Lora* loras, int count, int64_t width, const std::function<void(int64_t, float*)>& fetch) const {
-    const int64_t rows = places.size();
+  // Runs the real rows, which `fetch` writes, through so many of the LoRAs, from the `first`.
+  std::vector<Additions> Through(int first, int count, int64_t width, const std::function<void(int64_t, float*)>& fetch) const {
+    if (s_.loras.each.empty()) return {};
     std::vector<Additions> all(count);
-    std::vector<float> x(count ? rows * width : 0);
-    for (int64_t row = 0; count && row < rows; ++row)
-      if (s_.adapted[places[row]]) fetch(places[row], &x[row * width]);
-    for (int i = 0; i < count; ++i) {
-      const auto& [down, up] = loras[i];
-      std::vector<float> low(rows * down.outs);
-      all[i].resize(rows * up.outs);
-      float* const results[] = {low.data(), all[i].data()};
-      Project(pool_, {x.data(), rows, width}, &down, results, 1);
-      RoundTo(s_.operands, low.data(), low.size());
-      const bool narrow = up.kind == kFloat32 && down.outs <= kMostExpanded && down.outs % 4 == 0 && up.outs % kLanes == 0;
-      if (narrow) Expand(pool_, {low.data(), rows, down.outs}, up, results[1]);
-      else Project(pool_, {low.data(), rows, down.outs}, &up, results + 1, 1);
-    }
+    std::vector<float*> results;
+    std::vector<int32_t> slots;
+    for (int64_t row : places) slots.push_back(s_.loras.slots[row]);
+    for (int i = 0; i < count; ++i) all[i].resize(places.size() * s_.loras.each[first + i].Outs()), results.push_back(all[i].data());
+    lora::Run(pool_, {&s_.loras.each[first], count, s_.loras.operands, width, results.data()}, slots,
+              [&](int64_t row, float* to) { fetch(places[row], to); });
     return all;
   }
 
@@ -234,6 +208,12 @@ void Turn(const Mixer& m, int64_t token, const Norm& norm, float scale, float* x
 }
 
 }  // namespace
+
+void Adapt(const Pool& pool, Rows x, const Loras& loras, float* const* results) {
+  for (size_t i = 0; i < loras.each.size(); ++i) std::fill_n(results[i], x.count * loras.each[i].Outs(), 0.0f);
+  lora::Run(pool, {loras.each.data(), int(loras.each.size()), loras.operands, x.width, results},
+            {loras.slots, loras.slots + x.count}, [&](int64_t row, float* to) { std::copy_n(x[row], x.width, to); });
+}
 
 void Mix(const Pool& pool, const Stream& stream, const Mixer& m, attention::Problem p) {
   const Half half(pool, stream);

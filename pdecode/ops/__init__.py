@@ -8,7 +8,8 @@ import pdecode.ops.backends.cpu
 import pdecode.ops.backends.pallas
 from pdecode.ops.backend import Backend
 from pdecode.ops.context import ForwardContext
-from pdecode.ops.linear import Linear, Lora, gathered
+from pdecode.ops.linear import Linear, gathered
+from pdecode.ops.lora import Lora, LoraBank
 from pdecode.ops.norm import Norm, normalized
 from pdecode.ops.quantization import GROUPS, QuantizationConfig, Weights, full_shape
 from pdecode.ops.residual import Residual, Stream

@@ -20,6 +20,8 @@ class ForwardContext(struct.PyTreeNode):
     mesh: sharding.AnyMesh | None = struct.field(pytree_node=False)
     token_mask: Array | None = None  # [B, T] is False for padding. It is None unless a kernel can skip padding.
     lora_mask: Array | None = None  # [B, T] marks the tokens that LoRAs act on. None stands for all of them.
+    adapter_slots: Array | None = None  # [B, T] gives each token its adapter in the layers' banks, or 0 for none.
+    routing: Array | None = None  # [B, T, top_k] is one layer's part of a `ForwardBatch.routing`.
     uses_lora: bool = struct.field(pytree_node=False, default=True)
     fp8_cache: bool = struct.field(pytree_node=False, default=False)
 
@@ -40,7 +42,7 @@ class ForwardContext(struct.PyTreeNode):
     def project_in_parts(self, x: Array, *linears: Linear, gating: Gating | None = None) -> list[Array]:
         """Is `project`, but each result is [parts, B, T, out], which the operation that follows adds up."""
         adapted = self.uses_lora if self.lora_mask is None else self.lora_mask
-        return project(x.astype(self.dtype), linears, self.backend, adapted, gating)
+        return project(x.astype(self.dtype), linears, self.backend, adapted, gating, self.adapter_slots)
 
     def by_rows(self, x: Array) -> Array:
         """Keeps `x` [B, ...] split by rows alone, as the residual stream is."""

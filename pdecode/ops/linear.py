@@ -15,6 +15,7 @@ from pallas_kernels.linear import Gating
 from pdecode import sharding
 from pdecode.ops import quantization
 from pdecode.ops.backend import Backend
+from pdecode.ops.lora import Lora, LoraBank, additions, banked_additions
 from pdecode.ops.matmul import gated, matmul, matmul_in_parts, summed
 from pdecode.ops.operation import Operation, with_gradient_of
 from pdecode.ops.quantization import QuantizationConfig, Weights
@@ -37,13 +38,6 @@ def _embedding_trial(backend: Backend, weight: Any, ids: Any) -> Trial:
 EMBEDDING = Operation(_embedding_trial)  # Its kernels take a matrix and ids, and return those rows in float32.
 
 
-class Lora(struct.PyTreeNode):
-    """A low-rank addition, `up @ down` (arXiv 2106.09685)."""
-
-    down: Array  # [rank, in]
-    up: Array  # [out, rank]
-
-
 class Linear(struct.PyTreeNode):
     """A weight matrix, which may be quantised and may have a bias and a LoRA. An embedding is one too."""
 
@@ -54,6 +48,7 @@ class Linear(struct.PyTreeNode):
     lora: Lora | None = None
     zero: Array | None = None  # [out, groups] int8
     order: Array | None = None  # [in] gives the input's column for each stored one.
+    bank: LoraBank | None = None  # Only an engine's own view of a model has one.
     fp8_inputs: bool = struct.field(pytree_node=False, default=False)  # Whether each token is rounded to fp8 first.
 
     @property
@@ -99,11 +94,16 @@ class Linear(struct.PyTreeNode):
         weight = (weight if self.order is None else weight[:, jnp.argsort(self.order)]).astype(jnp.float32)
         if self.lora is None:
             return weight
-        return weight + dot_transposed(self.lora.up.astype(jnp.float32), self.lora.down.astype(jnp.float32).T)
+        return weight + dot_transposed(self.lora.scaled_up.astype(jnp.float32), self.lora.down.astype(jnp.float32).T)
 
 
 def project(
-    x: Array, linears: Sequence[Linear], backend: Backend, adapted: Array | bool = True, gating: Gating | None = None
+    x: Array,
+    linears: Sequence[Linear],
+    backend: Backend,
+    adapted: Array | bool = True,
+    gating: Gating | None = None,
+    slots: Array | None = None,
 ) -> list[Array]:
     """Returns `x` [..., in] through each linear layer, in float32, in the parts that `matmul_in_parts` describes.
 
@@ -113,21 +113,20 @@ def project(
         backend: The kernels that the user asked for, and the device.
         adapted: [...] says which tokens get the LoRAs.
         gating: With it, the one result is the gated product of two layers, in the type of `x`.
+        slots: [...] says which adapter of the layers' banks each token gets.
     """
     loras = {at: linear.lora for at, linear in enumerate(linears) if linear.lora is not None and adapted is not False}
-    if not loras and all(linear.order is None and not linear.fp8_inputs for linear in linears):
+    banks = {at: linear.bank for at, linear in enumerate(linears) if linear.bank is not None and slots is not None}
+    if not loras and not banks and all(linear.order is None and not linear.fp8_inputs for linear in linears):
         return matmul_in_parts(x, [linear.weights for linear in linears], linears[0].axes, backend, gating)
     if all(linear.order is None and linear.fp8_inputs == linears[0].fp8_inputs for linear in linears):
         results = _products(x, linears, backend)
     else:
         inputs = (x if linear.order is None else jnp.take(x, linear.order, -1, mode="clip") for linear in linears)
         results = [_products(own, [linear], backend)[0] for own, linear in zip(inputs, linears)]
-    lows = matmul(x, [Weights(lora.down) for lora in loras.values()], None, backend) if loras else []
-    for (at, lora), low in zip(loras.items(), lows):
-        low = low if isinstance(adapted, bool) else jnp.where(adapted[..., None], low, 0)
-        low, up = low.astype(x.dtype), lora.up.astype(x.dtype)
-        in_order = backend.invariant or (backend.keeps_order and sharding.mesh_of(up) is None)
-        high = matmul(low, [Weights(up)], None, backend)[0] if in_order else dot_transposed(low, up)
+    highs = additions(x, [*loras.values()], None if isinstance(adapted, bool) else adapted, backend) if loras else []
+    highs += banked_additions(x, [*banks.values()], slots, backend) if banks and slots is not None else []
+    for at, high in zip([*loras, *banks], highs):
         results[at] = (summed(results[at]) + high)[None]
     return gated(results, gating, x.dtype)
 

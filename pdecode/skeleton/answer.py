@@ -135,7 +135,7 @@ class Answer:
         if assembly.finished:
             result = assembly.result()
             scores: Any = {"logprobs": result.logprobs or [], "top_logprobs": result.top_logprobs or []}
-            self._notify(Piece(tokens=result.tokens, **scores))
+            self._notify(Piece(tokens=result.tokens, weight_versions=result.weight_versions, **scores))
             self._notify(result)
         elif assembly.has(assembly.waves[wave]):
             self._expand(assembly, wave + 1)

@@ -110,13 +110,15 @@ class Assembly:
         slowest = [1 + max(expansions[point].stats.forward_passes for point in wave) for wave in self.waves]
         waited = {point: sum(slowest[:at]) for at, wave in enumerate(self.waves) for point in wave}
         tokens, logprobs, commits, points = list[int](), list[float](), list[int](), []
-        tops: list[list[tuple[int, float]]] = []
+        tops, versions = list[list[tuple[int, float]]](), list[int]()
         for at, number in numbers.items():
             (title, after), expansion = self.plan[at], dataclasses.replace(expansions[at], text=self._kept[at])
             heading, body = encode_plain(self._lm, _line_start(number, title)), self._body(expansion)
             own = common_length(body, expansion.tokens)
             tokens += heading + body
             logprobs += [0.0] * len(heading) + (expansion.logprobs or [])[:own] + [0.0] * (len(body) - own)
+            made = [*self.outline.weight_versions[-1:], *expansion.weight_versions]  # The heading is the outline's.
+            versions += [made[0]] * len(heading) + made[1 : own + 1] + [made[-1]] * (len(body) - own)
             listed = (expansion.top_logprobs or [])[:own]
             tops += [[] for _ in heading] + listed + [[] for _ in body[len(listed) :]]
             passes = [self.outline.stats.forward_passes + waited[at] + 1 + n for n in expansion.commits[: len(body)]]
@@ -142,6 +144,7 @@ class Assembly:
             stats=self._stats(expansions, len(tokens)),
             logprobs=logprobs[: len(tokens)] if self.question.options.scoring else None,
             top_logprobs=tops[: len(tokens)] if self.question.options.top_logprobs else None,
+            weight_versions=versions[: len(tokens)],
             points=points,
             notes=[
                 *self._notes,

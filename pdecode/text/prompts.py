@@ -14,7 +14,7 @@ from pdecode.text.chat.rendering import render
 from pdecode.text.chat.template import template_of, unused_variables
 from pdecode.tokenizer import frozen
 
-Prompt = Any  # a string, a list of {"role", "content"} messages, or token ids
+Prompt = Any  # a string, a list of {"role", "content"} messages, token ids, or a `Conversation`
 
 _CHARACTERS_PER_TOKEN = 64  # no tokenizer averages more, so a longer text is refused without being tokenized
 _GAP = "[MASK]"
@@ -64,14 +64,11 @@ def encode_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> list[i
 
 def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> EncodedPrompt:
     """Checks a prompt and encodes it."""
-    context, spelled = lm.model.config.max_model_len, []
+    context, spelled = lm.model.config.max_model_len, list[str]()
     if (messages := as_messages(lm, prompt, options)) is not None:
         if messages[-1].calls:
             raise PromptError(f"The last message, {messages[-1].number}, has tool calls. Add their results after it.")
-        controls = controls_of(frozen(lm.tokenizer))
-        _check_text(lm, "".join(message.text for message in messages))
-        _check_text(lm, text := render(lm.tokenizer, messages, options, controls))
-        tokens, spelled = controls.encode(text), controls.hidden_in(text)
+        tokens, _, spelled = encode_chat(lm, messages, options)
     elif isinstance(prompt, str):
         tokens = encode_raw(lm, prompt) if prompt else []
     else:
@@ -83,6 +80,14 @@ def read_prompt(lm: LanguageModel, prompt: Prompt, options: Options) -> EncodedP
             f"The prompt has {len(tokens)} tokens, which leaves no room in the context of {context}."
         )
     return EncodedPrompt(tokens, messages, spelled)
+
+
+def encode_chat(lm: LanguageModel, messages: list[Message], options: Options, closed: bool = False) -> EncodedPrompt:
+    """A `closed` chat ends with its last message, and asks for no answer."""
+    controls = controls_of(frozen(lm.tokenizer))
+    _check_text(lm, "".join(message.text for message in messages))
+    _check_text(lm, text := render(lm.tokenizer, messages, options, controls, closed))
+    return EncodedPrompt(controls.encode(text), messages, controls.hidden_in(text))
 
 
 def token_ids(lm: LanguageModel, given: Any) -> list[int]:
@@ -135,8 +140,12 @@ def _flatten(lists: Iterable[list[int]]) -> list[int]:
 def _check_text(lm: LanguageModel, text: str) -> None:
     if lm.tokenizer is None:
         raise PromptError("This checkpoint has no tokenizer, so prompts must be token ids.")
-    if len(text) > _CHARACTERS_PER_TOKEN * (limit := lm.model.config.max_model_len):
-        raise ContextLengthError(f"The prompt has {len(text)} characters, far past the context of {limit} tokens.")
+    check_text(text, lm.model.config.max_model_len)
+
+
+def check_text(text: str, context: int) -> None:
+    if len(text) > _CHARACTERS_PER_TOKEN * context:
+        raise ContextLengthError(f"The prompt has {len(text)} characters, far past the context of {context} tokens.")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -14,6 +14,7 @@ from pdecode.sampling import Sampling
 from pdecode.sampling.noise import resolve_seed
 from pdecode.text.calls import calls_for
 from pdecode.text.chat.template import source_of, unused_variables
+from pdecode.text.conversation import Conversation
 from pdecode.text.prompts import Prompt, encode_infill, read_prompt
 from pdecode.text.thoughts import find_thought, usual_thought
 from pdecode.tokenizer import FrozenTokenizer, frozen
@@ -60,7 +61,12 @@ class Query:
 
 def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     config = lm.model.config
-    tokens, messages, spelled = read_prompt(lm, prompt, options)
+    if isinstance(prompt, Conversation):
+        ids, is_continued, options = prompt.as_prompt(options)
+        (tokens, _, spelled), kind = read_prompt(lm, ids, Options()), "continued" if is_continued else "question"
+    else:
+        tokens, messages, spelled = read_prompt(lm, prompt, options)
+        kind = "raw" if messages is None else "continued" if messages[-1].role == "assistant" else "question"
     tokenizer = None if lm.tokenizer is None else frozen(lm.tokenizer)
     if options.prompt_logprobs:
         check_scorable(lm.model, "prompt_logprobs")
@@ -75,7 +81,6 @@ def make_query(lm: LanguageModel, prompt: Prompt, options: Options) -> Query:
     template = None if options.infill is None else encode_infill(lm, options.infill)
     if template is not None and len(template) > limit:
         raise SettingError(f"infill is {len(template)} tokens long, but max_new_tokens and the context allow {limit}.")
-    kind = "raw" if messages is None else "continued" if messages[-1].role == "assistant" else "question"
     thought = _thought(lm, tokens, kind, options)
     calls = calls_for(lm.tokenizer, options, thought) if options.tools else None
     if calls and thought:

@@ -11,7 +11,7 @@ from pdecode.text import trace
 # Fields that a record has only if they are set.
 ON_REQUEST = "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls", "closing_text"
 # Fields that it never has.
-UNRECORDED = "prompt_ids", "stop_string", "commits", "spellings", "answer_start"
+UNRECORDED = "prompt_ids", "weight_versions", "routing", "stop_string", "commits", "spellings", "answer_start"
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,10 @@ class Result:
             a token that was not drawn.
         prompt_logprobs: The log-probability of each of the prompt's tokens. The first has 0.
         prompt_top_logprobs: The prompt's `top_logprobs`, if both options were given. The first has an empty list.
+        weight_versions: For each of `tokens`, what `Engine.update_weights` returned for the weights that made it, or 0
+            for the model as it was given.
+        routing: From a model that was loaded with `routing=True`, the experts [n, layers, top_k] that each token was
+            sent to, in the layers that have any. It covers the prompt and all of `tokens` but the last.
         seed: Repeats this result.
         stats: Counts and times.
         commits: The pass that settled each token, or 0 for none.
@@ -128,6 +132,8 @@ class Result:
     top_logprobs: list[list[tuple[int, float]]] | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[list[tuple[int, float]]] | None = None
+    weight_versions: list[int] = field(default_factory=list, repr=False)
+    routing: Any = field(default=None, repr=False, compare=False)
     seed: int
     stats: Stats
     commits: list[int] = field(default_factory=list, repr=False)
@@ -174,6 +180,7 @@ class Piece:
             stop string. A skeleton's all come at its end.
         logprobs: Their log-probabilities, if asked for.
         top_logprobs: The likeliest tokens in their places, if asked for.
+        weight_versions: The version of the weights that made each of `tokens`.
         tool_calls: The calls that have become whole, which join to the result's.
         spellings: The text that each of `tokens` adds.
         answer_start: How many of all the tokens so far belong to the thought. It is final once there is text.
@@ -187,6 +194,7 @@ class Piece:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list, repr=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
     spellings: list[str] = field(default_factory=list, repr=False)
     answer_start: int = field(default=0, repr=False)

@@ -13,6 +13,7 @@ import optax
 
 from pdecode import sharding
 from pdecode.loading.drafters.reading import write_trained
+from pdecode.loading.families.ropes import has_usual_keys
 from pdecode.loading.language_model import LanguageModel
 from pdecode.models import Placement, Transformer, named_arrays, with_arrays
 from pdecode.models.config import AttentionConfig, MLPConfig, ModelConfig, Rope
@@ -23,6 +24,7 @@ from pdecode.training.settings import Training
 from pdecode.training.update import Arrays, Record
 
 _LAYERS_PER_BLOCK_LAYER, _MOST_BLOCK_LAYERS = 7, 5
+_FEWEST_LAYERS = 3  # A model of so few cannot spare its last state.
 
 
 class DrafterCourse:
@@ -32,8 +34,8 @@ class DrafterCourse:
     learning_rate = 0.01
     loss = staticmethod(draft_objective.loss)
 
-    def __init__(self, lm: LanguageModel, examples: Sequence[Example], settings: Training) -> None:
-        self._model, self._seed, self._design = lm.model, settings.seed, _design(lm.model.config, settings)
+    def __init__(self, lm: LanguageModel, examples: Sequence[Example], settings: Training, portable: bool) -> None:
+        self._model, self._seed, self._design = lm.model, settings.seed, _design(lm.model.config, settings, portable)
         self.batch = draft_objective.Anchorer(examples, settings).batch
         answers = np.fromiter(itertools.chain.from_iterable(example.answer or () for example in examples), int)
         # Among tokens that are equally common, a tokenizer's earlier ones are the likelier in other text.
@@ -78,16 +80,25 @@ class DrafterCourse:
         return with_arrays(self._model.replace(draft=with_the_targets_head(plan, self._model)), arrays)
 
 
-def _design(target: ModelConfig, settings: Training) -> Design:
-    """Its layers have the target's sizes. It reads states from the first layers to the last."""
+def _design(target: ModelConfig, settings: Training, portable: bool) -> Design:
+    """Its layers have the target's sizes. It reads states from the first layers to the last.
+
+    A `portable` one leaves out the very last, since other engines take a state where the next layer reads it. Its mask
+    is the vocabulary's last token, and an EAGLE-3's layer is Llama's.
+    """
     assert settings.drafter is not None
     eagle = settings.drafter == "eagle3"
     usual = min(-(-target.num_layers // _LAYERS_PER_BLOCK_LAYER), _MOST_BLOCK_LAYERS)
     layers = 1 if eagle else settings.draft_layers or usual
-    own, ropes = target.attention, (target.ropes[-1] or Rope(1e4),) * layers
-    attention = AttentionConfig(own.num_heads, own.num_kv_heads, own.head_dim, own.head_dim**-0.5, qk_norm=True)
+    own, rope = target.attention, target.ropes[-1] or Rope(1e4)
+    if portable and not (has_usual_keys(rope) and rope.share == 1):
+        rope = Rope(rope.theta)
+    normed = not (portable and eagle)
+    attention = AttentionConfig(own.num_heads, own.num_kv_heads, own.head_dim, own.head_dim**-0.5, qk_norm=normed)
     sizes, windows = (target.vocab_size, target.hidden_size, target.max_model_len), (settings.draft_window,) * layers
-    config = ModelConfig(*sizes, windows, ropes, attention, MLPConfig(target.mlp.intermediate_size))
-    states = np.linspace(min(1, target.num_layers - 1), target.num_layers - 1, 3 if eagle else 5).round().astype(int)
+    config = ModelConfig(*sizes, windows, (rope,) * layers, attention, MLPConfig(target.mlp.intermediate_size))
+    config = config.replace(mask_token=target.vocab_size - 1) if portable and not eagle else config
+    last = target.num_layers - 1 - (portable and target.num_layers > _FEWEST_LAYERS)
+    states = tuple(sorted(set(np.linspace(min(1, last), last, 3 if eagle else 5).round().astype(int).tolist())))
     vocab = min(settings.draft_vocab, target.vocab_size)
-    return Design(settings.drafter, config, tuple(sorted(set(states.tolist()))), vocab, settings.block_size)
+    return Design(settings.drafter, config, states, vocab, settings.block_size, portable)

@@ -77,6 +77,7 @@ def train(
     check_loaded(lm)
     if not transformer_of(lm, "train").config.autoregressive:
         raise SettingError("Training needs a causal model; this one already decodes by diffusion.")
+    lm.model.check_has_a_head("Training")
     if chosen.drafter is None:
         BlockCourse.check(lm.model, chosen)
     if report is not None and not callable(report):
@@ -91,7 +92,10 @@ def train(
 
     examples = _answered(lm, examples, chosen, checkpoints)
     lm = lm.replace(model=lm.model.without_draft())
-    course: Course = (DrafterCourse if chosen.drafter else BlockCourse)(lm, examples, chosen)
+    is_portable = checkpoints.first_version > 2  # An earlier run goes on with the drafter that it began.
+    course: Course = (
+        DrafterCourse(lm, examples, chosen, is_portable) if chosen.drafter else BlockCourse(lm, examples, chosen)
+    )
     trained, history = _optimise(course, examples, chosen, checkpoints, report or (lambda _: None))
     result = TrainingResult(lm.replace(model=course.finished(trained, history)), history)
     with folder.writing() as staging:

@@ -50,6 +50,7 @@ _MODULES = (
     "host",
     "engine",
     "serving",
+    "rollouts",
     "overlap",
     "pipelines",
     "formats",

@@ -24,6 +24,7 @@ from pdecode.decoding.state import Status
 from pdecode.engine.request_state import RequestState
 from pdecode.engine.runner import Runner
 from pdecode.engine.step import StepOutput
+from pdecode.engine.tickets import Ticket
 from pdecode.loading.stored import folders
 from pdecode.loading.stored.identity import identity_of
 from pdecode.models import Placement, abstract_model
@@ -43,7 +44,7 @@ def stream_seconds(lm: pdecode.LanguageModel, count: int) -> float:
 
     def stream() -> None:
         events: list[Event] = []
-        progress = RequestState(lm, query, events.append, lambda: True)
+        progress = RequestState(lm, 0, query, events.append, Ticket(events.append, True))
         for passes, token in enumerate(tokens, 1):
             status = Status.LENGTH if passes == count else Status.RUNNING
             progress.update(StepOutput(status, passes, 0, [token], np.zeros((1, 1)), [passes], [0.0] * 3))

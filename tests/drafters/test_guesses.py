@@ -15,7 +15,8 @@ from pdecode import Speculative
 from pdecode.decoding.drafting.candidates import blended, ranked
 from pdecode.decoding.loop import Decoder
 from pdecode.decoding.methods.speculative import catch_up
-from pdecode.engine.core import Core, Ticket
+from pdecode.engine.core import Core
+from pdecode.engine.tickets import Ticket
 from pdecode.models import ForwardBatch, Guess
 from pdecode.training import draft_objective
 

@@ -71,8 +71,8 @@ def test_a_full_queue_refuses_at_once_and_metrics_count_it(lm):
             with pytest.raises(QueueFullError):
                 engine.submit("a")
             first = requests[0].stream()
-            engine._send(lambda core: [core.step() for _ in range(3)] + [busy.append(engine.metrics())])
-            engine._send(lambda core: [core.cancel(request.ticket) for request in requests[:-1]])
+            engine._send(lambda driver: [driver.core.step() for _ in range(3)] + [busy.append(engine.metrics())])
+            engine._send(lambda driver: [driver.cancel(request.ticket) for request in requests[:-1]])
             busy = []
         results = [request.result() for request in requests]
         results.append(engine.submit(words(0, 9), max_new_tokens=3, **FREE).result())

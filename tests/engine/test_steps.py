@@ -17,10 +17,11 @@ import pdecode
 from pdecode import Regex, Sampling
 from pdecode.decoding.methods.choice import choose_method
 from pdecode.engine import programs
-from pdecode.engine.core import Core, Ticket
+from pdecode.engine.core import Core
 from pdecode.engine.masks.host import HostMasks
 from pdecode.engine.runner import Runner
 from pdecode.engine.step import Step
+from pdecode.engine.tickets import Ticket
 
 PLAIN, METHOD, FREE = pdecode.Autoregressive(), pdecode.Recycling(4), {"stop_tokens": [], "seed": 0}
 
@@ -138,7 +139,7 @@ def test_only_changes_are_sent(lm, monkeypatch):
     monkeypatch.setattr(programs, "write", lambda *x: (sent.append((x[1][0] >= 0).sum()), write(*x))[1])
     engine.submit(words(0, 100), max_new_tokens=220)
     engine.drain()
-    assert sum(sent) == 100 + 1 + 320 // 32  # its prompt, its cached length and its pages
+    assert sum(sent) == 100 + 2 + 320 // 32  # its prompt, its cached length, its adapter and its pages
 
 
 def test_speculation_follows_the_load_and_a_named_method_keeps_its_width(lm, monkeypatch):

@@ -18,6 +18,7 @@ from pdecode.models.adapter import Adaptation
 from pdecode.models.cache.pool import PagePool
 from pdecode.native import calls
 from pdecode.ops import Backend, Weights, sparse_head
+from pdecode.ops.lora import LoraBank, banked_additions
 from pdecode.ops.matmul import matmul
 from pdecode.ops.scatter import set_rows
 from pdecode.sampling import noise
@@ -166,6 +167,20 @@ def test_loras_inside_the_halves_of_a_layer(lm, gated, dtype):
     ours, base = states(model), states(lm.model)
     np.testing.assert_allclose(ours, states(model.replace(kernels="xla")), atol=1e-4)
     np.testing.assert_array_equal((ours != base).any(-1), batch.slots[:, :10] | (not gated))
+
+
+@pytest.mark.parametrize("rows, width, outs", [(1, 64, 96), (70, 37, 21)])
+def test_banks(rows, width, outs):
+    rng, ranks = np.random.default_rng(0), np.array([8, 0, 3, 5], np.int32)
+    used = (np.arange(8) < ranks[:, None])[..., None]
+    x, down, up = (np.float32(rng.normal(size=shape)) for shape in ((rows, width), (4, 8, width), (4, 8, outs)))
+    slots = np.maximum(np.arange(rows) % 9 - 4, 1) * (np.arange(rows) % 9 != 1)
+    expected = np.einsum("ni,nri,nro->no", np.float64(x), (down * used)[slots - 1], up[slots - 1])
+    expected[slots == 0] = 0
+    bank = LoraBank(*(jnp.reshape(own * used, (32, -1)) for own in (down, up)), ranks)
+    for kernels in ("auto", "xla"):
+        found = banked_additions(x, [bank, bank.replace(up=2 * bank.up)], slots, Backend(kernels, Device.default()))
+        np.testing.assert_allclose(found, [expected, 2 * expected], atol=1e-3)
 
 
 def test_a_narrow_caches_pages_are_copied_where_they_lie():

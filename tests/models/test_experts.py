@@ -64,7 +64,7 @@ def test_each_token_goes_through_its_own_experts(kernels, tokens, kind):
             opened, inner = gate[chosen] @ read(x[token]), up[chosen] @ read(x[token])
             expected[token] += shares[chosen] * down[chosen] @ read(opened / (1 + np.exp(-opened)) * inner)
     context = ForwardContext("float32", Backend(kernels, Device.default()), None, real[None])
-    run = jax.jit(lambda experts, x: experts(context, x))
+    run = jax.jit(lambda experts, x: experts(context, x)[0])
     errors = np.sort(np.abs(run(experts, x[None])[0] - expected).max(1))
     # A value that lies halfway between two steps may be rounded either way. Few tokens have one.
     assert errors[-1 - in_integers * (tokens // 16)] < 1e-4 and errors[-1] < 0.02

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from loras import with_a_lora
 
 import pdecode
 from pdecode.bench.models import shape_config
@@ -92,6 +93,17 @@ def test_drafts(model, plain, kind):
     ours = decoded(model.replace(draft=draft), pdecode.Speculative(8))
     np.testing.assert_array_equal(ours.tokens, plain.tokens)
     assert kind != "model" or (ours.forward_passes < LIMIT / 2).all()
+
+
+def test_an_adapter_for_each_row():
+    lm, prompt = pdecode.LanguageModel(random_model(CONFIG, Placement())), TOKENS[0].tolist()
+    adapted, options = {str(seed): with_a_lora(lm, seed, 8, 0.05) for seed in range(2)}, {"max_new_tokens": 8}
+    with pdecode.Engine(lm, 4, method=pdecode.Autoregressive(), max_loras=2) as engine:
+        for name, own in adapted.items():
+            engine.add_adapter(name, own)
+        found = [x.result().tokens for x in engine.submit_many([prompt] * 3, adapter=[*adapted, None], **options)]
+    alone = (pdecode.generate(x, prompt, method=pdecode.Autoregressive(), **options) for x in (*adapted.values(), lm))
+    assert found == [result.tokens for result in alone] and found[0] != found[2]
 
 
 def test_the_certified_head(model, plain):

@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
-from engines import METHOD
-from servers import CHAT, COMPLETION, HELLO, RESPONSES, events, scripted, whole
+from engines import METHOD, solo
+from loras import with_a_lora
+from servers import CHAT, COMPLETION, HELLO, RESPONSES, events, scripted, serving, whole
 
 import pdecode
 from pdecode import Sampling
@@ -227,3 +228,20 @@ def test_the_models_and_the_metrics(server, talker):
     assert {f"pdecode_{name}" for name in server.engine.metrics()} - {x[0].removesuffix("_total") for x in after} == {
         f"pdecode_{outcome}" for outcome in ("finished", "cancelled", "failed", "refused")
     }
+
+
+def test_adapters_are_models(lm):
+    adapted, body = (
+        {name: with_a_lora(lm, seed) for seed, name in enumerate("ab")},
+        {"prompt": [5, 6, 7], "max_tokens": 9},
+    )
+    body |= {"temperature": 0, "return_token_ids": True}
+    with serving(lm, adapters={"a": adapted["a"]}, max_loras=2) as server:
+        server.engine.add_adapter("b", adapted["b"])
+        listed = [(model["id"], model["parent"]) for model in server.client.get("/v1/models").json()["data"]]
+        assert listed == [("tiny", None), ("a", "tiny"), ("b", "tiny")]
+        for name, own in (adapted | {"tiny": lm}).items():
+            answer, expected = whole(server, COMPLETION, model=name, **body), solo(own, [5, 6, 7], max_new_tokens=9)
+            assert (answer["model"], answer["choices"][0]["token_ids"]) == (name, expected.tokens)
+        server.engine.remove_adapter("a")
+        assert server.client.post(COMPLETION, json=body | {"model": "a"}).status_code == 404

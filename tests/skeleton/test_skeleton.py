@@ -7,8 +7,9 @@ from marks import slow
 
 import pdecode
 from pdecode import Sampling, Skeleton, generate
-from pdecode.engine.core import Core, Ticket
+from pdecode.engine.core import Core
 from pdecode.engine.scheduler import Scheduler
+from pdecode.engine.tickets import Ticket
 from pdecode.sampling.noise import row_seed
 from pdecode.skeleton import answer, model_router
 from pdecode.skeleton.assembly import Assembly
@@ -128,7 +129,8 @@ def written(lm, text):
     tokens = lm.tokenizer.encode(text, add_special_tokens=False)
     spellings = [lm.tokenizer.decode([token]) for token in tokens]
     stats = pdecode.Stats(1, len(tokens), 1)
-    return pdecode.Result(text=text, tokens=tokens, finish_reason="stop", seed=0, stats=stats, spellings=spellings)
+    by_token = {"tokens": tokens, "spellings": spellings, "weight_versions": [0] * len(tokens)}
+    return pdecode.Result(text=text, finish_reason="stop", seed=0, stats=stats, **by_token)
 
 
 @pytest.mark.full

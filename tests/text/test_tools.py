@@ -14,6 +14,7 @@ import pdecode
 from pdecode import Options, Sampling, generate, generate_batch
 from pdecode.engine.request_state import RequestState, make_guide
 from pdecode.engine.step import StepOutput
+from pdecode.engine.tickets import Ticket
 from pdecode.text.query import make_query
 from pdecode.text.transcript import Transcript
 
@@ -157,7 +158,9 @@ def followed(lm, text, **options):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_stream_has_each_call_once_it_is_whole(lm, name):
     own, (*_, turn, _, count), events = speaking(lm, name), FORMATS[name], []
-    request = RequestState(own, make_query(own, "a", Options(tools=TOOLS)), events.append, lambda: True)
+    request = RequestState(
+        own, 0, make_query(own, "a", Options(tools=TOOLS)), events.append, Ticket(events.append, True)
+    )
     *tokens, end = *own.tokenizer.encode(turn, add_special_tokens=False), tiny.END
     for passes, token in enumerate(tokens, 1):
         request.update(StepOutput(pdecode.Status.RUNNING, passes, 0, [token], None, [passes], [0] * 3))

@@ -1,5 +1,6 @@
 """Gives a draft its weights, and refuses one that does not fit its target. Also writes a trained drafter."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -65,18 +66,20 @@ def _check_same_tokens(lm: LanguageModel, small: LanguageModel) -> None:
         raise CheckpointError(f"Its vocabulary has {sizes[0]} tokens, and the target's tokenizer has {len(theirs)}.")
 
 
+def published_name(name: str, is_eagle: bool, layer: str) -> str:
+    """Returns the tensor that holds one of a drafter's arrays. `layer` is the prefix of its first layer's."""
+    module, _, rest = name.partition(".")
+    if module == "state_norm" and is_eagle:
+        return f"{layer}{_NAMES[module]}.{rest}"
+    if module in _NAMES:
+        return f"{_NAMES[module]}.{rest}"
+    return FAMILIES["llama"].tensor(name)[0].removeprefix("model.").replace("layers.0.", layer)
+
+
 def read_published(given: Published, make_plan: Callable[[Published], Reader]) -> Any:
     plan, tensors = planned(given, make_plan), given.tensors
     layer = "midlayer." if any(name.startswith("midlayer.") for name in tensors) else "layers.0."
-
-    def source(name: str) -> str:
-        module, _, rest = name.partition(".")
-        if module == "state_norm" and isinstance(plan, Eagle):
-            return f"{layer}{_NAMES[module]}.{rest}"
-        if module in _NAMES:
-            return f"{_NAMES[module]}.{rest}"
-        return FAMILIES["llama"].tensor(name)[0].removeprefix("model.").replace("layers.0.", layer)
-
+    source = functools.partial(published_name, is_eagle=isinstance(plan, Eagle), layer=layer)
     wanted = {name: x for name, x in unquantized_arrays(plan).items() if name != "vocabulary"}
     for name, array in wanted.items():
         check_tensor(tensors, source(name), array.shape)

@@ -8,7 +8,7 @@ from typing import Any
 from pdecode.errors import CheckpointError
 from pdecode.loading.families import experts, gemma, gpt2, hybrids, llama, masked
 from pdecode.loading.families.family import Family
-from pdecode.loading.families.keys import Json
+from pdecode.loading.families.keys import Json, size
 from pdecode.models import ModelConfig
 
 FAMILIES = {name: x for group in (llama, gpt2, gemma, experts, hybrids, masked) for name, x in group.FAMILIES.items()}
@@ -76,6 +76,8 @@ def read_config(hf: Json, generation: Json, read: Callable[[Json], ModelConfig] 
     read = read or family_of(hf).read
     with reading_config():
         config = read(text_part(hf))
+        if "ForSequenceClassification" in str(hf.get("architectures")):  # It has no head, and so is read as tied.
+            config = config.replace(num_labels=len(hf.get("id2label") or ()) or size(hf, "num_labels", 2), tied=True)
         asked = {**generation, **(generation.get("sampler_config") or {})} if config.canvas else {}
         denoising = tuple((ours, asked[key]) for key, ours in _DENOISING.items() if asked.get(key) is not None)
     for settings in (config.stored(), *map(vars, filter(None, config.ropes))):

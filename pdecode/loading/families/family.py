@@ -99,7 +99,8 @@ class Family:
 
     def tensor(self, name: str, recurrent_layers: Collection[int] = ()) -> tuple[str, int]:
         """Returns the name of the tensor that holds an array, and the array's place in the table."""
-        table, before, layer = {"head": f"/{self.heads[0]}", **self.names}, self.prefixes[0], ""
+        ends = {"head": f"/{self.heads[0]}", "classifier": "/score.weight"}
+        table, before, layer = {**ends, **self.names}, self.prefixes[0], ""
         if name.startswith("layers."):
             _, layer, name = name.split(".", 2)
             experts = self.stored_experts.get(int(layer), self.expert_names[0])

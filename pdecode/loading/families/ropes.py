@@ -78,3 +78,22 @@ def rope(hf: Json, settings: Json | None, theta: float, *more: str) -> Rope:
         magnitude=settings.get("attention_factor", magnitude),
         whole_pairs=bool(settings.get("truncate", True)),
     )
+
+
+def has_usual_keys(own: Rope) -> bool:
+    """Returns whether a Llama's config.json can describe it."""
+    return own.scaling in _ROPES and not own.query_growth
+
+
+def rope_keys(own: Rope | None) -> Json:
+    """Is the inverse of `rope`. It writes the keys that transformers reads in all its versions."""
+    if own is None or not has_usual_keys(own):
+        raise CheckpointError(f"A Llama's config.json has no keys for these rotary embeddings: {own}.")
+    scaling = {"rope_type": own.scaling, "factor": own.factor, "original_max_position_embeddings": own.trained_context}
+    if own.scaling == "llama3":
+        scaling |= {"low_freq_factor": own.slow_turns, "high_freq_factor": own.fast_turns}
+    if own.scaling == "yarn":
+        scaling |= {"beta_slow": own.slow_turns, "beta_fast": own.fast_turns, "truncate": own.whole_pairs}
+        scaling["attention_factor"] = own.magnitude
+    partial = {} if own.share == 1 else {"partial_rotary_factor": own.share}
+    return {"rope_theta": own.theta, "rope_scaling": None if own.scaling == "default" else scaling, **partial}

@@ -7,13 +7,14 @@ Each shard along the mesh's `data` has its own rows and its own pages, and a tab
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from pdecode import sharding
-from pdecode.models.cache.pool import Accepted
+from pdecode.models.cache.pool import Accepted, by_run
 from pdecode.sharding import AnyMesh
 
 
@@ -21,14 +22,16 @@ class Cache(struct.PyTreeNode):
     pools: tuple[Any, ...]  # Each is a `PagePool`.
     lengths: Array  # [B] counts each row's cached tokens, and so is the position of its next.
     target_pools: tuple[Any, ...] = ()  # A draft's part of the cache may also read these.
+    adapters: Array | None = None  # [B] holds the slot of the adapter that each row's text is read with, or 0 for none.
 
     @property
     def shards(self) -> int:
         return self.pools[0].shards
 
-    def with_rows(self, tables: Sequence[Any], lengths: Any) -> "Cache":
+    def with_rows(self, tables: Sequence[Any], lengths: Any, adapters: Any = None) -> "Cache":
         """Returns the same pages under other rows. A table is [B, n] for each pool, with -1 where there is no page."""
-        return Cache(tuple(pool.replace(table=table) for pool, table in zip(self.pools, tables)), lengths)
+        pools = tuple(pool.replace(table=table) for pool, table in zip(self.pools, tables))
+        return Cache(pools, lengths, adapters=adapters)
 
     def with_own_pages(self, rows: int, capacity: int, pages: Sequence[int]) -> "Cache":
         """Returns empty rows for up to `capacity` tokens. Each is dealt so many `pages` of each pool for itself."""
@@ -42,12 +45,21 @@ class Cache(struct.PyTreeNode):
 
     def sharded(self, mesh: AnyMesh | None) -> "Cache":
         rows = self.pools[0].rows_axis if self.pools else None
-        return Cache(tuple(pool.sharded(mesh) for pool in self.pools), sharding.constrain(self.lengths, mesh, P(rows)))
+        lengths, adapters = jax.tree.map(lambda x: sharding.constrain(x, mesh, P(rows)), (self.lengths, self.adapters))
+        return Cache(tuple(pool.sharded(mesh) for pool in self.pools), lengths, adapters=adapters)
 
     def specs(self, mesh: AnyMesh | None) -> Any:
         """Returns how each of its arrays is split, for `shard_map`."""
         rows: Any = P(self.pools[0].rows_axis)
-        return Cache(tuple(pool.replace(arrays=pool.spec(mesh), table=rows) for pool in self.pools), rows)
+        pools = tuple(pool.replace(arrays=pool.spec(mesh), table=rows) for pool in self.pools)
+        return Cache(pools, rows, adapters=None if self.adapters is None else rows)
+
+    def adapter_slots(self, shape: tuple[int, ...], segment_ids: Array | None) -> Array | None:
+        """Returns the slot of each token [B, T] of a pass."""
+        if self.adapters is None:
+            return None
+        slots = by_run(self.adapters, segment_ids)
+        return jnp.repeat(slots, shape[1] // slots.shape[1], 1)
 
     def commit(
         self, new_kv: Sequence[Any], counts: Array, offsets: Array, segment_ids: Array | None, mesh: AnyMesh | None

@@ -17,7 +17,7 @@ from pdecode import sharding
 from pdecode.checks import check_integer
 from pdecode.devices import Device
 from pdecode.models.cache.layout import PoolLayout
-from pdecode.models.cache.pool import Accepted, PagePool
+from pdecode.models.cache.pool import Accepted, PagePool, by_run
 from pdecode.ops import Backend
 from pdecode.ops.scatter import set_rows
 from pdecode.sharding import AnyMesh
@@ -83,7 +83,7 @@ class KVPool(PagePool):
         return self.keys.shape[3]
 
     def store(self, lengths: Array, segment_ids: Array | None) -> Store:
-        return Store(self.keys, self.values, _by_run(self.table, segment_ids), _by_run(lengths, segment_ids))
+        return Store(self.keys, self.values, by_run(self.table, segment_ids), by_run(lengths, segment_ids))
 
     def newest(self, lengths: Array, dtype: str, mesh: AnyMesh | None) -> NewKV:
         """Returns what is stored for the last token of each text, as [L, texts, K, D]. An empty text gives zeros."""
@@ -112,7 +112,7 @@ class KVPool(PagePool):
 
     def commit(self, new_kv: NewKV, path: Accepted, mesh: AnyMesh | None) -> "KVPool":
         batch, tokens = path.offsets.shape
-        table, starts, counts = (_by_run(x, path.segment_ids) for x in (self.table, path.starts, path.counts))
+        table, starts, counts = (by_run(x, path.segment_ids) for x in (self.table, path.starts, path.counts))
         offsets = path.offsets.reshape(batch, table.shape[1], -1)
         positions, kept = starts[..., None] + offsets, offsets < counts[..., None]
         if self.ring and self.window:  # Two tokens of one write must not meet in a slot.
@@ -123,15 +123,6 @@ class KVPool(PagePool):
         write: Callable = functools.partial(_write, backend=self.backend, mesh=mesh)
         write = sharding.per_shard(write, mesh, (spec, P(None, rows, None, heads), P(rows), P(rows)), spec)
         return self.replace(arrays=tuple(write(stored, new, *at) for stored, new in zip(self.arrays, new_kv)))
-
-
-def _by_run(values: Array, segment_ids: Array | None) -> Array:
-    """Returns [B, runs, ...], given a value [texts, ...] for each text."""
-    if segment_ids is None:
-        return values[:, None]
-    values = values.reshape(len(segment_ids), -1, *values.shape[1:])
-    indices = segment_ids.reshape(segment_ids.shape + (1,) * (values.ndim - 2))
-    return jnp.take_along_axis(values, indices, 1, mode="clip")
 
 
 def _write(stored: Array, new: Array, pages: Array, slots: Array, backend: Backend, mesh: AnyMesh | None) -> Array:

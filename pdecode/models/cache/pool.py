@@ -98,6 +98,15 @@ class PagePool(struct.PyTreeNode):
         return sharding.per_shard(function, mesh, (self.spec(mesh), second, P(self.rows_axis)), result)
 
 
+def by_run(values: Array, segment_ids: Array | None) -> Array:
+    """Returns [B, runs, ...], given a value [texts, ...] for each text."""
+    if segment_ids is None:
+        return values[:, None]
+    values = values.reshape(len(segment_ids), -1, *values.shape[1:])
+    indices = segment_ids.reshape(segment_ids.shape + (1,) * (values.ndim - 2))
+    return jnp.take_along_axis(values, indices, 1, mode="clip")
+
+
 def stack_layers(layers: Sequence[Any], last: Array) -> Any:
     """Stacks the new entries of a pool's layers. `last` [B, T, n] is anything that the last of them led to."""
     return jax.tree.map(lambda *arrays: jnp.stack([*arrays[:-1], after_reading(arrays[-1], last)]), *layers)

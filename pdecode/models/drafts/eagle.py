@@ -18,7 +18,7 @@ from pdecode.models.cache import Cache, CacheSpec, NewKV, PoolSpec, after_readin
 from pdecode.models.drafts.protocol import Guess
 from pdecode.models.drafts.reader import Reader
 from pdecode.models.layers.attention import Attention
-from pdecode.models.layers.decoder import pools_of
+from pdecode.models.layers.decoder import after_mlp, pools_of
 from pdecode.models.transformer import Transformer
 from pdecode.ops import ForwardContext, Residual, Stream
 
@@ -54,7 +54,8 @@ class Eagle(Reader):
         """Runs the layer on tokens that each come after a state in `before`."""
         (pair, x), layer = self._pair(target, context, tokens, before), self.layers[0]
         mixed, new_kv = self.mixer(context, pair, metadata, jnp.int32(0))
-        x = layer.mlp.added(Residual(context, Stream(context.by_rows(x + mixed)), layer.mlp_norm, None, 1.0)).total
+        residual = Residual(context, Stream(context.by_rows(x + mixed)), layer.mlp_norm, None, 1.0)
+        x = after_mlp(layer.mlp, residual)[0].total
         normed = context.normed(self.final_norm, x)
         return Guess(self.logits(target, context, normed), carried=normed if self.normed_feedback else x), new_kv
 

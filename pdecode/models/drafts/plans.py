@@ -41,15 +41,17 @@ class Design:
     target_layers: tuple[int, ...]
     vocab: int
     slots: int  # the newest token and its drafts
+    portable: bool = False  # Whether it has only parts that vLLM and SGLang have. Up to format version 2, none did.
 
     def plan(self, target: ModelConfig, placement: Placement) -> Reader:
         config, eagle = self.config, self.kind == "eagle3"
         parts = reader_parts(config, target, self.target_layers, placement, self.vocab, 2 if eagle else 1)
-        parts["part_norms"] = (placement.norm(config, target.hidden_size),) * len(self.target_layers)
+        if eagle or not self.portable:
+            parts["part_norms"] = (placement.norm(config, target.hidden_size),) * len(self.target_layers)
         if eagle:
-            return Eagle(**parts, normed_residual=True, normed_feedback=True)
-        mask, ordered = placement.array((config.hidden_size,)), (False,) * config.num_layers
-        return DFlash(**parts, mask_embedding=mask, slots=self.slots, ordered=ordered)
+            return Eagle(**parts, normed_residual=not self.portable, normed_feedback=True)
+        mask = None if self.portable else placement.array((config.hidden_size,))
+        return DFlash(**parts, mask_embedding=mask, slots=self.slots, ordered=(False,) * config.num_layers)
 
 
 def with_the_targets_head(draft: Reader, target: Transformer) -> Any:

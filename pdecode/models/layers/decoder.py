@@ -94,24 +94,28 @@ def pools_of(layers: Sequence[DecoderLayer]) -> tuple[PoolSpec, ...]:
     return tuple(PoolSpec(*pair) for pair in Counter(layer.mixer.cache_spec for layer in layers).items())
 
 
-# Layers whose mixers or incoming streams differ still share this half's trace.
-_after_mlp = jax.jit(lambda mlp, residual: mlp.added(residual), inline=False)
+LayerOutput = tuple[Stream, Any, Array | None]  # the residual stream, the mixer's new entries, and any experts' numbers
 
 
 @functools.partial(jax.jit, inline=False)
-def run_layer(
-    context: ForwardContext, layer: DecoderLayer, x: Stream, metadata: Any, index: Array
-) -> tuple[Stream, Any]:
-    """Returns the residual stream after a layer, and its mixer's new cache entries. Equal layers are traced once."""
+def after_mlp(mlp: MLP | MoE, residual: Residual) -> tuple[Stream, Array | None]:
+    """Returns the residual stream and any experts' numbers. Layers whose mixers differ still share this trace."""
+    return mlp.added(residual) if isinstance(mlp, MoE) else (mlp.added(residual), None)
+
+
+@functools.partial(jax.jit, inline=False)
+def run_layer(context: ForwardContext, layer: DecoderLayer, x: Stream, metadata: Any, index: Array) -> LayerOutput:
+    """Runs a layer. Equal ones are traced once."""
     with jax.named_scope("attention"):
         residual = Residual(context, x, layer.mixer_norm, layer.mixer_output_norm, layer.residual_scale)
         x, new_kv = layer.mixer.added(residual, metadata, index)
     with jax.named_scope("mlp"):
         residual = Residual(context, x, layer.mlp_norm, layer.mlp_output_norm, layer.residual_scale)
-        return _after_mlp(layer.mlp, residual), new_kv
+        x, experts = after_mlp(layer.mlp, residual)
+    return x, new_kv, experts
 
 
-def run_layer_twice(context: ForwardContext, *operands: Any) -> tuple[Stream, Any]:
+def run_layer_twice(context: ForwardContext, *operands: Any) -> LayerOutput:
     """Is `run_layer`, but its gradient computes the layer again rather than keep what is inside it.
 
     XLA's CPU back end drops the barrier of `jax.checkpoint`, and merges the two runs. It cannot see into a branch.
@@ -120,7 +124,7 @@ def run_layer_twice(context: ForwardContext, *operands: Any) -> tuple[Stream, An
     if context.backend.device.platform != "cpu":
         return run(context, *operands)
 
-    def never(*operands: Any) -> tuple[Stream, Any]:
+    def never(*operands: Any) -> LayerOutput:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run, *operands))
 
     return lax.cond(lax.optimization_barrier(operands[-1]) >= 0, run, never, context, *operands)

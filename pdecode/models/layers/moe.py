@@ -82,33 +82,36 @@ class MoE(struct.PyTreeNode):
             return count * (1 - (1 - self.config.top_k / count) ** tokens)
         return min(choices, count)
 
-    def __call__(self, context: ForwardContext, x: Array, routed_by: Array | None = None) -> Array:
-        """Returns the routed experts' part [B, T, E] for the normed `x`. Padding chooses no expert."""
+    def __call__(self, context: ForwardContext, x: Array, routed_by: Array | None = None) -> tuple[Array, Array]:
+        """Returns the routed experts' part [B, T, E] for the normed `x`, and their numbers. Padding chooses none."""
         logits = self.router(x if routed_by is None else routed_by, context.backend)
         best, ids = lax.top_k(logits, self.config.top_k)
+        if context.routing is not None:  # Their weights still come from the router, which so keeps its gradient.
+            ids = jnp.where(context.routing[..., :1] < 0, ids, context.routing)
+            best = jnp.take_along_axis(logits, ids, -1)
         routing_weights = jnp.exp(best - log_total(best if self.config.renormalize else logits, context.backend))
         routing_weights = routing_weights if self.router.gains is None else routing_weights * self.router.gains[ids]
         ids = ids if context.token_mask is None else jnp.where(context.token_mask[..., None], ids, -1)
         gating = Gating.of(self.experts.activation, self.config.clamp)
         assert gating is not None
-        return moe(context, x, ids, routing_weights, self._matrices, gating)
+        return moe(context, x, ids, routing_weights, self._matrices, gating), ids
 
-    def added(self, residual: Residual) -> Stream:
-        """Returns the residual stream after it."""
+    def added(self, residual: Residual) -> tuple[Stream, Array]:
+        """Returns the residual stream after it, and the experts [B, T, top_k] that each token went to."""
         residual, normed = residual.opened()
-        return residual.plus(self._with_shared_expert(residual.context, residual.stream.total, normed)[None])
+        addition, ids = self._with_shared_expert(residual.context, residual.stream.total, normed)
+        return residual.plus(addition[None]), ids
 
-    def _with_shared_expert(self, context: ForwardContext, x: Array, normed: Array) -> Array:
+    def _with_shared_expert(self, context: ForwardContext, x: Array, normed: Array) -> tuple[Array, Array]:
         shared: Any = self.shared_expert and self.shared_expert(context, normed)
         if (norms := self.norms) is not None:
             routed_by = normalized(x, norms.input.eps, context.backend) * x.shape[-1] ** -0.5
-            routed = self(context, context.normed(norms.input, x), routed_by)
-            return norms.dense_output(shared, context.backend) + norms.output(routed, context.backend)
+            routed, ids = self(context, context.normed(norms.input, x), routed_by)
+            return norms.dense_output(shared, context.backend) + norms.output(routed, context.backend), ids
+        routed, ids = self(context, normed)
         if self.shared_expert_gate is not None:
-            return self(context, normed) + unfused(
-                shared * jax.nn.sigmoid(self.shared_expert_gate(normed, context.backend))
-            )
-        return self(context, normed)
+            routed += unfused(shared * jax.nn.sigmoid(self.shared_expert_gate(normed, context.backend)))
+        return routed, ids
 
 
 def read_by_a_token(tree: Any, size: Callable[[Any], float]) -> float:

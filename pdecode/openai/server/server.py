@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pdecode.checks import check_integer, check_type
@@ -19,7 +19,7 @@ from pdecode.text.prompts import encode_prompt
 STALL_SECONDS = 60.0  # for which a client may read nothing of what waits for it
 _BACKLOG = 2048
 _IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none sends on one that is being closed.
-_NOT_DEFAULTS = "skeleton", "infill", "constraint", "raw", "cache"
+_NOT_DEFAULTS = "skeleton", "infill", "constraint", "raw", "cache", "adapter"
 
 
 class Server:
@@ -34,10 +34,13 @@ class Server:
         port: The port, or 0 for a free one.
         api_key: A key that clients must send, or a list of them. Callers with different keys share no cached prefixes.
         model_name: What clients call the model. The default is `lm.name`.
+        adapters: LoRAs by name, each as `Engine.add_adapter` takes it. Clients give such a name as the model.
         allowed_hosts: Further names under which clients reach it, as through a proxy.
         allowed_origins: The origins of web pages that may use it, such as "http://localhost:3000".
         batch_size: As for `Engine`.
         cache_tokens: Likewise.
+        max_loras: Likewise.
+        max_lora_rank: Likewise.
         max_waiting: The most requests that may wait beyond the `batch_size`. A further one gets the status 429.
         max_body_bytes: A larger body gets the status 413.
         **options: The engine's `method`, `head` and `memory`; and fields of `Options`, such as `max_new_tokens`,
@@ -45,7 +48,7 @@ class Server:
 
     Attributes:
         url: Its address, such as "http://127.0.0.1:8000". OpenAI's clients take this with "/v1" after it.
-        engine: The `Engine` that answers, through which you may update the weights.
+        engine: The `Engine` that answers, through which you may update the weights, and add and remove adapters.
 
     Raises:
         SettingError: An argument is out of range, the address is taken, or it needs a key and has none.
@@ -59,10 +62,13 @@ class Server:
         *,
         api_key: str | Sequence[str] | None = None,
         model_name: str | None = None,
+        adapters: Mapping[str, Any] | None = None,
         allowed_hosts: Sequence[str] = (),
         allowed_origins: Sequence[str] = (),
         batch_size: int = 16,
         cache_tokens: int | None = None,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
         max_waiting: int = 512,
         max_body_bytes: int = 4 * 2**20,
         **options: Any,
@@ -72,6 +78,10 @@ class Server:
         shared = {name: options.pop(name, None) for name in with_trait("shared")}
         defaults = _defaults(lm, options)
         check_type("model_name", model_name, str, "'my-model'")
+        check_type("adapters", adapters, Mapping, "{'french': 'adapters/french'}")
+        if (model_name or lm.name) in (adapters or ()):
+            raise SettingError(f"An adapter cannot have the model's own name, {model_name or lm.name!r}.")
+        shared |= {"max_loras": max_loras, "max_lora_rank": max_lora_rank}
         max_waiting = check_integer("max_waiting", max_waiting, 0)
         max_body_bytes = check_integer("max_body_bytes", max_body_bytes, 1)
         with contextlib.ExitStack() as undo:
@@ -79,6 +89,8 @@ class Server:
             self.url = _url_of(listener)
             engine = Engine(lm, batch_size, cache_tokens=cache_tokens, max_waiting=max_waiting, **shared)
             self.engine = undo.enter_context(engine)
+            for name, adapter in (adapters or {}).items():
+                engine.add_adapter(name, adapter)
             self._service = Service(
                 lm,
                 engine,

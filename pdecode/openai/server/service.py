@@ -61,7 +61,8 @@ class Service:
 
     def models(self) -> list[dict[str, Any]]:
         facts = {"created": self.created, "owned_by": "pdecode", "max_model_len": self.engine.max_model_len}
-        return [{"id": self.name, "object": "model", **facts}]
+        parents = {self.name: None} | {name: self.name for name in self.engine.adapters if name != self.name}
+        return [{"id": name, "object": "model", "parent": parent, **facts} for name, parent in parents.items()]
 
     def model(self, name: Any) -> dict[str, Any]:
         models = self.models()
@@ -88,7 +89,9 @@ class Service:
 
     def start(self, body: Body, caller: int) -> Started:
         """Compiles a body's constraint, encodes its prompts, and hands them to the engine."""
-        request = request_of(self.lm, body, self.defaults.replace(max_new_tokens=self._default_limit(body)))
+        adapter = None if body.model == self.name else body.model
+        defaults = self.defaults.replace(max_new_tokens=self._default_limit(body), adapter=adapter)
+        request = request_of(self.lm, body, defaults)
         limits.check_request(request, self.capacity)
         options, longest = vars(request.options) | {"seed": None}, self.engine.max_model_len
         if token_limit(body) is None and longest < self.lm.model.config.max_model_len:

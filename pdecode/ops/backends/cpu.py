@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.linear import Gating
 from pdecode.native import calls
-from pdecode.ops import attention, delta_rule, fused, linear, matmul, moe, scatter, sparse_head, topk, totals
+from pdecode.ops import attention, delta_rule, fused, linear, lora, matmul, moe, scatter, sparse_head, topk, totals
 from pdecode.ops.backend import Backend
 from pdecode.ops.operation import Kernel, Operation
 from pdecode.ops.quantization import Weights
@@ -42,8 +42,19 @@ def _matmul(x: Array, matrices: Sequence[Weights], gating: Gating | None, splits
     )
 
 
-def _loras(residual: Residual, linears: Sequence[linear.Linear]) -> list[tuple[Array, Array]]:
-    return [(x.lora.down, x.lora.up) for x in linears if residual.context.uses_lora and x.lora is not None]
+def _loras(residual: Residual, linears: Sequence[linear.Linear]) -> list[calls.Lora]:
+    if residual.context.adapter_slots is not None:
+        return [_as_lora(x.bank) for x in linears if x.bank is not None]
+    own = (x.lora for x in linears if residual.context.uses_lora and x.lora is not None)
+    return [calls.Lora(x.down, x.scaled_up) for x in own]
+
+
+def _as_lora(bank: lora.LoraBank) -> calls.Lora:
+    return calls.Lora(bank.down, bank.up, bank.ranks)
+
+
+def _banked_lora(x: Array, banks: Sequence[lora.LoraBank], slots: Array) -> list[Array]:
+    return calls.banked_lora(x, [*map(_as_lora, banks)], slots)
 
 
 def _can_fuse(residual: Residual, linears: Sequence[linear.Linear]) -> bool:
@@ -54,13 +65,14 @@ def _can_fuse(residual: Residual, linears: Sequence[linear.Linear]) -> bool:
     if norm is None or norm.bias is not None or residual.output_norm is not None:
         return False
     alike = len({x.weights.kind for x in linears[:-1]}) == 1 and len(loras) in (0, len(linears))
-    matrices = [x.weights for x in linears] + [Weights(x) for lora in loras for x in lora]
+    matrices = [x.weights for x in linears] + [Weights(x) for own in loras for x in (own.down, own.up)]
     return alike and _readable(matrices, context.dtype) and all(x.order is None and not x.fp8_inputs for x in linears)
 
 
 def _half(residual: Any, linears: Sequence[linear.Linear]) -> tuple[calls.Stream, list[Weights]]:
     context, norm = residual.context, residual.norm
     adapted = context.token_mask if context.lora_mask is None else context.lora_mask
+    adapted = adapted if context.adapter_slots is None else context.adapter_slots
     numbers, loras = (norm.eps, norm.offset, residual.scale), _loras(residual, linears)
     stream = calls.Stream(
         residual.stream.total, context.token_mask, norm.weight, *numbers, context.dtype, adapted, loras
@@ -115,6 +127,7 @@ _offer(delta_rule.DELTA_COMMIT, calls.delta_commit, optional=True)
 _offer(sparse_head.SKETCH_PRODUCT, _sketch_product)
 _offer(sparse_head.CONTENDERS, calls.contenders, _can_choose_rows, optional=True)
 _offer(sparse_head.CHOSEN_ROWS, calls.chosen_rows, _can_choose_rows)
+_offer(lora.BANKED_LORA, _banked_lora, lambda x, banks, _: banks[0].up.dtype == jnp.float32, optional=True)
 _offer(moe.MOE, lambda *operands, count: calls.experts(*operands), _can_run_experts)
 _offer(fused.FUSED_MLP, _fused_mlp, _can_fuse_mlp, optional=True)
 _offer(fused.FUSED_ATTENTION, _fused_attention, _can_fuse_attention, optional=True)

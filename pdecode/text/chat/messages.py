@@ -59,10 +59,10 @@ def is_messages(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_message, prompt))
 
 
-def read_messages(given: Sequence[Any]) -> list[Message]:
+def read_messages(given: Sequence[Any], first: int = 1) -> list[Message]:
     """Checks a conversation. Raises `PromptError` for what no text model can take, naming the message."""
     messages = []
-    for number, message in enumerate(given, 1):
+    for number, message in enumerate(given, first):
         with failures_named(PromptError, f"Message {number} cannot be read"):
             messages.append(message if isinstance(message, Message) else _message(as_data(message), number))
     return messages

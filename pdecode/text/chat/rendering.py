@@ -18,10 +18,11 @@ from pdecode.text.thoughts import closing_after, opening_after
 Fitted = tuple[list[Message], Thoughts]
 
 
-def render(tokenizer: Any, messages: list[Message], options: Options, controls: Controls) -> str:
+def render(tokenizer: Any, messages: list[Message], options: Options, controls: Controls, closed: bool = False) -> str:
     """Returns the prompt's text, in which only the template and an assistant's thought spell control tokens.
 
-    A last message of the assistant's is continued. Raises `PromptError` if the template cannot show all the rest.
+    A last message of the assistant's is continued, unless the chat is `closed`. Raises `PromptError` if the template
+    cannot show all the rest.
     """
     with failures_named(PromptError, "The chat template refused the prompt"):
         template = template_of(tokenizer, options)
@@ -31,7 +32,7 @@ def render(tokenizer: Any, messages: list[Message], options: Options, controls: 
             variables["tools"] = controls.hide([tool.for_template() for tool in options.tools])
         dialect = dialect_of(template)
         fitted, thoughts = fit(messages, dialect)
-        text = template.render(dialect.write(fitted, thoughts, controls.hide), options.date, **variables)
+        text = template.render(dialect.write(fitted, thoughts, controls.hide), options.date, closed, **variables)
         if messages[-1].role == "assistant" or options.thinking is None:
             return text
         if not options.thinking:

@@ -33,7 +33,7 @@ class Template:
         self.tokenizer, self.source, self.variables, self.has_tools = tokenizer, source, variables, has_tools
         self._probed = functools.lru_cache(_PROBES_KEPT)(self._probe)
 
-    def render(self, chat: Chat, date: datetime | None = None, /, **variables: Any) -> str:
+    def render(self, chat: Chat, date: datetime | None = None, closed: bool = False, /, **variables: Any) -> str:
         """Renders a chat with these variables alone. An assistant's last message is left open, unless it has calls."""
         answered = chat[-1]["role"] == "assistant"
         clock = _stopped_clock(date) if date and "strftime_now" in names_in(self.source) else ""
@@ -41,8 +41,8 @@ class Template:
             chat,
             chat_template=clock + self.source,
             tokenize=False,
-            add_generation_prompt=not answered,
-            continue_final_message=answered and not chat[-1].get("tool_calls"),
+            add_generation_prompt=not answered and not closed,
+            continue_final_message=answered and not closed and not chat[-1].get("tool_calls"),
             **variables,
         )
 

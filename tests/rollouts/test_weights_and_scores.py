@@ -215,3 +215,13 @@ def test_the_automatic_head_is_passed_over_while_it_is_stale(folder, other, monk
         same = generate(lm.with_weights({"model.norm.weight": arrays["model.norm.weight"]}), PROMPT, **options)
     assert (new.tokens, programs) == (generate(other, PROMPT, **PLAIN).tokens, [])
     assert new.stats.head_fallback_rate is None and same.stats.head_fallback_rate is not None
+
+
+@pytest.mark.parametrize("at_once", [1024, 16])
+def test_entropies(lm, monkeypatch, at_once):
+    monkeypatch.setattr("pdecode.decoding.scoring._SCORED_AT_ONCE", at_once)
+    width = 30 + at_once % 7  # so that each case is traced
+    logprobs, entropies = pdecode.score(lm, [PROMPT[:width]], [25], temperature=0.6, entropies=True)
+    chances = oracle.softmax(oracle.logits(PROMPT[:24]) / 0.6)
+    np.testing.assert_allclose(entropies[0], [0, *-(chances * np.log(chances)).sum(1), *[0] * (width - 25)], atol=1e-3)
+    np.testing.assert_allclose(logprobs[0, 1:25], np.log(chances[range(24), PROMPT[1:25]]), atol=1e-3)
