@@ -32,6 +32,7 @@ from pdecode.engine.batch import Batch
 from pdecode.loading.families import read_config
 from pdecode.models import Placement, abstract_model
 from pdecode.models.adapter import Adaptation
+from pdecode.models.bank import empty_banks, with_banks
 from pdecode.models.names import named_linears
 from pdecode.models.placement import with_fp8_inputs
 from pdecode.models.spelling import Spelling
@@ -239,9 +240,12 @@ def one_pass(job, tokens):
     return Compiled(Program(result.as_text()), 0, {}, [(cache.pools[0].keys.size, 0)], built)
 
 
-def mixed_step(job, budget):
+def mixed_step(job, budget, adapters=None):
     """An engine's pass for all its rows and for so many tokens of prompts, on one card."""
     model = model_of(job, mesh := mesh_of(1, 1))
+    if adapters:
+        banks = jax.eval_shape(lambda model: empty_banks(model, adapters), model)
+        model = with_banks(model, jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P())), banks))
     decoder, shape = Decoder.assemble(model, job.method, None, job.batch), Shape(CONTEXT, CONTEXT)
     sizes = programs.Sizes(job.batch, shape, (job.batch * decoder.cache_layout.pages(CONTEXT),))
     state = jax.eval_shape(lambda decoder: programs.vacant(decoder, sizes, None, 1), decoder)

@@ -14,6 +14,7 @@ from jax import lax
 from pallas_kernels.attention import mosaic
 from pallas_kernels.mosaic import H100
 from pdecode import Jacobi, Lookahead, Recycling, SetBlock, Speculative
+from pdecode.models.bank import BankSize
 from pdecode.models.cache import kv
 from pdecode.ops import matmul
 from pdecode.sampling import ranking
@@ -198,6 +199,13 @@ def test_a_tree_over_four_cards_exchanges_tokens_and_the_accepted_path():
     state = 3 * CONFIG.attention.num_kv_heads * CONFIG.attention.head_dim  # one token's keys, or its values
     assert sum(size for size in sizes if size > 120) == 2 * state and sum(sizes) <= 2 * state + 10 * 120
     assert within_memory(result) and not result.cache_copies()
+
+
+@ONE_CARD
+def test_an_adapter_for_each_row_gathers_no_weights():
+    """A copy of one layer's LoRAs for each token would take 2.6 GB."""
+    plain, adapted = (mixed_step(Job(batch=64, layers=2), 1024, size) for size in (None, BankSize(8, 16)))
+    assert adapted.temporaries < plain.temporaries + 0.4e9
 
 
 @ONE_CARD
