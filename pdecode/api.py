@@ -12,7 +12,7 @@ from pdecode.checks import check_choice, check_integer
 from pdecode.engine.core import Core
 from pdecode.engine.samples import listed_prompts, samples_of, shared_options
 from pdecode.engine.tickets import Ticket
-from pdecode.errors import PdecodeError, PromptError
+from pdecode.errors import PdecodeError, PromptError, prefixed
 from pdecode.loading.language_model import LanguageModel, Lineage, check_loaded
 from pdecode.options import Options, with_trait
 from pdecode.reuse import PromptCache
@@ -128,12 +128,10 @@ def encode(
     check_loaded(lm)
     for name in options:
         check_choice("An option of encode", name, ["raw", *with_trait("chat")])
-    given, rows = Options(**options), []
+    given, rows = Options(**options), list[list[int]]()
     for prompt in listed_prompts(prompts, "encode takes a list of prompts. Wrap a single one in a list."):
-        try:
+        with prefixed(f"Row {len(rows)}:"):
             rows.append(prompt.tokens if isinstance(prompt, Conversation) else encode_prompt(lm, prompt, given))
-        except PdecodeError as error:
-            raise type(error)(f"Row {len(rows)}: {error}") from None
     lengths = np.array(list(map(len, rows)), np.int32)
     if width is not None:
         width = check_integer("width", width, 1)

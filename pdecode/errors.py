@@ -65,3 +65,12 @@ def failures_named(kind: type[PdecodeError], what: str, remedy: str = "") -> Ite
         raise
     except Exception as error:
         raise named(kind, what, error, remedy) from error
+
+
+@contextlib.contextmanager
+def prefixed(place: str, kind: type[PdecodeError] = PdecodeError) -> Iterator[None]:
+    """Begins the message of an error of this kind with the place where it arose, such as "Row 3:"."""
+    try:
+        yield
+    except kind as error:
+        raise type(error)(f"{place} {error}") from None

@@ -9,7 +9,7 @@ from pdecode.decoding.methods.autoregressive import Autoregressive
 from pdecode.decoding.scoring import check_scorable
 from pdecode.engine.core import Core
 from pdecode.engine.samples import listed_prompts
-from pdecode.errors import PdecodeError, PromptError, SettingError
+from pdecode.errors import PromptError, SettingError, prefixed
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.models.cache.layout import common_length
 from pdecode.options import Options
@@ -65,10 +65,8 @@ def loglikelihood(
     options = Options(method=Autoregressive(), top_logprobs=1, seed=0)
     queries = {}
     for index, pair in enumerate(zip(contexts, continuations)):
-        try:
+        with prefixed(f"Pair {index}:"):
             tokens, start = _tokens(lm, *pair)
-        except PdecodeError as error:
-            raise type(error)(f"Pair {index}: {error}") from None
         if start < len(tokens):
             queries[index] = Query(tokens, 0, 0, (), options, True, None, None, scored_from=start)
 

@@ -14,7 +14,7 @@ from pdecode.checks import check_integer
 from pdecode.decoding.loop import bucket
 from pdecode.decoding.start import final_states
 from pdecode.engine.samples import listed_prompts
-from pdecode.errors import ContextLengthError, PdecodeError, PromptError, SettingError
+from pdecode.errors import ContextLengthError, PromptError, SettingError, prefixed
 from pdecode.loading.families import text_part
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.options import Options
@@ -49,10 +49,8 @@ def reward(lm: LanguageModel, texts: Sequence[Prompt], *, batch_size: int = 16) 
         raise SettingError(f"reward needs a sequence-classification checkpoint, and {lm.name} is a language model.")
     batch_size, rows = check_integer("batch_size", batch_size, 1), list[list[int]]()
     for text in listed_prompts(texts, "reward takes a list of texts. Wrap a single one in a list."):
-        try:
+        with prefixed(f"Row {len(rows)}:"):
             rows.append(_tokens(lm, text))
-        except PdecodeError as error:
-            raise type(error)(f"Row {len(rows)}: {error}") from None
 
     model, scores = lm.pinned.without_draft().located(), np.zeros((len(rows), labels), np.float32)
     by_length = sorted(range(len(rows)), key=lambda index: len(rows[index]))

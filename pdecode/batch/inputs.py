@@ -30,7 +30,7 @@ ROW_DIGEST_BYTES = 8
 MOST_SAMPLES = 4096  # of one row
 _MOST_COLUMNS = 10_000  # that a survey remembers; in JSON, every row could have its own
 _RESERVED = {"row", "error", "file", "line", *(field.name for field in dataclasses.fields(Result))} - set(UNRECORDED)
-_RESERVED -= {*ON_REQUEST, "answer_start"}
+_RESERVED -= set(ON_REQUEST)
 
 Task = tuple[Prompt, Options]
 

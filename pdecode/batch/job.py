@@ -159,8 +159,7 @@ def run_batch(
         raise SettingError("OpenAI's format fixes its lines: it takes no template, keep or settings, and no Parquet.")
     else:
         inputs = OpenAIInputs(lm, source, given, terms, sink.owns)
-    core, survey = Core(lm, shared, batch_size), inputs.survey()
-    core.adapters = loras
+    core, survey = Core(lm, shared, batch_size, adapters=loras), inputs.survey()
     inputs.choose_fields(shared, survey)
     description = manifest.describe(lm, shared, core.method, inputs, survey, ordered)
     description |= {"set of adapters": {name: loras.named(name).digest for name in loras.names}} if adapters else {}

@@ -53,6 +53,7 @@ class Core:
         batch_size: int,
         cache_tokens: int | None = None,
         open_ended: bool = False,
+        adapters: Adapters | None = None,
     ) -> None:
         """Of the `options`, it takes those that all rows share: the method, the head and the memory."""
         batch_size = check_integer("batch_size", batch_size, 1)
@@ -63,7 +64,7 @@ class Core:
         if options.cache is not None:
             options.cache.bind(lm)
         self.counters, self._pace, self._version = Counters(), Pace(open_ended), 0
-        self.adapters = Adapters(lm, batch_size)
+        self.adapters = adapters or Adapters(lm, batch_size)
         self._structured = StructuredOutputs(open_ended)
         self._states: dict[Sequence, RequestState] = {}
         self._arrivals: dict[Sequence, None] = {}

@@ -1,5 +1,6 @@
 """`pdecode.Engine`: a thread that drives the core, and takes requests from any other."""
 
+import contextlib
 import functools
 import queue
 import threading
@@ -11,12 +12,12 @@ from typing import Any, Self
 from pdecode.checks import check_choice, check_integer, check_type, plain
 from pdecode.decoding.method import Method
 from pdecode.engine.adapters import Adapters
-from pdecode.engine.core import Core
+from pdecode.engine.core import Core, Order
 from pdecode.engine.driver import Driver, Task
 from pdecode.engine.metrics import Admissions
 from pdecode.engine.requests import Request
 from pdecode.engine.samples import listed_prompts, samples_of
-from pdecode.errors import PdecodeError, SettingError
+from pdecode.errors import SettingError, prefixed
 from pdecode.head import Head
 from pdecode.loading.language_model import LanguageModel, check_loaded
 from pdecode.loading.updates import trained_arrays
@@ -81,8 +82,9 @@ class Engine:
             )
         trained = trained_arrays(lm.model)
         lm = lm.with_copies(lambda name, _: name in trained)
-        self._core = Core(lm, Options(method=method, head=head, memory=memory), batch_size, cache_tokens, True)
-        self._core.adapters = Adapters(lm, batch_size, max_loras, max_lora_rank)
+        shared = Options(method=method, head=head, memory=memory)
+        adapters = Adapters(lm, batch_size, max_loras, max_lora_rank)
+        self._core = Core(lm, shared, batch_size, cache_tokens, open_ended=True, adapters=adapters)
         self._admissions, driver = Admissions(self._core.batch_size, max_waiting), Driver(self._core)
         self._inbox, self._lock = driver.inbox, threading.Lock()
         self._lm, self._version, self._updating = lm, 0, threading.Lock()
@@ -134,7 +136,7 @@ class Engine:
             n: The samples of each prompt, which is prefilled once for all.
             priority: As for `submit`.
             cache_salt: Likewise.
-            **options: As for `generate_batch`, so some may be lists with an entry for each prompt.
+            **options: As for `generate_batch`, so some may be lists with an entry for each prompt. So may `adapter`.
 
         Returns:
             The requests in order, with a prompt's samples next to each other.
@@ -281,15 +283,11 @@ class Engine:
         priority = check_integer("priority", plain(priority), -(2**63), 2**63)
         check_type("cache_salt", cache_salt, str, "'tenant'")
         self._admissions.check(len(samples))  # before any work is spent on them
-        orders = []
+        orders: list[Order] = []
         for prompt, options in samples:
-            try:
+            with prefixed(f"Row {len(orders)}:") if len(samples) > 1 else contextlib.nullcontext():
                 self._check_shared(options)
                 orders.append(self._core.accept(prompt, options))
-            except PdecodeError as error:
-                if len(samples) == 1:
-                    raise
-                raise type(error)(f"Row {len(orders)}: {error}") from None
         ticket: dict[str, Any] = {"priority": priority, "cache_salt": cache_salt}
         prompts = (order.tokens if isinstance(order, Query) else order.question.tokens for order in orders)
         requests = [Request(self._send, self._admissions.note, prompt, **ticket) for prompt in prompts]

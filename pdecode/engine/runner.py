@@ -73,10 +73,11 @@ class Runner:
 
     def load_adapters(self, slots: Items[Loras | None]) -> None:
         """Fills the slots that do not yet hold what they should."""
-        for at, loras in enumerate(slots):
-            if self._banks and loras is not None and self._loaded.get(at) is not loras:
+        stale = {at: loras for at, loras in enumerate(slots) if loras is not None and self._loaded.get(at) is not loras}
+        if stale and self._banks:
+            for at, loras in stale.items():
                 self._banks, self._loaded[at] = with_slot(self._given.widest.model, self._banks, at, loras), loras
-                self.use(self._given)
+            self.use(self._given)
 
     def _allocate(self) -> State:
         if self.bank_size:  # Filling a slot with nothing compiles what an adapter will need.

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -17,7 +17,7 @@ from pdecode.decoding.footprint import Footprint
 from pdecode.decoding.invariance import with_invariance
 from pdecode.decoding.loop import Decoder, Shape
 from pdecode.decoding.methods.recycling import Recycling
-from pdecode.errors import CheckpointError, SettingError
+from pdecode.errors import CheckpointError, SettingError, prefixed
 from pdecode.loading import peft
 from pdecode.loading.checkpoint.files import ADAPTER_FILES, read_json, read_model_config
 from pdecode.loading.checkpoint.hub import find_folder, pinned
@@ -144,12 +144,8 @@ def load(
     return lm
 
 
-@contextlib.contextmanager
-def _serving(draft: Location, target: Location) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(f"The draft {draft} cannot serve {target}. {error}") from None
+def _serving(draft: Location, target: Location) -> contextlib.AbstractContextManager[None]:
+    return prefixed(f"The draft {draft} cannot serve {target}.", CheckpointError)
 
 
 def _read(judged: Judged, placement: Placement) -> LanguageModel:

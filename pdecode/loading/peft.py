@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdecode.errors import CheckpointError, failures_named
+from pdecode.errors import CheckpointError, failures_named, prefixed
 from pdecode.loading.checkpoint.files import ADAPTER_FILES, read_json
 from pdecode.loading.checkpoint.tensors import Tensor, check_tensor, list_tensors
 from pdecode.loading.checkpoint.weights import check_no_surplus, fill
@@ -63,6 +63,11 @@ class _Change(NamedTuple):
     replacement: np.ndarray | None
     lora: Lora | None
     lengths: np.ndarray | None  # DoRA's: [out, 1] of the rows, or [1, in] of an embedding's columns
+
+    @property
+    def plain_lora(self) -> Lora | None:
+        """Its LoRA if it has nothing else, in which case that can stay beside a layer's matrix."""
+        return self.lora if self.replacement is None and self.lengths is None else None
 
     def applied(self, old: np.ndarray) -> np.ndarray:
         new = old if self.replacement is None else self.replacement
@@ -143,19 +148,15 @@ def lora_arrays(lm: LanguageModel, folder: Path) -> dict[str, Any]:
     adapter = _Adapter(folder, family, lm.model.head is None)
     with _fitting(folder, lm):
         for name, changes in _changes(lm.model, family, adapter):
-            module, (replacement, lora, lengths) = name.removesuffix(".weight"), changes[0]
-            if module not in linears or lora is None or not replacement is lengths is None:
+            module, lora = name.removesuffix(".weight"), changes[0].plain_lora
+            if module not in linears or lora is None:
                 raise CheckpointError(f"It must be merged into {name}, and so needs load(adapter=).")
             arrays |= {f"{module}.lora.down": lora.down, f"{module}.lora.up": lora.up}
     return arrays
 
 
-@contextlib.contextmanager
-def _fitting(folder: Path, lm: LanguageModel) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(f"The adapter {folder} does not fit {lm.name}. {error}") from None
+def _fitting(folder: Path, lm: LanguageModel) -> contextlib.AbstractContextManager[None]:
+    return prefixed(f"The adapter {folder} does not fit {lm.name}.", CheckpointError)
 
 
 def _changes(model: Transformer, family: Family, adapter: _Adapter) -> Iterator[tuple[str, list[_Change]]]:
@@ -184,11 +185,11 @@ def _with_its_vocabulary(model: Transformer, family: Family, tensors: Mapping[st
 def _changed(model: Transformer, family: Family, adapter: _Adapter) -> tuple[Transformer, dict[str, np.ndarray]]:
     """Applies the adapter. It also returns a sample of each array into which something was merged."""
     matrices, arrays, everywhere = named_linears(model), named_arrays(model), model.final_norm.weight.sharding
+    linears = adaptable(model)
     new_matrices, new_arrays, merged = dict[str, Linear](), dict[str, Any](), {}
     for name, changes in _changes(model, family, adapter):
-        module, (replacement, lora, lengths) = name.removesuffix(".weight"), changes[0]
-        if module in matrices and re.fullmatch(r"layers\.\d+\.(?!experts).*", name) and replacement is lengths is None:
-            assert lora is not None
+        module, lora = name.removesuffix(".weight"), changes[0].plain_lora
+        if module in linears and lora is not None:
             parts = (place(np.ascontiguousarray(x, model.dtype), everywhere) for x in (lora.down, lora.up))
             new_matrices[module] = matrices[module].replace(lora=Lora(*parts))
             continue

@@ -48,7 +48,7 @@ def save(lm: LanguageModel, folder: Location, *, to: str = "orbax", overwrite: b
             widened to float32, and the masks' embeddings and all of a multimodal model that is not text are left out.
             Both leave a draft out, with a warning. "peft" writes the LoRA for PEFT, and "drafter" the draft for vLLM
             and SGLang.
-        overwrite: Replaces a local folder, and only if pdecode wrote it.
+        overwrite: Replaces a local folder, and only if it is one of pdecode's own format.
 
     Raises:
         CheckpointError: The folder exists or cannot be written, or the model has a change that cannot be stored. With

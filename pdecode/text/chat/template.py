@@ -34,7 +34,10 @@ class Template:
         self._probed = functools.lru_cache(_PROBES_KEPT)(self._probe)
 
     def render(self, chat: Chat, date: datetime | None = None, closed: bool = False, /, **variables: Any) -> str:
-        """Renders a chat with these variables alone. An assistant's last message is left open, unless it has calls."""
+        """Renders a chat with these variables alone. An assistant's last message is left open, unless it has calls.
+
+        A `closed` chat ends with its last message, whoever wrote it.
+        """
         answered = chat[-1]["role"] == "assistant"
         clock = _stopped_clock(date) if date and "strftime_now" in names_in(self.source) else ""
         return self.tokenizer.apply_chat_template(
